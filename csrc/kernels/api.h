@@ -1,0 +1,169 @@
+// What the vector code offers to the rest of the library: plain argument structs, and one table of
+// functions for each instruction set. Nothing here checks anything; callers validate first.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ort_recurrent::kernels {
+
+// Bytes in the widest vector. Buffers that kernels may overrun end in this much slack.
+inline constexpr size_t kMaxVectorBytes = 64;
+
+// ---- Products -----------------------------------------------------------------------------------
+
+// A packed matrix is a run of strips. A strip holds one vector of output columns for each input in
+// turn, so any number of neighbouring strips make a register tile.
+enum class StripFormat : uint8_t {
+  kNative,    // [depth][lanes] of the compute type
+  kFloat16,   // [depth][lanes], widened as they are read
+  kBFloat16,  // likewise
+  kInt8,      // [lanes] float scales, [lanes] int32 column sums, then [depth / 4][lanes][4] int8
+  kUnpacked,  // an UnpackedStrip, for weights that are used too little to repay packing
+};
+inline constexpr size_t kStripFormatCount = 5;
+
+struct UnpackedStrip {
+  const void* weights;  // [columns][depth] of the compute type
+  size_t columns;
+};
+
+// Starts each row that multiplies a kInt8 matrix; the row's bytes follow.
+struct QuantizedRow {
+  float scale;
+  int32_t zero_point;
+};
+
+// out = bias + rows * strips. A sum is taken in one order whatever the other rows and strips are,
+// so results do not depend on batching or on threads.
+template <class T>
+struct Product {
+  const void* const* rows;  // [row_count] pointers to [depth] of T, or to a QuantizedRow
+  size_t row_count;
+  const std::byte* strips;
+  size_t strip_bytes;
+  size_t strip_count;
+  size_t depth;
+  const T* bias;  // [strip_count * lanes], or null
+  T* out;         // [row_count][out_stride]
+  size_t out_stride;
+  bool backwards;  // last strip first
+};
+
+// ---- Gates --------------------------------------------------------------------------------------
+
+enum class ActivationKind : uint8_t {
+  kSigmoid,
+  kTanh,
+  kRelu,
+  kSoftsign,
+  kSoftplus,
+  kLeakyRelu,
+  kThresholdedRelu,
+  kElu,
+  kHardSigmoid,
+  kAffine,
+  kScaledTanh,
+};
+
+struct Activation {
+  ActivationKind kind;
+  float alpha;
+  float beta;
+};
+
+struct GateOptions {
+  Activation f, g, h;
+  float clip;  // infinity for none
+  bool input_forget;
+};
+
+// What turns products into new state. A unit is one vector of hidden values; the products hold the
+// gates of a unit side by side, in FICO or ZRH order.
+enum class GateStage : uint8_t {
+  kLstm,
+  kGruLinearBeforeReset,
+  kGruReset,      // z and r: leaves z in `cell` and r * h in `h_next`
+  kGruCandidate,  // follows kGruReset and the product with r * h
+  kRnn,
+};
+inline constexpr size_t kGateStageCount = 5;
+
+template <class T>
+struct Gates {
+  const GateOptions* options;
+  size_t rows;
+  size_t first_unit;
+  size_t units;
+  const T* projected;  // W x + b, from first_unit on
+  size_t projected_stride;
+  const T* recurrent;  // R h, from first_unit on
+  size_t recurrent_stride;
+  const T* h;  // this and the next two are [rows][state_stride], from unit 0 on
+  T* h_next;
+  T* cell;
+  size_t state_stride;
+  const T* peepholes;  // [unit][i, o, f][lanes], or null
+  T* const* y;         // y[row] + y_offset receives [hidden] values; or null
+  ptrdiff_t y_offset;
+  size_t hidden;
+  const uint8_t* live;  // rows marked 0 are skipped; or null
+};
+
+template <class T>
+struct CellKernels {
+  size_t lanes;
+  void (*multiply[kStripFormatCount])(const Product<T>&);  // null where T has no such format
+  // The usual ones ignore `options` and `peepholes`: default activations and nothing else.
+  void (*usual_gates[kGateStageCount])(const Gates<T>&);
+  void (*general_gates[kGateStageCount])(const Gates<T>&);
+  // Fills one kNative strip from [columns][depth].
+  void (*pack)(const T* weights, size_t columns, size_t depth, T* strip);
+};
+
+// ---- Float32 arrays -----------------------------------------------------------------------------
+
+struct MapOperand {
+  const float* data;
+  ptrdiff_t row_stride;
+  bool one_per_row;  // broadcast along the row
+};
+
+// An element-wise function over [rows][columns]. Reads and writes whole vectors, so it overruns.
+struct Map {
+  float* out;  // contiguous
+  size_t rows;
+  size_t columns;
+  MapOperand in[3];
+  float alpha;
+  float beta;
+};
+
+struct MapKernel {
+  const char* name;
+  size_t arity;
+  void (*run)(const Map&);
+};
+
+// Folds each row of [rows][columns] to one value.
+struct ReduceKernel {
+  const char* name;
+  void (*run)(const float* in, size_t rows, size_t columns, float* out);
+};
+
+// ---- One instruction set ------------------------------------------------------------------------
+
+struct Target {
+  CellKernels<float> f32;
+  CellKernels<double> f64;
+  bool widens_in_hardware;  // float16 to float32
+  void (*quantize_row)(const float* row, size_t depth, QuantizedRow* out);
+  void (*from_float16)(const uint16_t* in, size_t count, float* out);
+  void (*from_bfloat16)(const uint16_t* in, size_t count, float* out);
+  void (*to_float16)(const float* in, size_t count, uint16_t* out);
+  void (*to_bfloat16)(const float* in, size_t count, uint16_t* out);
+  const MapKernel* maps;  // both lists end with a null name
+  const ReduceKernel* reductions;
+};
+
+}  // namespace ort_recurrent::kernels

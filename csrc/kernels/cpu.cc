@@ -1,0 +1,101 @@
+#include "kernels/cpu.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <stdexcept>
+#include <thread>
+
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+namespace ort_recurrent::kernels {
+
+extern const Target kTable_sse2, kTable_avx2, kTable_avxvnni, kTable_avx512bw, kTable_avx512;
+extern const Target kTable_neon, kTable_neondot;
+
+namespace {
+
+struct Candidate {
+  const char* name;
+  const Target* target;
+  bool supported;
+};
+
+// Slowest first.
+std::vector<Candidate> Candidates() {
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return {{"sse2", &kTable_sse2, true},
+          {"avx2", &kTable_avx2, avx2},
+#if defined(ORT_RECURRENT_HAS_AVXVNNI)
+          {"avxvnni", &kTable_avxvnni, avx2 && __builtin_cpu_supports("avxvnni")},
+#endif
+          {"avx512bw", &kTable_avx512bw, avx512},
+          {"avx512", &kTable_avx512, avx512 && __builtin_cpu_supports("avx512vnni")}};
+#else
+#if defined(__linux__)
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  const bool dot = true;
+#else
+  const bool dot = false;
+#endif
+  return {{"neon", &kTable_neon, true}, {"neondot", &kTable_neondot, dot}};
+#endif
+}
+
+Candidate Choose() {
+  const char* setting = std::getenv("ORT_RECURRENT_TARGET");
+  std::string cap = setting ? setting : "", names;
+  for (char& c : cap) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  Candidate best{};
+  for (const Candidate& candidate : Candidates()) {
+    if (candidate.supported) best = candidate;
+    if (cap == candidate.name) return best;
+    names += (names.empty() ? "" : ", ") + std::string(candidate.name);
+  }
+  if (cap.empty()) return best;
+  throw std::invalid_argument("ORT_RECURRENT_TARGET must be one of " + names + ", but is '" + cap +
+                              "'");
+}
+
+// Where the system does not say, the smallest size that is common.
+size_t CacheBytes(int level) {
+  long bytes = 0;
+#if defined(_SC_LEVEL1_DCACHE_SIZE)
+  bytes = sysconf(level == 1 ? _SC_LEVEL1_DCACHE_SIZE : _SC_LEVEL2_CACHE_SIZE);
+#elif defined(__APPLE__)
+  size_t size = sizeof bytes;
+  sysctlbyname(level == 1 ? "hw.l1dcachesize" : "hw.l2cachesize", &bytes, &size, nullptr, 0);
+#endif
+  return bytes > 0 ? static_cast<size_t>(bytes) : level == 1 ? 32 << 10 : 512 << 10;
+}
+
+}  // namespace
+
+const Cpu& ThisCpu() {
+  static const Cpu cpu = [] {
+    const Candidate chosen = Choose();
+    return Cpu{chosen.name, chosen.target, CacheBytes(1), CacheBytes(2),
+               std::max<size_t>(1, std::thread::hardware_concurrency())};
+  }();
+  return cpu;
+}
+
+std::vector<std::string> SupportedTargets() {
+  std::vector<std::string> names;
+  for (const Candidate& candidate : Candidates()) {
+    if (candidate.supported) names.emplace_back(candidate.name);
+  }
+  return names;
+}
+
+}  // namespace ort_recurrent::kernels

@@ -1,0 +1,145 @@
+// From a step's products to its new state, for each kind of cell.
+#pragma once
+
+#include "kernels/activations-inl.h"
+
+namespace ort_recurrent::kernels {
+namespace {
+
+// The two ways to apply a cell's activations. F, G and H are ONNX's f, g and h.
+template <class T>
+struct UsualActivations {
+  using V = Vec<T>;
+  static constexpr bool kGeneral = false;
+
+  explicit UsualActivations(const GateOptions&) {}
+  HWY_INLINE V F(V x) const { return SigmoidFraction(x).Value(); }
+  HWY_INLINE V G(V x) const { return TanhFraction(x).Value(); }
+  HWY_INLINE V FTimesG(V f, V g) const { return SigmoidFraction(f).Times(TanhFraction(g)); }
+  HWY_INLINE V FTimesH(V f, V h) const { return FTimesG(f, h); }
+};
+
+template <class T>
+struct GeneralActivations {
+  using V = Vec<T>;
+  static constexpr bool kGeneral = true;
+
+  explicit GeneralActivations(const GateOptions& given) : options(given) {}
+  HWY_INLINE V F(V x) const { return Apply(options.f, Clipped(x)); }
+  HWY_INLINE V G(V x) const { return Apply(options.g, Clipped(x)); }
+  HWY_INLINE V FTimesG(V f, V g) const { return hn::Mul(F(f), G(g)); }
+  HWY_INLINE V FTimesH(V f, V h) const { return hn::Mul(F(f), Apply(options.h, h)); }
+
+  HWY_INLINE V Clipped(V x) const { return Within(x, -options.clip, options.clip); }
+  static HWY_NOINLINE V Apply(const Activation& a, V x) {
+    return Activate(a.kind, x, Splat<V>(a.alpha), Splat<V>(a.beta));
+  }
+
+  const GateOptions& options;
+};
+
+// One unit of one row.
+template <class T>
+struct Unit {
+  using V = Vec<T>;
+
+  static HWY_INLINE V At(const T* p, size_t vector = 0) {
+    return hn::LoadU(Tag<T>(), p + vector * kLanes<T>);
+  }
+  HWY_INLINE V Sum(size_t gate) const { return hn::Add(At(projected, gate), At(recurrent, gate)); }
+
+  const T* projected;
+  const T* recurrent;
+  const T* h;
+  T* cell;
+  const T* peepholes;
+};
+
+template <class T, class A>
+HWY_INLINE void UpdateLstmCell(const Unit<T>& unit, const A& a) {
+  const Vec<T> c = unit.At(unit.cell);
+  Vec<T> forget = unit.Sum(0), input = unit.Sum(1);
+  if constexpr (A::kGeneral) {
+    if (unit.peepholes) {
+      input = hn::MulAdd(unit.At(unit.peepholes, 0), c, input);
+      forget = hn::MulAdd(unit.At(unit.peepholes, 2), c, forget);
+    }
+    forget = a.options.input_forget ? hn::Sub(Splat<Vec<T>>(1), a.F(input)) : a.F(forget);
+  } else {
+    forget = a.F(forget);
+  }
+  hn::StoreU(hn::MulAdd(forget, c, a.FTimesG(input, unit.Sum(2))), Tag<T>(), unit.cell);
+}
+
+template <class V>
+HWY_INLINE V Blend(V z, V h, V candidate) {
+  return hn::MulAdd(hn::Sub(Splat<V>(1), z), candidate, hn::Mul(z, h));
+}
+
+template <GateStage kStage, class T, class A>
+HWY_INLINE Vec<T> NextState(const Unit<T>& unit, const A& a) {
+  if constexpr (kStage == GateStage::kLstm) {
+    const Vec<T> c = unit.At(unit.cell);
+    Vec<T> output = unit.Sum(3);
+    if (A::kGeneral && unit.peepholes) output = hn::MulAdd(unit.At(unit.peepholes, 1), c, output);
+    return a.FTimesH(output, c);
+  } else if constexpr (kStage == GateStage::kGruLinearBeforeReset) {
+    const Vec<T> n =
+        hn::MulAdd(unit.At(unit.cell), unit.At(unit.recurrent, 2), unit.At(unit.projected, 2));
+    return Blend(a.F(unit.Sum(0)), unit.At(unit.h), a.G(n));
+  } else if constexpr (kStage == GateStage::kGruReset) {
+    hn::StoreU(a.F(unit.Sum(0)), Tag<T>(), unit.cell);
+    return hn::Mul(a.F(unit.Sum(1)), unit.At(unit.h));
+  } else if constexpr (kStage == GateStage::kGruCandidate) {
+    const Vec<T> n = hn::Add(unit.At(unit.projected, 2), unit.At(unit.recurrent));
+    return Blend(unit.At(unit.cell), unit.At(unit.h), a.G(n));
+  } else {
+    return A::kGeneral ? a.F(unit.Sum(0)) : a.G(unit.Sum(0));
+  }
+}
+
+template <GateStage kStage, class T, class A>
+void FinishGates(const Gates<T>& given) {
+  const Gates<T> g = given;  // a copy, which the stores below cannot alias
+  constexpr size_t kProjected = kStage == GateStage::kLstm ? 4 : kStage == GateStage::kRnn ? 1 : 3;
+  constexpr size_t kRecurrent = kStage == GateStage::kGruReset       ? 2
+                                : kStage == GateStage::kGruCandidate ? 1
+                                                                     : kProjected;
+  const A activations(*g.options);
+  const auto for_each_unit = [&](auto visit) __attribute__((always_inline)) {
+    for (size_t row = 0; row < g.rows; ++row) {
+      if (g.live && !g.live[row]) continue;
+      for (size_t u = 0; u < g.units; ++u) {
+        const size_t column = (g.first_unit + u) * kLanes<T>, at = row * g.state_stride + column;
+        visit(Unit<T>{g.projected + row * g.projected_stride + u * kProjected * kLanes<T>,
+                      g.recurrent + row * g.recurrent_stride + u * kRecurrent * kLanes<T>, g.h + at,
+                      g.cell + at, g.peepholes ? g.peepholes + 3 * column : nullptr},
+              row, column);
+      }
+    }
+  };
+
+  // An activation that feeds another gets a loop of its own: the CPU overlaps short chains of
+  // different units better than long ones.
+  if constexpr (kStage == GateStage::kLstm) {
+    for_each_unit([&](const Unit<T>& unit, size_t, size_t) { UpdateLstmCell(unit, activations); });
+  } else if constexpr (kStage == GateStage::kGruLinearBeforeReset) {
+    for_each_unit([&](const Unit<T>& unit, size_t, size_t) {
+      hn::StoreU(activations.F(unit.Sum(1)), Tag<T>(), unit.cell);
+    });
+  }
+  for_each_unit([&](const Unit<T>& unit, size_t row, size_t column) {
+    const Vec<T> next = NextState<kStage>(unit, activations);
+    hn::StoreU(next, Tag<T>(), g.h_next + row * g.state_stride + column);
+    if (!g.y) return;
+    T* y = g.y[row] + g.y_offset + column;
+    if (column + kLanes<T> <= g.hidden) {
+      hn::StoreU(next, Tag<T>(), y);
+    } else {
+      hn::StoreN(next, Tag<T>(), y, g.hidden - column);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace ort_recurrent::kernels

@@ -1,0 +1,47 @@
+// The table of kernels for one instruction set. CMake compiles this file once for each, with that
+// set's flags and with ORT_RECURRENT_TABLE naming the table.
+#include "kernels/arrays-inl.h"
+#include "kernels/convert-inl.h"
+#include "kernels/gates-inl.h"
+#include "kernels/int8-inl.h"
+#include "kernels/product-inl.h"
+#include "kernels/unpacked-inl.h"
+
+namespace ort_recurrent::kernels {
+namespace {
+
+template <class T, size_t... kStage>
+constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
+  CellKernels<T> table{kLanes<T>,
+                       {},
+                       {FinishGates<GateStage{kStage}, T, UsualActivations<T>>...},
+                       {FinishGates<GateStage{kStage}, T, GeneralActivations<T>>...},
+                       PackStrip<T>};
+  table.multiply[size_t(StripFormat::kNative)] = Multiply<FloatTiles<T, T>>;
+  table.multiply[size_t(StripFormat::kUnpacked)] = MultiplyUnpacked<T>;
+  if constexpr (sizeof(T) == 4) {
+    table.multiply[size_t(StripFormat::kFloat16)] = Multiply<FloatTiles<T, hwy::float16_t>>;
+    table.multiply[size_t(StripFormat::kBFloat16)] = Multiply<FloatTiles<T, hwy::bfloat16_t>>;
+    table.multiply[size_t(StripFormat::kInt8)] = Multiply<Int8Tiles>;
+  }
+  return table;
+}
+
+}  // namespace
+
+// A constant, so that no code of this instruction set runs when the library loads.
+extern const Target ORT_RECURRENT_TABLE;
+constinit const Target ORT_RECURRENT_TABLE = {
+    MakeCellKernels<float>(std::make_index_sequence<kGateStageCount>()),
+    MakeCellKernels<double>(std::make_index_sequence<kGateStageCount>()),
+    !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX2,
+    QuantizeRow,
+    Widen<hwy::float16_t>,
+    Widen<hwy::bfloat16_t>,
+    Narrow<hwy::float16_t>,
+    Narrow<hwy::bfloat16_t>,
+    kMaps,
+    kReductions,
+};
+
+}  // namespace ort_recurrent::kernels

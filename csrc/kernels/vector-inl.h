@@ -1,0 +1,72 @@
+// Vector helpers shared by the kernels. Every *-inl.h file is compiled once for each instruction
+// set, through target.cc. They keep to an unnamed namespace and use no inline function of the
+// standard library, or the linker could hand AVX-512 code to a caller on any CPU.
+#pragma once
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include "kernels/api.h"
+
+namespace ort_recurrent::kernels {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class T>
+using Tag = hn::ScalableTag<T>;
+template <class T>
+using Vec = hn::Vec<Tag<T>>;
+template <class T>
+constexpr size_t kLanes = hn::MaxLanes(Tag<T>());
+
+#if defined(__clang__)
+#define ORT_RECURRENT_UNROLL _Pragma("unroll")
+#else
+#define ORT_RECURRENT_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
+constexpr size_t CeilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
+
+template <class V>
+HWY_INLINE V Splat(double value) {
+  return hn::Set(hn::DFromV<V>(), static_cast<hn::TFromV<V>>(value));
+}
+
+// Bounds that let a NaN in `x` through. On x86, min and max return their second operand for NaN.
+template <class V>
+HWY_INLINE V AtMost(V x, V high) {
+  return HWY_ARCH_X86 ? hn::Min(high, x) : hn::IfThenElse(hn::Gt(x, high), high, x);
+}
+
+template <class V>
+HWY_INLINE V AtLeast(V x, V low) {
+  return HWY_ARCH_X86 ? hn::Max(low, x) : hn::IfThenElse(hn::Lt(x, low), low, x);
+}
+
+template <class V>
+HWY_INLINE V Within(V x, double low, double high) {
+  return AtMost(AtLeast(x, Splat<V>(low)), Splat<V>(high));
+}
+
+// For functions that are too rare to deserve vector code.
+template <class V, class Function>
+HWY_INLINE V EachLane(V a, V b, Function function) {
+  using T = hn::TFromV<V>;
+  T first[kLanes<T>], second[kLanes<T>];
+  hn::StoreU(a, Tag<T>(), first);
+  hn::StoreU(b, Tag<T>(), second);
+  for (size_t i = 0; i < kLanes<T>; ++i) {
+    first[i] = static_cast<T>(function(double{first[i]}, double{second[i]}));
+  }
+  return hn::LoadU(Tag<T>(), first);
+}
+
+template <class V>
+HWY_INLINE V EachLane(V x, double (*function)(double)) {
+  return EachLane(x, x, [function](double value, double) { return function(value); });
+}
+
+}  // namespace
+}  // namespace ort_recurrent::kernels
