@@ -1,0 +1,19 @@
+// Runs a cell over a sequence: the one driver behind every recurrent op.
+#pragma once
+
+#include "rnn/schedule.h"
+#include "rnn/threads.h"
+
+namespace ort_recurrent {
+
+// Does not grow with the number of steps.
+template <class T>
+size_t ScratchBytes(const Sequence<T>& sequence, const Schedule& plan);
+
+// Allocates nothing. The caller flushes subnormals on its own thread. Without a pool, `plan` must
+// be for one thread.
+template <class T>
+void RunSequence(const Sequence<T>& sequence, const Schedule& plan, std::byte* scratch,
+                 ThreadPool* pool = nullptr, PoolSize* pool_size = nullptr);
+
+}  // namespace ort_recurrent

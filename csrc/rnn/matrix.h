@@ -1,0 +1,78 @@
+// A weight matrix in the strips that the product kernels read, in any of their formats.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/cpu.h"
+#include "rnn/memory.h"
+#include "rnn/tensor.h"
+
+namespace ort_recurrent {
+
+// Beyond this depth an int8 product could overflow its 32-bit sums.
+inline constexpr size_t kMaxInt8Depth = 65536;
+
+// Weights as a model holds them: [columns][depth].
+struct MatrixSource {
+  DataType type;
+  const void* data;
+  const float* scales;  // [columns], for int8
+  size_t depth;
+};
+
+// The source's columns that one strip holds: a vector of them at most.
+struct ColumnRun {
+  size_t first;
+  size_t count;
+};
+
+// Strips for `hidden` columns of each of the source's `blocks`: for each vector of hidden values,
+// one strip of each block.
+std::vector<ColumnRun> InterleavedRuns(size_t hidden, std::span<const size_t> blocks, size_t lanes);
+inline constexpr size_t kOneBlock[] = {0};
+
+// How much a matrix will be used, which decides how much work its packing deserves.
+enum class MatrixUse : uint8_t { kFewRows, kOneCall, kConstant };
+
+template <class T>
+class Matrix {
+ public:
+  Matrix() = default;
+  // With kFewRows the source must outlive the matrix.
+  Matrix(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use);
+
+  size_t depth() const { return depth_; }
+  size_t strip_count() const { return strip_count_; }
+  size_t bytes() const { return strip_count_ * strip_bytes_; }
+
+  // Scratch that Prepare needs for each row.
+  size_t prepared_row_bytes() const {
+    return format_ == kernels::StripFormat::kInt8 ? PaddedStride<std::byte>(depth_ + kCacheLine)
+                                                  : 0;
+  }
+  // Returns `rows` in the form that Multiply takes: themselves, or `prepared`, which may be `rows`.
+  const void* const* Prepare(const void* const* rows, size_t count, const void** prepared,
+                             std::byte* scratch) const;
+
+  // `bias` and `out` start at the first strip's column.
+  void Multiply(const void* const* rows, size_t row_count, size_t first_strip, size_t strips,
+                const T* bias, T* out, size_t out_stride, bool backwards) const {
+    multiply_({rows, row_count, storage_.data() + first_strip * strip_bytes_, strip_bytes_, strips,
+               depth_, bias, out, out_stride, backwards});
+  }
+
+ private:
+  void Allocate(kernels::StripFormat format, size_t strip_bytes);
+  void PackInt8(const MatrixSource& source, std::span<const ColumnRun> runs);
+  void PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs, DataType stored);
+
+  kernels::StripFormat format_ = kernels::StripFormat::kNative;
+  void (*multiply_)(const kernels::Product<T>&) = nullptr;
+  size_t depth_ = 0;
+  size_t strip_count_ = 0;
+  size_t strip_bytes_ = 0;
+  Buffer storage_;
+};
+
+}  // namespace ort_recurrent

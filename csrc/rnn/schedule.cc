@@ -1,0 +1,109 @@
+#include "rnn/schedule.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "rnn/threads.h"
+
+namespace ort_recurrent {
+namespace {
+
+size_t Tune(const char* name, size_t value) {
+  const char* v = getenv(name);
+  return v ? atol(v) : value;
+}
+
+// Costs are rough counts of cycles. A worker must be worth several times what waking it costs.
+const size_t kCyclesPerWorker = Tune("T_WORKER", 12000);
+// A step's part must be worth a few cache misses between cores.
+const size_t kCyclesPerPart = Tune("T_PART", 1500);
+// With this many rows, a product hides the fetching of its weights from any cache.
+const size_t kRowsToHideFetching = Tune("T_HIDE", 24);
+// More rows than this gain nothing, and push the state out of L2.
+const size_t kMaxGroupRows = Tune("T_GROUP", 96);
+// Each chunk reads all of W and may evict R, so it must be long enough to repay that.
+const size_t kMinChunkRows = Tune("T_CHUNK", 96);
+const size_t kMaxChunkRows = Tune("T_MAXCHUNK", 512);
+const size_t kAheadRows = Tune("T_AHEAD", 18);
+const size_t kBlockSmall = Tune("T_BS", 24);
+const size_t kBlockLarge = Tune("T_BL", 12);
+
+// Two vector FMAs a cycle, or half a cache line from L2, whichever is slower.
+template <class T>
+double ProductCycles(const Matrix<T>& matrix, double rows) {
+  const double loads = double(matrix.strip_count()) * double(matrix.depth());
+  return std::max(loads * rows / 2, double(matrix.bytes()) / 32);
+}
+
+}  // namespace
+
+template <class T>
+Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
+  const kernels::Cpu& cpu = kernels::ThisCpu();
+  const auto& m = s.matrices.directions[0];
+  const size_t directions = s.spec.directions, gates = s.spec.gates();
+  const size_t units = m.input.strip_count() / gates;
+  const auto step_cycles = [&](size_t rows) {
+    const double activations = 12.0 * double(m.input.strip_count() * rows);
+    return ProductCycles(m.recurrent, double(rows)) + ProductCycles(m.second, double(rows)) +
+           activations + 150;
+  };
+  const double steps = double(s.steps);
+  const double projection = ProductCycles(m.input, steps * double(s.rows));
+  const double recurrence = steps * step_cycles(s.rows);
+
+  Schedule plan;
+  const double worth = double(directions) * (projection + recurrence) / double(kCyclesPerWorker);
+  plan.wanted = size_t(std::clamp(worth, 1.0, double(std::min(cpu.cores, kMaxWorkers))));
+  const size_t workers = std::min(threads, plan.wanted);
+  const size_t each = std::max<size_t>(1, workers / directions);
+
+  plan.groups = CeilDiv(s.rows, kMaxGroupRows);
+  const size_t r_bytes = m.recurrent.bytes() + m.second.bytes();
+  if (each > 1) {
+    // Rows need no waiting between steps, but every group reads all of the weights.
+    const size_t step_bytes = r_bytes + (s.steps == 1 ? m.input.bytes() : 0);
+    const size_t fewest_rows = step_bytes <= cpu.l1_bytes       ? 1
+                               : step_bytes <= cpu.l2_bytes / 2 ? 3
+                                                                : kRowsToHideFetching;
+    plan.groups = plan.groups > each ? RoundUp(plan.groups, each)
+                                     : std::max(plan.groups, std::min(each, s.rows / fewest_rows));
+  }
+  plan.group_rows = CeilDiv(s.rows, plan.groups);
+
+  const size_t spare = each / plan.groups;
+  if (spare > 1) {
+    const double phases = m.second.strip_count() ? 2 : 1;
+    const double parts = s.steps == 1
+                             ? double(spare)
+                             : step_cycles(plan.group_rows) / phases / double(kCyclesPerPart);
+    plan.team = plan.parts = std::max<size_t>(1, std::min({spare, units, size_t(parts)}));
+    if (plan.team == 1 && s.steps > 1 && projection > double(kCyclesPerWorker)) {
+      plan.project_ahead = true;
+      plan.team = std::min(spare, 2 + size_t(projection / recurrence));
+      // Several parts for each member, so that the one who takes the steps can help out after.
+      const size_t pieces = projection > recurrence ? 2 * plan.team : 1;
+      plan.parts = 1 + std::min({pieces, units, kMaxWorkers - 1});
+      plan.team = std::min(plan.team, plan.parts);
+    }
+  }
+  plan.workers = std::min(workers, directions * plan.groups * plan.team);
+
+  // Products wait in L2 beside R, if R leaves any room.
+  const size_t row_bytes = m.input.strip_count() * kernels::CellKernelsFor<T>().lanes * sizeof(T);
+  size_t rows = std::clamp(cpu.l2_bytes / 3 / row_bytes * plan.team, kMinChunkRows, kMaxChunkRows);
+  // Nothing overlaps the first chunk's projection, so short chunks end sooner.
+  if (plan.project_ahead)
+    rows = std::clamp(s.steps * plan.group_rows / 8, kAheadRows, kMinChunkRows);
+  const size_t chunks = CeilDiv(s.steps, std::max<size_t>(1, rows / plan.group_rows));
+  plan.chunk_rows = plan.group_rows * (chunks ? CeilDiv(s.steps, chunks) : 1);
+
+  // 12 and 24 strips divide into whole tiles of every width.
+  plan.block_units = std::min(units, (plan.group_rows <= 2 ? kBlockSmall : kBlockLarge) / gates);
+  return plan;
+}
+
+template Schedule MakeSchedule(const Sequence<float>&, size_t);
+template Schedule MakeSchedule(const Sequence<double>&, size_t);
+
+}  // namespace ort_recurrent
