@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.20)
+project(ort_recurrent CXX)
+
+option(ORT_RECURRENT_PYTHON "Build the Python module" ON)
+option(ORT_RECURRENT_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+# Without contraction, every tile rounds alike and results do not depend on the schedule.
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off
+                    $<$<BOOL:${ORT_RECURRENT_WERROR}>:-Werror>)
+include_directories(csrc)
+include(cmake/headers.cmake)
+include(cmake/kernels.cmake)
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/rnn/*.cc csrc/iterator/*.cc)
+add_library(core STATIC ${core_sources})
+find_package(Threads REQUIRED)
+target_link_libraries(core PUBLIC kernels Threads::Threads)
+
+# The op library links neither ORT nor Python.
+file(GLOB ort_sources CONFIGURE_DEPENDS csrc/ort/*.cc)
+add_library(ort_recurrent SHARED ${ort_sources})
+target_include_directories(ort_recurrent SYSTEM PRIVATE ${ORT_INCLUDE_DIR})
+target_link_libraries(ort_recurrent PRIVATE core)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  target_link_options(ort_recurrent PRIVATE
+                      LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/ort/exports.map)
+endif()
+install(TARGETS ort_recurrent LIBRARY DESTINATION . RUNTIME DESTINATION .)
+
+if(ORT_RECURRENT_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_core NO_EXTRAS pyext/bindings.cc)
+  target_link_libraries(_core PRIVATE core)
+  install(TARGETS _core LIBRARY DESTINATION .)
+endif()

@@ -1,0 +1,30 @@
+# Finds the headers of ONNX Runtime (1.25 or later) and Highway (1.4 or later), or fetches pinned
+# ones. To build offline, install them or set ORT_INCLUDE_DIR and HWY_INCLUDE_DIR.
+
+set(fetched ${PROJECT_SOURCE_DIR}/third_party/include)
+
+# Sets `variable` to the folder with `header`, if its `macro` is at least `least`.
+function(find_recent_header variable header macro least)
+  find_path(${variable} ${header} HINTS ${fetched}
+            PATH_SUFFIXES onnxruntime onnxruntime/core/session NO_CMAKE_FIND_ROOT_PATH)
+  if(${variable})
+    file(STRINGS ${${variable}}/${header} line REGEX "^#define ${macro} [0-9]+")
+    string(REGEX MATCH "[0-9]+$" version "${line}")
+    if(NOT version GREATER_EQUAL least)
+      unset(${variable} CACHE)
+    endif()
+  endif()
+endfunction()
+
+macro(find_headers)
+  find_recent_header(ORT_INCLUDE_DIR onnxruntime_c_api.h ORT_API_VERSION 25)
+  find_recent_header(HWY_INCLUDE_DIR hwy/base.h HWY_MINOR 4)
+endmacro()
+
+find_headers()
+if(NOT ORT_INCLUDE_DIR OR NOT HWY_INCLUDE_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/fetch_headers.py ${fetched}
+                  COMMAND_ERROR_IS_FATAL ANY)
+  find_headers()
+endif()

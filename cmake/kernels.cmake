@@ -1,0 +1,33 @@
+# The library `kernels`: one source, compiled for each instruction set that csrc/kernels/cpu.cc lists.
+
+include(CheckCXXSourceCompiles)
+
+add_library(kernels STATIC csrc/kernels/cpu.cc)
+
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT csrc/kernels/target.cc)
+  target_include_directories(kernels_${name} SYSTEM PRIVATE ${HWY_INCLUDE_DIR})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN} -fno-math-errno)
+  target_compile_definitions(kernels_${name} PRIVATE ORT_RECURRENT_TABLE=kTable_${name}
+                             HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES)
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
+  set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mavx512cd)
+  add_instruction_set(sse2)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512bw ${avx512})
+  add_instruction_set(avx512 ${avx512} -mavx512vnni)
+  check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avxvnni\"); }" has_avxvnni)
+  if(has_avxvnni)
+    add_instruction_set(avxvnni ${avx2} -mavxvnni)
+    target_compile_definitions(kernels PRIVATE ORT_RECURRENT_HAS_AVXVNNI)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  add_instruction_set(neon)
+  add_instruction_set(neondot -march=armv8.2-a+dotprod)
+else()
+  message(FATAL_ERROR "ort-recurrent needs x86-64 or 64-bit Arm, not ${CMAKE_SYSTEM_PROCESSOR}")
+endif()

@@ -1,0 +1,49 @@
+#include "ort/custom_op.h"
+
+namespace ort_recurrent::ort {
+
+CustomOp::CustomOp(Schema schema) : OrtCustomOp{}, schema_(std::move(schema)) {
+  using Self = const OrtCustomOp*;
+  version = kApiVersion;
+  GetName = [](Self op) { return Of(op).name; };
+  GetExecutionProviderType = [](Self) { return "CPUExecutionProvider"; };
+  GetStartVersion = [](Self op) { return Of(op).first_version; };
+  GetEndVersion = [](Self op) { return Of(op).last_version; };
+  GetInputTypeCount = [](Self op) { return Of(op).inputs.size(); };
+  GetOutputTypeCount = [](Self op) { return Of(op).outputs.size(); };
+  // Kernels check their inputs' types, with better messages.
+  GetInputType = [](Self, size_t) { return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED; };
+  GetOutputType = [](Self op, size_t) { return Of(op).output_type; };
+  GetInputCharacteristic = [](Self op, size_t i) { return Of(op).inputs[i]; };
+  GetOutputCharacteristic = [](Self op, size_t i) { return Of(op).outputs[i]; };
+  GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
+  GetVariadicInputMinArity = GetVariadicOutputMinArity = [](Self) { return 1; };
+  GetVariadicInputHomogeneity = [](Self) { return 0; };
+  GetVariadicOutputHomogeneity = [](Self) { return 1; };
+
+  CreateKernelV2 = [](Self op, const OrtApi*, const OrtKernelInfo* info, void** out) {
+    const NodeInfo node(info);
+    std::string subject;
+    return Guarded(subject, [&] {
+      subject = node.Subject(Of(op).name);
+      std::unique_ptr<Kernel> kernel = Of(op).make_kernel(Of(op).name, node);
+      kernel->subject = subject;
+      kernel->output_count = node.output_count();
+      *out = kernel.release();
+    });
+  };
+  KernelComputeV2 = [](void* self, OrtKernelContext* context) {
+    const Kernel& kernel = *static_cast<const Kernel*>(self);
+    Call call(context, kernel.output_count);
+    return Guarded(kernel.subject, [&] { kernel.Compute(call); });
+  };
+  KernelDestroy = [](void* self) { delete static_cast<Kernel*>(self); };
+  if (!schema_.infer_shapes) return;
+  InferOutputShapeFn = [](Self op, OrtShapeInferContext* context) -> OrtStatus* {
+    // ORT would ignore the status, and leak it. The kernel reports the same faults.
+    Succeeded(Guarded({}, [&] { Of(op).infer_shapes(Of(op).name, context); }));
+    return nullptr;
+  };
+}
+
+}  // namespace ort_recurrent::ort

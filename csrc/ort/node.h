@@ -1,0 +1,44 @@
+// A node as ORT shows it to a kernel, at load and at run time, in the core's own terms.
+#pragma once
+
+#include "ort/api.h"
+#include "rnn/attributes.h"
+#include "rnn/tensor.h"
+#include "rnn/threads.h"
+
+namespace ort_recurrent::ort {
+
+class NodeInfo {
+ public:
+  explicit NodeInfo(const OrtKernelInfo* info) : info_(info) {}
+
+  // Opens each of the node's errors.
+  std::string Subject(const char* op_name) const;
+  size_t input_count() const;
+  size_t output_count() const;
+  std::string InputName(size_t index) const;  // empty for one that is left out
+  Tensor Constant(size_t index) const;        // absent unless it never changes
+  Attributes attributes() const;
+
+ private:
+  const OrtKernelInfo* info_;
+};
+
+class Call final : public Outputs, public ThreadPool {
+ public:
+  Call(OrtKernelContext* context, size_t output_count)
+      : context_(context), output_count_(output_count) {}
+
+  Tensor Input(size_t index) const;
+  // ORT allocates an output as the type that the model declares, which may be a lie.
+  void ExpectOutputs(DataType type) { output_type_ = type; }
+  void* Allocate(size_t index, Dims dims) override;
+  void Run(size_t count, void (*task)(void*, size_t), void* context) override;
+
+ private:
+  OrtKernelContext* context_;
+  size_t output_count_;
+  DataType output_type_ = DataType::kFloat32;
+};
+
+}  // namespace ort_recurrent::ort

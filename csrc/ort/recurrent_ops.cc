@@ -1,0 +1,86 @@
+// The nine recurrent ops: three standard ones and our sequence and cell ops, all on one kernel.
+#include "ort/custom_op.h"
+#include "ort/shape_inference.h"
+#include "rnn/layer.h"
+
+namespace ort_recurrent::ort {
+namespace {
+
+Spec ReadSpec(const Op& op, const NodeInfo& node) {
+  Spec spec(op, node.attributes());
+  for (size_t i = 0; i < std::min(node.input_count(), op.inputs.size()); ++i) {
+    spec.tensor_names[op.inputs[i]] = node.InputName(i);
+  }
+  return spec;
+}
+
+class RecurrentKernel final : public Kernel {
+ public:
+  RecurrentKernel(const Op& op, const NodeInfo& node) : layer_(ReadSpec(op, node)) {
+    Inputs constants;
+    std::array<bool, kInputCount> varying{};
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      const Input input = op.inputs[i];
+      if (layer_.spec().tensor_names[input].empty()) continue;
+      constants[input] = node.Constant(i);
+      varying[input] = !constants[input];
+    }
+    try {
+      layer_.PackConstants(constants, varying);
+    } catch (const std::invalid_argument&) {
+      // Stock ORT loads wrong weights and fails only if the node runs. Unpacked, so will this.
+    }
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      const Input input = op.inputs[i];
+      if (!layer_.spec().tensor_names[input].empty() && layer_.Needs(input)) needed_.push_back(i);
+    }
+  }
+
+  void Compute(Call& call) const override {
+    Inputs inputs;
+    for (const size_t i : needed_) inputs[layer_.spec().op.inputs[i]] = call.Input(i);
+    call.ExpectOutputs(inputs[kX].type);
+    layer_.Run(inputs, call, &call);
+  }
+
+ private:
+  Layer layer_;
+  std::vector<size_t> needed_;
+};
+
+std::unique_ptr<Kernel> MakeKernel(const char* name, const NodeInfo& node) {
+  return std::make_unique<RecurrentKernel>(*FindRecurrentOp(name), node);
+}
+
+}  // namespace
+
+std::vector<Schema> StandardSchemas() {
+  std::vector<Schema> schemas;
+  for (const Op& op : RecurrentOps()) {
+    if (op.form != OpForm::kStandard) continue;
+    // ORT takes an op's schema from its first entry, which no opset selects, so ONNX's own stays
+    // in force and only the kernel changes. Neither entry may declare inputs or outputs.
+    schemas.push_back(
+        {.name = op.name, .make_kernel = MakeKernel, .first_version = 999, .last_version = 999});
+    schemas.push_back(
+        {.name = op.name, .make_kernel = MakeKernel, .first_version = 7, .last_version = 998});
+  }
+  return schemas;
+}
+
+std::vector<Schema> SequenceAndCellSchemas() {
+  std::vector<Schema> schemas;
+  for (const Op& op : RecurrentOps()) {
+    if (op.form == OpForm::kStandard) continue;
+    Schema schema{.name = op.name, .make_kernel = MakeKernel, .infer_shapes = InferRecurrentShapes};
+    for (const Input input : op.inputs) {
+      const bool required = input == kX || input == kW || input == kR;
+      schema.inputs.push_back(required ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL);
+    }
+    schema.outputs.assign(op.output_count(), INPUT_OUTPUT_REQUIRED);
+    schemas.push_back(std::move(schema));
+  }
+  return schemas;
+}
+
+}  // namespace ort_recurrent::ort

@@ -1,0 +1,98 @@
+// The recurrent layers on NumPy arrays. kernels.py gives them their Python interface.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <map>
+
+#include "rnn/layer.h"
+
+namespace py = pybind11;
+
+namespace ort_recurrent {
+namespace {
+
+// Contiguous, aligned arrays in the order of the op's inputs.
+using Arrays = std::vector<std::optional<py::array>>;
+
+DataType TypeOf(const py::dtype& dtype) {
+  const py::ssize_t size = dtype.itemsize();
+  if (dtype.kind() == 'f' && size <= 8) {
+    return size == 4 ? DataType::kFloat32 : size == 8 ? DataType::kFloat64 : DataType::kFloat16;
+  }
+  if (dtype.kind() == 'i' && size != 2) {
+    return size == 4 ? DataType::kInt32 : size == 8 ? DataType::kInt64 : DataType::kInt8;
+  }
+  if (dtype.kind() == 'b') return DataType::kBool;
+  const std::string name = py::str(dtype);
+  if (name != "bfloat16") throw py::type_error("arrays of " + name + " are not supported");
+  return DataType::kBFloat16;
+}
+
+Inputs Describe(const Op& op, const Arrays& arrays) {
+  static_assert(sizeof(py::ssize_t) == sizeof(int64_t));
+  Inputs inputs;
+  for (size_t i = 0; i < std::min(arrays.size(), op.inputs.size()); ++i) {
+    if (!arrays[i]) continue;
+    const py::array& array = *arrays[i];
+    if (!(array.flags() & py::array::c_style)) throw py::value_error("arrays must be contiguous");
+    inputs[op.inputs[i]] = {
+        TypeOf(array.dtype()),
+        array.data(),
+        {reinterpret_cast<const int64_t*>(array.shape()), size_t(array.ndim())}};
+  }
+  return inputs;
+}
+
+class ArrayOutputs final : public Outputs {
+ public:
+  explicit ArrayOutputs(py::dtype dtype) : dtype_(std::move(dtype)) {}
+
+  void* Allocate(size_t, Dims dims) override {
+    const py::gil_scoped_acquire gil;
+    return arrays.emplace_back(dtype_, std::vector<py::ssize_t>(dims.begin(), dims.end()))
+        .mutable_data();
+  }
+
+  std::vector<py::array> arrays;
+
+ private:
+  py::dtype dtype_;
+};
+
+std::unique_ptr<Layer> MakeLayer(const std::string& name,
+                                 const std::map<std::string, Attribute>& given,
+                                 const Arrays& weights) {
+  const Op* op = FindRecurrentOp(name);
+  if (!op) throw py::value_error("there is no op " + name);
+  const Attributes attributes([&](const std::string& key) -> std::optional<Attribute> {
+    const auto found = given.find(key);
+    return found == given.end() ? std::nullopt : std::optional(found->second);
+  });
+  auto layer = std::make_unique<Layer>(Spec(*op, attributes));
+  const Inputs constants = Describe(*op, weights);
+  const py::gil_scoped_release no_gil;
+  layer->PackConstants(constants, {});
+  return layer;
+}
+
+std::vector<py::array> RunLayer(const Layer& layer, const Arrays& arrays) {
+  const Inputs inputs = Describe(layer.spec().op, arrays);
+  if (!inputs[kX]) throw py::value_error("input X is missing");
+  ArrayOutputs outputs(arrays[0]->dtype());
+  {
+    const py::gil_scoped_release no_gil;
+    layer.Run(inputs, outputs, nullptr);
+  }
+  return std::move(outputs.arrays);
+}
+
+}  // namespace
+}  // namespace ort_recurrent
+
+PYBIND11_MODULE(_core, module) {
+  using namespace ort_recurrent;
+  module.def("cpu_target", [] { return kernels::ThisCpu().target_name; });
+  module.def("supported_targets", kernels::SupportedTargets);
+  py::class_<Layer>(module, "Layer").def(py::init(&MakeLayer)).def("run", &RunLayer);
+}

@@ -1,0 +1,53 @@
+"""Turning a matrix of weights into a smaller type."""
+
+from typing import Any, Literal, get_args
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+WeightType = Literal["float32", "float16", "bfloat16", "int8"]
+WEIGHT_TYPES: tuple[WeightType, ...] = get_args(WeightType)
+
+# Beyond this many inputs, the kernels' 32-bit sums could overflow.
+_MAX_INT8_INPUTS = 65536
+
+
+def check_weight_type(weights: object) -> None:
+    """Raise ValueError unless ``weights`` is None or names a weight type."""
+    if weights is not None and weights not in WEIGHT_TYPES:
+        raise ValueError(f"weights must be one of {', '.join(WEIGHT_TYPES)}, but is {weights!r}")
+
+
+def shrink(
+    matrix: NDArray[Any], weights: WeightType, name: str
+) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
+    """Return ``matrix``, of shape [..., outputs, inputs], as ``weights``, and its scales if int8.
+
+    Raises ValueError, with ``name``, if a value does not fit.
+    """
+    values = matrix.astype(np.float32, copy=False)
+    if weights == "float32":
+        return values, None
+    if weights == "int8":
+        return _quantize(values, name)
+    with np.errstate(over="ignore"):
+        small = values.astype(np.float16 if weights == "float16" else ml_dtypes.bfloat16)
+    overflow = np.isfinite(values) & ~np.isfinite(small)
+    if overflow.any():
+        raise ValueError(
+            f"{name} holds {values[overflow][0]:g}, which is outside {weights}'s range"
+        )
+    return small, None
+
+
+def _quantize(
+    values: NDArray[np.float32], name: str
+) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} holds a NaN or an infinity, which int8 cannot")
+    if values.shape[-1] > _MAX_INT8_INPUTS:
+        raise ValueError(f"{name} has {values.shape[-1]} inputs; int8 allows {_MAX_INT8_INPUTS}")
+    scales = np.abs(values).max(axis=-1, initial=0) / np.float32(127)
+    levels = np.rint(values / np.where(scales > 0, scales, np.float32(1))[..., None])
+    return levels.clip(-127, 127).astype(np.int8), scales

@@ -1,0 +1,50 @@
+"""Drives CMake for setuptools. The package's metadata is in pyproject.toml."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.sdist import sdist
+
+ROOT = Path(__file__).parent.resolve()
+
+
+class BuildWithCMake(build_ext):
+    """Builds both binaries and puts them in the package."""
+
+    def run(self) -> None:
+        build = Path(self.build_temp).resolve()
+        package = Path(self.get_ext_fullpath("ort_recurrent._core")).parent.resolve()
+        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
+        configure = [
+            *("--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", str(build)),
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
+        ]
+        for arguments in (
+            configure,
+            ["--build", str(build), "--parallel", jobs],
+            ["--install", str(build), "--strip", "--prefix", str(package)],
+        ):
+            subprocess.run(["cmake", *arguments], check=True)
+
+
+class SdistWithHeaders(sdist):
+    """Adds the fetched headers, so that the sdist builds with PyPI alone."""
+
+    def run(self) -> None:
+        script, headers = ROOT / "tools/fetch_headers.py", ROOT / "third_party/include"
+        subprocess.run([sys.executable, script, headers], check=True)
+        super().run()
+
+
+setup(
+    ext_modules=[Extension("ort_recurrent._core", sources=[])],
+    cmdclass={"build_ext": BuildWithCMake, "sdist": SdistWithHeaders},
+)

@@ -1,0 +1,56 @@
+"""Fetch the pinned ONNX Runtime and Highway headers from conda-forge.
+
+No wheel on PyPI ships either. Both are the same on every platform, so the Linux packages serve all.
+"""
+
+import argparse
+import asyncio
+import shutil
+import tempfile
+from pathlib import Path
+
+import rattler
+
+PINNED = ("onnxruntime-cpp ==1.26.0", "libhwy ==1.4.0")
+
+
+async def install(prefix: Path) -> None:
+    """Unpack the pinned packages, without their dependencies, into ``prefix``."""
+    records = []
+    for spec in PINNED:
+        found = await rattler.Gateway().query(
+            ["conda-forge"], ["linux-64"], [spec], recursive=False
+        )
+        builds = [record for channel in found for record in channel]
+        if not builds:
+            raise SystemExit(f"conda-forge has no {spec}")
+        records.append(min(builds, key=lambda record: record.size or 0))
+    await rattler.install(
+        records, prefix, platform=rattler.Platform("linux-64"), show_progress=False
+    )
+
+
+def fetch_headers(destination: Path) -> None:
+    """Create ``destination`` with ``onnxruntime/`` and ``hwy/`` in it, unless it exists."""
+    if destination.exists():
+        return
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
+        prefix, staged = Path(folder, "prefix"), Path(folder, "include")
+        asyncio.run(install(prefix))
+        shutil.copytree(prefix / "include/onnxruntime/core/session", staged / "onnxruntime")
+        shutil.copytree(prefix / "include/hwy", staged / "hwy")
+        staged.rename(destination)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("destination", type=Path)
+    parser.add_argument(
+        "--libraries", action="store_true", help="keep the whole packages, for a C host"
+    )
+    arguments = parser.parse_args()
+    if arguments.libraries:
+        asyncio.run(install(arguments.destination))
+    else:
+        fetch_headers(arguments.destination)
