@@ -1,0 +1,210 @@
+"""The replaced LSTM, GRU and RNN against the float64 oracle."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import oracle
+from helpers import (
+    GATES,
+    STANDARD_INPUTS,
+    assert_close,
+    assert_identical,
+    enabled,
+    random_tensors,
+    run,
+    standard_model,
+    stock,
+)
+
+ACTIVATIONS = [
+    *("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "LeakyRelu", "ThresholdedRelu"),
+    *("Elu", "HardSigmoid", "Affine", "ScaledTanh"),
+]
+BOUNDED = ["Tanh", "Sigmoid", "Softsign", "HardSigmoid", "ScaledTanh"]
+CELLS = [("LSTM", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("RNN", {})]
+EVERYTHING = STANDARD_INPUTS[3:]
+
+
+def random_case(seed):
+    """Return an op, its tensors and its attributes."""
+    rng = np.random.default_rng(seed)
+    op, attributes = CELLS[seed % 4][0], dict(CELLS[seed % 4][1])
+    attributes["direction"] = str(rng.choice(["forward", "reverse", "bidirectional", "Reverse"]))
+    directions = 2 if attributes["direction"] == "bidirectional" else 1
+    hidden = int(rng.choice([1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 56, 100, 134]))
+    sizes = (
+        rng.choice([0, 1, 2, 3, 9, 40]),
+        rng.choice([0, 1, 1, 2, 3, 5, 7, 13]),
+        rng.choice([1, 3, 16, 37]),
+    )
+    optional = [name for name in EVERYTHING if rng.random() < 0.5]
+    dtype = rng.choice([np.float32] * 5 + [np.float64, np.float16, ml_dtypes.bfloat16])
+    tensors = random_tensors(rng, op, *sizes, hidden, directions, optional, dtype)
+    if rng.random() < 0.7:
+        attributes["hidden_size"] = hidden
+    if rng.random() < 0.25:
+        attributes["clip"] = 0.75
+    if op == "LSTM" and rng.random() < 0.25:
+        attributes["input_forget"] = 1
+    if rng.random() < 0.3:
+        count = directions * max(1, GATES[op] - 1)
+        attributes["activations"] = [str(name) for name in rng.choice(BOUNDED, count)]
+        attributes["activation_alpha"] = [0.5, 0.25]
+        attributes["activation_beta"] = [0.75]
+    if rng.random() < 0.3:
+        attributes["layout"] = 1
+        for name in tensors.keys() & {"X", "initial_h", "initial_c"}:
+            tensors[name] = np.ascontiguousarray(tensors[name].swapaxes(0, 1))
+    return op, tensors, attributes
+
+
+@pytest.mark.parametrize("seed", range(240))
+def test_random_attributes_and_sizes(seed):
+    op, tensors, attributes = random_case(seed)
+    fed = {0: STANDARD_INPUTS, 1: ["X", "B"], 2: ["X", "R"]}.get(seed % 7, ["X", "initial_h"])
+    model, feeds = standard_model(op, tensors, fed, **attributes)
+    session, expected = enabled(model), oracle.run(op, tensors, attributes)
+    first = run(session, feeds)
+    assert {output.dtype for output in first} == {tensors["X"].dtype}
+    assert_close(first, expected, 1e-7 if tensors["X"].dtype == np.float64 else None)
+    assert_identical(run(session, feeds), first)
+
+
+@pytest.mark.parametrize(("op", "attributes"), CELLS)
+def test_double_is_computed_in_double(op, attributes):
+    tensors = random_tensors(np.random.default_rng(0), op, 9, 3, 5, 11, 1, EVERYTHING, np.float64)
+    model, feeds = standard_model(op, tensors, **attributes)
+    assert_close(run(enabled(model), feeds), oracle.run(op, tensors, attributes), 1e-13)
+
+
+def activation_of(name, x, **attributes):
+    """Return what an RNN with W = 1 and R = 0 makes of ``x``, and what the oracle does."""
+    one = np.ones((1, 1, 1), x.dtype)
+    tensors = {"X": x.reshape(1, -1, 1), "W": one, "R": 0 * one}
+    attributes["activations"] = [name]
+    model, feeds = standard_model("RNN", tensors, **attributes)
+    with np.errstate(all="ignore"):
+        return run(enabled(model), feeds)[0].ravel(), oracle.run("RNN", tensors, attributes)[
+            0
+        ].ravel()
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize(
+    "parameters", [{}, {"activation_alpha": [0.75], "activation_beta": [0.25]}]
+)
+def test_each_activation(name, parameters):
+    x = np.array(
+        [*np.linspace(-12, 12, 961), -1e30, -200, -88.5, 89, 200, 1e30, np.nan], np.float32
+    )
+    actual, expected = activation_of(name, x, **parameters)
+    np.testing.assert_allclose(actual, expected, rtol=3e-7, atol=2.5e-7)
+
+
+def test_tanh_keeps_its_relative_accuracy_near_zero():
+    x = np.geomspace(1e-30, 1, 2000).astype(np.float32)
+    np.testing.assert_allclose(*activation_of("Tanh", np.concatenate([x, -x])), rtol=4e-7)
+
+
+def test_sigmoid_and_tanh_saturate_exactly():
+    x = np.array([-np.inf, -100, 100, np.inf], np.float32)
+    assert list(activation_of("Sigmoid", x)[0]) == [0, 0, 1, 1]
+    assert list(activation_of("Tanh", x)[0]) == [-1, -1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_value_passes_through(dtype):
+    x = np.arange(65536, dtype=np.uint16).view(dtype)
+    with np.errstate(invalid="ignore"):
+        wide = x.astype(np.float32)
+    normal = ~(np.abs(wide) < np.finfo(np.float32).tiny)
+    actual, _ = activation_of("Affine", x[normal])
+    np.testing.assert_array_equal(actual.astype(np.float32), wide[normal])
+
+
+@pytest.mark.parametrize(("op", "attributes"), CELLS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_nan_reaches_its_own_row_only(op, attributes, dtype):
+    tensors = random_tensors(np.random.default_rng(1), op, 4, 3, 5, 9, dtype=dtype)
+    model, feeds = standard_model(op, tensors, **attributes)
+    clean = run(enabled(model), feeds)[0]
+    feeds["X"][1, 1, 2] = np.nan
+    y = run(enabled(model), feeds)[0]
+    assert np.isnan(y[1:, 0, 1]).all()
+    assert_identical([y[:, :, ::2], y[0]], [clean[:, :, ::2], clean[0]])
+
+
+@pytest.mark.parametrize("outputs", [["Y"], ["", "Y_h"], ["", "", "Y_c"], ["Y", "", "Y_c"]])
+def test_omitted_outputs(outputs):
+    tensors = random_tensors(np.random.default_rng(2), "LSTM", 5, 3, 4, 6, 1, EVERYTHING)
+    model, feeds = standard_model("LSTM", tensors, outputs=outputs)
+    expected = [
+        y for y, name in zip(oracle.run("LSTM", tensors, {}), outputs, strict=False) if name
+    ]
+    assert_close(run(enabled(model), feeds), expected)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"clip": 0.0},
+        {"clip": -1.0},
+        {"activations": ["Relu", "anything"]},
+        {"activation_alpha": [1.0]},
+    ],
+)
+def test_oddities_that_stock_rnn_accepts(attributes):
+    tensors = random_tensors(np.random.default_rng(3), "RNN", 3, 2, 4, 5)
+    model, feeds = standard_model("RNN", tensors, hidden_size=5, **attributes)
+    assert_close(run(enabled(model), feeds), run(stock(model), feeds))
+
+
+# Each reaches another schedule: steps, rows, inputs, hidden units, directions.
+SCHEDULES = [
+    (1, 1, 400, 400, 1),
+    (30, 1, 20, 300, 1),
+    (300, 1, 300, 20, 1),
+    (600, 1, 20, 40, 1),
+    (30, 3, 40, 130, 2),
+    (20, 16, 30, 40, 1),
+    (3, 230, 10, 33, 2),
+]
+
+
+@pytest.mark.parametrize(("op", "attributes"), CELLS)
+@pytest.mark.parametrize("sizes", SCHEDULES)
+def test_threads_change_no_bit(op, attributes, sizes):
+    rng = np.random.default_rng(4)
+    tensors = random_tensors(rng, op, *sizes, optional=EVERYTHING[:-1])
+    tensors["sequence_lens"][0] = sizes[0]
+    attributes = {**attributes, "direction": "bidirectional" if sizes[-1] == 2 else "forward"}
+    model, feeds = standard_model(op, tensors, **attributes)
+    alone = run(enabled(model), feeds)
+    assert_close(alone, oracle.run(op, tensors, attributes))
+    for threads in (2, 7):
+        session = enabled(model, threads)
+        for _ in range(3):
+            assert_identical(run(session, feeds), alone)
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    tensors = random_tensors(np.random.default_rng(5), "LSTM", 6, 11, 300, 70)
+    session = enabled(standard_model("LSTM", tensors)[0])
+    whole = session.run(["Y"], {"X": tensors["X"]})[0]
+    for rows in (slice(0, 1), slice(3, 5), slice(4, 9)):
+        assert_identical(session.run(["Y"], {"X": tensors["X"][:, rows]}), [whole[:, :, rows]])
+
+
+def test_eight_threads_share_a_session_with_changing_shapes():
+    rng = np.random.default_rng(6)
+    tensors = random_tensors(rng, "GRU", 1, 1, 40, 150, 2)
+    model, _ = standard_model("GRU", tensors, direction="bidirectional")
+    inputs = [rng.normal(size=(*rng.integers(1, 20, 2), 40)).astype(np.float32) for _ in range(200)]
+    alone, shared = enabled(model), enabled(model, threads=2)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda x: shared.run(None, {"X": x}), inputs))
+    for x, result in zip(inputs, results, strict=True):
+        assert_identical(result, alone.run(None, {"X": x}))
