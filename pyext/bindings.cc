@@ -60,17 +60,21 @@ class ArrayOutputs final : public Outputs {
   py::dtype dtype_;
 };
 
-std::unique_ptr<Layer> MakeLayer(const std::string& name,
-                                 const std::map<std::string, Attribute>& given,
-                                 const Arrays& weights) {
+using AttributeMap = std::map<std::string, Attribute>;
+
+Spec MakeSpec(const std::string& name, const AttributeMap& given) {
   const Op* op = FindRecurrentOp(name);
   if (!op) throw py::value_error("there is no op " + name);
-  const Attributes attributes([&](const std::string& key) -> std::optional<Attribute> {
-    const auto found = given.find(key);
-    return found == given.end() ? std::nullopt : std::optional(found->second);
-  });
-  auto layer = std::make_unique<Layer>(Spec(*op, attributes));
-  const Inputs constants = Describe(*op, weights);
+  return {*op, Attributes([&](const std::string& key) -> std::optional<Attribute> {
+            const auto found = given.find(key);
+            return found == given.end() ? std::nullopt : std::optional(found->second);
+          })};
+}
+
+std::unique_ptr<Layer> MakeLayer(const std::string& op, const AttributeMap& attributes,
+                                 const Arrays& weights) {
+  auto layer = std::make_unique<Layer>(MakeSpec(op, attributes));
+  const Inputs constants = Describe(layer->spec().op, weights);
   const py::gil_scoped_release no_gil;
   layer->PackConstants(constants, {});
   return layer;
@@ -94,5 +98,8 @@ PYBIND11_MODULE(_core, module) {
   using namespace ort_recurrent;
   module.def("cpu_target", [] { return kernels::ThisCpu().target_name; });
   module.def("supported_targets", kernels::SupportedTargets);
+  module.def("check_attributes", [](const std::string& op, const AttributeMap& attributes) {
+    MakeSpec(op, attributes);
+  });
   py::class_<Layer>(module, "Layer").def(py::init(&MakeLayer)).def("run", &RunLayer);
 }

@@ -32,8 +32,20 @@ View Builder::Allocate(Stage stage, const Ints& shape) {
   view.dims.insert(view.dims.end(), shape.begin(), shape.end());
   view.strides = ContiguousStrides(view.dims);
   const size_t bytes = size_t(CountOf(view.dims)) * sizeof(float);
-  view.address = Reserve(bytes);
   if (stage == Stage::kChunk) chunk_bytes += bytes;
+  if (stage != repeated_) {
+    view.address = Reserve(bytes);
+    return view;
+  }
+  auto found = free_.lower_bound(bytes);
+  if (found == free_.end()) found = free_.emplace(RoundUp(bytes, kCacheLine), Reserve(bytes));
+  view.address = found->second;
+  // The map's own node goes back, so that letting go cannot fail.
+  using Block = decltype(free_)::node_type;
+  view.lease = std::shared_ptr<Block>(new Block(free_.extract(found)), [this](Block* block) {
+    free_.insert(std::move(*block));
+    delete block;
+  });
   return view;
 }
 

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 
 #include "iterator/view.h"
 #include "rnn/matrix.h"
@@ -15,8 +16,10 @@ using Task = std::function<void(const Frame&)>;
 
 class Builder {
  public:
-  Builder(int64_t chunk_steps, size_t threads, PoolSize& pool_size)
-      : chunk_steps(chunk_steps), threads(threads), pool_size(pool_size) {}
+  // Memory is reused within `repeated`, the most frequent stage that the program has. Values of
+  // the others must outlast all of its tasks.
+  Builder(int64_t chunk_steps, Stage repeated, size_t threads, PoolSize& pool_size)
+      : chunk_steps(chunk_steps), threads(threads), pool_size(pool_size), repeated_(repeated) {}
 
   // The stage of a result of `operands`, which become fit for that stage.
   static Stage Align(std::span<View> operands);
@@ -52,6 +55,9 @@ class Builder {
   View WithContiguousRows(const View& view);
   // Room for whole strips in each row.
   View AllocateProduct(Stage stage, Ints shape);
+
+  const Stage repeated_;
+  std::multimap<size_t, Address> free_;  // by size in bytes
 };
 
 }  // namespace ort_recurrent::iterator

@@ -7,13 +7,16 @@
 namespace ort_recurrent::iterator {
 namespace {
 
-constexpr int64_t kMaxSteps = INT32_MAX;
 constexpr int64_t kMaxChunkSteps = 128;
 
 class Planner {
  public:
   Planner(const Program& program, const PlanRequest& request, int64_t chunk_steps, PoolSize& pool)
-      : program_(program), request_(request), builder_(chunk_steps, request.threads, pool) {
+      : program_(program),
+        request_(request),
+        builder_(chunk_steps,
+                 program.sliced.empty() && program.back_edges.empty() ? Stage::kOnce : Stage::kStep,
+                 request.threads, pool) {
     plan_.chunk_steps = chunk_steps;
     plan_.ports.resize(program.input_count + program.outputs.size());
     for (size_t i = 0; i < program.input_count; ++i) BindInput(i);
@@ -54,16 +57,15 @@ class Planner {
     if (tensor.dims.size() > kMaxRank) {
       Fail("input ", index, " has rank ", tensor.dims.size(), ", past the limit of ", kMaxRank);
     }
-    const bool converts = tensor.type == DataType::kInt32 || tensor.type == DataType::kInt64 ||
-                          tensor.type == DataType::kBool;
+    const bool converts = IsConverted(tensor.type);
     if (program_.is_read[index] && !converts && tensor.type != DataType::kFloat32) {
       Fail("input ", index, " must be float32, int32, int64 or bool, but is ",
            ToString(tensor.type));
     }
     View view = WholeTensor(1 + index, tensor.dims);
     view.has_slack = converts || request_.has_slack[index];
-    plan_.converted.push_back(converts ? builder_.Allocate(Stage::kOnce, view.Shape()).address
-                                       : Address{});
+    const size_t bytes = size_t(CountOf(tensor.dims)) * sizeof(float);
+    plan_.converted.push_back(converts ? builder_.Reserve(bytes) : Address{});
     registers_.push_back(view);
   }
 
@@ -80,7 +82,9 @@ class Planner {
            ", which hold no part of ", port.part_size, " from ", port.start, " to ", port.end);
     }
     const int64_t steps = size ? (span - port.part_size) / std::abs(port.stride) + 1 : 0;
-    if (steps > kMaxSteps) Fail("it may have ", kMaxSteps, " steps at most, but has ", steps);
+    if (steps > program_.max_steps) {
+      Fail("it may have ", program_.max_steps, " steps at most, but has ", steps);
+    }
     if (&port != &program_.sliced[0] && steps != plan_.steps) {
       Fail("input ", port.input, " gives ", steps, " steps, but input ", program_.sliced[0].input,
            " gives ", plan_.steps);
@@ -113,12 +117,16 @@ class Planner {
     } catch (const std::invalid_argument& error) {
       Fail("instruction ", index, " (", instruction.name, "): ", error.what());
     }
+    for (const int64_t operand : instruction.operands) {
+      if (operand >= 0 && program_.last_reader[size_t(operand)] == index)
+        registers_[size_t(operand)].lease.reset();
+    }
   }
 
   // A value that is still there once the back edges have been taken.
   View Lasting(size_t source) {
     const View& view = registers_[source];
-    return (view.is_state ? builder_.Copied(view) : view).ForStep();
+    return lasting_.emplace_back((view.is_state ? builder_.Copied(view) : view).ForStep());
   }
 
   void BindOutput(size_t index) {
@@ -153,7 +161,7 @@ class Planner {
       View state = registers_[program_.back_edges[i].input];
       if (state.Shape() != next[i].Shape()) {
         plan_.is_steady = false;
-        state = builder_.Allocate(Stage::kStep, next[i].Shape());
+        state = lasting_.emplace_back(builder_.Allocate(Stage::kStep, next[i].Shape()));
       }
       builder_.Copy(next[i], state);
       plan_.states.push_back({state.address, state.Shape()});
@@ -164,6 +172,7 @@ class Planner {
   const PlanRequest& request_;
   Builder builder_;
   std::vector<View> registers_;
+  std::vector<View> lasting_;
   Plan plan_;
 };
 

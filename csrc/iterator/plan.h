@@ -7,6 +7,11 @@
 
 namespace ort_recurrent::iterator {
 
+// Inputs of these types become float32 on their way in.
+constexpr bool IsConverted(DataType type) {
+  return type == DataType::kInt32 || type == DataType::kInt64 || type == DataType::kBool;
+}
+
 // What a plan depends on.
 struct PlanRequest {
   std::span<const Tensor> inputs;

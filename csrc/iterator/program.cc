@@ -131,6 +131,7 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
                  size_t output_count)
     : input_count(constants.size()), outputs(output_count), is_read(input_count) {
   attributes.CheckFormatVersion();
+  max_steps = std::min(max_steps, attributes.Get("max_steps", max_steps));
   // An input with a port changes from step to step, even if the tensor is a constant.
   std::vector<Tensor> invariants(constants.begin(), constants.end());
   const auto claim = [&](int64_t value) {
@@ -147,17 +148,22 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
   const size_t registers = ReadInstructions(*this, attributes, invariants);
   ReadOutputs(*this, attributes, registers);
 
-  const auto read = [&](size_t source) {
+  last_reader.resize(registers);
+  const auto read = [&](size_t source, size_t reader) {
     if (source < input_count) is_read[source] = true;
+    last_reader[source] = reader;
   };
+  for (size_t i = 0; i < instructions.size(); ++i) {
+    for (const int64_t operand : instructions[i].operands) {
+      if (operand >= 0) read(size_t(operand), i);
+    }
+  }
   for (const BackEdge& edge : back_edges) {
-    read(Index(int64_t(edge.source), registers, "register, for a back edge, numbered"));
+    read(Index(int64_t(edge.source), registers, "register, for a back edge, numbered"),
+         instructions.size());
   }
   for (const OutputPort& port : outputs) {
-    if (port.kind != OutputPort::kState) read(port.source);
-  }
-  for (const Instruction& instruction : instructions) {
-    for (const int64_t operand : instruction.operands) read(size_t(operand));
+    if (port.kind != OutputPort::kState) read(port.source, instructions.size());
   }
 }
 

@@ -67,11 +67,13 @@ struct Program {
   Program(const Attributes& attributes, std::span<const Tensor> constants, size_t output_count);
 
   size_t input_count;
+  int64_t max_steps = INT32_MAX;
   std::vector<SlicedInput> sliced;
   std::vector<BackEdge> back_edges;
   std::vector<OutputPort> outputs;
   std::vector<Instruction> instructions;
-  std::vector<bool> is_read;  // by input: false if its only use was to be packed
+  std::vector<size_t> last_reader;  // by register: an instruction, or past them all for a port
+  std::vector<bool> is_read;        // by input: false if its only use was to be packed
 };
 
 }  // namespace ort_recurrent::iterator

@@ -13,6 +13,7 @@ constexpr Input kDataInputs[] = {kX, kH0, kC0};
 void Load(Instruction& instruction, const Attributes& own, std::span<const Tensor> constants) {
   const Op& op = *FindRecurrentOp(instruction.name);
   auto layer = std::make_unique<Layer>(Spec(op, own));
+  if (layer->spec().reverse_y) Fail("in a program it does not take reverse_y");
   Inputs weights;
   Ints data(std::size(kDataInputs), -1);
   for (size_t i = 0; i < instruction.operands.size(); ++i) {

@@ -55,7 +55,8 @@ TensorIterator::TensorIterator(const Attributes& attributes, std::span<const Ten
     : program_(attributes, constants, outputs), has_slack_(constants.size()) {
   for (size_t i = 0; i < constants.size(); ++i) {
     const Tensor& tensor = constants[i];
-    if (!program_.is_read[i] || tensor.type != DataType::kFloat32) continue;
+    if (!program_.is_read[i] || (tensor.type != DataType::kFloat32 && !IsConverted(tensor.type)))
+      continue;
     const int64_t count = CountOf(tensor.dims);
     if (count > kLargestKeptConstant) continue;
     std::vector<float> values(size_t(count) + kernels::kMaxVectorBytes / sizeof(float));
@@ -133,7 +134,7 @@ void TensorIterator::Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool*
     frame.bases[0] = reinterpret_cast<float*>(arena.data());
     if (end > 0) {
       for (size_t i = 0; i < inputs.size(); ++i) {
-        const bool converts = inputs[i] && inputs[i].type != DataType::kFloat32;
+        const bool converts = IsConverted(inputs[i].type);
         starts[i] = converts ? frame.bases[0] + plan->converted[i].offset
                              : static_cast<float*>(const_cast<void*>(inputs[i].data));
         if (converts) ToFloats(inputs[i], starts[i]);

@@ -2,6 +2,7 @@
 // reshapes only make new views, and cost nothing in a step.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -38,8 +39,9 @@ struct View {
   Address address;
   Ints dims, strides;
   Stage stage = Stage::kOnce;
-  bool has_slack = true;  // a kernel may read a vector past any element
-  bool is_state = false;  // the back edges overwrite it
+  bool has_slack = true;        // a kernel may read a vector past any element
+  std::shared_ptr<void> lease;  // when the last view lets go, later tasks may reuse the memory
+  bool is_state = false;        // the back edges overwrite it
 
   size_t rank() const { return dims.size() - 1; }
   Ints Shape() const { return {dims.begin() + 1, dims.end()}; }

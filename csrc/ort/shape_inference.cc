@@ -117,13 +117,13 @@ void InferRecurrentShapes(const char* op_name, OrtShapeInferContext* context) {
   const Spec spec = SpecOrDefault(op, context);
   const TensorType x = InputType(context, op, kX), projection = InputType(context, op, kProjection);
   Dim rows = x.At(spec.x_layout, kRows);
-  if (spec.broadcast_rows && rows.size <= 1) {
-    // Another input may have more rows, unless each is known to have these.
+  if (spec.broadcast_rows) {
+    // Two inputs may differ in their rows even if the model gives both one name.
     for (const Input input : {kH0, kC0, kMask}) {
       const TensorType other = InputType(context, op, input);
       if (other.element == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED) continue;
       const Dim dim = other.At(input == kMask ? spec.mask_layout : spec.state_layout, kRows);
-      if (dim.size != 1 && (dim.name.empty() || dim.name != rows.name)) rows = {};
+      if (dim.size != rows.size || dim.size < 0) rows = {};
     }
   }
   const Dim state = InputType(context, op, kR).Last();

@@ -164,7 +164,12 @@ void Layer::RunAs(const Inputs& inputs, Outputs& outputs, ThreadPool* pool) cons
   const auto ragged = RaggedRows(s, inputs[kLengths]);
   if (!ragged.empty()) s.ragged = ragged.data();
 
-  const auto sizes = OutputSizes(s);
+  auto sizes = OutputSizes(s);
+  for (const Input state : {kH0, kC0}) {
+    // With no steps, nothing broadcasts a state.
+    if (s.steps == 0 && s.rows && inputs[state])
+      sizes[state][kRows] = spec_.state_layout.SizeIn(inputs[state].dims, kRows);
+  }
   Strided* const targets[] = {&s.y, &s.h, &s.c};
   const size_t first = spec_.op.form == OpForm::kCell;
   for (size_t index = 0; index < spec_.op.output_count(); ++index) {
@@ -173,6 +178,10 @@ void Layer::RunAs(const Inputs& inputs, Outputs& outputs, ThreadPool* pool) cons
     const PerAxis strides = layout.Strides(sizes[which]);
     *targets[which] = {
         static_cast<std::byte*>(outputs.Allocate(index, layout.ShapeOf(sizes[which]))), strides};
+  }
+  if (spec_.reverse_y && s.y.data && s.steps && s.rows) {
+    s.y.data = s.y.At(s.steps - 1, 0, 0, SizeOf(s.type));
+    s.y.strides[kSteps] *= -1;
   }
   if (s.rows == 0) return;
 

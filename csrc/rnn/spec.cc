@@ -180,6 +180,7 @@ void RefuseForeignAttributes(const Op& op, const Attributes& attributes) {
       {"mask_layout", sequence},
       {"masked_output", sequence},
       {"empty_rows", sequence},
+      {"reverse_y", sequence},
   };
   for (const auto& [name, allowed] : belongs) {
     if (!allowed && attributes.Has(name)) Fail(op.name, " has no attribute ", name);
@@ -213,6 +214,7 @@ Spec::Spec(const Op& given, const Attributes& attributes) : op(given) {
   linear_before_reset = attributes.Get<int64_t>("linear_before_reset") != 0;
   split_bias = attributes.Get<int64_t>("split_bias", op.form == OpForm::kStandard) != 0;
   broadcast_rows = attributes.Get<int64_t>("broadcast_rows") != 0;
+  reverse_y = attributes.Get<int64_t>("reverse_y") != 0;
   empty_rows_keep_state = Choice(attributes, "empty_rows", {"zero", "initial"}) == 1;
   masked_output = MaskedOutput(Choice(attributes, "masked_output", {"zero", "previous", "state"}));
   ReadActivations(*this, attributes);

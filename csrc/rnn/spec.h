@@ -69,6 +69,7 @@ struct Spec {
   bool split_bias = false;              // B is ONNX's: Wb, then Rb
   bool empty_rows_keep_state = false;
   bool broadcast_rows = false;
+  bool reverse_y = false;  // Y runs from the last step of X to the first
   MaskedOutput masked_output = MaskedOutput::kZero;
   Layout x_layout, state_layout, mask_layout, y_layout, final_layout;
   std::array<std::string, kInputCount> tensor_names;  // in the model, if there is one

@@ -9,6 +9,9 @@ def cpu_target() -> str:
 def supported_targets() -> list[str]:
     """Return the instruction sets that this CPU runs, slowest first."""
 
+def check_attributes(op: str, attributes: Mapping[str, object], /) -> None:
+    """Raise ValueError if the op's kernel would refuse these attributes."""
+
 class Layer:
     def __init__(
         self, op: str, attributes: Mapping[str, object], weights: Sequence[NDArray[Any] | None], /
