@@ -1,0 +1,284 @@
+"""Recognising an LSTM, GRU or RNN in the meaning of its new state.
+
+The gate algebra says which activation is which gate, so their order and spelling do not matter.
+Every term must be accounted for: a formula that differs by an operand or a sign is no match.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.analysis.algebra import (
+    ONE,
+    ZERO,
+    Activation,
+    Algebra,
+    Atom,
+    Leaf,
+    Poly,
+    Product,
+    Vector,
+    add,
+    minus,
+    of,
+    times,
+)
+from ort_recurrent.analysis.fact import Array
+from ort_recurrent.nodes import Declined
+from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
+
+_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+
+
+@dataclass
+class Cell:
+    kind: str
+    x: Poly
+    h: Poly
+    weights: dict[str, Array]  # as a cell op takes them
+    attributes: dict[str, Any]
+    c: Poly | None = None
+    c_next: Poly | None = None
+
+
+@dataclass
+class _Affine:
+    """A gate's input: the matrices that its operands meet, a bias, and whatever is left over."""
+
+    bias: Array
+    matrices: dict[Poly, Array] = field(default_factory=dict)
+    rest: Poly = ZERO
+
+
+def _split(poly: Poly, factor: Atom) -> tuple[Poly, Poly]:
+    """Return (a, b) such that poly = factor * a + b."""
+    inside = [
+        (tuple(a for a in term if a is not factor), f)
+        for term, f in poly
+        if term.count(factor) == 1
+    ]
+    return add(inside), add((term, f) for term, f in poly if term.count(factor) != 1)
+
+
+def _only_term(poly: Poly) -> tuple[Atom, ...]:
+    terms = [term for term, factor in poly if factor == 1]
+    return terms[0] if len(terms) == len(poly) == 1 else ()
+
+
+def _activations(poly: Poly) -> list[Activation]:
+    found = {atom for term, _ in poly for atom in term if isinstance(atom, Activation)}
+    return sorted(found, key=lambda atom: atom.serial)
+
+
+class _Matcher:
+    def __init__(self, algebra: Algebra, state: ir.Value, previous: Poly | None) -> None:
+        self.algebra = algebra
+        self.previous = previous
+        self.width = algebra.width(state)
+        self.dtype = algebra.facts(state).dtype
+
+    def affine(self, poly: Poly, width: int) -> _Affine:
+        affine, rest = _Affine(np.zeros(width)), []
+        for term, factor in sorted(poly, key=lambda item: [atom.serial for atom in item[0]]):
+            atom = term[0] if len(term) == 1 else None
+            if not term or (isinstance(atom, Vector) and len(atom.values) == width):
+                affine.bias = affine.bias + factor * (
+                    atom.values if isinstance(atom, Vector) else 1
+                )
+            elif isinstance(atom, Product) and atom.matrix.shape[1] == width:
+                key = self.algebra(atom.operand)
+                matrix = atom.matrix if factor == 1 else factor * atom.matrix.astype(np.float64)
+                if key in affine.matrices:
+                    matrix = matrix + affine.matrices[key].astype(np.float64)
+                affine.matrices[key] = matrix
+            else:
+                rest.append((term, factor))
+        affine.rest = add(rest)
+        return affine
+
+    def operands(self, gate: _Affine) -> tuple[Poly, Poly]:
+        """Return x and h. Where both have the state's width, either choice computes the same."""
+        for x, h in itertools.permutations(gate.matrices, 2):
+            if (
+                len(gate.matrices) == 2
+                and len(gate.matrices[h]) == self.width
+                and self.previous in (None, h)
+            ):
+                return x, h
+        raise Declined("a gate is not an affine function of one input and the state")
+
+    def cell(
+        self, kind: str, gates: list[_Affine], functions: list[Activation], x: Poly, h: Poly
+    ) -> Cell:
+        if any(gate.rest or gate.matrices.keys() != {x, h} for gate in gates):
+            raise Declined("the gates do not all read the same input and state")
+        weights = {
+            name: np.concatenate([gate.matrices[operand].T for gate in gates])
+            for name, operand in (("W", x), ("R", h))
+        }
+        weights["B"] = np.concatenate([gate.bias for gate in gates])
+        attributes: dict[str, Any] = {"hidden_size": len(gates[0].bias)}
+        names, parameters = zip(*(activation.function for activation in functions), strict=True)
+        if list(names) != _USUAL[kind]:
+            attributes["activations"] = list(names)
+            attributes["activation_alpha"] = [float(p[0]) for p in parameters if len(p) > 0]
+            attributes["activation_beta"] = [float(p[1]) for p in parameters if len(p) > 1]
+        return Cell(kind, x, h, weights, attributes)
+
+    def rnn(self, h_next: Poly) -> Iterator[Cell]:
+        term = _only_term(h_next)
+        if len(term) == 1 and isinstance(term[0], Activation):
+            gate = self.affine(term[0].argument, self.width)
+            yield self.cell("RNN", [gate], [term[0]], *self.operands(gate))
+
+    def gru(self, h_next: Poly) -> Iterator[Cell]:
+        for z, n in itertools.permutations(_activations(h_next), 2):
+            slope, base = _split(h_next, z)
+            # z h + (1 - z) n, or with z's meaning turned round: 1 - sigmoid(a) is sigmoid(-a).
+            turned = base != of(n)
+            h = base if turned else add([*slope, *base])
+            if not turned or (z.function[0] == "Sigmoid" and slope == minus(of(n), h)):
+                with contextlib.suppress(Declined):
+                    yield from self._gru_gates(z, n, h, turned)
+
+    def _gru_gates(self, z: Activation, n: Activation, h: Poly, turned: bool) -> Iterator[Cell]:
+        update = self.affine(minus(ZERO, z.argument) if turned else z.argument, self.width)
+        others = [operand for operand in update.matrices if operand != h]
+        if len(others) != 1 or self.previous not in (None, h):
+            return
+        candidate = self.affine(n.argument, self.width)
+        after = bool(candidate.rest)
+        for r in _activations(add(itertools.chain(candidate.rest, *candidate.matrices))):
+            gate = _Affine(candidate.bias, dict(candidate.matrices))
+            scaled, gate.rest = _split(candidate.rest, r)
+            inner = self.affine(scaled, self.width)
+            if after and (inner.rest or inner.matrices.keys() != {h} or h in gate.matrices):
+                continue
+            if r.function != z.function or (
+                not after and (h in gate.matrices or times(of(r), h) not in gate.matrices)
+            ):
+                continue
+            gate.matrices[h] = inner.matrices[h] if after else gate.matrices.pop(times(of(r), h))
+            cell = self.cell(
+                "GRU", [update, self.affine(r.argument, self.width), gate], [z, n], others[0], h
+            )
+            if after:
+                cell.attributes["linear_before_reset"] = 1
+                cell.weights["B"] = np.concatenate([cell.weights["B"], inner.bias])
+            yield cell
+
+    def lstm(self, h_next: Poly) -> Iterator[Cell]:
+        term, projection = _only_term(h_next), None
+        if len(term) == 1 and isinstance(term[0], Product):
+            projection = term[0].matrix.T
+            term = _only_term(self.algebra(term[0].operand))
+        hidden = self.width if projection is None else projection.shape[1]
+        for o, squashed in itertools.permutations(term if len(term) == 2 else (), 2):
+            if not isinstance(o, Activation) or not isinstance(squashed, Activation):
+                continue
+            for f, i, g, c in self._cell_updates(squashed.argument):
+                if (f is not None and f.function != i.function) or i.function != o.function:
+                    continue
+                with contextlib.suppress(Declined):
+                    gates = [self.affine(gate.argument, hidden) for gate in (f or i, i, g, o)]
+                    peepholes = [
+                        self._peephole(gates[k], seen)
+                        for k, seen in ((1, c), (3, squashed.argument), (0, c))
+                    ]
+                    cell = self.cell("LSTM", gates, [i, g, squashed], *self.operands(gates[1]))
+                    cell.c, cell.c_next = c, squashed.argument
+                    if np.any(peepholes):
+                        cell.weights["P"] = np.concatenate(peepholes)
+                    if projection is not None:
+                        cell.weights["projection"] = projection
+                    if f is None:
+                        cell.attributes["input_forget"] = 1
+                    yield cell
+
+    @staticmethod
+    def _cell_updates(
+        c_next: Poly,
+    ) -> Iterator[tuple[Activation | None, Activation, Activation, Poly]]:
+        """Yield each (f, i, g, c) for which c_next = f c + i g; f is None if it is 1 - i."""
+        activations = _activations(c_next)
+        for i, g in itertools.permutations(activations, 2):
+            if not of(i, g) <= c_next:
+                continue
+            kept = c_next - of(i, g)
+            for f in activations:
+                slope, base = _split(kept, f)
+                if not base and slope:
+                    yield f, i, g, slope
+                elif f is i and kept == times(minus(ONE, of(i)), base):
+                    yield None, i, g, base
+
+    @staticmethod
+    def _peephole(gate: _Affine, c: Poly) -> Array:
+        """Take the term p * c out of a gate, and return p."""
+        for vector in {atom for term, _ in gate.rest for atom in term if isinstance(atom, Vector)}:
+            if gate.rest == times(of(vector), c) and len(vector.values) == len(gate.bias):
+                gate.rest = ZERO
+                return vector.values
+        return np.zeros(len(gate.bias))
+
+    def cell_op(self, h_next: Poly) -> Iterator[Cell]:
+        """The state may come from a cell op, which a standard node in a body has become."""
+        leaf, algebra = (_only_term(h_next) or [None])[0], self.algebra
+        node = leaf.value.producer() if isinstance(leaf, Leaf) else None
+        if node is None or not is_recurrent(node) or h_next != algebra(node.outputs[0]):
+            return
+        own = RecurrentNode.read(node)
+        x, h, c = (own.value(name) for name in ("X", "H0", "C0"))
+        weights = {
+            name: own.array(algebra.facts, name) for name in own.inputs.keys() - {"X", "H0", "C0"}
+        }
+        features_last = all(own.layout(of)[-1] in "IH" for of in ("x", "state", "final_state"))
+        if (
+            own.form != "Cell"
+            or x is None
+            or h is None
+            or not features_last
+            or (own.kind == "LSTM" and c is None)
+        ):
+            return
+        constants = {name: array for name, array in weights.items() if array is not None}
+        attributes = {
+            k: v
+            for k, v in own.attributes.items()
+            if not k.endswith("_layout") and k != "direction"
+        }
+        if len(constants) == len(weights) and algebra(h) == self.previous:
+            cell = Cell(own.kind, algebra(x), algebra(h), constants, attributes)
+            if c is not None:
+                cell.c, cell.c_next = algebra(c), algebra(node.outputs[1])
+            yield cell
+
+
+def find_cells(algebra: Algebra, state: ir.Value, previous: Poly | None = None) -> Iterator[Cell]:
+    """Yield each way that ``state`` is the new h of a cell.
+
+    ``previous`` is the meaning of the old h. Without it no RNN is found, as any layer with two
+    inputs would pass for one.
+    """
+    try:
+        matcher = _Matcher(algebra, state, previous)
+    except Declined:
+        return
+    if matcher.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16):
+        return
+    wide = np.float64 if matcher.dtype == ir.DataType.DOUBLE else np.float32
+    for match in (matcher.lstm, matcher.gru, *([matcher.rnn] if previous else [])):
+        with contextlib.suppress(Declined):
+            for cell in match(algebra(state)):
+                cell.weights = {
+                    name: array.astype(wide, copy=False) for name, array in cell.weights.items()
+                }
+                yield cell
+    if previous:
+        with contextlib.suppress(Declined):
+            yield from matcher.cell_op(algebra(state))

@@ -1,0 +1,85 @@
+"""What is known about one value, on any run of the model that does not fail."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from ort_recurrent.analysis.symbols import Int
+
+Array = NDArray[Any]
+Shape = tuple[Int, ...]
+
+INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
+# Shape arithmetic works on tensors no larger than this.
+MAX_SYMBOLIC_SIZE = 16
+
+
+@dataclass(eq=False)
+class Fact:
+    dtype: ir.DataType | None = None
+    shape: Shape | None = None
+    # Computes a constant. Most are never asked for, so none is computed until then.
+    load: Callable[[], Array | None] | None = None
+    # The elements of a small tensor that is not constant: integers, symbols or conditions.
+    symbolic: Array | None = None
+    # The value of every element, if they are all the same.
+    fill: Any = None
+    # Its symbol stands for nothing but this value.
+    is_opaque: bool = False
+
+    @cached_property
+    def constant(self) -> Array | None:
+        return self.load() if self.load else None
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements, if it is fixed."""
+        if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
+            return None
+        return int(math.prod(self.shape))  # type: ignore[arg-type]
+
+    @property
+    def is_small(self) -> bool:
+        return self.size is not None and self.size <= MAX_SYMBOLIC_SIZE
+
+    @property
+    def elements(self) -> Array | None:
+        """A small tensor's elements as Python objects, whether constant or symbolic."""
+        if self.is_small and self.constant is not None:
+            return self.constant.astype(object)
+        return self.symbolic
+
+    @property
+    def scalar(self) -> Any:
+        """The only element, or None."""
+        elements = self.elements if self.size == 1 else None
+        return None if elements is None else elements.item()
+
+    @property
+    def uniform(self) -> Any:
+        """The value of every element, or None."""
+        if self.fill is not None:
+            return self.fill
+        values = self.symbolic if self.constant is None else self.constant
+        if values is None or values.size == 0 or not np.all(values == values.flat[0]):
+            return None
+        return values.reshape(-1)[:1].item()
+
+
+def constant_fact(array: Array) -> Fact:
+    return Fact(ir.DataType.from_numpy(array.dtype), array.shape, lambda: array)
+
+
+def object_array(elements: Any, shape: tuple[int, ...] | None = None) -> Array:
+    array = np.array(elements, dtype=object)
+    return array if shape is None else array.reshape(shape)

@@ -1,0 +1,180 @@
+"""The facts of every value in a model.
+
+They rest only on what ORT enforces: the types, ranks and fixed sizes of the inputs. `value_info`
+may be wrong, and two inputs' axes may differ even if they share a name, so each gets its own symbol.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.analysis import arguments as args
+from ort_recurrent.analysis import control_flow, shapes, values
+from ort_recurrent.analysis.fact import INTEGERS, Array, Fact, Shape, constant_fact, object_array
+from ort_recurrent.analysis.symbols import Expr, Int, new_integer, new_size
+from ort_recurrent.nodes import Declined, op_of, operand, operands, subgraphs
+from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.signatures import DOMAIN
+
+
+def _stored(tensor: ir.TensorProtocol) -> Fact:
+    # The data of an external tensor that was not loaded with the model is not ours to look for.
+    readable = not isinstance(tensor, ir.ExternalTensor) and tensor.dtype != ir.DataType.STRING
+    return Fact(tensor.dtype, tensor.shape.numpy(), tensor.numpy if readable else None)  # type: ignore[attr-defined]
+
+
+def _declared(value: ir.Value) -> Fact:
+    if not isinstance(value.type, ir.TensorType):
+        return Fact()
+    if value.shape is None:
+        return Fact(value.dtype)
+    dims = (dim if isinstance(dim, int) and dim >= 0 else new_size() for dim in value.shape)
+    return Fact(value.dtype, tuple(dims))
+
+
+def _constant_node(node: ir.Node) -> Fact:
+    (given,) = node.attributes.values()
+    if given.name == "value":
+        return _stored(given.value)
+    dtype = {"value_int": np.int64, "value_float": np.float32}[given.name.removesuffix("s")]
+    return constant_fact(np.array(given.value, dtype))
+
+
+class Facts:
+    def __init__(self, model: ir.Model) -> None:
+        self.opset = model.opset_imports.get("", 1)
+        self.loops: dict[ir.Node, control_flow.LoopFacts] = {}
+        # For a loop's iteration number, its trip count.
+        self.counts_below: dict[Int, Int] = {}
+        # For a value that a loop carries unchanged, the outer value that it is.
+        self.carried_from: dict[ir.Value, ir.Value] = {}
+        self.depth = 0
+        self._facts: dict[ir.Value, Fact] = {}
+        self._sizes: dict[Hashable, Expr] = {}
+        self._broadcast_of: dict[Int, frozenset[Int]] = {}
+        self._graph = model.graph
+        self._inputs = [_declared(value) for value in model.graph.inputs]
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Work through the whole model again, after a pass has made more provable."""
+        self.add_graph(self._graph, self._inputs)
+
+    def __call__(self, value: ir.Value) -> Fact:
+        return self._facts.get(value) or Fact()
+
+    def constant(self, value: ir.Value | None) -> Array | None:
+        return None if value is None else self(value).constant
+
+    def set(self, value: ir.Value, fact: Fact) -> None:
+        if fact.dtype is None and isinstance(value.type, ir.TensorType):
+            fact.dtype = value.dtype
+        if fact.dtype in INTEGERS and fact.size == 1 and not fact.load and fact.symbolic is None:
+            fact.symbolic = object_array(new_integer(), (1,) * (fact.rank or 0))
+            fact.is_opaque = True
+        self._facts[value] = fact
+
+    def add_input(self, value: ir.Value, fact: Fact) -> None:
+        """Call after appending an input to the model."""
+        self._inputs.append(fact)
+        self.set(value, fact)
+
+    def share_size(self, size: Expr, name: str) -> None:
+        """Take each input's axis called ``name`` to have ``size``, which ORT does not check."""
+        for value, fact in zip(self._graph.inputs, self._inputs, strict=True):
+            names = [getattr(dim, "value", None) for dim in value.shape or ()]
+            if fact.shape is not None and names.count(name) == 1 and size not in fact.shape:
+                fact.shape = tuple(
+                    size if n == name else d for n, d in zip(names, fact.shape, strict=True)
+                )
+        self.refresh()
+
+    def add_graph(self, graph: ir.Graph, inputs: list[Fact]) -> list[Fact]:
+        """Work through a graph, given the facts of its inputs; return those of its outputs."""
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                self.set(value, _stored(value.const_value))
+        # An initializer that is also an input can be overridden, so this comes second.
+        for value, fact in zip(graph.inputs, inputs, strict=True):
+            self.set(value, fact)
+        for node in graph:
+            self.add_node(node)
+        return [self(value) for value in graph.outputs]
+
+    def add_node(self, node: ir.Node) -> None:
+        try:
+            found = self._infer(node)
+        except Exception:  # an op that ONNX does not know, or a node that is not valid
+            found = []
+        for value, fact in itertools.zip_longest(node.outputs, found[: len(node.outputs)]):
+            self._facts[value] = fact or Fact()
+        if not node.domain:
+            with contextlib.suppress(Exception):
+                values.evaluate(self, node)
+        for value in node.outputs:
+            self.set(value, self(value))
+
+    def _infer(self, node: ir.Node) -> list[Fact]:
+        if subgraphs(node):
+            return control_flow.infer(self, node)
+        if is_recurrent(node):
+            return RecurrentNode.read(node).output_facts(self)
+        if op_of(node) == "Constant":
+            return [_constant_node(node)]
+        if node.domain == DOMAIN:
+            return [self(value) for value in node.outputs]  # as the pass that made it left them
+        return [] if node.domain else shapes.infer(self, node)
+
+    def size_for(self, key: Hashable) -> Expr:
+        """Return a symbol for a size that ``key`` determines."""
+        return self._sizes.setdefault(key, new_size())
+
+    def broadcast(self, *given: Shape) -> Shape:
+        result: list[Int] = []
+        for dims in itertools.zip_longest(*map(reversed, given), fillvalue=1):
+            fixed = {dim for dim in dims if isinstance(dim, int)} - {1}
+            free = frozenset().union(
+                *(self._broadcast_of.get(dim, {dim}) for dim in dims if isinstance(dim, Expr))
+            )
+            if len(fixed) > 1:
+                raise Declined("shapes do not broadcast")
+            if fixed or len(free) <= 1:
+                result.append(next(iter(fixed or free), 1))
+            else:
+                result.append(self.size_for(free))
+                self._broadcast_of[result[-1]] = free
+        return tuple(reversed(result))
+
+    def source(self, value: ir.Value) -> ir.Value:
+        """Return the earliest value that provably is the same tensor as ``value``."""
+        while True:
+            node = value.producer()
+            if value in self.carried_from:
+                value = self.carried_from[value]
+            elif node is not None and self._changes_nothing(node, value):
+                value = operand(node)
+            else:
+                return value
+
+    def _changes_nothing(self, node: ir.Node, output: ir.Value) -> bool:
+        op = op_of(node)
+        if op == "Identity" or (op == "Concat" and len(operands(node)) == 1):
+            return True
+        if op not in ("Cast", "Slice", "Split", "Reshape", "Expand", "Pad", "Dropout"):
+            return False
+        before, after = self(operand(node)), self(output)
+        if op == "Cast":
+            return before.dtype is not None and before.dtype == after.dtype
+        if before.shape is None or before.shape != after.shape:
+            return False
+        try:
+            if op == "Pad":
+                return not any(args.fixed_list(self, node, "pads", 1) or [1])
+            if op == "Dropout":
+                return len(operands(node)) < 3 and output is node.outputs[0]
+            return op != "Slice" or not args.slices(self, node)
+        except Declined:
+            return False

@@ -1,0 +1,52 @@
+"""Proving how many steps a Loop takes."""
+
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from ort_recurrent.analysis.symbols import AllPositive, Int, as_linear, is_older
+from ort_recurrent.nodes import Declined, attribute, optional_input
+
+if TYPE_CHECKING:
+    from ort_recurrent.analysis.facts import Facts
+
+_NO_LIMIT = 2**31 - 1
+
+
+def _margins(facts: "Facts", condition: ir.Value | None, which: str) -> frozenset[Int]:
+    """Return the values that must all be positive for the condition to hold."""
+    known = True if condition is None else facts(condition).scalar
+    if isinstance(known, AllPositive):
+        return known.values
+    if known is not True:
+        raise Declined(f"its {which} depends on the data, or is not a count of steps")
+    return frozenset()
+
+
+def _at_least(a: Int, b: Int) -> bool:
+    difference = a - b
+    return isinstance(difference, int) and difference >= 0
+
+
+def trip_count(facts: "Facts", node: ir.Node) -> Int:
+    """Return the number of steps, which means none if it is negative."""
+    iteration = facts.loops[node].iteration
+    given = optional_input(node, 0)
+    most = None if given is None else facts(given).scalar
+    if given is not None and most is None:
+        raise Declined("its trip count is not known to be one integer")
+    limits = [] if most is None or _at_least(most, _NO_LIMIT) else [most]
+    for margin in _margins(facts, attribute(node, "body").outputs[0], "exit"):
+        slope, rest = as_linear(margin, iteration) or (0, 0)
+        if slope != -1 or not is_older(rest, iteration):
+            raise Declined("its exit is not a count of steps")
+        limits.append(rest + 1)
+    steps = next((a for a in limits if all(_at_least(b, a) for b in limits)), None)
+    if steps is None or _at_least(steps, _NO_LIMIT):
+        raise Declined("it has no single bound on its steps")
+    entry = _margins(facts, optional_input(node, 1), "entry")
+    # The exit is tested after a step, so something else must stop the first.
+    stops_first = steps == most or steps in entry or _at_least(steps, 1)
+    if not stops_first or not all(_at_least(margin, steps) for margin in entry):
+        raise Declined("its entry and its exit do not count the same steps")
+    return steps

@@ -1,0 +1,54 @@
+"""Layout strings, such as "TN(DH)": a letter for each axis, with parentheses around merged ones."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from ort_recurrent.analysis.shapes import product
+from ort_recurrent.analysis.symbols import Int
+
+MAX_LETTERS = 6
+
+
+def axes_of(layout: str) -> list[str]:
+    """Return the letters of each axis."""
+    return [merged or single for merged, single in re.findall(r"\((\w+)\)|(\w)", layout)]
+
+
+def layout_of(axes: Sequence[str]) -> str:
+    return "".join(axis if len(axis) == 1 else f"({axis})" for axis in axes)
+
+
+def shape_for(layout: str, sizes: Mapping[str, Int]) -> tuple[Int, ...]:
+    return tuple(product(sizes.get(letter, 1) for letter in axis) for axis in axes_of(layout))
+
+
+def sizes_in(layout: str, shape: Sequence[Int] | None) -> dict[str, Int]:
+    """Return the size of each axis of an input, or nothing if its shape does not fit."""
+    axes = axes_of(layout)
+    return (
+        dict(zip(axes, shape, strict=True)) if shape is not None and len(shape) == len(axes) else {}
+    )
+
+
+def reshaped(layout: str, sizes: Mapping[str, Int], shape: Sequence[Int]) -> str | None:
+    """Return the layout that has the same elements in the same order, but in ``shape``."""
+    letters = [letter for letter in "".join(axes_of(layout)) if letter != "1"]
+    large = [letter for letter in letters if sizes[letter] != 1]
+    axes = []
+    for dim in shape:
+        count = next(
+            (n for n in range(len(large) + 1) if product(sizes[a] for a in large[:n]) == dim), None
+        )
+        if count is None:
+            return None
+        axes.append("".join(large[:count]))
+        del large[:count]
+    # Of the axes of size one, only N and D may go unnamed.
+    for letter in (letter for letter in reversed(letters) if sizes[letter] == 1):
+        free = [i for i, axis in enumerate(axes) if not axis]
+        if letter in "THI" and axes:
+            axes[free[-1] if free else -1] += letter
+        elif letter in "THI":
+            return None
+    axes = [axis or "1" for axis in axes]
+    return None if large or len("".join(axes)) > MAX_LETTERS else layout_of(axes)
