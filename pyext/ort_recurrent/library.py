@@ -26,6 +26,10 @@ def config_entry(options: ort.SessionOptions, key: str) -> str | None:
         return None
 
 
+def replaces_standard_ops(options: ort.SessionOptions) -> bool:
+    return config_entry(options, _REGISTERED) == "all"
+
+
 def enable(
     options: ort.SessionOptions | None = None, *, replace_standard: bool = True
 ) -> ort.SessionOptions:
@@ -37,10 +41,9 @@ def enable(
     """
     if options is None:
         options = ort.SessionOptions()
-    registered = config_entry(options, _REGISTERED)
-    if registered == "all" and not replace_standard:
+    if replaces_standard_ops(options) and not replace_standard:
         raise ValueError("these options already replace the standard ops; start from new ones")
-    if registered is None:
+    if config_entry(options, _REGISTERED) is None:
         if not replace_standard:
             options.add_session_config_entry(_REPLACE_STANDARD, "0")
         options.register_custom_ops_library(get_library_path())

@@ -13,6 +13,10 @@ WEIGHT_TYPES: tuple[WeightType, ...] = get_args(WeightType)
 _MAX_INT8_INPUTS = 65536
 
 
+class PrecisionError(ValueError):
+    """The weights cannot be stored as the caller asked."""
+
+
 def check_weight_type(weights: object) -> None:
     """Raise ValueError unless ``weights`` is None or names a weight type."""
     if weights is not None and weights not in WEIGHT_TYPES:
@@ -24,7 +28,7 @@ def shrink(
 ) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
     """Return ``matrix``, of shape [..., outputs, inputs], as ``weights``, and its scales if int8.
 
-    Raises ValueError, with ``name``, if a value does not fit.
+    Raises PrecisionError, with ``name``, if a value does not fit.
     """
     values = matrix.astype(np.float32, copy=False)
     if weights == "float32":
@@ -35,7 +39,7 @@ def shrink(
         small = values.astype(np.float16 if weights == "float16" else ml_dtypes.bfloat16)
     overflow = np.isfinite(values) & ~np.isfinite(small)
     if overflow.any():
-        raise ValueError(
+        raise PrecisionError(
             f"{name} holds {values[overflow][0]:g}, which is outside {weights}'s range"
         )
     return small, None
@@ -45,9 +49,11 @@ def _quantize(
     values: NDArray[np.float32], name: str
 ) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
     if not np.isfinite(values).all():
-        raise ValueError(f"{name} holds a NaN or an infinity, which int8 cannot")
+        raise PrecisionError(f"{name} holds a NaN or an infinity, which int8 cannot")
     if values.shape[-1] > _MAX_INT8_INPUTS:
-        raise ValueError(f"{name} has {values.shape[-1]} inputs; int8 allows {_MAX_INT8_INPUTS}")
+        raise PrecisionError(
+            f"{name} has {values.shape[-1]} inputs; int8 allows {_MAX_INT8_INPUTS}"
+        )
     scales = np.abs(values).max(axis=-1, initial=0) / np.float32(127)
     levels = np.rint(values / np.where(scales > 0, scales, np.float32(1))[..., None])
     return levels.clip(-127, 127).astype(np.int8), scales

@@ -1,0 +1,1 @@
+"""The graph passes, one to a file. `rewriter` gives their order."""

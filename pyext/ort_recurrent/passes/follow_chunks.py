@@ -1,0 +1,224 @@
+"""Prove that a model can run in chunks, and find the recurrent nodes that step through time.
+
+Values that hold frames are followed from the inputs. Every node that reads one must treat each
+step on its own, or be a forward recurrence. What a recurrence ends with, such as its final state or
+its last output, may go to the model's outputs but not back into the frames.
+"""
+
+import onnx_ir as ir
+
+from ort_recurrent.analysis import arguments as args
+from ort_recurrent.analysis.symbols import Expr, Int
+from ort_recurrent.analysis.time_axis import TimeAxis, depends_on_length, follow_time, time_axis_in
+from ort_recurrent.editor import Editor
+from ort_recurrent.nodes import Declined, describe, is_used, made_by, op_of, operand, reads
+from ort_recurrent.passes.loops import lift
+from ort_recurrent.program.stored import Program, is_program
+from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
+
+_BACKWARDS = "it runs backwards, so it looks ahead"
+
+
+def sliced_inputs(editor: Editor, node: ir.Node) -> list[tuple[ir.Value, int]]:
+    """Return what a recurrence steps through, with the axis; nothing for any other node."""
+    if is_recurrent(node):
+        own = RecurrentNode.read(node)
+        ports = [
+            (own.value("X"), "x"),
+            *([(own.value("mask"), "mask")] if "mask" in own.inputs else []),
+        ]
+        return [
+            (value, own.layout(of).index("T"))
+            for value, of in ports
+            if value and "T" in own.layout(of)
+        ]
+    if is_program(node):
+        ports = [
+            (register.source and register.source(), rest[0])
+            for register, rest in Program.decode(node).sliced
+        ]
+        return [(value, axis) for value, axis in ports if isinstance(value, ir.Value)]
+    return (
+        [(p.outer, p.axis) for p in lift(editor, node).slices]
+        if op_of(node) in ("Loop", "Scan")
+        else []
+    )
+
+
+def step_count(editor: Editor, node: ir.Node) -> Int | None:
+    ports = sliced_inputs(editor, node)
+    return args.shape_of(editor.facts, ports[0][0])[ports[0][1]] if ports else None
+
+
+class ChunkProof:
+    def __init__(self, editor: Editor, steps: Expr) -> None:
+        """Raises ValueError, naming the node, if chunks would not give what the whole does."""
+        self.editor, self.facts, self.steps = editor, editor.facts, steps
+        graph = editor.model.graph
+        self.timed = {
+            v: TimeAxis(shape.index(steps))
+            for v in graph.inputs
+            if steps in (shape := self.facts(v).shape or ())
+        }
+        self.endings: set[ir.Value] = set()
+        self.positional: set[ir.Value] = set()  # from the chunk's length, as a Range of it is
+        self.row_orders: dict[ir.Value, ir.Value] = {}
+        # Each recurrence through time, with the permutation that its rows have been through.
+        self.recurrences: dict[ir.Node, ir.Value | None] = {}
+        for node in list(graph):
+            try:
+                self._visit(node)
+            except Declined as declined:
+                raise ValueError(
+                    f"the model cannot be streamed because of {describe(node)}: {declined}"
+                ) from None
+
+    def _measures(self, node: ir.Node, value: ir.Value) -> bool:
+        """Return whether the node takes only sizes from the value."""
+        op, fact = op_of(node), self.facts(value)
+        # Lifting a loop proves that it only counts with these.
+        is_sizes = op == "Loop" or (
+            op in ("Reshape", "Expand", "Slice", "Gather") and value is not node.inputs[0]
+        )
+        is_last = op != "Gather" or fact.scalar == self.steps - 1
+        return op == "Shape" or (
+            is_sizes and is_last and fact.symbolic is not None and not fact.is_opaque
+        )
+
+    def _visit(self, node: ir.Node) -> None:
+        facts = self.facts
+        data = {value for value in reads(node) if not self._measures(node, value)}
+        timed, ended = not data.isdisjoint(self.timed), not data.isdisjoint(self.endings)
+        positional = [
+            v
+            for v in data - self.timed.keys()
+            if v in self.positional or depends_on_length(facts, v, self.steps)
+        ]
+        if not timed and not ended:
+            is_tracked = all(
+                facts(v).fill is not None
+                or (facts(v).symbolic is not None and not facts(v).is_opaque)
+                for v in node.outputs
+            )
+            if positional and not is_tracked:
+                self.positional.update(node.outputs)
+            return
+        if positional:
+            raise Declined(
+                f"it depends, through {positional[0].name!r}, on a step's position or on the length"
+            )
+        if ended and (timed or sliced_inputs(self.editor, node)):
+            raise Declined("it reads how the sequence ends, so it looks ahead")
+        if ended or self._takes_last_step(node):
+            self.endings.update(node.outputs)
+        elif ports := sliced_inputs(self.editor, node):
+            self._visit_recurrence(node, ports, data)
+        elif is_recurrent(node):
+            self._visit_within_frames(node, data)
+        else:
+            self.timed |= dict(
+                zip(node.outputs, follow_time(facts, node, self.timed, self.steps), strict=True)
+            )
+        self._follow_rows(node, data)
+
+    def _takes_last_step(self, node: ir.Node) -> bool:
+        op, source = op_of(node), node.inputs[0]
+        if (
+            op not in ("Gather", "Slice")
+            or source not in self.timed
+            or self.timed[source].merged_after is not None
+        ):
+            return False
+        axis, last = self.timed[source].axis, (-1, self.steps - 1)
+        if op == "Gather":
+            return (
+                args.axis_of(self.facts, node) == axis
+                and self.facts(operand(node, 1)).scalar in last
+            )
+        cuts = [cut[1:] for cut in args.slices(self.facts, node) if cut[0] == axis]
+        return any(
+            start in last
+            and step == 1
+            and (end == self.steps or (isinstance(end, int) and end >= args.END))
+            for start, end, step in cuts
+        )
+
+    def _follow_rows(self, node: ir.Node, data: set[ir.Value]) -> None:
+        orders = {self.row_orders[value] for value in data if value in self.row_orders}
+        if (
+            op_of(node) == "Gather"
+            and operand(node) in self.timed
+            and self.facts(operand(node, 1)).load is None
+        ):
+            orders.add(operand(node, 1))
+        # With two, the rows may be in any order, and no later recurrence can keep their state.
+        order = orders.pop() if len(orders) == 1 else node.outputs[0] if orders else None
+        self.row_orders |= dict.fromkeys(node.outputs, order) if order is not None else {}
+
+    def _visit_within_frames(self, node: ir.Node, data: set[ir.Value]) -> None:
+        """A recurrent op may run along another axis, with time among its rows."""
+        own = RecurrentNode.read(node)
+        x = own.value("X")
+        if (
+            x is None
+            or data & self.timed.keys() != {x}
+            or own.layout("x").find("N") != self.timed[x].axis
+            or "lengths" in own.inputs
+        ):
+            raise Declined("it mixes steps")
+        before = self.timed[x].merged_after
+        for value in filter(is_used, node.outputs):
+            axis = time_axis_in(self.facts, value, self.steps)
+            if before is not None and (axis or self.timed[x].axis):
+                raise Declined("its steps are merged with another axis")
+            self.timed[value] = TimeAxis(axis, before)
+
+    def _visit_recurrence(
+        self, node: ir.Node, ports: list[tuple[ir.Value, int]], data: set[ir.Value]
+    ) -> None:
+        if is_recurrent(node) and step_count(self.editor, node) != self.steps:
+            return self._visit_within_frames(node, data)
+        stepped = {value for value, axis in ports if self.timed.get(value) == TimeAxis(axis)}
+        if any(value not in stepped and self.facts(value).fill is None for value, _ in ports):
+            raise Declined("it steps through something other than the frames")
+        if not stepped >= data & self.timed.keys():
+            raise Declined("each step sees the whole sequence, so it looks ahead")
+        for value in self._stacked_outputs(node):
+            axis = time_axis_in(self.facts, value, self.steps)
+            if args.shape_of(self.facts, value)[axis] != self.steps:
+                raise Declined("its steps are merged with another axis")
+            self.timed[value] = TimeAxis(axis)
+        self.endings.update(value for value in node.outputs if value not in self.timed)
+        order = next(
+            (self.row_orders[value] for value in stepped if value in self.row_orders), None
+        )
+        if order is not None and not made_by(self.facts.source(order), "TopK"):
+            raise Declined("its rows are chosen anew in each chunk")
+        self.recurrences[node] = order
+
+    def _stacked_outputs(self, node: ir.Node) -> list[ir.Value]:
+        if is_recurrent(node):
+            own = RecurrentNode.read(node)
+            if own.direction != "forward" or own.attributes.get("reverse_y"):
+                raise Declined(_BACKWARDS)
+            if not node.domain:
+                raise Declined("it could not be rewritten")
+            return [node.outputs[0]]
+        if is_program(node):
+            program = Program.decode(node)
+            ports = {
+                v: rest
+                for (kind, _, rest), v in zip(program.outputs, node.outputs, strict=True)
+                if kind == "concatenated"
+            }
+            if any(rest[1:5] != (0, -1, 1, 1) for _, rest in program.sliced) or any(
+                rest[1] < 0 for rest in ports.values()
+            ):
+                raise Declined(_BACKWARDS)
+            return list(ports)
+        r = lift(self.editor, node)
+        if any(port.reverse for port in (*r.slices, *r.stacked)):  # type: ignore[attr-defined]
+            raise Declined(_BACKWARDS)
+        if any(port.result.producer() is not node or not port.adds_axis for port in r.stacked):
+            raise Declined("it stays a loop, and collects its results other than as scan outputs")
+        return [port.result for port in r.stacked]

@@ -1,0 +1,71 @@
+"""Turn reversals before and after a sequence op into its direction.
+
+That is right if both reverse whole rows and the op has no lengths, or if both are ReverseSequence
+with the op's own lengths. With other lengths the padded steps run too, so the reversals stay.
+A whole reversal before the op alone becomes its direction and `reverse_y`.
+"""
+
+import onnx_ir as ir
+
+from ort_recurrent import layouts
+from ort_recurrent.analysis.fact import INTEGERS
+from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.analysis.readers import reader_chain
+from ort_recurrent.analysis.reversals import reversal_of
+from ort_recurrent.editor import Editor
+from ort_recurrent.nodes import is_used, made_by, operand
+from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
+
+
+def fold_node_reversals(editor: Editor) -> bool:
+    """Return whether any was folded."""
+    nodes = [node for node in editor.made if is_recurrent(node)]
+    folded = [node for node in nodes if _fold(editor, node)]
+    editor.tidy()
+    return bool(folded)
+
+
+def _uncast(facts: Facts, lengths: ir.Value) -> ir.Value | tuple[int, ...]:
+    """ReverseSequence takes int64 and a standard node int32, so one of them has a Cast or a copy."""
+    if (constant := facts.constant(lengths)) is not None:
+        return tuple(constant.reshape(-1).tolist())
+    lengths = facts.source(lengths)
+    while (cast := made_by(lengths, "Cast")) and facts(operand(cast)).dtype in INTEGERS:
+        lengths = facts.source(operand(cast))
+    return lengths
+
+
+def _reverses(facts: Facts, node: ir.Node | None, layout: str, lengths: ir.Value | None) -> bool:
+    reversal = reversal_of(facts, node)
+    if node is None or reversal is None:
+        return False
+    axes = layouts.axes_of(layout)
+    if facts(operand(node)).rank != len(axes) or axes[reversal.axis] != "T":
+        return False
+    if lengths is None or reversal.lengths is None:
+        return lengths is reversal.lengths
+    return axes[1 - reversal.axis] == "N" and _uncast(facts, lengths) == _uncast(
+        facts, reversal.lengths
+    )
+
+
+def _fold(editor: Editor, node: ir.Node) -> bool:
+    own, facts = RecurrentNode.read(node), editor.facts
+    x, lengths = own.value("X"), own.value("lengths")
+    if own.form != "Sequence" or own.directions != 1 or "mask" in own.inputs or x is None:
+        return False
+    before = x.producer()
+    after, is_all = next(reader_chain(facts, node.outputs[0]), (None, False))
+    if before is None or not _reverses(facts, before, own.layout("x"), lengths):
+        return False
+    targets = dict(zip(own.output_names, node.outputs, strict=True))
+    if after is not None and is_all and _reverses(facts, after, own.layout("y"), lengths):
+        targets["Y"] = after.outputs[0]
+    elif is_used(targets["Y"]) and lengths is not None:
+        return False
+    elif is_used(targets["Y"]):
+        own.attributes["reverse_y"] = 1 - own.attributes.get("reverse_y", 0)
+    own.inputs["X"] = operand(before)
+    own.attributes["direction"] = "forward" if own.direction == "reverse" else "reverse"
+    editor.reissue(node, own, targets)
+    return True

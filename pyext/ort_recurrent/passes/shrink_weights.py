@@ -1,0 +1,83 @@
+"""Store the matrices of our ops, and the constant products of programs, in a smaller type.
+
+Biases and peepholes stay as they are, and so do float64 nodes, weights that arrive at run time and
+matrices that are int8 already.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.analysis.fact import Array
+from ort_recurrent.editor import Editor
+from ort_recurrent.nodes import all_nodes, describe, label
+from ort_recurrent.precision import PrecisionError, WeightType, shrink
+from ort_recurrent.program.compiler import reissue_program
+from ort_recurrent.program.stored import Instruction, Program, Register, is_program
+from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.signatures import INPUTS, MATRICES
+
+_LINEAR_OPERANDS = ("X", "W", "B", "W_scale")
+
+
+def shrink_weights(editor: Editor, weights: WeightType, keep_float: Collection[str]) -> None:
+    """Raises PrecisionError for a weight that does not fit, or a name that is no node's."""
+    nodes = [
+        node
+        for node in all_nodes(editor.model.graph)
+        if is_program(node) or (node.domain and is_recurrent(node))
+    ]
+    names = {
+        node: {label(node), *(each.node for each in editor.made.get(node, []))} for node in nodes
+    }
+    known = {decision.node for decision in editor.decisions}.union(*names.values())
+    if unknown := sorted(set(keep_float) - known):
+        raise PrecisionError(
+            f"keep_float names {unknown[0]!r}, but the recurrent nodes are {sorted(known)}"
+        )
+    for node in nodes:
+        if names[node].isdisjoint(keep_float):
+            (_shrink_recurrent if is_recurrent(node) else _shrink_program)(editor, node, weights)
+    editor.tidy()
+
+
+def _smaller(
+    node: ir.Node, name: str, matrix: Array | None, weights: WeightType
+) -> dict[str, Array]:
+    if matrix is None or matrix.dtype in (np.float64, np.int8) or matrix.dtype.name == weights:
+        return {}
+    small, scales = shrink(matrix, weights, f"{name} of {describe(node)}")
+    return {name: small} if scales is None else {name: small, f"{name}_scale": scales}
+
+
+def _shrink_recurrent(editor: Editor, node: ir.Node, weights: WeightType) -> None:
+    own, changes = RecurrentNode.read(node), {}
+    for name in MATRICES:
+        changes |= _smaller(node, name, own.array(editor.facts, name), weights)
+    if changes:
+        own.inputs |= changes
+        editor.reissue(node, own)
+
+
+def _shrink_instruction(
+    editor: Editor, node: ir.Node, instruction: Instruction, weights: WeightType
+) -> bool:
+    names = _LINEAR_OPERANDS if instruction.name == "Linear" else INPUTS.get(instruction.name, ())
+    operands = dict(zip(names, instruction.operands, strict=False))
+    changes: dict[str, Array] = {}
+    for name in MATRICES:
+        register = operands.get(name)
+        source = register.source() if register and register.source else None
+        if isinstance(source, ir.Value):
+            changes |= _smaller(node, name, editor.facts.constant(source), weights)
+    if changes:
+        operands |= {name: Register.of(array) for name, array in changes.items()}
+        instruction.operands = [operands.get(name) for name in names]
+    return bool(changes)
+
+
+def _shrink_program(editor: Editor, node: ir.Node, weights: WeightType) -> None:
+    program = Program.decode(node)
+    if sum(_shrink_instruction(editor, node, each, weights) for each in program.instructions):
+        reissue_program(editor, node, program)

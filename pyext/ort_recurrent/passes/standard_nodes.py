@@ -1,0 +1,173 @@
+"""Turn each LSTM, GRU and RNN node into a sequence op, or a cell op if it has exactly one step.
+
+Constant weights are put in FICO order, with the two biases merged. Run-time weights stay as they
+are, and attributes describe them. A node that the kernel would refuse stays, and fails as before.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent import _core, layouts
+from ort_recurrent.analysis.fact import Array
+from ort_recurrent.editor import Decision, Editor
+from ort_recurrent.gates import convert_gates
+from ort_recurrent.nodes import Declined, all_nodes, is_used, label, op_of
+from ort_recurrent.recurrent_node import RecurrentNode
+from ort_recurrent.signatures import GATE_COUNT
+
+_ATTRIBUTES = {
+    *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size"),
+    *("input_forget", "layout", "linear_before_reset"),
+}
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def rewrite_standard_nodes(editor: Editor) -> None:
+    for node in all_nodes(editor.model.graph):
+        if op_of(node) in GATE_COUNT:
+            with editor.deciding(label(node), node.op_type) as decision:
+                standard = RecurrentNode.read(node)
+                _check_types(editor, node, standard)
+                replace_standard(editor, node, standard, decision)
+
+
+def _check_types(editor: Editor, node: ir.Node, standard: RecurrentNode) -> None:
+    """Our ops accept more than ONNX's schema does, and an invalid model must stay an error."""
+    values = {name: standard.value(name) for name in standard.inputs}
+    types = {name: editor.facts(value).dtype for name, value in values.items() if value is not None}
+    if len(values) < sum(value is not None for value in node.inputs) or not values.keys() >= set(
+        "XWR"
+    ):
+        raise Declined("it is not valid: it has the wrong number of inputs")
+    if types.pop("lengths", None) not in (None, ir.DataType.INT32):
+        raise Declined("it is not valid: sequence_lens must be int32")
+    known = set(types.values()) - {None}
+    if len(known) > 1 or not known <= set(_FLOATS):
+        raise Declined("it is not valid: its inputs must all have one floating type")
+    if editor.facts.opset < 7:
+        raise Declined(f"opset {editor.facts.opset} is older than 7")
+
+
+def _check_attributes_and_weights(editor: Editor, standard: RecurrentNode) -> None:
+    for name in sorted(standard.attributes.keys() - _ATTRIBUTES):
+        raise Declined(f"it has the unknown attribute {name!r}")
+    try:
+        _core.check_attributes(standard.kind, standard.attributes)
+    except ValueError as error:
+        raise Declined(f"it is not valid: {error}") from None
+    sizes = standard.sizes(editor.facts)
+    d, h = sizes["D"], standard.attributes.get("hidden_size", sizes["H"])
+    width = GATE_COUNT[standard.kind] * h
+    expected = {"R": (d, width, h), "W": (d, width, None), "B": (d, 2 * width), "P": (d, 3 * h)}
+    for name, wanted in expected.items():
+        shape = standard.shape(editor.facts, name)
+        if shape is not None and (
+            len(shape) != len(wanted)
+            or any(
+                isinstance(a, int) and isinstance(b, int) and a != b
+                for a, b in zip(shape, wanted, strict=True)
+            )
+        ):
+            raise Declined(f"it is not valid: {name} has the wrong shape, {list(shape)}")
+
+
+def _attributes(standard: RecurrentNode) -> dict[str, Any]:
+    attributes = {k: v for k, v in standard.attributes.items() if k != "layout"}
+    attributes |= {f"{of}_layout": standard.layout(of) for of in ("x", "state", "y")}
+    if standard.kind == "RNN":
+        # ORT's RNN has oddities that our ops do not.
+        if "activations" in attributes:
+            attributes["activations"] = attributes["activations"][: standard.directions]
+        if attributes.get("clip") == 0:
+            raise Declined("a clip of 0 makes its state constant")
+        if not attributes.get("clip", 1) > 0:
+            del attributes["clip"]
+    return attributes
+
+
+def _merged_bias(bias: Array, linear_before_reset: bool) -> Array:
+    # The sum of two 16-bit values need not be one.
+    w, r = np.split(bias.astype(np.float64 if bias.dtype == np.float64 else np.float32), 2, axis=1)
+    if not linear_before_reset:
+        return np.asarray(w + r)
+    n = w.shape[1] // 3 * 2
+    return np.concatenate([(w + r)[:, :n], w[:, n:], r[:, n:]], axis=1)
+
+
+def _convert_weights(editor: Editor, own: RecurrentNode) -> None:
+    names = (name for name in ("W", "R", "B", "P", "W_scale", "R_scale") if name in own.inputs)
+    arrays = {name: own.array(editor.facts, name) for name in names}
+    constants = {name: array for name, array in arrays.items() if array is not None}
+    if "B" in constants:
+        constants["B"] = _merged_bias(
+            constants["B"], bool(own.attributes.get("linear_before_reset"))
+        )
+    elif "B" in arrays:
+        own.attributes["split_bias"] = 1
+    if own.kind == "LSTM" and len(constants) < len(arrays):
+        own.attributes["gate_order"] = "iofc"
+    elif own.kind == "LSTM":
+        constants |= {k: convert_gates(v, "iofc", axis=1) for k, v in constants.items() if k != "P"}
+    own.inputs |= constants
+
+
+def _as_cell(editor: Editor, own: RecurrentNode) -> RecurrentNode | None:
+    weights = own.inputs.keys() - {"X", "H0", "C0"}
+    if own.sizes(editor.facts)["T"] != 1 or own.directions != 1:
+        return None
+    if not all(isinstance(own.inputs[name], np.ndarray) for name in weights):
+        return None
+    attributes = {k: v for k, v in own.attributes.items() if k not in ("direction", "y_layout")}
+    attributes["x_layout"] = own.layout("x").replace("T", "1")
+    inputs = {k: v[0] if isinstance(v, np.ndarray) else v for k, v in own.inputs.items()}
+    return RecurrentNode(own.kind, "Cell", inputs, attributes)
+
+
+def drop_needless_inputs(editor: Editor, own: RecurrentNode) -> None:
+    """Leave out zero states and full lengths, where their shapes are proved right."""
+    facts = editor.facts
+    lengths = own.value("lengths")
+    sizes = own.sizes(facts)
+    if lengths is not None and (facts(lengths).shape, facts(lengths).uniform) == (
+        (sizes["N"],),
+        sizes["T"],
+    ):
+        del own.inputs["lengths"]
+    for name in ("H0", "C0"):
+        state = own.value(name)
+        if state is None or facts(state).uniform != 0:
+            continue
+        rest = RecurrentNode(
+            own.kind, own.form, {k: v for k, v in own.inputs.items() if k != name}, own.attributes
+        )
+        if facts(state).shape == layouts.shape_for(
+            own.layout("state"), rest.output_sizes(facts, name)
+        ):
+            del own.inputs[name]
+
+
+def replace_standard(
+    editor: Editor, node: ir.Node, standard: RecurrentNode, decision: Decision
+) -> None:
+    """Put one of our ops in the place of ``node``, which computes what ``standard`` does."""
+    _check_attributes_and_weights(editor, standard)
+    decision.sizes = standard.summary(editor.facts)
+    if len(node.outputs) > len(standard.output_names):
+        raise Declined("it is not valid: it has too many outputs")
+    own = RecurrentNode(standard.kind, "Sequence", dict(standard.inputs), _attributes(standard))
+    _convert_weights(editor, own)
+    drop_needless_inputs(editor, own)
+    outputs = editor.add_recurrent(node, _as_cell(editor, own) or own)
+    new = outputs["Ho"].producer()
+    old = dict(zip(standard.output_names, node.outputs, strict=False))
+    for name in reversed(old):
+        if not is_used(old[name]):
+            continue
+        if name not in outputs:
+            outputs[name] = editor.add(
+                node, "Unsqueeze", outputs["Ho"], axes=[own.layout("y").index("T")]
+            )
+        editor.replace(old[name], outputs[name])
+    editor.succeed(new, node, decision=decision)

@@ -1,0 +1,113 @@
+"""Find the model's inputs that are state, and the outputs that hold their next values.
+
+An input is paired with an output of its shape if, through nodes that only move values, every state
+that it starts ends up there.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ort_recurrent import layouts
+from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.analysis.values import MOVES
+from ort_recurrent.editor import Editor
+from ort_recurrent.nodes import all_nodes, op_of, operand, subgraphs
+from ort_recurrent.program.stored import Program, is_program
+from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.state_metadata import StatePair
+
+_MOVES = {*MOVES, "Cast", "ScatterND"}
+
+
+def carried_states(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value, str]]:
+    """Yield each initial state of one of our ops, with its final state and its layout, if any."""
+    if is_recurrent(node) and node.domain:
+        own = RecurrentNode.read(node)
+        outputs = dict(zip(own.output_names, node.outputs, strict=True))
+        for name in "HC":
+            if (initial := own.value(f"{name}0")) is not None:
+                yield initial, outputs[f"{name}o"], own.layout("state")
+    elif is_program(node):
+        for (kind, register, _), final in zip(
+            Program.decode(node).outputs, node.outputs, strict=True
+        ):
+            if (
+                kind == "state"
+                and register.source
+                and isinstance(initial := register.source(), ir.Value)
+            ):
+                yield initial, final, ""
+
+
+def _origin(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and op_of(node) in _MOVES - {"Concat"}:
+        value = operand(node)
+    return value
+
+
+def _destinations(value: ir.Value, after_branch: dict[ir.Value, ir.Value]) -> set[ir.Value]:
+    reached, pending = {value}, [value]
+    while pending:
+        value = pending.pop()
+        later = [v for node in value.consumers() if op_of(node) in _MOVES for v in node.outputs]
+        later += [after_branch[value]] if value in after_branch else []
+        pending += set(later) - reached
+        reached.update(later)
+    return reached
+
+
+def _could_be_alike(facts: Facts, a: ir.Value, b: ir.Value) -> bool:
+    first, second = facts(a).shape, facts(b).shape
+    if first is None or second is None:
+        return facts(a).dtype == facts(b).dtype
+    fixed = (
+        (p, q)
+        for p, q in zip(first, second, strict=False)
+        if isinstance(p, int) and isinstance(q, int)
+    )
+    return (
+        facts(a).dtype == facts(b).dtype
+        and len(first) == len(second)
+        and all(p == q for p, q in fixed)
+    )
+
+
+def _batch_axis(facts: Facts, state: ir.Value, initial: ir.Value, layout: str) -> int | None:
+    if "N" in layout and initial is state:
+        return layout.index("N")
+    rows, shape = (
+        layouts.sizes_in(layout, facts(initial).shape).get("N", 1),
+        facts(state).shape or (),
+    )
+    return shape.index(rows) if not isinstance(rows, int) and rows in shape else None
+
+
+def find_state_pairs(editor: Editor) -> dict[str, StatePair]:
+    graph, facts = editor.model.graph, editor.facts
+    nodes = list(all_nodes(graph))
+    after_branch = {
+        inner: outer
+        for node in nodes
+        if op_of(node) == "If"
+        for branch in subgraphs(node)
+        for inner, outer in zip(branch.outputs, node.outputs, strict=False)
+    }
+    candidates: defaultdict[ir.Value, list[ir.Value]] = defaultdict(lambda: list(graph.outputs))
+    axes: defaultdict[ir.Value, set[int | None]] = defaultdict(set)
+    for initial, final, layout in (state for node in nodes for state in carried_states(node)):
+        state = _origin(initial)
+        if state.graph is graph and state.is_graph_input():
+            reached = _destinations(final, after_branch)
+            candidates[state] = [
+                v for v in candidates[state] if v in reached and _could_be_alike(facts, state, v)
+            ]
+            axes[state].add(_batch_axis(facts, state, initial, layout))
+    return {
+        state.name or "": StatePair(
+            outputs[0].name or "", axes[state].pop() if len(axes[state]) == 1 else None
+        )
+        for state, outputs in candidates.items()
+        if len(outputs) == 1
+    }
