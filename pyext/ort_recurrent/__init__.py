@@ -11,22 +11,28 @@ from ort_recurrent.library import enable, get_library_path
 if TYPE_CHECKING:
     from ort_recurrent.rewriter import explain, rewrite
     from ort_recurrent.session import InferenceSession
+    from ort_recurrent.stream import Stream
+    from ort_recurrent.streamable import make_streamable
 
 __all__ = [
     "InferenceSession",
+    "Stream",
     "convert_gates",
     "cpu_target",
     "enable",
     "explain",
     "get_library_path",
     "kernels",
+    "make_streamable",
     "rewrite",
 ]
 
 # Imported on first use: `onnx` takes a second to load, and `enable` does not need it.
 _MODULE_OF = {
     "InferenceSession": "session",
+    "Stream": "stream",
     "explain": "rewriter",
+    "make_streamable": "streamable",
     "rewrite": "rewriter",
 }
 

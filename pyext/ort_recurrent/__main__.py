@@ -1,0 +1,5 @@
+import sys
+
+from ort_recurrent.cli import main
+
+sys.exit(main())

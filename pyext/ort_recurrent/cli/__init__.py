@@ -1,0 +1,83 @@
+"""The command `ort-recurrent`."""
+
+import argparse
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxruntime as ort
+
+from ort_recurrent.cli import bench, inspect, optimize
+from ort_recurrent.cli.terminal import plain
+from ort_recurrent.precision import WEIGHT_TYPES
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected NAME=SIZE, but got {text!r}")
+    return name, int(size)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ort-recurrent", description="Faster recurrent networks for ONNX Runtime."
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("ort-recurrent")
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    own = {}
+    for module in (inspect, optimize, bench):
+        name = module.__name__.rpartition(".")[2]
+        command = own[module] = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__
+        )
+        command.set_defaults(run=module.run)
+        command.add_argument("model", type=Path, metavar="MODEL")
+        command.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    for command in (own[optimize], own[bench]):
+        add = command.add_argument
+        add("--inputs", type=Path, metavar="FILE.npz", help="inputs by name; others are generated")
+        add(
+            "--dim",
+            type=_dimension,
+            action="append",
+            default=[],
+            metavar="NAME=SIZE",
+            help="a free axis of the generated inputs, by its name or as INPUT:AXIS",
+        )
+        add("--weights", choices=WEIGHT_TYPES, help="store the matrices in this type")
+        add(
+            "--keep-float",
+            action="append",
+            default=[],
+            metavar="NODE",
+            help="leave this node out of --weights",
+        )
+    add = own[optimize].add_argument
+    add("-o", "--output", type=Path, required=True, metavar="OUT")
+    add("--tolerance", type=float, help="the largest error to accept; the default suits --weights")
+    add("--streamable", action="store_true", help="expose the hidden state, to run in chunks")
+    add("--no-check", action="store_true", help="write the model without running it")
+    add = own[bench].add_argument
+    add("--threads", type=int, default=1, help="ORT's intra-op threads; 0 for all (default 1)")
+    add("--seconds", type=float, default=1.0, help="to time each side for (default 1)")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = _parser().parse_args(arguments)
+    ort.set_default_logger_severity(4)  # errors reach us as exceptions
+    try:
+        parsed.run(parsed)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:  # ORT's errors have no narrower base
+        print(
+            f"ort-recurrent: error: {plain(' '.join(str(error).split()) or repr(error))}",
+            file=sys.stderr,
+        )
+        return 1
+    return 0

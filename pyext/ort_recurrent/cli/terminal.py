@@ -1,0 +1,68 @@
+"""Tables, JSON and progress. Text from a model is printed as text, never as markup or controls."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ort_recurrent.editor import Decision
+
+
+def plain(text: str) -> str:
+    """Escape whatever a terminal would act on, or could not encode."""
+    shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str) -> None:
+    print(plain(text))
+
+
+def working(what: str) -> AbstractContextManager[object]:
+    """Show a spinner on a terminal's standard error."""
+    return Console(stderr=True).status(Text(plain(what)))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    # Lines that go to a file or a pipe are not folded, so that they can be searched.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def print_json(report: Mapping[str, Any]) -> None:
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in report.items()
+    }
+    print(json.dumps(finite, indent=2))
+
+
+def print_decisions(decisions: Sequence[Decision]) -> None:
+    if not decisions:
+        say("The model has no recurrent node or loop to rewrite.")
+        return
+    print_table(
+        ["node", "op", "sizes", "outcome"],
+        (
+            [
+                each.node,
+                each.op,
+                " ".join(
+                    f"{name}={'?' if size is None else size}" for name, size in each.sizes.items()
+                ),
+                f"becomes {each.becomes}" if each.becomes else f"stays: {each.reason}",
+            ]
+            for each in decisions
+        ),
+    )
