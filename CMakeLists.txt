@@ -32,7 +32,8 @@ add_library(ort_recurrent SHARED ${ort_sources})
 target_include_directories(ort_recurrent SYSTEM PRIVATE ${ORT_INCLUDE_DIR})
 target_link_libraries(ort_recurrent PRIVATE core)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-  target_link_options(ort_recurrent PRIVATE
+  # ORT would unload the library with its last session, and loading it takes longer than a session.
+  target_link_options(ort_recurrent PRIVATE LINKER:-z,nodelete
                       LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/ort/exports.map)
 endif()
 install(TARGETS ort_recurrent LIBRARY DESTINATION . RUNTIME DESTINATION .)

@@ -90,7 +90,11 @@ def largest_difference(outputs: Sequence[Any], reference: Sequence[np.ndarray]) 
 
 
 def race(
-    calls: Mapping[str, Call], threads: int, seconds: float, tolerance: float = 1e-4
+    calls: Mapping[str, Call],
+    threads: int,
+    seconds: float,
+    tolerance: float = 1e-4,
+    rounds: int = 9,
 ) -> dict[str, float]:
     """Check that every call agrees with the first, then return the seconds that each takes."""
     reference = next(iter(calls.values()))()
@@ -98,7 +102,7 @@ def race(
         difference = largest_difference(call(), reference)
         if not difference <= tolerance:
             raise SystemExit(f"{name} is {difference:.2g} away from {next(iter(calls))}")
-    timings = time_in_turns(calls, seconds=seconds, pause=0.06 if threads > 1 else 0)
+    timings = time_in_turns(calls, seconds=seconds, rounds=rounds, pause=0.06 if threads > 1 else 0)
     return {name: timing.median for name, timing in timings.items()}
 
 

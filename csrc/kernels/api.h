@@ -47,7 +47,8 @@ struct Product {
   const T* bias;  // [strip_count * lanes], or null
   T* out;         // [row_count][out_stride]
   size_t out_stride;
-  bool backwards;  // last strip first
+  bool backwards;             // last strip first
+  bool is_beyond_l2 = false;  // the strips are probably not in it
 };
 
 // ---- Gates --------------------------------------------------------------------------------------
@@ -117,8 +118,8 @@ struct CellKernels {
   // The usual ones ignore `options` and `peepholes`: default activations and nothing else.
   void (*usual_gates[kGateStageCount])(const Gates<T>&);
   void (*general_gates[kGateStageCount])(const Gates<T>&);
-  // Fills one kNative strip from [columns][depth].
-  void (*pack)(const T* weights, size_t columns, size_t depth, T* strip);
+  // Fills one kNative strip from `depth` values of each of [columns][stride].
+  void (*pack)(const T* weights, size_t columns, size_t stride, size_t depth, T* strip);
 };
 
 // ---- Float32 arrays -----------------------------------------------------------------------------

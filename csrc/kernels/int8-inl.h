@@ -82,13 +82,13 @@ struct Int8Tiles {
     const int32_t* weights = column_sums + kL;
     uintptr_t prefetch = tile.prefetch;
     for (size_t k = 0; k < tile.end; k += 4, weights += kL) {
-      if constexpr (kRows > 2) {
-        PrefetchToL2(prefetch);
-        prefetch += tile.prefetch_step;
-      }
+      if constexpr (kRows > 1) PrefetchToL2(prefetch, tile.prefetch_step);
       Ints w[kStrips];
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) w[s] = hn::Load(Tag<int32_t>(), weights + s * stride);
+      for (size_t s = 0; s < kStrips; ++s) {
+        w[s] = hn::Load(Tag<int32_t>(), weights + s * stride);
+        if constexpr (kRows > 1) KeepInRegister(w[s]);
+      }
       ORT_RECURRENT_UNROLL
       for (size_t r = 0; r < kRows; ++r) {
         int32_t quad;

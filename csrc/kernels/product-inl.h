@@ -9,14 +9,14 @@
 namespace ort_recurrent::kernels {
 namespace {
 
-// The tallest tile. With 32 registers, 6 x 4 sums, 4 weights and a broadcast fit; with 16, 4 x 3.
+// With 32 registers, 6 x 4 sums, 4 weights and a broadcast fit; with 16, 4 x 3.
 constexpr bool kManyRegisters = HWY_REGISTERS >= 32;
 
 // One register tile over a range of the depth.
 template <class T>
 struct Tile {
   const void* const* rows;
-  const std::byte* strips;
+  const std::byte* strips;  // at `begin`
   size_t strip_bytes;
   size_t begin, end;
   const T* addend;  // the bias, the sums so far, or null
@@ -36,8 +36,20 @@ HWY_INLINE void StoreSum(Vec<T> sum, const Tile<T>& tile, size_t row, size_t str
   hn::StoreU(sum, Tag<T>(), tile.out + row * tile.out_stride + column);
 }
 
-HWY_INLINE void PrefetchToL2(uintptr_t address) {
+// Compilers for x86 would rather load a weight again for each row.
+template <class V>
+HWY_INLINE void KeepInRegister([[maybe_unused]] V& vector) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(vector.raw));
+#endif
+}
+
+// A request for a line that L2 has already would only take bandwidth from the tile's own loads.
+HWY_INLINE void PrefetchToL2(uintptr_t& address, size_t step) {
+  if (step == 0) return;
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  if (step > 64) __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
+  address += step;
 }
 
 // Weights stored as `Stored`, summed in T.
@@ -52,7 +64,12 @@ struct FloatTiles {
 
   // Eight independent sums cover the latency of two FMA units.
   static constexpr size_t Width(size_t rows) {
-    return kManyRegisters ? (rows <= 2 ? 8 : 4) : (rows == 1 ? 8 : rows == 2 ? 4 : 3);
+    return kManyRegisters ? (rows <= 2   ? 8
+                             : rows <= 4 ? 6
+                                         : 4)
+                          : (rows == 1   ? 8
+                             : rows == 2 ? 4
+                                         : 3);
   }
 
   static HWY_INLINE Vec<T> Widened(const Stored* weights) {
@@ -74,16 +91,16 @@ struct FloatTiles {
       for (size_t s = 0; s < kStrips; ++s) sums[r][s] = hn::Zero(Tag<T>());
     }
     const size_t stride = tile.strip_bytes / sizeof(Stored), end = tile.end;
-    const Stored* weights = reinterpret_cast<const Stored*>(tile.strips) + tile.begin * kLanes<T>;
+    const Stored* weights = reinterpret_cast<const Stored*>(tile.strips);
     uintptr_t prefetch = tile.prefetch;
     for (size_t k = tile.begin; k < end; ++k, weights += kLanes<T>) {
-      if constexpr (kRows > 2) {
-        PrefetchToL2(prefetch);
-        prefetch += tile.prefetch_step;
-      }
+      if constexpr (kRows > 1) PrefetchToL2(prefetch, tile.prefetch_step);
       Vec<T> w[kStrips];
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) w[s] = Widened(weights + s * stride);
+      for (size_t s = 0; s < kStrips; ++s) {
+        w[s] = Widened(weights + s * stride);
+        if constexpr (kRows > 1) KeepInRegister(w[s]);
+      }
       ORT_RECURRENT_UNROLL
       for (size_t r = 0; r < kRows; ++r) {
         const Vec<T> x = hn::Set(Tag<T>(), rows[r][k]);
@@ -120,43 +137,95 @@ constexpr size_t NextPiece(size_t left, size_t most) {
   return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
 }
 
+// Every row against `width` strips from `first` on, over the block of the depth at `begin`. The
+// tile says where that block's weights are.
+template <class Tiles, class T>
+HWY_INLINE void RunTiles(const Product<T>& p, Tile<T>& tile, size_t first, size_t width,
+                         size_t begin) {
+  tile.begin = begin;
+  tile.end = begin + Least(Tiles::kDepthBlock, p.depth - begin);
+  tile.out_stride = p.out_stride;
+  tile.addend_stride = begin ? p.out_stride : 0;
+  for (size_t row = 0, height; row < p.row_count; row += height) {
+    height = NextPiece(p.row_count - row, Tiles::kMaxRows);
+    tile.rows = p.rows + row;
+    tile.out = p.out + row * p.out_stride + first * kLanes<T>;
+    tile.addend = begin ? tile.out : p.bias ? p.bias + first * kLanes<T> : nullptr;
+    TileTable<Tiles>::kRun[(height - 1) * kMaxTileWidth + width - 1](tile);
+    tile.prefetch += (tile.end - begin) / Tiles::kDepthPerLoad * tile.prefetch_step;
+  }
+}
+
+// While the tiles of one group of strips run, they fetch the next group into L2. This is how far
+// to move on each time round their loops. With a single tile there is no time to spare.
+template <class Tiles, class T>
+size_t PrefetchStep(const Product<T>& p) {
+  if (!p.is_beyond_l2 || p.row_count <= Tiles::kMaxRows) return 0;
+  const size_t group_bytes = Tiles::Width(Tiles::kMaxRows) * Tiles::kBytesPerLoad;
+  return Least(128, CeilDiv(group_bytes, CeilDiv(p.row_count, Tiles::kMaxRows)));
+}
+
 template <class Tiles>
 void Multiply(const Product<typename Tiles::Sum>& p) {
-  using T = typename Tiles::Sum;
   const size_t widest = Tiles::Width(Least(p.row_count, Tiles::kMaxRows));
-  Tile<T> tile;
+  Tile<typename Tiles::Sum> tile;
   tile.strip_bytes = p.strip_bytes;
-  tile.out_stride = p.out_stride;
-  tile.prefetch_step = 0;
-  if (p.row_count > Tiles::kMaxRows) {
-    // While the tiles of one group of strips run, they fetch the next group, a line at most each
-    // time round their loop.
-    const size_t group_bytes = widest * Tiles::kBytesPerLoad;
-    tile.prefetch_step = Least(64, CeilDiv(group_bytes, CeilDiv(p.row_count, Tiles::kMaxRows)));
-  }
+  tile.prefetch_step = PrefetchStep<Tiles>(p);
   for (size_t done = 0, width; done < p.strip_count; done += width) {
     width = NextPiece(p.strip_count - done, widest);
     const size_t first = p.backwards ? p.strip_count - done - width : done;
-    tile.strips = p.strips + first * p.strip_bytes;
-    tile.prefetch = reinterpret_cast<uintptr_t>(tile.strips);
-    if (tile.prefetch_step) {
-      tile.prefetch += p.backwards ? 0 - widest * p.strip_bytes : width * p.strip_bytes;
-    }
-    tile.begin = 0;
+    const std::byte* strips = p.strips + first * p.strip_bytes;
+    tile.prefetch =
+        reinterpret_cast<uintptr_t>(strips) + (p.backwards ? 0 - widest : width) * p.strip_bytes;
+    size_t begin = 0;
     do {
-      tile.end = tile.begin + Least(Tiles::kDepthBlock, p.depth - tile.begin);
-      for (size_t row = 0, height; row < p.row_count; row += height) {
-        height = NextPiece(p.row_count - row, Tiles::kMaxRows);
-        tile.rows = p.rows + row;
-        tile.out = p.out + row * p.out_stride + first * kLanes<T>;
-        tile.addend = tile.begin ? tile.out : p.bias ? p.bias + first * kLanes<T> : nullptr;
-        tile.addend_stride = tile.begin ? p.out_stride : 0;
-        TileTable<Tiles>::kRun[(height - 1) * kMaxTileWidth + width - 1](tile);
-        tile.prefetch += (tile.end - tile.begin) / Tiles::kDepthPerLoad * tile.prefetch_step;
-      }
-      tile.begin = tile.end;
-    } while (tile.begin < p.depth);
+      tile.strips = strips + begin * Tiles::kBytesPerLoad;
+      RunTiles<Tiles>(p, tile, first, width, begin);
+      begin = tile.end;
+    } while (begin < p.depth);
   }
+}
+
+// Multiplies by weights that fill(strip, begin, depth, out) brings to their native form, one block
+// at a time. The blocks stay in the cache.
+template <class T, class Fill>
+void MultiplyThroughStack(const Product<T>& p, size_t prefetch_step, const Fill& fill) {
+  using Tiles = FloatTiles<T, T>;
+  constexpr size_t kWidth = Tiles::Width(Tiles::kMaxRows);
+  constexpr size_t kStride = (Tiles::kDepthBlock + 1) * kLanes<T>;
+  HWY_ALIGN T block[kWidth * kStride];
+  Tile<T> tile;
+  tile.strips = reinterpret_cast<const std::byte*>(block);
+  tile.strip_bytes = kStride * sizeof(T);
+  tile.prefetch_step = prefetch_step;
+  for (size_t first = 0, width; first < p.strip_count; first += width) {
+    width = NextPiece(p.strip_count - first, kWidth);
+    tile.prefetch = reinterpret_cast<uintptr_t>(p.strips) + (first + width) * p.strip_bytes;
+    size_t begin = 0;
+    do {
+      for (size_t s = 0; s < width; ++s) {
+        fill(p.strips + (first + s) * p.strip_bytes, begin,
+             Least(Tiles::kDepthBlock, p.depth - begin), block + s * kStride);
+      }
+      RunTiles<Tiles>(p, tile, first, width, begin);
+      begin = tile.end;
+    } while (begin < p.depth);
+  }
+}
+
+// With many rows, widening each weight once costs less than widening it in every tile.
+template <class Half>
+void MultiplyHalves(const Product<float>& p) {
+  using Tiles = FloatTiles<float, Half>;
+  if (p.row_count <= 3 * Tiles::kMaxRows) return Multiply<Tiles>(p);
+  MultiplyThroughStack(p, PrefetchStep<Tiles>(p),
+                       [](const std::byte* strip, size_t begin, size_t depth, float* out) {
+                         const Half* from =
+                             reinterpret_cast<const Half*>(strip) + begin * kLanes<float>;
+                         for (size_t i = 0; i < depth * kLanes<float>; i += kLanes<float>) {
+                           hn::Store(Tiles::Widened(from + i), Tag<float>(), out + i);
+                         }
+                       });
 }
 
 }  // namespace

@@ -20,8 +20,8 @@ constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
   table.multiply[size_t(StripFormat::kNative)] = Multiply<FloatTiles<T, T>>;
   table.multiply[size_t(StripFormat::kUnpacked)] = MultiplyUnpacked<T>;
   if constexpr (sizeof(T) == 4) {
-    table.multiply[size_t(StripFormat::kFloat16)] = Multiply<FloatTiles<T, hwy::float16_t>>;
-    table.multiply[size_t(StripFormat::kBFloat16)] = Multiply<FloatTiles<T, hwy::bfloat16_t>>;
+    table.multiply[size_t(StripFormat::kFloat16)] = MultiplyHalves<hwy::float16_t>;
+    table.multiply[size_t(StripFormat::kBFloat16)] = MultiplyHalves<hwy::bfloat16_t>;
     table.multiply[size_t(StripFormat::kInt8)] = Multiply<Int8Tiles>;
   }
   return table;

@@ -2,39 +2,57 @@
 // multiplying by them where they lie.
 #pragma once
 
-#include "kernels/vector-inl.h"
+#include "kernels/product-inl.h"
 
 namespace ort_recurrent::kernels {
 namespace {
 
+// Transposes the 4 x 4 blocks that lie in each 128 bits of four vectors.
+template <class V>
+HWY_INLINE void TransposeBlocks(V (&v)[4]) {
+  const hn::DFromV<V> d;
+  const hn::Repartition<uint64_t, decltype(d)> pairs;
+  const auto a = hn::BitCast(pairs, hn::InterleaveLower(d, v[0], v[1])),
+             b = hn::BitCast(pairs, hn::InterleaveLower(d, v[2], v[3]));
+  const auto c = hn::BitCast(pairs, hn::InterleaveUpper(d, v[0], v[1])),
+             e = hn::BitCast(pairs, hn::InterleaveUpper(d, v[2], v[3]));
+  v[0] = hn::BitCast(d, hn::InterleaveLower(pairs, a, b));
+  v[1] = hn::BitCast(d, hn::InterleaveUpper(pairs, a, b));
+  v[2] = hn::BitCast(d, hn::InterleaveLower(pairs, c, e));
+  v[3] = hn::BitCast(d, hn::InterleaveUpper(pairs, c, e));
+}
+
+// Four values from each of the columns 0, 4, 8 and so on.
+template <class D>
+HWY_INLINE hn::Vec<D> LoadEveryFourthColumn(D d, const float* weights, size_t stride) {
+  if constexpr (hn::MaxLanes(D()) == 4) {
+    return hn::LoadU(d, weights);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(d,
+                       LoadEveryFourthColumn(half, weights + hn::MaxLanes(half) * stride, stride),
+                       LoadEveryFourthColumn(half, weights, stride));
+  }
+}
+
+// Columns are `stride` apart.
 template <class T>
-void PackStrip(const T* weights, size_t columns, size_t depth, T* strip) {
+void PackStrip(const T* weights, size_t columns, size_t stride, size_t depth, T* strip) {
   size_t k = 0;
   if constexpr (sizeof(T) == 4) {
-    // Transposes 4 x 4 blocks.
-    const hn::Full128<T> d;
-    const hn::Full128<uint64_t> pairs;
-    for (; k + 4 <= depth; k += 4) {
-      for (size_t c = 0; c < kLanes<T>; c += 4) {
-        const auto load = [&](size_t column) {
-          return column < columns ? hn::LoadU(d, weights + column * depth + k) : hn::Zero(d);
-        };
-        const auto store = [&](size_t at, auto first, auto second) {
-          const auto a = hn::BitCast(pairs, first), b = hn::BitCast(pairs, second);
-          hn::Store(hn::BitCast(d, hn::InterleaveLower(pairs, a, b)), d, strip + at);
-          hn::Store(hn::BitCast(d, hn::InterleaveUpper(pairs, a, b)), d, strip + at + kLanes<T>);
-        };
-        const auto w0 = load(c), w1 = load(c + 1), w2 = load(c + 2), w3 = load(c + 3);
-        store(k * kLanes<T> + c, hn::InterleaveLower(d, w0, w1), hn::InterleaveLower(d, w2, w3));
-        store((k + 2) * kLanes<T> + c, hn::InterleaveUpper(d, w0, w1),
-              hn::InterleaveUpper(d, w2, w3));
-      }
+    for (; columns == kLanes<T> && k + 4 <= depth; k += 4) {
+      Vec<T> v[4];
+      ORT_RECURRENT_UNROLL
+      for (size_t i = 0; i < 4; ++i)
+        v[i] = LoadEveryFourthColumn(Tag<T>(), weights + i * stride + k, stride);
+      TransposeBlocks(v);
+      ORT_RECURRENT_UNROLL
+      for (size_t i = 0; i < 4; ++i) hn::Store(v[i], Tag<T>(), strip + (k + i) * kLanes<T>);
     }
   }
   for (; k < depth; ++k) {
-    for (size_t c = 0; c < kLanes<T>; ++c) {
-      strip[k * kLanes<T> + c] = c < columns ? weights[c * depth + k] : T{0};
-    }
+    hn::Store(hn::Zero(Tag<T>()), Tag<T>(), strip + k * kLanes<T>);
+    for (size_t c = 0; c < columns; ++c) strip[k * kLanes<T> + c] = weights[c * stride + k];
   }
 }
 
@@ -61,6 +79,12 @@ HWY_INLINE void DotColumns(const T* row, const T* weights, size_t depth, const T
 
 template <class T>
 void MultiplyUnpacked(const Product<T>& p) {
+  if (p.row_count > 2) {
+    return MultiplyThroughStack(p, 0, [&](const std::byte* at, size_t begin, size_t depth, T* out) {
+      const auto& strip = *reinterpret_cast<const UnpackedStrip*>(at);
+      PackStrip(static_cast<const T*>(strip.weights) + begin, strip.columns, p.depth, depth, out);
+    });
+  }
   for (size_t i = 0; i < p.strip_count; ++i) {
     const size_t s = p.backwards ? p.strip_count - 1 - i : i;
     const auto& strip = *reinterpret_cast<const UnpackedStrip*>(p.strips + s * p.strip_bytes);

@@ -11,11 +11,10 @@ CustomOp::CustomOp(Schema schema) : OrtCustomOp{}, schema_(std::move(schema)) {
   GetEndVersion = [](Self op) { return Of(op).last_version; };
   GetInputTypeCount = [](Self op) { return Of(op).inputs.size(); };
   GetOutputTypeCount = [](Self op) { return Of(op).outputs.size(); };
-  // Kernels check their inputs' types, with better messages.
-  GetInputType = [](Self, size_t) { return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED; };
-  GetOutputType = [](Self op, size_t) { return Of(op).output_type; };
-  GetInputCharacteristic = [](Self op, size_t i) { return Of(op).inputs[i]; };
-  GetOutputCharacteristic = [](Self op, size_t i) { return Of(op).outputs[i]; };
+  GetInputType = [](Self op, size_t i) { return Of(op).inputs[i].type; };
+  GetOutputType = [](Self op, size_t i) { return Of(op).outputs[i].type; };
+  GetInputCharacteristic = [](Self op, size_t i) { return Of(op).inputs[i].presence; };
+  GetOutputCharacteristic = [](Self op, size_t i) { return Of(op).outputs[i].presence; };
   GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
   GetVariadicInputMinArity = GetVariadicOutputMinArity = [](Self) { return 1; };
   GetVariadicInputHomogeneity = [](Self) { return 0; };

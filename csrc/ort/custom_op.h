@@ -18,11 +18,17 @@ class Kernel {
   size_t output_count = 0;
 };
 
+struct Parameter {
+  OrtCustomOpInputOutputCharacteristic presence;
+  // Undefined means any: the kernel checks it, with a better message. Each such parameter adds
+  // about 20 µs to the start of every session.
+  ONNXTensorElementDataType type = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+};
+
 struct Schema {
   const char* name;
   std::unique_ptr<Kernel> (*make_kernel)(const char* name, const NodeInfo& node);
-  std::vector<OrtCustomOpInputOutputCharacteristic> inputs{}, outputs{};
-  ONNXTensorElementDataType output_type = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  std::vector<Parameter> inputs{}, outputs{};
   void (*infer_shapes)(const char* name, OrtShapeInferContext* context) = nullptr;
   int first_version = 1;
   int last_version = INT32_MAX;

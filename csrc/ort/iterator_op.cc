@@ -38,9 +38,8 @@ Schema TensorIteratorSchema() {
           .make_kernel = [](const char*, const NodeInfo& node) -> std::unique_ptr<Kernel> {
             return std::make_unique<IteratorKernel>(node);
           },
-          .inputs = {INPUT_OUTPUT_VARIADIC},
-          .outputs = {INPUT_OUTPUT_VARIADIC},
-          .output_type = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT};
+          .inputs = {{INPUT_OUTPUT_VARIADIC}},
+          .outputs = {{INPUT_OUTPUT_VARIADIC, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT}}};
 }
 
 }  // namespace ort_recurrent::ort

@@ -75,9 +75,12 @@ std::vector<Schema> SequenceAndCellSchemas() {
     Schema schema{.name = op.name, .make_kernel = MakeKernel, .infer_shapes = InferRecurrentShapes};
     for (const Input input : op.inputs) {
       const bool required = input == kX || input == kW || input == kR;
-      schema.inputs.push_back(required ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL);
+      Parameter& added = schema.inputs.emplace_back(
+          Parameter{required ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL});
+      if (input == kMask) added.type = ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL;
+      if (input >= kWScale) added.type = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
     }
-    schema.outputs.assign(op.output_count(), INPUT_OUTPUT_REQUIRED);
+    schema.outputs.assign(op.output_count(), {INPUT_OUTPUT_REQUIRED});
     schemas.push_back(std::move(schema));
   }
   return schemas;

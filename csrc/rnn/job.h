@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "rnn/schedule.h"
 #include "rnn/threads.h"
@@ -21,8 +22,9 @@ struct Job {
         lanes(kernels::CellKernelsFor<T>().lanes),
         state_stride(PaddedStride<T>(std::max(sizes.hidden, sizes.state))),
         projected_stride(PaddedStride<T>(s.matrices.directions[0].input.strip_count() * lanes)),
+        element_bytes(SizeOf(s.type)),
         gates_write_y(
-            s.y.data && s.type == kDataTypeOf<T> && s.y.strides[kFeatures] == 1 &&
+            s.y.data && IsPlain(s.y) &&
             !(s.spec.op.kind == CellKind::kLstm && s.matrices.directions[0].second.strip_count())) {
     const size_t n = plan.group_rows;
     rows = carver.Take<Row>(n);
@@ -41,16 +43,20 @@ struct Job {
   // Which job this is; several may use one object in turn.
   void Select(size_t job, const Schedule& plan) {
     direction = job & (s.spec.directions - 1);
-    group = job >> (s.spec.directions - 1);
+    const size_t group = job >> (s.spec.directions - 1);
     reversed = s.spec.IsReversed(direction);
-    row_count = plan.groups == 1 ? s.rows : CeilDiv(s.rows - group, plan.groups);
+    // Ragged rows are dealt out in turn, to even the work. Others stay together, so that two
+    // threads do not write to one cache line.
+    const size_t share = s.rows / plan.groups, extra = s.rows % plan.groups;
+    row_count = share + (group < extra);
+    first_row = s.ragged ? group : group * share + std::min(group, extra);
     y_step = (reversed ? -1 : 1) * s.y.strides[kSteps];
   }
 
   void Begin(const Schedule& plan) {
     for (size_t r = 0; r < row_count; ++r) {
-      const size_t place = group + r * plan.groups;
-      rows[r] = s.ragged ? s.ragged[place] : Row{uint32_t(place), uint32_t(s.steps)};
+      rows[r] = s.ragged ? s.ragged[first_row + r * plan.groups]
+                         : Row{uint32_t(first_row + r), uint32_t(s.steps)};
       for (size_t i = 0; i < 3; ++i) h_rows[i][r] = h[i] + r * state_stride;
       ReadState(s.h0, r, sizes.state, h[0]);
       if (s.spec.op.kind == CellKind::kLstm) ReadState(s.c0, r, sizes.hidden, cell);
@@ -88,7 +94,7 @@ struct Job {
   size_t Time(size_t step, size_t r) const { return reversed ? rows[r].length - 1 - step : step; }
 
   std::byte* At(const Strided& tensor, size_t step, size_t r) const {
-    return tensor.At(Time(step, r), direction, rows[r].index, SizeOf(s.type));
+    return tensor.At(Time(step, r), direction, rows[r].index, element_bytes);
   }
 
   bool IsLive(size_t step, size_t r) const {
@@ -122,10 +128,11 @@ struct Job {
   const size_t lanes;
   const size_t state_stride;
   const size_t projected_stride;
+  const size_t element_bytes;
   const bool gates_write_y;
 
   size_t direction = 0;
-  size_t group = 0;
+  size_t first_row = 0;
   bool reversed = false;
   size_t row_count = 0;
   ptrdiff_t y_step = 0;
@@ -140,27 +147,32 @@ struct Job {
   TeamMember::Part* parts;
 
  private:
+  // Small cells spend much of a call here, so the usual case is a bare copy.
+  bool IsPlain(const Strided& tensor) const {
+    return s.type == kDataTypeOf<T> && tensor.strides[kFeatures] == 1;
+  }
+
+  // The lanes past `count` are left as they are: they are computed on but never read.
   void ReadState(const Strided& from, size_t r, size_t count, T* state) const {
     T* row = state + r * state_stride;
-    const size_t given = from.data ? count : 0;
-    if (given) {
-      ReadValues(s.type, from.At(0, direction, rows[r].index, SizeOf(s.type)),
-                 from.strides[kFeatures], count, row);
-    }
-    std::fill(row + given, row + state_stride, T{0});
+    if (!from.data) return void(std::fill_n(row, count, T{0}));
+    const std::byte* values = from.At(0, direction, rows[r].index, element_bytes);
+    if (IsPlain(from)) return void(std::memcpy(row, values, count * sizeof(T)));
+    ReadValues(s.type, values, from.strides[kFeatures], count, row);
   }
 
   void Write(const T* values, size_t count, const Strided& to, size_t time, size_t r) const {
     if (!to.data) return;
-    WriteValues(values, count, s.type, to.At(time, direction, rows[r].index, SizeOf(s.type)),
-                to.strides[kFeatures]);
+    std::byte* place = to.At(time, direction, rows[r].index, element_bytes);
+    if (IsPlain(to)) return void(std::memcpy(place, values, count * sizeof(T)));
+    WriteValues(values, count, s.type, place, to.strides[kFeatures]);
   }
 
   void WriteY(const T* values, size_t step, size_t r, size_t begin, size_t end) const {
     if (!s.y.data) return;
     const int64_t stride = s.y.strides[kFeatures];
     WriteValues(values, end - begin, s.type,
-                At(s.y, step, r) + int64_t(begin * SizeOf(s.type)) * stride, stride);
+                At(s.y, step, r) + int64_t(begin * element_bytes) * stride, stride);
   }
 };
 

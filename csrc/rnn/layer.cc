@@ -10,11 +10,16 @@ namespace {
 
 constexpr int64_t kMaxStepsOrRows = INT32_MAX;
 
-// Up to this many rows of x in all, packing run-time weights costs more than it saves.
-constexpr int64_t kFewRows = 4;
-
 constexpr Input kMatrixInputs[] = {kW, kR, kProjection, kWScale, kRScale, kProjectionScale};
 constexpr Input kVectorInputs[] = {kB, kPeepholes};
+
+// Packing costs a few passes over the weights. Without it, each step costs one more, or with one or
+// two rows only a sum across each column, which matters less the deeper the columns are.
+MatrixUse UseOfRunTimeWeights(const Tensor& r, int64_t steps, int64_t rows) {
+  const int64_t depth = r.dims.empty() ? 0 : r.dims.back();
+  const int64_t break_even = rows <= 2 ? 2 + depth / (48 * std::max<int64_t>(rows, 1)) : 2;
+  return steps <= break_even ? MatrixUse::kFewSteps : MatrixUse::kOneCall;
+}
 
 void CheckRank(const Spec& spec, const Inputs& inputs, Input input, const Layout& layout) {
   if (inputs[input].dims.size() == layout.rank()) return;
@@ -153,9 +158,8 @@ void Layer::RunAs(const Inputs& inputs, Outputs& outputs, ThreadPool* pool) cons
     }
     CheckRank(spec_, inputs, kX, spec_.x_layout);
     const int64_t steps = spec_.x_layout.SizeIn(inputs[kX].dims, kSteps);
-    const bool few =
-        steps <= kFewRows && RowCount(spec_, inputs) <= kFewRows / std::max<int64_t>(steps, 1);
-    fresh.matrices.emplace(spec_, inputs, few ? MatrixUse::kFewRows : MatrixUse::kOneCall);
+    fresh.matrices.emplace(spec_, inputs,
+                           UseOfRunTimeWeights(inputs[kR], steps, RowCount(spec_, inputs)));
   }
   const Matrices<T>& matrices = packed.matrices ? *packed.matrices : *fresh.matrices;
   if (!packed.vectors) fresh.vectors.emplace(spec_, inputs, matrices.sizes);

@@ -24,17 +24,16 @@ bool IsExactly(DataType half, const MatrixSource& source, std::span<const Column
   return true;
 }
 
-// Weights that are exactly 16-bit values give the same bits in either width, so speed decides:
-// widening pays once the matrix is too large to stay in L1.
+// Weights that are exactly 16-bit values give the same bits in either width, so speed decides.
+// Widening costs a little more than reading float32 from L2, and far less than from beyond it.
+// Weights that came as 16 bits stay so unless they are tiny: a whole model of them may fit in L2.
 DataType StoredType(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use) {
   const kernels::Cpu& cpu = kernels::ThisCpu();
   const size_t bytes = runs.size() * cpu.target->f32.lanes * source.depth * sizeof(float);
-  if (use != MatrixUse::kConstant || !cpu.target->widens_in_hardware || bytes <= cpu.l1_bytes) {
-    return DataType::kFloat32;
-  }
-  if (IsHalf(source.type)) return source.type;
+  if (use != MatrixUse::kConstant || !cpu.target->widens_in_hardware) return DataType::kFloat32;
+  if (IsHalf(source.type)) return bytes > 2 * cpu.l1_bytes ? source.type : DataType::kFloat32;
   for (const DataType half : {DataType::kFloat16, DataType::kBFloat16}) {
-    if (IsExactly(half, source, runs)) return half;
+    if (bytes > cpu.l2_bytes / 4 * 3 && IsExactly(half, source, runs)) return half;
   }
   return DataType::kFloat32;
 }
@@ -55,13 +54,13 @@ std::vector<ColumnRun> InterleavedRuns(size_t hidden, std::span<const size_t> bl
 
 template <class T>
 Matrix<T>::Matrix(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use)
-    : depth_(source.depth), strip_count_(runs.size()) {
+    : depth_(source.depth), strip_count_(runs.size()), use_(use) {
   if (source.type == DataType::kInt8) {
     PackInt8(source, runs);
-  } else if (use == MatrixUse::kFewRows && source.type == kDataTypeOf<T>) {
+  } else if (use == MatrixUse::kFewSteps && source.type == kDataTypeOf<T>) {
     Allocate(StripFormat::kUnpacked, sizeof(kernels::UnpackedStrip));
     for (size_t s = 0; s < runs.size(); ++s) {
-      new (storage_.data() + s * strip_bytes_) kernels::UnpackedStrip{
+      new (strips_.get() + s * strip_bytes_) kernels::UnpackedStrip{
           static_cast<const T*>(source.data) + runs[s].first * depth_, runs[s].count};
     }
   } else {
@@ -75,7 +74,17 @@ void Matrix<T>::Allocate(StripFormat format, size_t strip_bytes) {
   multiply_ = kernels::CellKernelsFor<T>().multiply[size_t(format)];
   strip_bytes_ =
       format == StripFormat::kUnpacked ? strip_bytes : PaddedStride<std::byte>(strip_bytes);
-  storage_ = Buffer(CheckedProduct(strip_count_, strip_bytes_));
+  const size_t size = CheckedProduct(strip_count_, strip_bytes_);
+  const size_t lanes = kernels::CellKernelsFor<T>().lanes;
+  bytes_ = format == StripFormat::kUnpacked ? strip_count_ * lanes * depth_ * sizeof(T) : size;
+  // It shares the cache with at least one more of its kind.
+  is_beyond_l2_ = bytes_ > kernels::ThisCpu().l2_bytes / 3;
+  if (use_ == MatrixUse::kConstant) {
+    strips_ = AllocateWeights(size);
+  } else {
+    const auto scratch = std::make_shared<Scratch>(size);
+    strips_ = {scratch, scratch->data()};
+  }
 }
 
 template <class T>
@@ -97,9 +106,9 @@ void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun
                  reinterpret_cast<T*>(widened.data()));
       columns = widened.data();
     }
-    std::byte* strip = storage_.data() + s * strip_bytes_;
+    std::byte* strip = strips_.get() + s * strip_bytes_;
     T* packed = reinterpret_cast<T*>(IsHalf(stored) ? wide_strip.data() : strip);
-    cell.pack(static_cast<const T*>(columns), runs[s].count, depth_, packed);
+    cell.pack(static_cast<const T*>(columns), runs[s].count, depth_, depth_, packed);
     if (IsHalf(stored)) WriteValues(packed, values, stored, strip, 1);
   }
 }
@@ -111,9 +120,9 @@ void Matrix<T>::PackInt8(const MatrixSource& source, std::span<const ColumnRun> 
   }
   const size_t lanes = kernels::CellKernelsFor<T>().lanes;
   Allocate(StripFormat::kInt8, (2 + CeilDiv(depth_, 4)) * 4 * lanes);
-  std::memset(storage_.data(), 0, storage_.size());
+  std::memset(strips_.get(), 0, bytes());
   for (size_t s = 0; s < runs.size(); ++s) {
-    std::byte* strip = storage_.data() + s * strip_bytes_;
+    std::byte* strip = strips_.get() + s * strip_bytes_;
     for (size_t c = 0; c < runs[s].count; ++c) {
       const int8_t* column = static_cast<const int8_t*>(source.data) + (runs[s].first + c) * depth_;
       int32_t sum = 0;

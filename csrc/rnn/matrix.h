@@ -33,18 +33,19 @@ std::vector<ColumnRun> InterleavedRuns(size_t hidden, std::span<const size_t> bl
 inline constexpr size_t kOneBlock[] = {0};
 
 // How much a matrix will be used, which decides how much work its packing deserves.
-enum class MatrixUse : uint8_t { kFewRows, kOneCall, kConstant };
+enum class MatrixUse : uint8_t { kFewSteps, kOneCall, kConstant };
 
 template <class T>
 class Matrix {
  public:
   Matrix() = default;
-  // With kFewRows the source must outlive the matrix.
+  // With kFewSteps the source must outlive the matrix.
   Matrix(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use);
 
   size_t depth() const { return depth_; }
   size_t strip_count() const { return strip_count_; }
-  size_t bytes() const { return strip_count_ * strip_bytes_; }
+  // That a product reads.
+  size_t bytes() const { return bytes_; }
 
   // Scratch that Prepare needs for each row.
   size_t prepared_row_bytes() const {
@@ -58,8 +59,8 @@ class Matrix {
   // `bias` and `out` start at the first strip's column.
   void Multiply(const void* const* rows, size_t row_count, size_t first_strip, size_t strips,
                 const T* bias, T* out, size_t out_stride, bool backwards) const {
-    multiply_({rows, row_count, storage_.data() + first_strip * strip_bytes_, strip_bytes_, strips,
-               depth_, bias, out, out_stride, backwards});
+    multiply_({rows, row_count, strips_.get() + first_strip * strip_bytes_, strip_bytes_, strips,
+               depth_, bias, out, out_stride, backwards, is_beyond_l2_});
   }
 
  private:
@@ -72,7 +73,10 @@ class Matrix {
   size_t depth_ = 0;
   size_t strip_count_ = 0;
   size_t strip_bytes_ = 0;
-  Buffer storage_;
+  size_t bytes_ = 0;
+  bool is_beyond_l2_ = false;
+  MatrixUse use_ = MatrixUse::kConstant;
+  std::shared_ptr<std::byte> strips_;
 };
 
 }  // namespace ort_recurrent

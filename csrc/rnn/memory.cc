@@ -1,6 +1,7 @@
 #include "rnn/memory.h"
 
 #include <atomic>
+#include <utility>
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -10,6 +11,8 @@ namespace ort_recurrent {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kSlabBytes = 4 * kHugePage;
+constexpr size_t kSmallestInSlab = 64 << 10;
 constexpr size_t kLargestKeptScratch = size_t{32} << 20;
 
 // No lock, so a process may fork at any moment.
@@ -24,15 +27,28 @@ struct ScratchShelf {
 }  // namespace
 
 Buffer::Buffer(size_t bytes) : size_(bytes) {
-  // L2 is indexed by physical address, so a matrix of about its size fits only on a huge page.
-  const bool huge = bytes >= kHugePage / 3;
-  const std::align_val_t alignment{huge ? kHugePage : kCacheLine};
-  if (huge && bytes % kHugePage >= kHugePage / 3) bytes = RoundUp(bytes, kHugePage);
+  const std::align_val_t alignment{bytes >= kHugePage ? kHugePage : kCacheLine};
   data_ = {static_cast<std::byte*>(::operator new(bytes, alignment, std::nothrow)), {alignment}};
   if (!data_) throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
 #if defined(MADV_HUGEPAGE)
-  if (huge) madvise(data(), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  if (bytes >= kHugePage) madvise(data(), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
+}
+
+std::shared_ptr<std::byte> AllocateWeights(size_t bytes) {
+  // For each thread, so that there is no lock and one model's matrices lie together.
+  thread_local std::weak_ptr<Buffer> open_slab;
+  thread_local size_t used = 0;
+  if (bytes < kSmallestInSlab || bytes > kHugePage) {
+    const auto own = std::make_shared<Buffer>(bytes);
+    return {own, own->data()};
+  }
+  std::shared_ptr<Buffer> slab = open_slab.lock();
+  if (!slab || used + bytes > kSlabBytes) {
+    open_slab = slab = std::make_shared<Buffer>(kSlabBytes);
+    used = 0;
+  }
+  return {slab, slab->data() + std::exchange(used, used + RoundUp(bytes, kCacheLine))};
 }
 
 Scratch::Scratch(size_t bytes) {

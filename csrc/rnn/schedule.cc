@@ -1,32 +1,25 @@
 #include "rnn/schedule.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "rnn/threads.h"
 
 namespace ort_recurrent {
 namespace {
 
-size_t Tune(const char* name, size_t value) {
-  const char* v = getenv(name);
-  return v ? atol(v) : value;
-}
-
 // Costs are rough counts of cycles. A worker must be worth several times what waking it costs.
-const size_t kCyclesPerWorker = Tune("T_WORKER", 12000);
+constexpr size_t kCyclesPerWorker = 12000;
 // A step's part must be worth a few cache misses between cores.
-const size_t kCyclesPerPart = Tune("T_PART", 1500);
+constexpr size_t kCyclesPerPart = 1500;
 // With this many rows, a product hides the fetching of its weights from any cache.
-const size_t kRowsToHideFetching = Tune("T_HIDE", 24);
+constexpr size_t kRowsToHideFetching = 24;
 // More rows than this gain nothing, and push the state out of L2.
-const size_t kMaxGroupRows = Tune("T_GROUP", 96);
+constexpr size_t kMaxGroupRows = 96;
 // Each chunk reads all of W and may evict R, so it must be long enough to repay that.
-const size_t kMinChunkRows = Tune("T_CHUNK", 96);
-const size_t kMaxChunkRows = Tune("T_MAXCHUNK", 512);
-const size_t kAheadRows = Tune("T_AHEAD", 18);
-const size_t kBlockSmall = Tune("T_BS", 24);
-const size_t kBlockLarge = Tune("T_BL", 12);
+constexpr size_t kMinChunkRows = 96;
+constexpr size_t kMaxChunkRows = 512;
+// Three of the tallest tiles.
+constexpr size_t kAheadRows = 18;
 
 // Two vector FMAs a cycle, or half a cache line from L2, whichever is slower.
 template <class T>
@@ -98,8 +91,8 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
   const size_t chunks = CeilDiv(s.steps, std::max<size_t>(1, rows / plan.group_rows));
   plan.chunk_rows = plan.group_rows * (chunks ? CeilDiv(s.steps, chunks) : 1);
 
-  // 12 and 24 strips divide into whole tiles of every width.
-  plan.block_units = std::min(units, (plan.group_rows <= 2 ? kBlockSmall : kBlockLarge) / gates);
+  // These many strips divide into whole tiles, and their sums stay in L1.
+  plan.block_units = std::min(units, (plan.group_rows <= 4 ? 24 : 12) / gates);
   return plan;
 }
 

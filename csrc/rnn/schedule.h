@@ -8,7 +8,7 @@ namespace ort_recurrent {
 
 // A job is one direction of one group of rows. Jobs are independent.
 struct Schedule {
-  size_t groups = 1;      // of rows; group g has rows g, g + groups, ...
+  size_t groups = 1;      // of rows
   size_t group_rows = 1;  // at most
   size_t team = 1;        // workers on each job
   size_t workers = 1;     // in all

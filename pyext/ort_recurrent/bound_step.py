@@ -21,7 +21,6 @@ class BoundStep:
         outputs: Mapping[str, Any],
         state: Arrays,
         pairs: Mapping[str, str],
-        options: ort.RunOptions,
     ) -> "BoundStep | None":
         """Return None unless every tensor is a plain array of numbers, on the CPU."""
         arrays = (*inputs.values(), *outputs.values(), *state.values())
@@ -30,7 +29,7 @@ class BoundStep:
             for a in arrays
         )
         on_cpu = session.get_providers()[0] == "CPUExecutionProvider"
-        return cls(session, inputs, outputs, state, pairs, options) if plain and on_cpu else None
+        return cls(session, inputs, outputs, state, pairs) if plain and on_cpu else None
 
     def __init__(
         self,
@@ -39,12 +38,11 @@ class BoundStep:
         outputs: Mapping[str, Any],
         state: Arrays,
         pairs: Mapping[str, str],
-        options: ort.RunOptions,
     ) -> None:
         def buffers(like: Mapping[str, Any]) -> Arrays:
             return {name: np.empty(value.shape, value.dtype) for name, value in like.items()}
 
-        self._run, self._options = session.run_with_iobinding, options
+        self._run = session.run_with_iobinding
         self._inputs, self._outputs = buffers(inputs), buffers(outputs)
         # Two inputs may be fed from one output, and then share its buffer.
         by_output = {pairs[name]: value for name, value in state.items()}
@@ -76,7 +74,7 @@ class BoundStep:
                 if value.shape != buffer.shape or value.dtype != buffer.dtype:
                     return None
                 buffer[...] = value
-            self._run(self._bindings[self._turn], self._options)
+            self._run(self._bindings[self._turn])
         except Exception:
             return None  # an ordinary run will give the result, or ORT's usual error
         self._turn ^= 1

@@ -96,7 +96,7 @@ class Stream:
         outputs = self._without_state(results)
         if shapes == self._last_shapes:
             self._bound = BoundStep.create(
-                self._session, inputs, outputs, self._values, self._pairs, self._quiet
+                self._session, inputs, outputs, self._values, self._pairs
             )
         self._last_shapes, self._is_fresh = shapes, False
         return outputs

@@ -1,7 +1,7 @@
 """Timing several ways to do one job, in turns, so that a machine's moods affect all alike."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +21,6 @@ def time_in_turns(
     seconds: float = 0.3,
     rounds: int = 9,
     pause: float = 0.0,
-    track: Callable[[range], Iterable[int]] = iter,
 ) -> dict[str, Timing]:
     """Give each contender about ``seconds`` in all, over ``rounds`` turns.
 
@@ -29,7 +28,7 @@ def time_in_turns(
     with more than one thread each turn should wait ``pause`` for the last one's to stop.
     """
     turns: dict[str, list[list[float]]] = {name: [] for name in contenders}
-    for _ in track(range(rounds)):
+    for _ in range(rounds):
         for name, call in contenders.items():
             if pause:
                 time.sleep(pause)
