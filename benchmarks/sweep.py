@@ -37,9 +37,7 @@ def speedup(
 
 
 def grid(threads: int, seconds: float) -> None:
-    print(
-        f"\nSpeed-up over stock ORT on {threads} thread(s): the least of LSTM, GRU and RNN, with I = H\n"
-    )
+    print(f"\nLeast speed-up of LSTM, GRU and RNN, with I = H, on {threads} thread(s)\n")
     print_header("H", *(f"T={steps} N={batch}" for steps, batch in STEPS_AND_BATCH))
     ratios = []
     for hidden in HIDDEN:

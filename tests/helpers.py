@@ -10,11 +10,14 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_recurrent
+from ort_recurrent.signatures import INPUTS
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 STANDARD_INPUTS = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"]
+CELLS = [("LSTM", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("RNN", {})]
+BOUNDED = ["Tanh", "Sigmoid", "Softsign", "HardSigmoid", "ScaledTanh"]
 TOLERANCE = {np.dtype(np.float16): 2e-3, np.dtype(ml_dtypes.bfloat16): 2e-2}
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the folder ../shared")
@@ -82,6 +85,44 @@ def random_tensors(
     if "sequence_lens" in optional:
         tensors["sequence_lens"] = rng.integers(0, steps + 1, rows).astype(np.int32)
     return tensors
+
+
+def random_case(seed):
+    """Return an op, its tensors and its attributes."""
+    rng = np.random.default_rng(seed)
+    op, attributes = CELLS[seed % 4][0], dict(CELLS[seed % 4][1])
+    attributes["direction"] = str(rng.choice(["forward", "reverse", "bidirectional", "Reverse"]))
+    directions = 2 if attributes["direction"] == "bidirectional" else 1
+    hidden = int(rng.choice([1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 56, 100, 134]))
+    sizes = (
+        rng.choice([0, 1, 2, 3, 9, 40]),
+        rng.choice([0, 1, 1, 2, 3, 5, 7, 13]),
+        rng.choice([1, 3, 16, 37]),
+    )
+    optional = [name for name in STANDARD_INPUTS[3:] if rng.random() < 0.5]
+    dtype = rng.choice([np.float32] * 5 + [np.float64, np.float16, ml_dtypes.bfloat16])
+    tensors = random_tensors(rng, op, *sizes, hidden, directions, optional, dtype)
+    if rng.random() < 0.7:
+        attributes["hidden_size"] = hidden
+    if rng.random() < 0.25:
+        attributes["clip"] = 0.75
+    if op == "LSTM" and rng.random() < 0.25:
+        attributes["input_forget"] = 1
+    if rng.random() < 0.3:
+        count = directions * max(1, GATES[op] - 1)
+        attributes["activations"] = [str(name) for name in rng.choice(BOUNDED, count)]
+        attributes["activation_alpha"] = [0.5, 0.25]
+        attributes["activation_beta"] = [0.75]
+    if rng.random() < 0.3:
+        attributes["layout"] = 1
+        for name in tensors.keys() & {"X", "initial_h", "initial_c"}:
+            tensors[name] = np.ascontiguousarray(tensors[name].swapaxes(0, 1))
+    return op, tensors, attributes
+
+
+def own_model(op, tensors, fed=("X",), **attributes):
+    outputs = ["Y", "Ho", "Co"][op.endswith("Cell") : 2 + op.startswith("LSTM")]
+    return one_node_model(op, INPUTS[op], tensors, outputs, fed, "ort_recurrent", **attributes)
 
 
 def options(threads=1):

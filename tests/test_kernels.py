@@ -8,6 +8,7 @@ import pytest
 
 import oracle
 from helpers import (
+    CELLS,
     STANDARD_INPUTS,
     assert_close,
     assert_identical,
@@ -16,8 +17,6 @@ from helpers import (
     random_tensors,
 )
 from ort_recurrent import kernels
-
-CELLS = [("LSTM", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("RNN", {})]
 
 
 def split(tensors):

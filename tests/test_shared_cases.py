@@ -1,7 +1,15 @@
 """Exported models, reported faults and pretrained models, from ../shared."""
 
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 
+import ort_recurrent
+from graphs import ops_in
 from helpers import (
     SHARED,
     assert_close,
@@ -9,6 +17,7 @@ from helpers import (
     enabled,
     load_arrays,
     needs_shared,
+    options,
     shared_cases,
     stock,
 )
@@ -16,7 +25,35 @@ from helpers import (
 pytestmark = needs_shared
 
 MODELS = sorted(path.parent for path in SHARED.glob("models/*/model.onnx"))
-OPENERS = [enabled]
+LOOPS = [
+    f
+    for f in shared_cases("exports")
+    if {"Loop", "Scan"} & set(ops_in(onnx.load(f / "model.onnx")))
+]
+
+
+def rewritten(path):
+    return ort_recurrent.InferenceSession(path, options())
+
+
+def optimised_by_ort_first(path):
+    with tempfile.TemporaryDirectory() as folder:
+        settings = ort_recurrent.enable(options())
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        settings.optimized_model_filepath = str(Path(folder, "saved.onnx"))
+        ort.InferenceSession(path, settings)
+        model = ort_recurrent.rewrite(settings.optimized_model_filepath)
+    check_nothing_is_left(path.parent, model)
+    return enabled(model)
+
+
+def check_nothing_is_left(folder, model):
+    left = {"LSTM", "GRU", "RNN", "Loop", "Scan"} & set(ops_in(model))
+    stays = folder.name in ("torch_script_loop_early_exit", "keras3_convlstm2d")
+    assert left == ({"Loop"} if stays else set()) or (folder / "error.txt").exists()
+
+
+OPENERS = [enabled, rewritten, optimised_by_ort_first]
 
 
 def name_of(value):
@@ -34,3 +71,36 @@ def test_case(folder, open_session):
 def test_pretrained_model(folder, open_session):
     path, feeds = folder / "model.onnx", load_arrays(folder / "inputs.npz")
     assert_close(open_session(path).run(None, feeds), stock(path).run(None, feeds))
+
+
+@pytest.mark.parametrize("folder", shared_cases() + MODELS, ids=name_of)
+def test_what_rewriting_leaves(folder):
+    original = onnx.load(folder / "model.onnx")
+    model = ort_recurrent.rewrite(original)
+    check_nothing_is_left(folder, model)
+    assert ort_recurrent.rewrite(model) == model
+    assert ops_in(model).count("Transpose") <= ops_in(original).count("Transpose")
+    assert (model.graph.input, model.graph.output) == (original.graph.input, original.graph.output)
+
+
+@pytest.mark.parametrize("name", ["silero-vad-6.3", "dtln-2"])
+def test_spelled_out_cells_are_found(name):
+    decisions = ort_recurrent.explain(SHARED / "models" / name / "model.onnx")
+    assert [(each.op, each.becomes) for each in decisions] == [("spelled-out LSTM", "LSTMCell")] * 2
+
+
+@pytest.mark.parametrize("folder", LOOPS, ids=name_of)
+@pytest.mark.parametrize(("steps", "rows"), [(1, 1), (137, 5)])
+def test_loops_at_other_sizes(folder, steps, rows):
+    model, feeds = onnx.load(folder / "model.onnx"), load_arrays(folder / "inputs.npz")
+    theirs = stock(model)
+    for port in theirs.get_inputs():
+        for axis, dim in enumerate(port.shape):
+            if not isinstance(dim, int):
+                size = feeds[port.name].shape[axis]
+                feeds[port.name] = feeds[port.name].take(
+                    np.arange(steps if size > 5 else rows) % size, axis
+                )
+    if "lens" in feeds:
+        feeds["lens"] = np.minimum(feeds["lens"], steps)
+    assert_close(rewritten(model).run(None, feeds), theirs.run(None, feeds))

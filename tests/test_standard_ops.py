@@ -8,11 +8,12 @@ import pytest
 
 import oracle
 from helpers import (
-    GATES,
+    CELLS,
     STANDARD_INPUTS,
     assert_close,
     assert_identical,
     enabled,
+    random_case,
     random_tensors,
     run,
     standard_model,
@@ -23,42 +24,7 @@ ACTIVATIONS = [
     *("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "LeakyRelu", "ThresholdedRelu"),
     *("Elu", "HardSigmoid", "Affine", "ScaledTanh"),
 ]
-BOUNDED = ["Tanh", "Sigmoid", "Softsign", "HardSigmoid", "ScaledTanh"]
-CELLS = [("LSTM", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("RNN", {})]
 EVERYTHING = STANDARD_INPUTS[3:]
-
-
-def random_case(seed):
-    """Return an op, its tensors and its attributes."""
-    rng = np.random.default_rng(seed)
-    op, attributes = CELLS[seed % 4][0], dict(CELLS[seed % 4][1])
-    attributes["direction"] = str(rng.choice(["forward", "reverse", "bidirectional", "Reverse"]))
-    directions = 2 if attributes["direction"] == "bidirectional" else 1
-    hidden = int(rng.choice([1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 56, 100, 134]))
-    sizes = (
-        rng.choice([0, 1, 2, 3, 9, 40]),
-        rng.choice([0, 1, 1, 2, 3, 5, 7, 13]),
-        rng.choice([1, 3, 16, 37]),
-    )
-    optional = [name for name in EVERYTHING if rng.random() < 0.5]
-    dtype = rng.choice([np.float32] * 5 + [np.float64, np.float16, ml_dtypes.bfloat16])
-    tensors = random_tensors(rng, op, *sizes, hidden, directions, optional, dtype)
-    if rng.random() < 0.7:
-        attributes["hidden_size"] = hidden
-    if rng.random() < 0.25:
-        attributes["clip"] = 0.75
-    if op == "LSTM" and rng.random() < 0.25:
-        attributes["input_forget"] = 1
-    if rng.random() < 0.3:
-        count = directions * max(1, GATES[op] - 1)
-        attributes["activations"] = [str(name) for name in rng.choice(BOUNDED, count)]
-        attributes["activation_alpha"] = [0.5, 0.25]
-        attributes["activation_beta"] = [0.75]
-    if rng.random() < 0.3:
-        attributes["layout"] = 1
-        for name in tensors.keys() & {"X", "initial_h", "initial_c"}:
-            tensors[name] = np.ascontiguousarray(tensors[name].swapaxes(0, 1))
-    return op, tensors, attributes
 
 
 @pytest.mark.parametrize("seed", range(240))

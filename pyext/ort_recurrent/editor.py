@@ -62,18 +62,12 @@ class Editor:
     def constant(self, graph: ir.Graph, array: Array, hint: str = "constant") -> ir.Value:
         """Return an initializer of ``graph``; equal arrays share one, as shared weights did."""
         array = np.asarray(array, order="C")
-        key = (
-            graph,
-            array.dtype.name,
-            array.shape,
-            zlib.crc32(array.reshape(-1).view(np.uint8).data),
-        )
+        data = array.reshape(-1).view(np.uint8)
+        key = graph, array.dtype.name, array.shape, zlib.crc32(data.data)
         value = self._copies.get(key)
         if value is not None and value.is_initializer():
-            known = self.facts.constant(value)
-            if known is not None and np.array_equal(
-                *(a.reshape(-1).view(np.uint8) for a in (known, array))
-            ):
+            known = np.asarray(self.facts.constant(value)).reshape(-1)
+            if np.array_equal(known.view(np.uint8), data):
                 return value
         name = self.fresh_name(hint)
         value = self._copies[key] = ir.Value(name=name, const_value=ir.tensor(array, name=name))
@@ -162,7 +156,7 @@ class Editor:
         return new
 
     def succeed(self, new: ir.Node | None, *old: ir.Node, decision: Decision | None = None) -> None:
-        """Record that ``new`` has taken the place of ``old``, whose first node gives it its name."""
+        """Record that ``new`` has replaced ``old``, and give it the name of the first of those."""
         assert new is not None
         if old and old[0].name:
             new.name, old[0].name = old[0].name, self.fresh_name(f"{old[0].name}/replaced")
@@ -170,8 +164,10 @@ class Editor:
             new.metadata_props.update(old[0].metadata_props)
         decisions = [each for node in old for each in self.made.pop(node, [])]
         self.made[new] = decisions + ([decision] if decision else [])
+        # A cell that goes on into a program has still become that cell.
         for each in self.made[new]:
-            each.becomes = new.op_type
+            if each is decision or new.op_type.endswith("Sequence"):
+                each.becomes = new.op_type
 
     @contextlib.contextmanager
     def deciding(self, name: str, op: str) -> Iterator[Decision]:

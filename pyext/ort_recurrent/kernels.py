@@ -74,7 +74,7 @@ class _Layer:
             arrays[f"{name}_scale"] = scales
         settings = {k: _typed(k, v) for k, v in attributes.items() if v is not None}
         settings |= {name: int(flag) for name, flag in flags.items()}
-        if np.shape(tensors["W"])[:-2] == (2,):  # type: ignore[arg-type]
+        if np.asarray(tensors["W"]).shape[:-2] == (2,):
             settings.setdefault("direction", "bidirectional")
         try:
             self._layer = _core.Layer(self._op, settings, [arrays.get(n) for n in INPUTS[self._op]])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import Array, Fact
-from ort_recurrent.editor import Editor
+from ort_recurrent.editor import Editor, graph_of
 from ort_recurrent.nodes import Declined, ancestors, describe, is_used, reads, subgraphs
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
@@ -72,8 +72,10 @@ class Recurrence:
         """Return an outer value for one that is the same in every step."""
         found = self.outside_or_array(value)
         return (
-            found if isinstance(found, ir.Value) else self.editor.constant(self.anchor.graph, found)
-        )  # type: ignore[arg-type]
+            found
+            if isinstance(found, ir.Value)
+            else self.editor.constant(graph_of(self.anchor), found)
+        )
 
     def outside_or_array(self, value: ir.Value) -> ir.Value | Array:
         facts = self.editor.facts

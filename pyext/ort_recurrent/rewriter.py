@@ -15,6 +15,7 @@ from ort_recurrent.passes.absorb_layouts import absorb_layouts
 from ort_recurrent.passes.bidirectional import merge_directions
 from ort_recurrent.passes.chains import rewrite_chains
 from ort_recurrent.passes.compile_step import compile_steps
+from ort_recurrent.passes.decided_branches import inline_decided_branches
 from ort_recurrent.passes.flat_cells import recognise_flat_cells
 from ort_recurrent.passes.loops import rewrite_loops
 from ort_recurrent.passes.node_reversals import fold_node_reversals
@@ -37,6 +38,7 @@ class Outcome:
 
 def restructure(editor: Editor, weights: WeightType | None = None) -> None:
     """Put our ops in the place of all that is recurrent."""
+    inline_decided_branches(editor)
     editor.tidy()
     rewrite_standard_nodes(editor)
     rewrite_quantized_lstms(editor, weights == "int8")
@@ -59,7 +61,7 @@ def finish(
     weights: WeightType | None,
     keep_float: Collection[str],
 ) -> onnx.ModelProto | None:
-    """Return the finished model, or None if nothing changed. ``pairs`` is its state, if it streams."""
+    """Return the finished model, or None if nothing changed. ``pairs`` is its streaming state."""
     if pairs and editor.changed:
         metadata = editor.model.metadata_props
         metadata[state_metadata.KEY] = write_pairs(read_pairs(metadata) | dict(pairs))
@@ -74,8 +76,6 @@ def finish(
 
 
 def _untouched(original: onnx.ModelProto, error: Exception) -> Outcome:
-    if __import__("os").environ.get("RAISE"):
-        raise error
     reason = f"the model could not be analysed ({type(error).__name__}: {error})"
     nodes = (node for node in nodes_in(original) if node.op_type in (*GATE_COUNT, "Loop", "Scan"))
     return Outcome(
@@ -124,5 +124,5 @@ def rewrite(
 
 
 def explain(model: ModelLike, *, weights: WeightType | None = None) -> list[Decision]:
-    """Return, for each recurrent node, loop and spelled-out cell, what it becomes or why it stays."""
+    """Return what each recurrent node, loop and spelled-out cell becomes, or why it stays."""
     return run_passes(load_model(model), weights).decisions

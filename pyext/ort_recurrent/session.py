@@ -6,85 +6,25 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime as ort
 
-from ort_recurrent.library import config_entry, enable
+from ort_recurrent.library import enable
 from ort_recurrent.model_files import (
     ModelLike,
-    graphs_in,
     load_model,
-    nodes_in,
     save_with_external_data,
     serialize,
 )
 from ort_recurrent.precision import WeightType, check_weight_type
 from ort_recurrent.rewriter import run_passes
-
-_CPU = "CPUExecutionProvider"
-_EXTENSIONS_DOMAIN = "ai.onnx.contrib"
-_EXTENSIONS_ENTRY = "ort_recurrent.extensions_registered"
-
-
-def register_extensions(model: onnx.ModelProto, options: ort.SessionOptions) -> None:
-    """Register onnxruntime-extensions if the model needs it and the caller has not."""
-    ops = sorted({node.op_type for node in nodes_in(model) if node.domain == _EXTENSIONS_DOMAIN})
-    if not ops or config_entry(options, _EXTENSIONS_ENTRY):
-        return
-    try:
-        import onnxruntime_extensions
-    except ImportError:
-        raise ImportError(
-            f"the model uses {ops[0]!r} of {_EXTENSIONS_DOMAIN}, which needs onnxruntime-extensions: "
-            "pip install 'ort-recurrent[extensions]'"
-        ) from None
-    options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
-    options.add_session_config_entry(_EXTENSIONS_ENTRY, "1")
-
-
-def _overrides_initializers(model: onnx.ModelProto, options: ort.SessionOptions) -> bool:
-    """Return whether the options replace any weights, which the pass would then take for constant.
-
-    ORT has no way to list them, so this loads empty tensors of the same names and looks at them.
-    """
-    names = sorted(
-        {tensor.name for graph in graphs_in(model.graph) for tensor in graph.initializer}
-    )
-    outputs = [
-        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names
-    ]
-    marks = [onnx.numpy_helper.from_array(np.array([np.pi], np.float32), name) for name in names]
-    graph = onnx.helper.make_graph([], "probe", [], outputs, marks)
-    probe = onnx.helper.make_model(
-        graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8
-    )
-    quiet = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": 4}
-    changed = {
-        name: getattr(options, name)
-        for name, value in quiet.items()
-        if getattr(options, name) != value
-    }
-    try:
-        for name in changed:
-            setattr(options, name, quiet[name])
-        values = (
-            ort.InferenceSession(probe.SerializeToString(), options, [_CPU]).run(None, {})
-            if names
-            else []
-        )
-    except Exception:
-        return True
-    finally:
-        for name, value in changed.items():
-            setattr(options, name, value)
-    return not all(np.array_equal(value, [np.float32(np.pi)]) for value in values)
+from ort_recurrent.session_options import CPU, overrides_initializers, register_extensions
 
 
 def _uses_cpu_first(providers: Sequence[Any] | None, options: ort.SessionOptions) -> bool:
     if not providers:
         return not options.has_providers()
-    return bool((providers[0] if isinstance(providers[0], str) else providers[0][0]) == _CPU)
+    return bool((providers[0] if isinstance(providers[0], str) else providers[0][0]) == CPU)
 
 
 class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
@@ -94,7 +34,7 @@ class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
         self,
         model: ModelLike,
         options: ort.SessionOptions | None = None,
-        providers: Sequence[Any] | None = (_CPU,),
+        providers: Sequence[Any] | None = (CPU,),
         *arguments: Any,
         **kwargs: Any,
     ) -> None:
@@ -105,7 +45,7 @@ class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
         super().__init__(model, options, providers, *arguments, **kwargs)
 
     def _saved(self, model: onnx.ModelProto) -> Path:
-        """Past 2 GB, ORT needs files. They last as long as the session, which may load them again."""
+        """Past 2 GB, ORT needs files. They last as long as the session, which may reload them."""
         self._folder = tempfile.TemporaryDirectory(
             prefix="ort_recurrent.", ignore_cleanup_errors=True
         )
@@ -145,7 +85,7 @@ class InferenceSession(UnchangedSession):
         else:
             register_extensions(original, options)
             if _uses_cpu_first(providers, options) and not (
-                sess_options and _overrides_initializers(original, options)
+                sess_options and overrides_initializers(original, options)
             ):
                 given = run_passes(original, weights, keep_float).model or given
             del original

@@ -124,7 +124,7 @@ class Stream:
 
     @property
     def state(self) -> Arrays:
-        """A copy of the state, by input name. Assign one to restore it, here or in another stream."""
+        """A copy of the state, by input name. Assign one, to any stream, to restore it."""
         values = self._current() if self._values is not None else self._initial | self._restored
         return {name: value.copy() for name, value in values.items()}
 
@@ -246,15 +246,14 @@ class Stream:
         if self._values is None or self._is_fresh:
             self._start(with_frames(1))
             self._last_shapes = None
-        state = self._current()
+        state, outputs = self._current(), {}
         # ORT's own GRU aborts the process if it has no steps, and many Reshapes fail.
         if replaces_standard_ops(self._session.get_session_options()):
             with contextlib.suppress(Exception):
-                return self._without_state(self._run({**inputs, **state}, self._quiet))
-        one, two = (
-            self._without_state(self._run({**with_frames(count), **state})) for count in (1, 2)
-        )
-        return {
+                outputs = self._without_state(self._run({**inputs, **state}, self._quiet))
+        # The axes that grow with the frames are empty. A Loop of no steps forgets the others.
+        one, two = (self._without_state(self._run({**with_frames(n), **state})) for n in (1, 2))
+        return outputs | {
             name: np.zeros(
                 np.where(np.equal(value.shape, two[name].shape), value.shape, 0), value.dtype
             )

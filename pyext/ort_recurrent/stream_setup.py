@@ -40,7 +40,7 @@ def pair_states(
     known: Mapping[str, str],
     recorded: Mapping[str, StatePair],
 ) -> dict[str, str]:
-    """Return the output for each state, given a step's results and the pairs that the caller named."""
+    """Return the output for each state, given a step's results and the caller's own pairs."""
     pairs = {
         name: pair.output
         for name, pair in recorded.items()
@@ -119,11 +119,16 @@ def zero_states(
 
     if not unsized:
         return zeros(1), pair(zeros(1), run({**feeds, **zeros(1)}))
-    candidates = sorted({1}.union(*sizes.values()) - {0})
+    has_unit_axis = any(1 in np.shape(value) for value in feeds.values())
+    candidates = sorted(set([1] * has_unit_axis).union(*sizes.values()) - {0})
     accepted, failure = [], None
     for size in candidates:
         try:
-            accepted.append((zeros(size), pair(zeros(size), run({**feeds, **zeros(size)}))))
+            state = zeros(size)
+            outputs = run({**feeds, **state})
+            pairs = pair(state, outputs)
+            if all(np.shape(outputs[pairs[name]]) == state[name].shape for name in unsized):
+                accepted.append((state, pairs))
         except Exception as error:
             failure = error
         # A batch of one broadcasts, so a model would accept it with any other size too.
@@ -131,8 +136,10 @@ def zero_states(
             break
     if len(accepted) != 1:
         raise ValueError(
-            f"the size of the state {unsized[0]!r}, of shape {ports[unsized[0]].shape}, is not clear: "
-            f"of the candidates {candidates}, the model keeps {len(accepted)}. Pass initial={{input: array}}"
+            f"the size of the state {unsized[0]!r}, of shape {ports[unsized[0]].shape}, "
+            "is not clear: "
+            f"of the candidates {candidates}, the model keeps {len(accepted)}. "
+            "Pass initial={input: array}"
             + (f", or fix this: {failure}" if failure and not accepted else "")
         ) from failure
     return accepted[0]

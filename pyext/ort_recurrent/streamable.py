@@ -4,13 +4,14 @@ import copy
 from collections.abc import Collection
 
 import onnx
+import onnx_ir as ir
 
-from ort_recurrent.analysis.symbols import Expr
+from ort_recurrent.analysis.symbols import Expr, Int, new_size
 from ort_recurrent.editor import Editor
 from ort_recurrent.model_files import ModelLike, load_model
 from ort_recurrent.nodes import Declined, describe
 from ort_recurrent.passes.expose_state import StateExposer
-from ort_recurrent.passes.follow_chunks import ChunkProof, step_count
+from ort_recurrent.passes.follow_chunks import ChunkProof, blaming, step_count
 from ort_recurrent.passes.normalize import normalize
 from ort_recurrent.passes.state_pairs import find_state_pairs
 from ort_recurrent.precision import WeightType, check_weight_type
@@ -29,70 +30,68 @@ def make_streamable(
     check_weight_type(weights)
     original = load_model(model)
     try:
-        index, axis = _time_axis(_restructured(original, None, weights))
-        editor = _restructured(original, (index, axis), weights)
+        editors = [
+            _restructured(original, axis, weights)
+            for axis in _time_axes(_restructured(original, None, weights)[0])
+        ]
     except Declined as declined:
         raise ValueError(f"the model cannot be streamed: {declined}") from None
-    steps = (editor.facts(editor.model.graph.inputs[index]).shape or ())[axis]
-    assert isinstance(steps, Expr)
-    recurrences = ChunkProof(editor, steps).recurrences
+    proofs, failures = [], []
+    for editor, steps in editors:
+        try:
+            proofs.append(ChunkProof(editor, steps))
+        except ValueError as error:
+            failures.append(error)
+    if not proofs:
+        raise failures[0]
+    if len(proofs) > 1:
+        raise ValueError(
+            "the model could be streamed along several axes; give all but time a fixed size"
+        )
+    editor = proofs[0].editor
     editor.tidy()
     exposer = StateExposer(editor)
-    for node, row_order in recurrences.items():
-        try:
+    for node, row_order in proofs[0].recurrences.items():
+        with blaming(node):
             exposer.expose(node, row_order)
-        except Declined as declined:
-            raise ValueError(
-                f"the model cannot be streamed because of {describe(node)}: {declined}"
-            ) from None
     editor.tidy()
-    return finish(
-        editor, find_state_pairs(editor) | exposer.pairs, weights, keep_float
-    ) or copy.deepcopy(original)
+    pairs = find_state_pairs(editor) | exposer.pairs
+    return finish(editor, pairs, weights, keep_float) or copy.deepcopy(original)
 
 
 def _restructured(
     original: onnx.ModelProto, time: tuple[int, int] | None, weights: WeightType | None
-) -> Editor:
-    editor = Editor(normalize(original), keeps_every_state=True)
+) -> tuple[Editor, Expr]:
+    """Return the model with our ops in it, and the size of the axis ``time`` of its inputs."""
+    editor, steps = Editor(normalize(original), keeps_every_state=True), new_size()
     if time is not None:
-        value = editor.model.graph.inputs[time[0]]
-        steps, name = (
-            (editor.facts(value).shape or ())[time[1]],
-            getattr(value.shape and value.shape[time[1]], "value", None),
-        )
-        if name and isinstance(steps, Expr):
-            editor.facts.share_size(steps, name)
+        editor.facts.share_size(editor.model.graph.inputs[time[0]], time[1], steps)
     restructure(editor, weights)
-    return editor
+    return editor, steps
 
 
-def _time_axis(editor: Editor) -> tuple[int, int]:
-    """Return the input and the axis that the first recurrence over a free axis steps along."""
+def _time_axes(editor: Editor) -> list[tuple[int, int]]:
+    """Return each input and free axis that some recurrence steps along."""
     graph, facts = editor.model.graph, editor.facts
     axes = {
-        dim: (i, axis)
-        for i, value in enumerate(graph.inputs)
+        dim: (index, axis)
+        for index, value in enumerate(graph.inputs)
         for axis, dim in enumerate(facts(value).shape or ())
         if isinstance(dim, Expr)
     }
-    reason = "it has no recurrent node that steps through a sequence"
+    counts: dict[Int, ir.Node] = {}
     for node in list(graph):
-        try:
-            steps = step_count(editor, node)
-        except Declined as declined:
-            raise Declined(f"{describe(node)}: {declined}") from None
-        if steps in axes:
-            return axes[steps]
-        if steps is not None:
-            sized = (
-                each for each in graph if any(steps in (facts(v).shape or ()) for v in each.outputs)
-            )
-            source = None if isinstance(steps, int) else next(sized, None)
-            reason = f"the steps of {describe(node)} are not those of a free axis of an input"
-            reason += (
-                f"; {describe(source)} changes their number, so it mixes steps" if source else ""
-            )
-            if not isinstance(steps, int):
-                break
-    raise Declined(reason)
+        with blaming(node):
+            if (steps := step_count(editor, node)) is not None:
+                counts.setdefault(steps, node)
+    if found := [axes[steps] for steps in counts if steps in axes]:
+        return found
+    if not counts:
+        raise Declined("its main graph has no recurrent node that steps through a sequence")
+    steps, node = next(iter(counts.items()))
+    sized = (each for each in graph if any(steps in (facts(v).shape or ()) for v in each.outputs))
+    source = None if isinstance(steps, int) else next(sized, None)
+    reason = f"; {describe(source)} changes their number" if source else ""
+    raise Declined(
+        f"the steps of {describe(node)} are not those of a free axis of an input{reason}"
+    )

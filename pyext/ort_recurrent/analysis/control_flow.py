@@ -28,6 +28,13 @@ class LoopFacts:
     counters: dict[ir.Value, tuple[Int, int]] = field(default_factory=dict)
 
 
+def decided_branch(facts: "Facts", node: ir.Node) -> ir.Graph | None:
+    """Return the branch that an If always takes."""
+    taken = facts(operand(node)).scalar if op_of(node) == "If" else None
+    branch: ir.Graph | None = attribute(node, "then_branch" if taken else "else_branch")
+    return branch if isinstance(taken, bool) else None
+
+
 def infer(facts: "Facts", node: ir.Node) -> list[Fact]:
     facts.depth += 1
     try:
@@ -37,6 +44,8 @@ def infer(facts: "Facts", node: ir.Node) -> list[Fact]:
             return _scan(facts, node)
         mark = new_size()
         outputs = [facts.add_graph(g, [Fact() for _ in g.inputs]) for g in subgraphs(node)]
+        if (branch := decided_branch(facts, node)) is not None:
+            return [Fact(facts(value).dtype, facts(value).shape) for value in branch.outputs]
         return (
             [_either(a, b, mark) for a, b in zip(*outputs, strict=True)]
             if op_of(node) == "If"

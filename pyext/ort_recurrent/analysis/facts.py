@@ -1,7 +1,7 @@
 """The facts of every value in a model.
 
 They rest only on what ORT enforces: the types, ranks and fixed sizes of the inputs. `value_info`
-may be wrong, and two inputs' axes may differ even if they share a name, so each gets its own symbol.
+may be wrong, and two inputs' axes may differ even if they share a name, so each has its own symbol.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from ort_recurrent.signatures import DOMAIN
 def _stored(tensor: ir.TensorProtocol) -> Fact:
     # The data of an external tensor that was not loaded with the model is not ours to look for.
     readable = not isinstance(tensor, ir.ExternalTensor) and tensor.dtype != ir.DataType.STRING
-    return Fact(tensor.dtype, tensor.shape.numpy(), tensor.numpy if readable else None)  # type: ignore[attr-defined]
+    return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor.numpy if readable else None)
 
 
 def _declared(value: ir.Value) -> Fact:
@@ -82,14 +82,14 @@ class Facts:
         self._inputs.append(fact)
         self.set(value, fact)
 
-    def share_size(self, size: Expr, name: str) -> None:
-        """Take each input's axis called ``name`` to have ``size``, which ORT does not check."""
+    def share_size(self, first: ir.Value, axis: int, size: Expr) -> None:
+        """Give ``size`` to an input's axis, and to other inputs' axes of the same name."""
+        name = getattr(first.shape and first.shape[axis], "value", None)
         for value, fact in zip(self._graph.inputs, self._inputs, strict=True):
             names = [getattr(dim, "value", None) for dim in value.shape or ()]
-            if fact.shape is not None and names.count(name) == 1 and size not in fact.shape:
-                fact.shape = tuple(
-                    size if n == name else d for n, d in zip(names, fact.shape, strict=True)
-                )
+            if fact.shape is not None and (value is first or (name and names.count(name) == 1)):
+                own = axis if value is first else names.index(name)
+                fact.shape = (*fact.shape[:own], size, *fact.shape[own + 1 :])
         self.refresh()
 
     def add_graph(self, graph: ir.Graph, inputs: list[Fact]) -> list[Fact]:

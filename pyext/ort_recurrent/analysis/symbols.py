@@ -110,7 +110,7 @@ def exact_quotient(value: Int, divisor: Int) -> Int | None:
 
 
 def as_linear(value: Int, symbol: Expr) -> tuple[int, Int] | None:
-    """Return (a, b) such that value = a * symbol + b, where a is a number and b lacks the symbol."""
+    """Return a number a, and b free of the symbol, such that value = a * symbol + b."""
     ((monomial, _),) = symbol.terms
     slope = dict(_terms(value)).get(monomial, 0)
     rest = value - slope * symbol

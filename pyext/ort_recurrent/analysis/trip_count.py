@@ -35,7 +35,7 @@ def trip_count(facts: "Facts", node: ir.Node) -> Int:
     most = None if given is None else facts(given).scalar
     if given is not None and most is None:
         raise Declined("its trip count is not known to be one integer")
-    limits = [] if most is None or _at_least(most, _NO_LIMIT) else [most]
+    limits: list[Int] = [] if most is None or _at_least(most, _NO_LIMIT) else [most]
     for margin in _margins(facts, attribute(node, "body").outputs[0], "exit"):
         slope, rest = as_linear(margin, iteration) or (0, 0)
         if slope != -1 or not is_older(rest, iteration):

@@ -15,7 +15,8 @@ from ort_recurrent.cli.terminal import print_json, print_table, say, working
 from ort_recurrent.cli.trial_inputs import largest_error, working_inputs
 from ort_recurrent.model_files import load_model
 from ort_recurrent.rewriter import recurrent_node_names
-from ort_recurrent.session import InferenceSession, UnchangedSession, register_extensions
+from ort_recurrent.session import InferenceSession, UnchangedSession
+from ort_recurrent.session_options import register_extensions
 from ort_recurrent.state_metadata import read_pairs
 from ort_recurrent.stream import Stream
 from ort_recurrent.stream_setup import Arrays
@@ -136,7 +137,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     shapes = ", ".join(f"{name} {shape}" for name, shape in report["inputs"].items())
     say(
-        f"{arguments.model.name}: {shapes}; {report['threads'] or 'all'} thread(s), {report['cpu_target']}"
+        f"{arguments.model.name}: {shapes}; "
+        f"{report['threads'] or 'all'} thread(s), {report['cpu_target']}"
     )
     names = {"stock": "stock ONNX Runtime", "plugin": "with ort-recurrent"}
     print_table(

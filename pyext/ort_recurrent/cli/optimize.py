@@ -31,7 +31,7 @@ def _tolerance(arguments: argparse.Namespace, model: onnx.ModelProto) -> float:
 def _error(
     arguments: argparse.Namespace, original: onnx.ModelProto, result: onnx.ModelProto
 ) -> float:
-    # The original runs on our kernels too, since ORT's own refuse some valid nodes and abort on others.
+    # The original runs on our kernels too: ORT's own refuse some valid nodes and abort on others.
     reference = UnchangedSession(original)
     feeds, expected = working_inputs(reference, arguments.inputs, arguments.dim)
     session, names = UnchangedSession(result), [output.name for output in reference.get_outputs()]
@@ -66,7 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
             error = _error(arguments, original, result)
         if not error <= tolerance:
             raise ValueError(
-                f"the outputs differ by {error:.3g}, which exceeds --tolerance {tolerance:g}; nothing was written"
+                f"the outputs differ by {error:.3g}, which exceeds --tolerance {tolerance:g}; "
+                "nothing was written"
             )
     before = sum(source.stat().st_size for source in sources)
     with working("Writing"):

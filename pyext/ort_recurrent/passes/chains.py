@@ -82,7 +82,9 @@ class _Chains:
             return fact.dtype, fact.shape, fact.constant.tobytes()
         return (fact.dtype, fact.shape) if fact.load else None
 
-    def _same_constant(self, a: ir.Value, b: ir.Value) -> bool:
+    def _is_same(self, a: ir.Value, b: ir.Value) -> bool:
+        if a is b:
+            return True
         key = self._constant_key(a)
         if key is None or key != self._constant_key(b):
             return False
@@ -145,7 +147,7 @@ class _Chains:
         if first is None or second is None or self._kind(a) != self._kind(b):
             raise Declined("the steps differ")
         pairs = zip(reads(first), reads(second), strict=True)
-        return [(p, q) for p, q in pairs if p is not q and not self._same_constant(p, q)]
+        return [(p, q) for p, q in pairs if not self._is_same(p, q)]
 
     def _lift(self, before: list[ir.Value], last: list[ir.Value], stride: int) -> Recurrence:
         previous, states = self._pair_last_steps(before, last, stride)
@@ -185,7 +187,7 @@ class _Chains:
                 return {}
             wired = {q: p for p, q in differing}
             if wired.keys() != varying.keys() & set(reads(node)) or any(
-                wired[q] is not p or step.get(q, p) is not p for p, q in differing
+                wired[q] is not p or not self._is_same(step.get(q, p), p) for p, q in differing
             ):
                 raise Declined("the steps are wired differently")
             return wired

@@ -128,9 +128,8 @@ def _emit(
     dead: Algebra,
 ) -> ir.Node:
     facts, y = r.editor.facts, r.stacked[0] if r.stacked else None
-    states = {"H": h} | {
-        "C": s for s in r.states if (live(s.inner), live(s.next)) == (cell.c, cell.c_next)
-    }
+    cells = [s for s in r.states if (live(s.inner), live(s.next)) == (cell.c, cell.c_next)]
+    states = dict(zip("HC", [h, *cells], strict=False))
     extra = [state for state in r.states if state not in states.values()]
     if (
         len(states) != 1 + (cell.kind == "LSTM")

@@ -119,7 +119,8 @@ class StateExposer:
         if own.attributes.get("masked_output") == "previous":
             if "H0" in own.inputs:
                 raise Declined(
-                    "its masked steps repeat an output that it does not keep; start from the original model"
+                    "its masked steps repeat an output that it does not keep; "
+                    "start from the original model"
                 )
             own.attributes["masked_output"] = "state"  # the same, when both start at zero
         layout = own.layout("state")
@@ -163,8 +164,7 @@ class StateExposer:
             if kind == "state"
         }
         for merged, _ in program.back_edges:
-            initial = merged.source and merged.source()
-            assert isinstance(initial, ir.Value)
+            initial = merged.value
             start, finish = self._open(
                 node, initial, self._steady(initial, finals.get(merged)), None
             )

@@ -5,18 +5,42 @@ step on its own, or be a forward recurrence. What a recurrence ends with, such a
 its last output, may go to the model's outputs but not back into the frames.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
+from ort_recurrent import layouts
 from ort_recurrent.analysis import arguments as args
+from ort_recurrent.analysis.shapes import product
 from ort_recurrent.analysis.symbols import Expr, Int
 from ort_recurrent.analysis.time_axis import TimeAxis, depends_on_length, follow_time, time_axis_in
 from ort_recurrent.editor import Editor
-from ort_recurrent.nodes import Declined, describe, is_used, made_by, op_of, operand, reads
+from ort_recurrent.nodes import (
+    Declined,
+    ancestors,
+    describe,
+    is_used,
+    made_by,
+    op_of,
+    operand,
+    reads,
+)
 from ort_recurrent.passes.loops import lift
 from ort_recurrent.program.stored import Program, is_program
 from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
 
 _BACKWARDS = "it runs backwards, so it looks ahead"
+
+
+@contextlib.contextmanager
+def blaming(node: ir.Node) -> Iterator[None]:
+    try:
+        yield
+    except Declined as declined:
+        raise ValueError(
+            f"the model cannot be streamed because of {describe(node)}: {declined}"
+        ) from None
 
 
 def sliced_inputs(editor: Editor, node: ir.Node) -> list[tuple[ir.Value, int]]:
@@ -33,11 +57,7 @@ def sliced_inputs(editor: Editor, node: ir.Node) -> list[tuple[ir.Value, int]]:
             if value and "T" in own.layout(of)
         ]
     if is_program(node):
-        ports = [
-            (register.source and register.source(), rest[0])
-            for register, rest in Program.decode(node).sliced
-        ]
-        return [(value, axis) for value, axis in ports if isinstance(value, ir.Value)]
+        return [(register.value, rest[0]) for register, rest in Program.decode(node).sliced]
     return (
         [(p.outer, p.axis) for p in lift(editor, node).slices]
         if op_of(node) in ("Loop", "Scan")
@@ -65,13 +85,20 @@ class ChunkProof:
         self.row_orders: dict[ir.Value, ir.Value] = {}
         # Each recurrence through time, with the permutation that its rows have been through.
         self.recurrences: dict[ir.Node, ir.Value | None] = {}
-        for node in list(graph):
-            try:
+        # Exporters run a first step only to take its shape, which is known without it.
+        needed = ancestors(
+            graph.outputs, lambda v: self.facts(v).fill is not None and not v.is_graph_output()
+        )
+        for node in filter(needed.__contains__, list(graph)):
+            with blaming(node):
                 self._visit(node)
-            except Declined as declined:
-                raise ValueError(
-                    f"the model cannot be streamed because of {describe(node)}: {declined}"
-                ) from None
+                merged = (
+                    self.timed[v].merged_after
+                    for v in node.outputs
+                    if v.is_graph_output() and v in self.timed
+                )
+                if any(before not in (None, 1) for before in merged):
+                    raise Declined("its steps are merged with an earlier axis")
 
     def _measures(self, node: ir.Node, value: ir.Value) -> bool:
         """Return whether the node takes only sizes from the value."""
@@ -150,7 +177,10 @@ class ChunkProof:
             and operand(node) in self.timed
             and self.facts(operand(node, 1)).load is None
         ):
-            orders.add(operand(node, 1))
+            picks_rows = (
+                self.facts(operand(node, 1)).rank == 1 and args.axis_of(self.facts, node) < 2
+            )
+            orders.add(operand(node, 1) if picks_rows else node.outputs[0])
         # With two, the rows may be in any order, and no later recurrence can keep their state.
         order = orders.pop() if len(orders) == 1 else node.outputs[0] if orders else None
         self.row_orders |= dict.fromkeys(node.outputs, order) if order is not None else {}
@@ -185,9 +215,16 @@ class ChunkProof:
             raise Declined("each step sees the whole sequence, so it looks ahead")
         for value in self._stacked_outputs(node):
             axis = time_axis_in(self.facts, value, self.steps)
-            if args.shape_of(self.facts, value)[axis] != self.steps:
+            if args.shape_of(self.facts, value)[axis] == self.steps:
+                self.timed[value] = TimeAxis(axis)
+            elif is_recurrent(node):
+                own = RecurrentNode.read(node)
+                earlier = own.layout("y").partition("T")[0].replace("(", "").replace(")", "")
+                self.timed[value] = TimeAxis(
+                    axis, product(layouts.shape_for(earlier, own.output_sizes(self.facts, "Y")))
+                )
+            else:
                 raise Declined("its steps are merged with another axis")
-            self.timed[value] = TimeAxis(axis)
         self.endings.update(value for value in node.outputs if value not in self.timed)
         order = next(
             (self.row_orders[value] for value in stepped if value in self.row_orders), None
@@ -219,6 +256,14 @@ class ChunkProof:
         r = lift(self.editor, node)
         if any(port.reverse for port in (*r.slices, *r.stacked)):  # type: ignore[attr-defined]
             raise Declined(_BACKWARDS)
+        used = [
+            v
+            for inner in r.nodes
+            for v in reads(inner)
+            if v not in r.varying and not self._measures(inner, v)
+        ]
+        if any(depends_on_length(self.facts, value, self.steps) for value in used):
+            raise Declined("its steps depend on the length")
         if any(port.result.producer() is not node or not port.adds_axis for port in r.stacked):
             raise Declined("it stays a loop, and collects its results other than as scan outputs")
         return [port.result for port in r.stacked]

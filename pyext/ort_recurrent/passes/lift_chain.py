@@ -66,7 +66,7 @@ def chain_recurrence(
 def _lift_concats(
     r: Recurrence, value: ir.Value, twins: list[ir.Value | None], inside: set[ir.Node]
 ) -> list[int]:
-    """Stack the value for each Concat that joins all its twins; return the steps wanted otherwise."""
+    """Stack the value for each Concat that joins its twins; return the steps still wanted."""
     served = set(inside)
     for concat in (
         node for node in value.consumers() if op_of(node) == "Concat" and node not in inside

@@ -97,7 +97,10 @@ class _Lifter:
     def _indices(self, slope: int, first: Int) -> ir.Value:
         bounds = first, first + slope * self.steps, slope
         if bounds not in self.ranges:
-            self.ranges[bounds] = self.add("Range", *map(self._integer, bounds))
+            # ORT turns a Gather straight from a Range into a Slice, which treats indices that are
+            # negative or out of range differently. The Reshape keeps them apart.
+            indices = self.add("Range", *map(self._integer, bounds))
+            self.ranges[bounds] = self.add("Reshape", indices, np.array([-1], np.int64))
         return self.ranges[bounds]
 
     def _order(self, index: Any, size: Int) -> bool | None:
@@ -185,7 +188,7 @@ class _Lifter:
         )
 
     def _only_collects(self, state: State, update: ir.Node, *harmless: ir.Node) -> bool:
-        """Return whether the body does nothing with the collection but update it and see its shape."""
+        """Return whether the body only updates the collection and takes its shape."""
         pending, others = [state.inner, update.outputs[0]], []
         while pending:
             value = pending.pop()

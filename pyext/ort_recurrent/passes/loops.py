@@ -1,4 +1,4 @@
-"""Lift each Loop and Scan, and make it a sequence op if it is one cell, or else a TensorIterator."""
+"""Lift each Loop and Scan, into a sequence op if it is one cell and a TensorIterator if not."""
 
 import contextlib
 
@@ -65,6 +65,8 @@ def emit_compiled(r: Recurrence, decision: Decision) -> None:
     fold_ports(r)
     facts, first = r.editor.facts, r.slices[0]
     steps = (facts(first.outer).shape or [None] * (first.axis + 1))[first.axis]
-    sizes = {"T": steps} | {"H": (facts(state.inner).shape or [1])[-1] for state in r.states[:1]}
+    sizes = {"T": steps}
+    if r.states:
+        sizes["H"] = (facts(r.states[0].inner).shape or [1])[-1]
     decision.sizes = {name: size if isinstance(size, int) else None for name, size in sizes.items()}
     _adopt(r, emit_iterator(r), decision)

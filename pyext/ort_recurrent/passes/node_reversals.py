@@ -26,7 +26,7 @@ def fold_node_reversals(editor: Editor) -> bool:
 
 
 def _uncast(facts: Facts, lengths: ir.Value) -> ir.Value | tuple[int, ...]:
-    """ReverseSequence takes int64 and a standard node int32, so one of them has a Cast or a copy."""
+    """ReverseSequence takes int64 and a standard node int32, so one has a Cast or a copy."""
     if (constant := facts.constant(lengths)) is not None:
         return tuple(constant.reshape(-1).tolist())
     lengths = facts.source(lengths)

@@ -4,6 +4,7 @@ Functions are inlined, nodes sorted and sparse initializers made dense. Before I
 initializer is listed as an input but is a constant, so it stops being listed.
 """
 
+import copy
 import math
 
 import numpy as np
@@ -18,12 +19,8 @@ _MAX_DENSE_ELEMENTS = 1 << 28
 _MAX_INLINED_NODES = 200_000
 
 
-def _densified(proto: onnx.ModelProto) -> onnx.ModelProto:
-    if not any(graph.sparse_initializer for graph in graphs_in(proto.graph)):
-        return proto
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
-    for graph in graphs_in(copy.graph):
+def _densify(model: onnx.ModelProto) -> None:
+    for graph in graphs_in(model.graph):
         for sparse in graph.sparse_initializer:
             if (
                 math.prod(sparse.dims) > _MAX_DENSE_ELEMENTS
@@ -40,7 +37,6 @@ def _densified(proto: onnx.ModelProto) -> onnx.ModelProto:
             ] = values
             graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
         graph.ClearField("sparse_initializer")
-    return copy
 
 
 def _check_inlined_size(model: ir.Model) -> None:
@@ -58,7 +54,10 @@ def _check_inlined_size(model: ir.Model) -> None:
 
 
 def normalize(proto: onnx.ModelProto) -> ir.Model:
-    model = ir.serde.deserialize_model(_densified(proto))
+    # The IR writes through to the tensors that it was made from, and the caller's must not change.
+    proto = copy.deepcopy(proto)
+    _densify(proto)
+    model = ir.serde.deserialize_model(proto)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     if model.functions:

@@ -52,7 +52,8 @@ def _smaller(
 
 
 def _shrink_recurrent(editor: Editor, node: ir.Node, weights: WeightType) -> None:
-    own, changes = RecurrentNode.read(node), {}
+    own = RecurrentNode.read(node)
+    changes: dict[str, Array] = {}
     for name in MATRICES:
         changes |= _smaller(node, name, own.array(editor.facts, name), weights)
     if changes:
@@ -67,10 +68,8 @@ def _shrink_instruction(
     operands = dict(zip(names, instruction.operands, strict=False))
     changes: dict[str, Array] = {}
     for name in MATRICES:
-        register = operands.get(name)
-        source = register.source() if register and register.source else None
-        if isinstance(source, ir.Value):
-            changes |= _smaller(node, name, editor.facts.constant(source), weights)
+        if (register := operands.get(name)) is not None:
+            changes |= _smaller(node, name, editor.facts.constant(register.value), weights)
     if changes:
         operands |= {name: Register.of(array) for name, array in changes.items()}
         instruction.operands = [operands.get(name) for name in names]

@@ -1,4 +1,4 @@
-"""Drop declared shapes that are provably wrong: our ops' own inference would now contradict them."""
+"""Drop declared shapes that are provably wrong: our ops' inference would now contradict them."""
 
 from ort_recurrent.editor import Editor
 from ort_recurrent.nodes import all_nodes

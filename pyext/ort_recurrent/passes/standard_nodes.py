@@ -98,7 +98,7 @@ def _merged_bias(bias: Array, linear_before_reset: bool) -> Array:
 
 def _convert_weights(editor: Editor, own: RecurrentNode) -> None:
     names = (name for name in ("W", "R", "B", "P", "W_scale", "R_scale") if name in own.inputs)
-    arrays = {name: own.array(editor.facts, name) for name in names}
+    arrays: dict[str, Array | None] = {name: own.array(editor.facts, name) for name in names}
     constants = {name: array for name, array in arrays.items() if array is not None}
     if "B" in constants:
         constants["B"] = _merged_bias(

@@ -33,12 +33,8 @@ def carried_states(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value, str]]:
         for (kind, register, _), final in zip(
             Program.decode(node).outputs, node.outputs, strict=True
         ):
-            if (
-                kind == "state"
-                and register.source
-                and isinstance(initial := register.source(), ir.Value)
-            ):
-                yield initial, final, ""
+            if kind == "state":
+                yield register.value, final, ""
 
 
 def _origin(value: ir.Value) -> ir.Value:

@@ -10,6 +10,12 @@ from ort_recurrent.program.lowerings import LOWERINGS, floats, linear
 from ort_recurrent.program.stored import Register
 
 
+def _fixed_shape(c: Compiler, node: ir.Node) -> list[int]:
+    if c.facts(operand(node)).size is None:
+        raise Declined(f"{describe(node)} has sizes that are not fixed")
+    return [dim for dim in args.shape_of(c.facts, operand(node)) if isinstance(dim, int)]
+
+
 def _pointwise_convolution(c: Compiler, node: ir.Node) -> Register:
     """A convolution with a kernel of one is a product over the channels."""
     (x,), weights = floats(c, node, 1), c.facts.constant(operand(node, 1))
@@ -54,7 +60,7 @@ def _batch_normalization(c: Compiler, node: ir.Node) -> Register:
 
 
 def _pad(c: Compiler, node: ir.Node) -> Register:
-    (x,), shape = floats(c, node, 1), list(args.shape_of(c.facts, operand(node)))
+    (x,), shape = floats(c, node, 1), _fixed_shape(c, node)
     pads, given = args.fixed_list(c.facts, node, "pads", 1) or [], optional_input(node, 2)
     fill = attribute(node, "value", 0.0) if given is None else c.facts(given).scalar
     if (
@@ -63,13 +69,13 @@ def _pad(c: Compiler, node: ir.Node) -> Register:
         or optional_input(node, 3)
     ):
         raise Declined(f"{describe(node)} does more than add a constant border")
-    if min(pads, default=0) < 0 or fill is None or c.facts(node.outputs[0]).size is None:
-        raise Declined(f"{describe(node)} crops, or has sizes that are not fixed")
+    if min(pads, default=0) < 0 or fill is None:
+        raise Declined(f"{describe(node)} crops, or its value is not constant")
     for axis, (before, after) in enumerate(zip(pads, pads[len(shape) :], strict=False)):
         sizes = [[*shape[:axis], width, *shape[axis + 1 :]] for width in (before, after)]
         first, last = (
             [c.constant(np.full(size, fill, np.float32))] if size[axis] else [] for size in sizes
-        )  # type: ignore[arg-type]
+        )
         x = c.emit("Concat", *first, x, *last, integers=[axis]) if before or after else x
         shape[axis] += before + after
     return x
@@ -78,20 +84,13 @@ def _pad(c: Compiler, node: ir.Node) -> Register:
 def _scatter_block(c: Compiler, node: ir.Node) -> Register:
     """Exporters write `cache[:, :, a:b] = new` as a ScatterND with every element's index."""
     data, updates = (c[operand(node, i)] for i in (0, 2))
-    shape, indices = args.shape_of(c.facts, operand(node)), c.facts.constant(operand(node, 1))
-    if (
-        indices is None
-        or not indices.size
-        or attribute(node, "reduction", "none") != "none"
-        or c.facts(operand(node)).size is None
-    ):
+    shape, indices = _fixed_shape(c, node), c.facts.constant(operand(node, 1))
+    if indices is None or not indices.size or attribute(node, "reduction", "none") != "none":
         raise Declined(f"{describe(node)} does not write a fixed block")
     points = indices.reshape(-1, indices.shape[-1])
     low, high = points.min(axis=0).tolist(), (points.max(axis=0) + 1).tolist()
     extent = [b - a for a, b in zip(low, high, strict=True)]
-    inside = min(low) >= 0 and all(
-        isinstance(size, int) and b <= size for b, size in zip(high, shape, strict=False)
-    )
+    inside = min(low) >= 0 and all(b <= size for b, size in zip(high, shape, strict=False))
     if (
         not inside
         or np.prod(extent, dtype=float) != len(points)
@@ -107,7 +106,7 @@ def _scatter_block(c: Compiler, node: ir.Node) -> Register:
                 "Reshape",
                 updates,
                 integers=[n for dim in (*extent, *shape[axis:]) for n in (-1, dim)],
-            )  # type: ignore[misc]
+            )
         if extent[axis] == shape[axis]:
             return patched(whole, axis + 1)
         bounds = (0, low[axis]), (low[axis], high[axis]), (high[axis], args.END)

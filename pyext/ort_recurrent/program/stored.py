@@ -37,6 +37,13 @@ class Register:
     # For integers: that float32, in which every register is held, has them exactly.
     is_exact: bool = False
 
+    @property
+    def value(self) -> ir.Value:
+        """What feeds an input of a program that was read from a node."""
+        source = self.source and self.source()
+        assert isinstance(source, ir.Value)
+        return source
+
     @classmethod
     def of(cls, source: ir.Value | Array, stage: Stage = Stage.ONCE) -> "Register":
         return cls(stage, lambda: source)
@@ -156,7 +163,8 @@ class Program:
                 name,
                 [None if n < 0 else registers[n] for n in operands],
                 integers,
-                *floats,
+                floats[0],
+                floats[1],
                 attributes=own,
             )
             program.instructions.append(instruction)

@@ -1,0 +1,39 @@
+"""Inline each If in a loop's body whose condition follows from shapes.
+
+PyTorch writes `squeeze(axis)` as an If on that axis's size.
+"""
+
+import onnx_ir as ir
+
+from ort_recurrent.analysis.control_flow import decided_branch
+from ort_recurrent.editor import Editor, graph_of
+from ort_recurrent.nodes import all_nodes, op_of, subgraphs
+
+
+def inline_decided_branches(editor: Editor) -> None:
+    loops = [node for node in all_nodes(editor.model.graph) if op_of(node) in ("Loop", "Scan")]
+    changed = editor.changed  # this alone is no reason to hand back another model
+    for node in (node for loop in loops for body in subgraphs(loop) for node in list(body)):
+        if (branch := decided_branch(editor.facts, node)) is not None:
+            _inline(editor, node, branch)
+    editor.changed = changed
+
+
+def _inline(editor: Editor, node: ir.Node, branch: ir.Graph) -> None:
+    results, moved, constants = (
+        list(branch.outputs),
+        list(branch),
+        list(branch.initializers.values()),
+    )
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(moved)
+    # Sibling graphs may use the same names.
+    named: list[ir.Value | ir.Node] = [*constants, *moved]
+    for item in named + [value for each in moved for value in each.outputs]:
+        item.name = item.name and editor.fresh_name(item.name)
+    for value in constants:
+        graph_of(node).register_initializer(value)
+    graph_of(node).insert_before(node, moved)
+    for old, new in zip(node.outputs, results, strict=True):
+        editor.replace(old, new)

@@ -1,0 +1,260 @@
+"""Lifting Loop and Scan."""
+
+import numpy as np
+import pytest
+
+import ort_recurrent
+from graphs import Graph, check_rewrite, gru_step
+from helpers import assert_close, enabled
+
+
+def smooth(g, h, x):
+    return g.Add(g.Mul(h, 0.5), g.Sin(x))
+
+
+def start(steps=6):
+    g = Graph()
+    return g, g.input("x", g.random(steps, 2, 3)), g.input("h", g.random(2, 3))
+
+
+def lifted(model, *feed_sets):
+    ops = check_rewrite(model, *feed_sets)
+    assert not {"Loop", "Scan"} & set(ops), ort_recurrent.explain(model)
+    return ops
+
+
+def declined(model, feeds, reason):
+    assert "Loop" in check_rewrite(model, feeds)
+    (decision,) = (each for each in ort_recurrent.explain(model) if each.op == "Loop")
+    assert (decision.node, decision.becomes) == ("loop", None)
+    assert reason in decision.reason
+
+
+INDICES = {
+    "forwards": lambda b, i, steps: i,
+    "backwards": lambda b, i, steps: b.Sub(b.Sub(steps, 1), i),
+    "negative": lambda b, i, steps: b.Sub(-1, i),
+    "one behind": lambda b, i, steps: b.Sub(i, 1),
+    "reversed and shifted": lambda b, i, steps: b.Neg(i),
+    "not linear": lambda b, i, steps: b.Div(i, 2),
+}
+
+
+@pytest.mark.parametrize("index", INDICES)
+def test_indices(index):
+    g, x, h = start()
+    steps = g.length(x)
+
+    def step(b, i, h):
+        return True, *[smooth(b, h, b.Gather(x, INDICES[index](b, i, steps)))] * 2
+
+    model = g.model(*g.loop(step, steps, [h]))
+    if index == "not linear":
+        declined(model, g.feeds, "arithmetic on integers")
+    else:
+        ops = lifted(model, g.feeds, g.feeds | {"x": g.random(1, 2, 3)})
+        assert (ops == ["TensorIterator"]) == (index in ("forwards", "backwards", "negative"))
+
+
+@pytest.mark.parametrize("cell", [False, True])
+def test_a_trip_count_from_an_input(cell):
+    g, x, h = start()
+
+    def step(b, i, h, count):
+        entry = b.Gather(x, b.Mul(i, 2))
+        return True, gru_step(b, entry, h, 3, 3) if cell else smooth(b, h, entry), b.Add(count, 3)
+
+    model = g.model(
+        *g.loop(step, g.input("n", 3), [h, 10], stacked=0, types=[np.float32, np.int64])
+    )
+    lifted(model, *(g.feeds | {"n": np.array(n)} for n in (3, 1, 0, -2)))
+    with pytest.raises(Exception, match="out of data bounds"):
+        ort_recurrent.InferenceSession(model).run(None, g.feeds | {"n": np.array(4)})
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_a_loop_bounded_by_its_condition(guarded):
+    g, _, h = start()
+    limit = g.input("n", 4)
+
+    def step(b, i, h, t):
+        t = b.Add(t, 1)
+        return b.Less(t, limit), b.Cos(h), t
+
+    h, _ = g.loop(
+        step, "", [h, 0], 0, g.Less(0, limit) if guarded else True, [np.float32, np.int64]
+    )
+    if guarded:
+        lifted(g.model(h), g.feeds, g.feeds | {"n": np.array(0)})
+    else:
+        declined(g.model(h), g.feeds | {"n": np.array(0)}, "entry and its exit")
+
+
+def test_the_counter_as_data():
+    g, x, h = start()
+    lengths = g.input("n", np.array([[2], [1 << 40]]))
+
+    def step(b, i, h):
+        return True, b.Where(
+            b.Less(i, lengths), b.Add(smooth(b, h, b.Gather(x, i)), b.Cast(i, to=1)), h
+        )
+
+    lifted(g.model(*g.loop(step, g.length(x), [h], 0)), g.feeds)
+
+
+@pytest.mark.parametrize("cell", [False, True])
+def test_a_state_that_broadcasts_and_zero_steps(cell):
+    g, x, h = start()
+
+    def step(b, i, h):
+        entry = b.Gather(x, i)
+        return True, gru_step(b, entry, h, 3, 3) if cell else b.Add(b.ReduceSum(h, [0]), entry)
+
+    model = g.model(*g.loop(step, g.length(x), [h], 0))
+    sizes = [
+        (steps, rows, state) for steps in (0, 1, 5) for rows, state in ((2, 2), (4, 1), (1, 3))
+    ]
+    lifted(model, *({"x": g.random(t, n, 3), "h": g.random(m, 3)} for t, n, m in sizes))
+
+
+def test_states_that_swap():
+    g, x, h = start()
+    results = g.scan(
+        lambda b, p, q, r, x: (q, b.Transpose(b.Transpose(p)), b.Add(p, x), r),
+        [h, g.Neg(h), h],
+        [x],
+    )
+    lifted(g.model(*results), g.feeds)
+
+
+@pytest.mark.parametrize("front", [False, True])
+@pytest.mark.parametrize("start_length", [0, 2])
+def test_a_growing_concat(front, start_length):
+    g, x, h = start()
+
+    def step(b, i, h, ys):
+        h = smooth(b, h, b.Gather(x, i))
+        return True, h, b.Concat(*[ys, b.Unsqueeze(h, [1])][:: -1 if front else 1], axis=1)
+
+    lifted(g.model(*g.loop(step, g.length(x), [h, g.random(2, start_length, 3)], 0)), g.feeds)
+
+
+def test_run_time_weights_and_a_table():
+    g, _, h = start()
+    ids, r = g.input("ids", np.array([[0, 4], [-1, 2], [3, 3]])), g.input("r", g.random(3, 6))
+
+    def step(b, h, token):
+        return [
+            b.Tanh(b.Add(b.Gather(b.weights(5, 3), token), b.MatMul(h, b.Slice(r, [3], [6], [1]))))
+        ] * 2
+
+    model = g.model(*g.scan(step, [h], [ids]))
+    lifted(model, g.feeds, g.feeds | {"r": g.random(3, 6)})
+    with pytest.raises(Exception, match=r"index 5.* is out of range"):
+        ort_recurrent.InferenceSession(model).run(None, g.feeds | {"ids": np.array([[0, 5]])})
+
+
+def test_a_joint_product_is_split_so_that_half_can_be_hoisted():
+    g, x, h = start(300)
+    model = g.model(
+        *g.scan(
+            lambda b, h, x: [b.Sin(b.MatMul(b.Concat(x, h, axis=1), b.weights(6, 3)))] * 2, [h], [x]
+        )
+    )
+    lifted(model, g.feeds)
+    (names,) = (
+        a.strings
+        for a in ort_recurrent.rewrite(model).graph.node[0].attribute
+        if a.name == "instructions"
+    )
+    assert names == [b"Linear", b"Linear", b"Add", b"Sin"]
+
+
+def test_cells_inside_a_larger_body():
+    g, x, h = start(40)
+
+    def step(b, first, second, x):
+        first = gru_step(b, x, first, 3, 3)
+        second = gru_step(b, first, second, 3, 3, after=False)
+        return first, second, b.Softmax(second)
+
+    assert lifted(
+        g.model(*g.scan(step, [h, h], [x])), g.feeds, g.feeds | {"x": g.random(5, 1, 3)}
+    ) == ["TensorIterator"]
+
+
+@pytest.mark.parametrize("lengths", ["full", "given"])
+def test_reversals_become_strides_only_when_whole(lengths):
+    g, x, h = start()
+    n = (
+        g.Expand(g.length(x), g.Gather(g.Shape(x), [1]))
+        if lengths == "full"
+        else g.input("n", np.array([6, 2]))
+    )
+    h, y = g.scan(lambda b, h, x: [smooth(b, h, x)] * 2, [h], [g.ReverseSequence(x, n)])
+    ops = lifted(g.model(h, g.Slice(y, [-1], [-(2**63)], [0], [-1])), g.feeds)
+    assert ops == ["ReverseSequence"] * (lengths == "given") + ["TensorIterator"]
+
+
+def test_an_exit_on_the_data_stays():
+    g, x, h = start()
+
+    def step(b, i, h):
+        return b.Less(b.ReduceSum(h, keepdims=0), 0.5), smooth(b, h, b.Gather(x, i))
+
+    declined(g.model(*g.loop(step, g.length(x), [h], 0)), g.feeds, "depends on the data")
+
+
+def test_an_op_outside_the_set_stays():
+    g, x, h = start()
+    results = g.loop(
+        lambda b, i, h: (True, b.Add(b.CumSum(h, 1, name="odd"), b.Gather(x, i))),
+        g.length(x),
+        [h],
+        0,
+    )
+    declined(g.model(*results), g.feeds, "CumSum node 'odd'")
+
+
+def test_random_numbers_are_not_hoisted():
+    g, x, h = start()
+    results = g.loop(
+        lambda b, i, h: (True, b.Add(h, b.RandomNormal(shape=[3], seed=1.0))), g.length(x), [h], 0
+    )
+    declined(g.model(*results), g.feeds, "RandomNormal")
+
+
+def test_a_branch_that_shapes_decide():
+    g, x, h = start()
+
+    def step(b, h, x):
+        yes, no = Graph(), Graph()
+        branches = {
+            "then_branch": yes.body(yes.Add(smooth(yes, h, x), yes.weights(3))),
+            "else_branch": no.body(no.Neg(h)),
+        }
+        return [b.If(b.Equal(b.length(x, 1), 3), **branches)] * 2
+
+    assert lifted(g.model(*g.scan(step, [h], [x])), g.feeds) == ["TensorIterator"]
+
+
+def test_a_nested_loop():
+    g = Graph()
+
+    def outer(b, h, block):
+        return [
+            b.Sin(b.scan(lambda c, h, x: [gru_step(c, x, h, 3, 4)], [h], [block], stacked=0)[0])
+        ] * 2
+
+    model = g.model(
+        *g.scan(outer, [g.input("h", g.random(2, 4))], [g.input("x", g.random(5, 3, 2, 3))])
+    )
+    assert lifted(model, g.feeds) == ["TensorIterator"]
+
+
+def test_zero_steps_give_empty_outputs():
+    g, x, h = start(0)
+    model = g.model(*g.scan(lambda b, h, x: [smooth(b, h, x)] * 2, [h], [x]))
+    assert_close(
+        enabled(ort_recurrent.rewrite(model)).run(None, g.feeds), [g.feeds["h"], g.feeds["x"]]
+    )

@@ -1,0 +1,103 @@
+"""InferenceSession as a drop-in for ORT's."""
+
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import oracle
+import ort_recurrent
+from graphs import Graph, ops_in
+from helpers import assert_close, options, random_tensors, standard_model, stock
+
+TENSORS = random_tensors(np.random.default_rng(0), "LSTM", 3, 2, 4, 5)
+MODEL, FEEDS = standard_model("LSTM", TENSORS, hidden_size=5)
+EXPECTED = oracle.run("LSTM", TENSORS, {})
+
+
+def loaded_ops(tmp_path, model=MODEL, settings=None, **arguments):
+    """Return the ops that ORT was given, which also shows that it got the caller's options."""
+    settings = settings or options()
+    settings.optimized_model_filepath = str(tmp_path / "seen.onnx")
+    ort_recurrent.InferenceSession(model, settings, **arguments)
+    return ops_in(onnx.load(tmp_path / "seen.onnx"))
+
+
+def test_it_takes_what_ort_takes(tmp_path):
+    onnx.save(MODEL, path := tmp_path / "model.onnx")
+    for session in (
+        *map(ort_recurrent.InferenceSession, (path, str(path), path.read_bytes(), MODEL)),
+        ort_recurrent.InferenceSession(
+            path_or_bytes=path, providers=[("CPUExecutionProvider", {})]
+        ),
+    ):
+        assert isinstance(session, ort.InferenceSession)
+        session.set_providers(["CPUExecutionProvider"])
+        assert_close(session.run(None, FEEDS), EXPECTED)
+
+
+def test_the_callers_options_are_used_and_can_be_used_again(tmp_path):
+    settings = options()
+    assert (
+        loaded_ops(tmp_path, settings=settings)
+        == loaded_ops(tmp_path, settings=settings)
+        == ["LSTMSequence"]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_another_provider_first_leaves_the_model_alone(tmp_path):
+    assert loaded_ops(tmp_path, providers=["CUDAExecutionProvider", "CPUExecutionProvider"]) == [
+        "LSTM"
+    ]
+
+
+def test_weights_that_the_options_replace_are_honoured():
+    settings, other = options(), -TENSORS["R"]
+    settings.add_initializer("R", value := ort.OrtValue.ortvalue_from_numpy(other))
+    actual = ort_recurrent.InferenceSession(MODEL, settings).run(None, FEEDS)
+    assert_close(actual, oracle.run("LSTM", TENSORS | {"R": value.numpy()}, {}))
+
+
+def test_the_ort_format(tmp_path):
+    settings = options()
+    settings.optimized_model_filepath = path = str(tmp_path / "model.ort")
+    ort.InferenceSession(MODEL.SerializeToString(), settings)
+    assert_close(ort_recurrent.InferenceSession(path).run(None, FEEDS), EXPECTED)
+
+
+@pytest.mark.parametrize("model", ["missing.onnx", b"not a model"])
+def test_errors_are_orts_own(model):
+    with pytest.raises(Exception, match="ONNXRuntimeError") as theirs:
+        stock(model)
+    with pytest.raises(theirs.type):
+        ort_recurrent.InferenceSession(model)
+
+
+def through_extensions():
+    g = Graph()
+    x, _ = g.NegPos(g.input("X", TENSORS["X"]), domain="ai.onnx.contrib", outputs=2)
+    model = g.model(g.LSTM(x, *(TENSORS[name] for name in "WRB"), hidden_size=5))
+    return model, oracle.run("LSTM", TENSORS | {"X": np.minimum(TENSORS["X"], 0)}, {})[:1]
+
+
+def test_an_extensions_op_feeds_an_lstm(tmp_path):
+    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    model, expected = through_extensions()
+    registered = options()
+    registered.register_custom_ops_library(library)
+    for session in (
+        ort_recurrent.InferenceSession(model),
+        ort.InferenceSession(model.SerializeToString(), ort_recurrent.enable(registered)),
+        ort_recurrent.InferenceSession(model, registered),
+    ):
+        assert_close(session.run(None, FEEDS), expected)
+    assert loaded_ops(tmp_path, model) == ["NegPos", "LSTMSequence"]
+
+
+def test_missing_extensions_are_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime_extensions", None)
+    with pytest.raises(ImportError, match=r"pip install 'ort-recurrent\[extensions\]'"):
+        ort_recurrent.InferenceSession(through_extensions()[0])

@@ -1,0 +1,224 @@
+"""Stream, and the compiled step."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import oracle
+import ort_recurrent
+from graphs import Graph, check_rewrite, lstm_step
+from helpers import (
+    SHARED,
+    assert_close,
+    assert_identical,
+    declare,
+    enabled,
+    load_arrays,
+    make_model,
+    needs_shared,
+    options,
+    random_tensors,
+    standard_model,
+    stock,
+)
+from ort_recurrent import Stream
+
+STATES = {
+    "silero-vad-sequence": {"hn": "h", "cn": "c"},
+    "silero-vad-6.3": {"stateN": "state"},
+    "dtln-1": {"tf_op_layer_stack_2": "input_3"},
+    "dtln-2": {"tf_op_layer_stack_5": "input_5"},
+    "plc-nsnet2": {"hn1": "h01", "hn2": "h02"},
+    "gtcrn": {
+        "conv_cache_out": "conv_cache",
+        "tra_cache_out": "tra_cache",
+        "inter_cache_out": "inter_cache",
+    },
+}
+
+
+def rewritten(model):
+    return ort_recurrent.InferenceSession(model, options())
+
+
+def layer(op="LSTM", rows="rows"):
+    """Return a model with its state exposed, its X, and the Y of the whole of that."""
+    tensors = random_tensors(
+        np.random.default_rng(0), op, 12, 3, 4, 5, 1, ["B", "initial_h", "initial_c"]
+    )
+    model, feeds = standard_model(op, tensors, hidden_size=5)
+    for port in model.graph.input:
+        shape = ["steps", rows, 4] if port.name == "X" else [1, rows, 5]
+        port.CopyFrom(declare(port.name, shape=shape))
+    return model, feeds["X"], oracle.run(op, {name: tensors[name] for name in "XWRB"}, {})[0]
+
+
+def counter(inputs, outputs, shape=(2,)):
+    """Return a model whose k-th output is its k-th input plus x."""
+    nodes = [helper.make_node("Add", [a, "x"], [b]) for a, b in zip(inputs, outputs, strict=True)]
+    nodes.append(helper.make_node("ReduceSum", [inputs[0]], ["total"], keepdims=0))
+    ports = [declare("x", shape=[]), *(declare(name, shape=shape) for name in inputs)]
+    return stock(make_model(nodes, ports, [*map(declare, outputs[::-1]), declare("total")]))
+
+
+ONE = {"x": np.array(1, np.float32)}
+
+
+@needs_shared
+@pytest.mark.parametrize("open_session", [stock, rewritten])
+@pytest.mark.parametrize("name", STATES)
+def test_a_clip_equals_state_carried_by_hand(name, open_session):
+    folder = SHARED / "models" / name
+    feeds, theirs = load_arrays(folder / "inputs.npz"), stock(folder / "model.onnx")
+    clip = (
+        load_arrays(folder / "stream.npz")
+        if (folder / "stream.npz").exists()
+        else {"input": [feeds["input"]] * 3}
+    )
+    state = {k: np.zeros_like(feeds[k]) for k in STATES[name].values()}
+    fixed = {k: v for k, v in feeds.items() if k not in state}
+    # It divides by a magnitude that comes near zero, which magnifies any rounding.
+    tolerance = 1e-3 if name == "plc-nsnet2" else 5e-5
+    stream = Stream(open_session(folder / "model.onnx"))
+    for values in zip(*clip.values(), strict=True):
+        frame = fixed | {k: np.asarray(v) for k, v in zip(clip, values, strict=True)}
+        expected = dict(
+            zip(
+                (o.name for o in theirs.get_outputs()), theirs.run(None, frame | state), strict=True
+            )
+        )
+        state = {k: expected.pop(output) for output, k in STATES[name].items()}
+        actual = stream.step(frame)
+        assert actual.keys() == expected.keys()
+        assert_close(list(actual.values()), list(expected.values()), tolerance)
+
+
+@pytest.mark.parametrize("open_session", [stock, enabled, rewritten])
+@pytest.mark.parametrize(("op", "rows"), [("LSTM", "rows"), ("GRU", None)])
+def test_chunks_of_any_length(open_session, op, rows):
+    model, x, y = layer(op, rows)
+    state = (
+        {"Y_h": "initial_h", "Y_c": "initial_c"}
+        if op == "LSTM" and open_session is not rewritten
+        else None
+    )
+    stream = Stream(open_session(model), state)
+    pieces = [
+        stream.step({"X": chunk})["Y"] for chunk in np.split(x, [0, 1, 2, 3, 4, 4, 7, 8, 9, 10])
+    ]
+    assert_close([np.concatenate(pieces)], [y])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs"),
+    [
+        (["h0", "c0"], ["hn", "cn"]),
+        (["a_in", "b_in"], ["a_out", "b_out"]),
+        (["h01", "h02"], ["hn1", "hn2"]),
+        (["past.0", "past.1"], ["present.0", "present.1"]),
+        (["h", "c"], ["newH", "newC"]),
+    ],
+)
+def test_pairs_by_name(inputs, outputs):
+    stream = Stream(counter(inputs, outputs), initial={inputs[1]: [10, 20]})
+    assert [stream.step(ONE) for _ in range(4)][-1] == {"total": 6}
+    assert {k: v.tolist() for k, v in stream.state.items()} == {
+        inputs[0]: [4, 4],
+        inputs[1]: [14, 24],
+    }
+
+
+def test_it_never_guesses():
+    session = counter(["a", "b"], ["p", "q"])
+    with pytest.raises(ValueError, match=r"'a'.*\['q', 'p'\].*state="):
+        Stream(session).step(ONE)
+    with pytest.raises(ValueError, match="lacks input 'b'"):
+        Stream(session, {"p": "a"}).step(ONE)
+    with pytest.raises(ValueError, match="model's outputs are"):
+        Stream(session, {"a": "p"})
+    stream = Stream(session, {"p": "a", "q": "b"})
+    stream.step(ONE)
+    with pytest.raises(ValueError, match="batch_axis="):
+        stream.reset([0])
+    with pytest.raises(ValueError, match="initial="):
+        Stream(counter(["a"], ["p"], ["width"])).step(ONE)
+
+
+def test_resetting_rows_leaves_the_others_bit_for_bit():
+    model, x, y = layer()
+    session = rewritten(model)
+    steady, disturbed = Stream(session), Stream(session)
+    for t in range(12):
+        if t == 6:
+            disturbed.reset([1])
+        frame = x[t : t + 1].copy()
+        frame[:, 1] = x[t % 6, 1]
+        a, b = (stream.step({"X": frame})["Y"] for stream in (steady, disturbed))
+        assert_identical([a[:, :, ::2]], [b[:, :, ::2]])
+        assert_close([b[0, :, 1]], [y[t % 6, :, 1]])
+    disturbed.reset()
+    assert_close([disturbed.step({"X": x[:, :2]})["Y"]], [y[:, :, :2]])
+
+
+def test_state_is_saved_restored_and_survives_a_failed_step():
+    model, x, y = layer()
+    stream = Stream(session := rewritten(model))
+    kept = [stream.step({"X": x[t : t + 1]})["Y"] for t in range(5)]
+    saved = stream.state
+    for bad in (
+        {"X": x[:1, :2]},
+        {"X": x[:1, :, :3]},
+        {"X": x[:1].astype(np.float64)},
+        {"Z": x[:1]},
+        {},
+    ):
+        with pytest.raises(Exception):  # noqa: B017
+            stream.step(bad)
+    with pytest.raises(IndexError):
+        stream.reset([3])
+    assert_identical(stream.state.values(), saved.values())
+    for each in (stream, stream, Stream(session)):
+        each.state = saved
+        assert_close([each.step({"X": x[5:]})["Y"]], [y[5:]])
+    assert_close([np.concatenate(kept)], [y[:5]])
+
+
+def test_many_streams_on_many_threads():
+    model, x, y = layer()
+    session = rewritten(model)
+
+    def play(row):
+        stream = Stream(session)
+        return np.concatenate(
+            [stream.step({"X": x[t : t + 1, row : row + 1]})["Y"] for t in range(12)]
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        for index, result in enumerate(pool.map(play, [0, 1, 2] * 20)):
+            assert_close([result[:, :, 0]], [y[:, :, index % 3]])
+
+
+def test_the_nodes_around_a_cell_become_one_program():
+    g = Graph()
+    x, state = (
+        g.input("x", g.random(2, 3, 9), [2, 3, 9]),
+        g.input("state", g.random(2, 2, 6), [2, 2, 6]),
+    )
+    x = g.Conv(x, g.weights(4, 3, 3), name="real")
+    x = g.BatchNormalization(
+        g.Pad(x, [0, 0, 1, 0, 0, 2], 0.5), *(g.name_of(np.abs(g.random(4)) + 1) for _ in range(4))
+    )
+    x = g.ReduceMean(
+        g.ConvTranspose(g.Conv(x, g.weights(5, 4, 1), g.weights(5)), g.weights(5, 4, 1)),
+        axes=[2],
+        keepdims=0,
+    )
+    h, c = lstm_step(g, x, g.Gather(state, 0), g.Gather(state, 1), 4, 6)
+    state = g.ScatterND(
+        g.ScatterND(state, [[0]], g.Unsqueeze(h, [0])), [[[1, 0], [1, 1]]], g.Unsqueeze(c, [0])
+    )
+    model = g.model(g.Sigmoid(g.MatMul(h, g.weights(6, 3))), state)
+    assert check_rewrite(model, g.feeds) == ["Conv", "TensorIterator"]
+    assert len(Stream(rewritten(model)).step({"x": g.feeds["x"]})) == 1

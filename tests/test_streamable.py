@@ -1,0 +1,185 @@
+"""make_streamable: chunks equal the whole, or the model is refused."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import ort_recurrent
+from graphs import Graph, gru_step
+from helpers import assert_close, enabled, load_arrays, needs_shared, shared_cases, stock
+from ort_recurrent import Stream, make_streamable
+
+# These look ahead, have no free time axis, or are single steps.
+NOT_STREAMABLE = (
+    *("bi", "backwards", "reverse", "revseq", "static", "step", "unrolled", "dynamo_rnn"),
+    *("dynamo_lstm", "early_exit", "packed", "quant_dynamic_lstm"),
+)
+
+
+def check_chunks(model, feeds, axis, tolerance=None, seed=0):
+    theirs = stock(model)
+    expected = dict(
+        zip((o.name for o in theirs.get_outputs()), theirs.run(None, feeds), strict=True)
+    )
+    name = theirs.get_inputs()[0].name
+    steps, stream = (
+        feeds[name].shape[axis],
+        Stream(ort_recurrent.InferenceSession(make_streamable(model))),
+    )
+    rng = np.random.default_rng(seed)
+    for _ in range(2):
+        cuts = sorted([0, 0, 1, 3, 3, *rng.integers(0, steps, 4), steps])
+        results = []
+        for start, end in itertools.pairwise(cuts):
+            chunk = {name: feeds[name].take(range(start, end), axis)}
+            chunk |= {k: np.clip(v - start, 0, end - start) for k, v in feeds.items() if "len" in k}
+            results.append(stream.step(feeds | chunk))
+        for output, whole in expected.items():
+            if steps in whole.shape and results[-1][output].shape != whole.shape:
+                joined = np.concatenate(
+                    [result[output] for result in results], whole.shape.index(steps)
+                )
+                assert_close([joined], [whole], tolerance)
+            else:
+                assert_close([results[-1][output]], [whole], tolerance)
+        stream.reset()
+
+
+@needs_shared
+@pytest.mark.parametrize("folder", shared_cases("exports"), ids=lambda folder: folder.name)
+def test_exported_models(folder):
+    model, feeds = folder / "model.onnx", load_arrays(folder / "inputs.npz")
+    if (
+        any(f"_{word}" in f"_{folder.name}" for word in NOT_STREAMABLE)
+        and "unbind" not in folder.name
+    ):
+        with pytest.raises(ValueError, match="cannot be streamed"):
+            make_streamable(model)
+        return
+    port = stock(model).get_inputs()[0]
+    axis = int(np.argmax(feeds[port.name].shape[:2]))
+    check_chunks(model, feeds, axis, 2e-3 if "fp16" in folder.name else None)
+
+
+def gru(g, x, *extra, **attributes):
+    return g.Squeeze(
+        g.GRU(
+            x,
+            g.weights(1, 12, 4),
+            g.weights(1, 12, 4),
+            "",
+            "",
+            *extra,
+            hidden_size=4,
+            **attributes,
+        ),
+        [1],
+    )
+
+
+def learned_start(g, x):
+    return gru(
+        g, x, g.Expand(g.weights(1, 1, 4), g.Concat([1], g.Gather(g.Shape(x), [1]), [4], axis=0))
+    )
+
+
+def custom_cell(g, x):
+    return g.scan(lambda b, h, x: [gru_step(b, x, h, 4, 4, resets_x=1)] * 2, [g.random(3, 4)], [x])[
+        1
+    ]
+
+
+def flattened_dense(g, x):
+    return g.Reshape(
+        g.Gemm(g.Reshape(gru(g, x), [-1, 4]), g.weights(4, 4), g.weights(4)), g.Shape(x)
+    )
+
+
+def pointwise_convolution(g, x):
+    return gru(
+        g,
+        g.Transpose(
+            g.Conv(g.Transpose(gru(g, x), perm=[1, 2, 0]), g.weights(4, 4, 1)), perm=[2, 0, 1]
+        ),
+    )
+
+
+def across_rows(g, x):
+    return gru(
+        g,
+        g.Transpose(
+            gru(g, g.Transpose(g.Softmax(x), perm=[1, 0, 2]), direction="reverse"), perm=[1, 0, 2]
+        ),
+    )
+
+
+def build(body):
+    g = Graph()
+    return g.model(body(g, g.input("x", g.random(11, 3, 4), ["steps", "rows", 4]))), g.feeds
+
+
+@pytest.mark.parametrize(
+    "body", [gru, learned_start, custom_cell, flattened_dense, pointwise_convolution, across_rows]
+)
+def test_chunks_equal_the_whole(body):
+    check_chunks(*build(body), axis=0)
+
+
+def test_rows_sorted_by_length_keep_their_own_state():
+    g = Graph()
+    x, lengths = g.input("x", g.random(11, 3, 4)), g.input("lengths", np.array([4, 11, 7]), [None])
+    ordered, order = g.TopK(lengths, g.Shape(lengths), outputs=2)
+    weights = g.weights(1, 12, 4), g.weights(1, 12, 4), "", g.Cast(ordered, to=6)
+    y, h = g.GRU(g.Gather(x, order, axis=1), *weights, hidden_size=4, outputs=2)
+    back = g.TopK(order, g.Shape(order), largest=0, outputs=2)[1]
+    check_chunks(g.model(g.Gather(y, back, axis=2), g.Gather(h, back, axis=1)), g.feeds, axis=0)
+
+
+def test_a_reset_row_starts_from_the_models_own_state():
+    model, feeds = build(learned_start)
+    stream = Stream(enabled(make_streamable(model)))
+    (first,) = stream.step(feeds).values()
+    stream.reset([2])
+    (second,) = stream.step(feeds).values()
+    np.testing.assert_array_equal(second[:, 2], first[:, 2])
+    assert not np.allclose(second[:, :2], first[:, :2])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda g, x: g.GRU(
+            x,
+            g.weights(1, 12, 4),
+            g.weights(1, 12, 4),
+            hidden_size=4,
+            direction="reverse",
+            name="culprit",
+        ),
+        lambda g, x: g.ReduceMean(gru(g, x), axes=[0], name="culprit"),
+        lambda g, x: g.Softmax(gru(g, x), axis=0, name="culprit"),
+        lambda g, x: g.CumSum(gru(g, x), 0, name="culprit"),
+        lambda g, x: g.Slice(gru(g, x), [1], [2**62], [0], name="culprit"),
+        lambda g, x: g.Conv(
+            g.Transpose(gru(g, x), perm=[1, 2, 0]), g.weights(4, 4, 3), pads=[1, 1], name="culprit"
+        ),
+        lambda g, x: gru(
+            g,
+            g.Transpose(
+                g.Conv(g.Transpose(x, perm=[1, 2, 0]), g.weights(4, 4, 3), name="culprit"),
+                perm=[2, 0, 1],
+            ),
+        ),
+        lambda g, x: g.Div(gru(g, x), g.Cast(g.length(x), to=1), name="culprit"),
+        lambda g, x: g.Add(
+            gru(g, x), g.Unsqueeze(g.Cast(g.Range(0, g.length(x), 1), to=1), [1, 2]), name="culprit"
+        ),
+        lambda g, x: g.Add(x, g.Gather(gru(g, x), -1), name="culprit"),
+        lambda g, x: g.Reshape(gru(g, x), g.Gather(g.Shape(x), [1, 0, 2]), name="culprit"),
+        lambda g, x: gru(g, x, g.Gather(x, [0], name="culprit")),
+    ],
+)
+def test_a_model_that_mixes_steps_is_refused(body):
+    with pytest.raises(ValueError, match="node 'culprit'"):
+        make_streamable(build(body)[0])
