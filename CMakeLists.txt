@@ -11,12 +11,17 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SHARED_LIBRARY_PREFIX lib)  # on Windows too
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 # Without contraction, every tile rounds alike and results do not depend on the schedule.
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off
                     $<$<BOOL:${ORT_RECURRENT_WERROR}>:-Werror>)
+if(WIN32)
+  add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS)
+  add_link_options(--rtlib=compiler-rt)  # for __builtin_cpu_supports
+endif()
 include_directories(csrc)
 include(cmake/headers.cmake)
 include(cmake/kernels.cmake)
@@ -44,4 +49,13 @@ if(ORT_RECURRENT_PYTHON)
   pybind11_add_module(_core NO_EXTRAS pyext/bindings.cc)
   target_link_libraries(_core PRIVATE core)
   install(TARGETS _core LIBRARY DESTINATION .)
+endif()
+
+# Built only on request; .ci/ says with which compilers and sanitizers.
+if(EXISTS ${PROJECT_SOURCE_DIR}/tests/native)
+  foreach(program check fuzz)
+    add_executable(${program} EXCLUDE_FROM_ALL tests/native/${program}.cc)
+    target_link_libraries(${program} PRIVATE core)
+  endforeach()
+  target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
 endif()

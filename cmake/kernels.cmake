@@ -9,7 +9,7 @@ function(add_instruction_set name)
   target_include_directories(kernels_${name} SYSTEM PRIVATE ${HWY_INCLUDE_DIR})
   target_compile_options(kernels_${name} PRIVATE ${ARGN} -fno-math-errno)
   target_compile_definitions(kernels_${name} PRIVATE ORT_RECURRENT_TABLE=kTable_${name}
-                             HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES)
+                             HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_IS_DEBUG_BUILD=0)
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 

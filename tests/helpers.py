@@ -1,6 +1,7 @@
 """Building small models, running them, and comparing results."""
 
 import ctypes
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -19,6 +20,8 @@ STANDARD_INPUTS = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c"
 CELLS = [("LSTM", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("RNN", {})]
 BOUNDED = ["Tanh", "Sigmoid", "Softsign", "HardSigmoid", "ScaledTanh"]
 TOLERANCE = {np.dtype(np.float16): 2e-3, np.dtype(ml_dtypes.bfloat16): 2e-2}
+
+SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the folder ../shared")
 
@@ -202,6 +205,11 @@ def own_tensors(op, tensors, attributes):
 def own_outputs(outputs):
     """Return a standard node's outputs in our sequence ops' default layouts."""
     return [outputs[0].transpose(2, 1, 0, 3), *(state.swapaxes(0, 1) for state in outputs[1:])]
+
+
+def resident_bytes(kind="RssAnon"):
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[kind].split()[0]) * 1024
 
 
 def shared_cases(kind="*"):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from ctypes import CDLL, CFUNCTYPE, addressof, c_char_p, c_int, c_void_p, cast, create_string_buffer
 
 import numpy as np
 import onnxruntime as ort
@@ -64,6 +65,30 @@ def test_the_standard_ops_can_be_left_alone():
 def test_enable_does_not_import_onnx():
     code = "import sys, ort_recurrent as r; r.enable(); print('onnx' in sys.modules)"
     assert python(code).stdout == "False\n"
+
+
+def test_a_runtime_that_is_too_old_is_told_so():
+    """Plays ORT 1.24, whose GetApi has nothing for a later version."""
+    messages = []
+    create_status = CFUNCTYPE(c_void_p, c_int, c_char_p)(
+        lambda code, text: messages.append(text) or 1
+    )
+    api, version = (c_void_p * 1)(cast(create_status, c_void_p)), create_string_buffer(b"1.24.1")
+    get_api = CFUNCTYPE(c_void_p, c_int)(lambda wanted: addressof(api) if wanted <= 24 else None)
+    get_version = CFUNCTYPE(c_void_p)(lambda: addressof(version))
+    base = (c_void_p * 2)(cast(get_api, c_void_p), cast(get_version, c_void_p))
+    assert CDLL(ort_recurrent.get_library_path()).RegisterCustomOps(None, base) == 1
+    assert messages == [b"ort_recurrent needs ONNX Runtime 1.25 or later, but this is 1.24.1"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF")
+def test_the_library_exports_one_function_and_links_no_runtime():
+    path = ort_recurrent.get_library_path()
+    assert subprocess.check_output(["nm", "-Dj", "--defined-only", path]).split() == [
+        b"RegisterCustomOps"
+    ]
+    needed = subprocess.check_output(["readelf", "--dynamic", path], text=True)
+    assert not [name for name in ("libpython", "libonnxruntime", "libhwy") if name in needed]
 
 
 def test_an_unknown_target_is_an_error():

@@ -10,7 +10,13 @@ import ort_recurrent
 from helpers import ROOT
 from ort_recurrent._core import supported_targets
 
-KERNEL_TESTS = ["test_standard_ops.py", "test_kernels.py"]
+KERNEL_TESTS = [
+    "test_standard_ops.py",
+    "test_kernels.py",
+    "test_small_weights.py",
+    "test_tensor_iterator.py",
+    "test_stored_models.py::test_a_stored_model_gives_its_stored_outputs",
+]
 
 
 def test_the_target_is_the_one_asked_for_or_the_fastest():

@@ -62,7 +62,8 @@ void LowerReduction(Lowering& l) {
   const std::vector<size_t> axes = DistinctAxes(x, Dims(l.instruction.integers).subspan(1));
   std::vector<size_t> order(x.dims.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_partition(order, [&](size_t at) { return !std::ranges::count(axes, at); });
+  std::stable_partition(order.begin(), order.end(),
+                        [&](size_t at) { return !std::ranges::count(axes, at); });
   const View permuted = x.Permuted(order);
   View out = l.builder.Reduce(*FindReduction(l.instruction.name), permuted, axes.size());
   if (l.instruction.name == "ReduceMean") {

@@ -70,13 +70,20 @@ void Register(OrtSessionOptions* options) {
 extern "C" ORT_RECURRENT_EXPORT OrtStatus* ORT_API_CALL
 RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
   namespace ort = ort_recurrent::ort;
-  static const OrtApi* const api = ort::api = base->GetApi(ort::kApiVersion);
+  const OrtApi* const api = base->GetApi(ort::kApiVersion);
   if (!api) {
     char message[128];
     std::snprintf(message, sizeof message,
                   "ort_recurrent needs ONNX Runtime 1.25 or later, but this is %s",
                   base->GetVersionString());
     return base->GetApi(1)->CreateStatus(ORT_FAIL, message);
+  }
+  // Our ops are built once, for one runtime.
+  static const OrtApi* const first = ort::api = api;
+  if (api != first) {
+    return api->CreateStatus(ORT_FAIL,
+                             "ort_recurrent is in use by another copy of ONNX Runtime in this "
+                             "process; give this one its own copy of the library");
   }
   return ort::Guarded("ort_recurrent", [&] { ort::Register(options); });
 }

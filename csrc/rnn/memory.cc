@@ -13,7 +13,11 @@ namespace {
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSlabBytes = 4 * kHugePage;
 constexpr size_t kSmallestInSlab = 64 << 10;
+#if defined(ORT_RECURRENT_SANITIZED)
+constexpr size_t kLargestKeptScratch = 0;  // a roomy old buffer would hide an overrun
+#else
 constexpr size_t kLargestKeptScratch = size_t{32} << 20;
+#endif
 
 // No lock, so a process may fork at any moment.
 struct ScratchShelf {

@@ -11,6 +11,7 @@ struct Strided {
   PerAxis strides{};          // in elements
 
   std::byte* At(size_t step, size_t direction, size_t row, size_t element_bytes) const {
+    if (!data) return nullptr;  // an empty tensor may have no address
     return data + (int64_t(step) * strides[kSteps] + int64_t(direction) * strides[kDirections] +
                    int64_t(row) * strides[kRows]) *
                       int64_t(element_bytes);

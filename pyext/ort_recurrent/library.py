@@ -5,9 +5,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-_FILE_NAME = {"win32": "ort_recurrent.dll", "darwin": "libort_recurrent.dylib"}.get(
-    sys.platform, "libort_recurrent.so"
-)
+_FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _REPLACE_STANDARD = "ort_recurrent.replace_standard"
 # The library sets this to "all" or "own", for the ops that it added.
 _REGISTERED = "ort_recurrent.registered"

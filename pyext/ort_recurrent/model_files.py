@@ -50,8 +50,8 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 def nodes_in(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """Yield the nodes of every graph and function."""
-    for body in (model.graph, *model.functions):
-        for node in body.node:
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        for node in nodes:
             yield node
             for attribute in node.attribute:
                 if attribute.HasField("g"):

@@ -16,7 +16,10 @@ from ort_recurrent.stream import Stream
 from ort_recurrent.streamable import make_streamable
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2, "int8": 1e-1}
-_ROUNDED_TO_16_BITS = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
+_ROUNDED_TO_16_BITS: dict[int, str] = {
+    onnx.TensorProto.FLOAT16: "float16",
+    onnx.TensorProto.BFLOAT16: "bfloat16",
+}
 
 
 def _tolerance(arguments: argparse.Namespace, model: onnx.ModelProto) -> float:

@@ -5,9 +5,9 @@ graph, node for node; a first step that an exporter simplified stays as it is.
 """
 
 import contextlib
-import itertools
+import heapq
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from ort_recurrent.editor import Decision, Editor
 from ort_recurrent.nodes import (
     Declined,
     all_graphs,
+    ancestors,
     label,
     op_of,
     reads,
@@ -24,46 +25,46 @@ from ort_recurrent.nodes import (
 )
 from ort_recurrent.passes.lift_chain import Step, chain_recurrence
 from ort_recurrent.passes.loops import emit_compiled, emit_if_one_cell
-from ort_recurrent.recurrence import Recurrence
 
 _FEWEST_STEPS = 3
 
 
 def rewrite_chains(editor: Editor) -> None:
+    count = len(editor.made)
     for graph in list(all_graphs(editor.model.graph)):
-        tried: set[tuple[PickedAxis, int]] = set()
-        while _Chains(editor, graph).rewrite_one(tried):
-            editor.tidy()
-            editor.facts.refresh()
+        _Chains(editor, graph).rewrite_all()
+    if len(editor.made) != count:
+        editor.tidy()
+        editor.facts.refresh()
     editor.tidy()
 
 
 class _Chains:
     def __init__(self, editor: Editor, graph: ir.Graph) -> None:
         self.editor, self.facts = editor, editor.facts
-        self.order = {node: i for i, node in enumerate(graph)}
-        found = (item for node in graph for item in picks_of(self.facts, node).items())
-        self.picks = {value: pick for value, pick in found if self.facts(value).load is None}
+        self.nodes = list(graph)
+        # A node leaves this once a chain has replaced it.
+        self.order = {node: i for i, node in enumerate(self.nodes)}
+        self.picks: dict[ir.Value, tuple[PickedAxis, int]] = {}
 
-    def rewrite_one(self, tried: set[tuple[PickedAxis, int]]) -> bool:
-        by_axis: defaultdict[PickedAxis, defaultdict[int, list[ir.Value]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-        for value, (axis, index) in self.picks.items():
-            by_axis[axis][index].append(value)
-        for (axis, picks), stride in itertools.product(by_axis.items(), (1, -1)):
-            last = max(picks) if stride > 0 else min(picks)
-            if len(picks) < _FEWEST_STEPS or last - stride not in picks or (axis, stride) in tried:
-                continue
-            tried.add((axis, stride))
-            with contextlib.suppress(Declined, RecursionError):
-                r = self._lift(picks[last - stride], picks[last], stride)
-                decision = Decision(label(r.anchor), "unrolled chain")
-                if not emit_if_one_cell(r, decision):
-                    emit_compiled(r, decision)
-                self.editor.decisions.append(decision)
-                return True
-        return False
+    def rewrite_all(self) -> None:
+        pickers: defaultdict[PickedAxis, dict[ir.Node, None]] = defaultdict(dict)
+        for node in self.nodes:
+            for value, (axis, index) in picks_of(self.facts, node).items():
+                if self.facts(value).load is None:
+                    pickers[axis][node] = None
+                    self.picks[value] = axis, index
+        for nodes in pickers.values():
+            # An earlier chain may have replaced the tensor that these pick from.
+            found = {v: pick for node in nodes for v, pick in picks_of(self.facts, node).items()}
+            self.picks |= found
+            by_index = defaultdict(list)
+            for value, (_, index) in found.items():
+                by_index[index].append(value)
+            for stride, last in ((1, max(by_index)), (-1, min(by_index))):
+                if len(by_index) >= _FEWEST_STEPS and last - stride in by_index:
+                    with contextlib.suppress(Declined):
+                        self._rewrite(by_index[last - stride], by_index[last], stride)
 
     def _kind(self, value: ir.Value) -> Hashable:
         """Return what must agree for two values to be made alike."""
@@ -91,15 +92,42 @@ class _Chains:
         first, second = self.facts.constant(a), self.facts.constant(b)
         return first is not None and second is not None and np.array_equal(first, second)
 
-    def _signatures(self, picks: list[ir.Value], excluded: set[ir.Value]) -> dict[ir.Value, int]:
-        """Hash how each value comes from the picks, with everything else left blank."""
-        signatures = dict.fromkeys(picks, 0)
-        for node in self.order:
-            inputs = reads(node)
-            if any(v in signatures for v in inputs) and excluded.isdisjoint(inputs):
-                parts = tuple(signatures.get(v, self._constant_key(v)) for v in inputs)
-                signatures |= {value: hash((self._kind(value), parts)) for value in node.outputs}
+    def _signatures(
+        self, picks: list[ir.Value], excluded: Container[ir.Value], most: int
+    ) -> dict[ir.Value, int]:
+        """Hash how each of the next ``most`` values comes from the picks, with all else blank."""
+        signatures: dict[ir.Value, int] = {}
+        queue: list[int] = []
+
+        def record(value: ir.Value, signature: int) -> None:
+            signatures[value] = signature
+            for reader in filter(self.order.__contains__, value.consumers()):
+                heapq.heappush(queue, self.order[reader])
+
+        for value in picks:
+            record(value, 0)
+        while queue and len(signatures) < most:
+            node = self.nodes[heapq.heappop(queue)]
+            if node.outputs[0] not in signatures and not any(v in excluded for v in reads(node)):
+                parts = tuple(signatures.get(v, self._constant_key(v)) for v in reads(node))
+                for value in node.outputs:
+                    record(value, hash((self._kind(value), parts)))
         return signatures
+
+    def _twins(self, before: list[ir.Value], last: list[ir.Value]) -> Step:
+        """Return the values of the last step that follow from the one before, with their twins."""
+        # The whole rest of the model follows too, so look only as far as twins keep turning up.
+        most = 128
+        while True:
+            later = self._signatures(last, (), most)
+            earlier: defaultdict[int, list[ir.Value]] = defaultdict(list)
+            for value, signature in self._signatures(before, later, most).items():
+                earlier[signature].append(value)
+            twins = {b: earlier[s].pop(0) for b, s in later.items() if earlier[s]}
+            if twins.keys().isdisjoint(list(later)[most // 2 :]):
+                follows = self._signatures(before, (), 4 * most)
+                return {b: a for b, a in twins.items() if b in follows}
+            most *= 2
 
     def _position(self, value: ir.Value) -> int:
         node = value.producer()
@@ -109,14 +137,7 @@ class _Chains:
         self, before: list[ir.Value], last: list[ir.Value], stride: int
     ) -> tuple[Step, set[ir.Value]]:
         """Return the last step's values with their twins in the one before, and its old states."""
-        later = self._signatures(last, set())
-        earlier: defaultdict[int, list[ir.Value]] = defaultdict(list)
-        for value, signature in self._signatures(before, set(later)).items():
-            earlier[signature].append(value)
-        twins = {b: earlier[s].pop(0) for b, s in later.items() if earlier[s]}
-        # Only what follows from the step before can be part of a recurrence.
-        follows = self._signatures(before, set()).keys()
-        pending = {b: a for b, a in twins.items() if b in follows}
+        pending = self._twins(before, last)
         step: Step = {}
         seen: set[ir.Value] = set()
         states: set[ir.Value] = set()
@@ -149,7 +170,7 @@ class _Chains:
         pairs = zip(reads(first), reads(second), strict=True)
         return [(p, q) for p, q in pairs if not self._is_same(p, q)]
 
-    def _lift(self, before: list[ir.Value], last: list[ir.Value], stride: int) -> Recurrence:
+    def _rewrite(self, before: list[ir.Value], last: list[ir.Value], stride: int) -> None:
         previous, states = self._pair_last_steps(before, last, stride)
         made_by_twin = {a: b for b, a in previous.items() if b not in states}
         updates = {old: made_by_twin[old] for old in sorted(states, key=self._position)}
@@ -171,7 +192,25 @@ class _Chains:
             for value in body
             if self._is_slice(value, previous[value], stride)
         }
-        return chain_recurrence(self.editor, body, slices, updates, steps[::-1], stride)
+        inside = {
+            node for step in steps for v in body if v in step and (node := step[v].producer())
+        }
+        computed = inside - {v.producer() for step in steps for s in slices if (v := step.get(s))}
+        r = chain_recurrence(self.editor, body, slices, updates, steps[::-1], stride)
+        entering = [v for node in r.nodes for v in reads(node) if v not in r.varying]
+        entering += [
+            *(steps[-1][old] for old in updates),
+            *(picked.source for picked, _ in slices.values()),
+        ]
+        start = min(self.order.get(node, 0) for node in computed)
+        if not ancestors(entering, lambda v: 0 <= self._position(v) < start).isdisjoint(computed):
+            raise Declined("the steps feed each other through more than their states")
+        decision = Decision(label(r.anchor), "unrolled chain")
+        if not emit_if_one_cell(r, decision):
+            emit_compiled(r, decision)
+        self.editor.decisions.append(decision)
+        for node in computed:
+            self.order.pop(node, None)
 
     def _is_slice(self, later: ir.Value, earlier: ir.Value, shift: int) -> bool:
         pick = self.picks.get(later)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.picks import PickedAxis
 from ort_recurrent.editor import Editor
-from ort_recurrent.nodes import Declined, ancestors, op_of, reads
+from ort_recurrent.nodes import op_of, reads
 from ort_recurrent.recurrence import Recurrence, Sliced, Stacked, State
 
 Step = dict[ir.Value, ir.Value]  # from each of the last step's values to its twin in another
@@ -26,12 +26,6 @@ def chain_recurrence(
     r.mark_varying([*slices, *updates])
     inside = {node for step in steps for v in body if v in step and (node := step[v].producer())}
     initial = [steps[0][old] for old in updates]
-    entering = [v for node in nodes for v in reads(node) if v not in r.varying]
-    entering += [*initial, *(picked.source for picked, _ in slices.values())]
-    if not ancestors(entering).isdisjoint(
-        node for node in inside if node.outputs[0] not in slices and op_of(node) != "Split"
-    ):
-        raise Declined("the steps feed each other through more than their states")
 
     for inner, (picked, last) in slices.items():
         first = min(last, last - stride * (len(steps) - 1))

@@ -1,0 +1,215 @@
+// The kernels and the threaded driver against scalar double arithmetic, for where Python does not
+// go: under qemu for Arm, and under ThreadSanitizer.
+#include <cmath>
+#include <cstdio>
+#include <random>
+
+#include "rnn/layer.h"
+#include "support.h"
+
+namespace ort_recurrent::testing {
+namespace {
+
+std::mt19937 generator(0);
+int failures = 0, checks = 0;
+
+void Expect(bool holds, const std::string& what) {
+  ++checks;
+  if (!holds) std::printf("FAILED %d: %s\n", ++failures, what.c_str());
+}
+
+// A tensor, and the values that it holds after rounding to its type.
+struct Values {
+  Values(DataType type, Ints dims, double scale)
+      : tensor(type, std::move(dims)), exact(tensor.count) {
+    for (size_t i = 0; i < exact.size(); ++i) {
+      float value = float(std::uniform_real_distribution(-scale, scale)(generator));
+      if (type == DataType::kInt8) {
+        tensor.As<int8_t>()[i] = int8_t(value / scale * 127);
+        exact[i] = tensor.As<int8_t>()[i] * scale / 127;
+      } else if (type == DataType::kFloat64) {
+        exact[i] = tensor.As<double>()[i] = value;
+      } else {
+        WriteValues(&value, 1, type, &tensor.bytes[i * SizeOf(type)], 1);
+        ReadValues(type, &tensor.bytes[i * SizeOf(type)], 1, 1, &value);
+        exact[i] = value;
+      }
+    }
+  }
+
+  OwnedTensor tensor;
+  std::vector<double> exact;
+};
+
+double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+struct Case {
+  std::string op;
+  bool linear_before_reset;
+  int64_t steps, rows, inputs, hidden, directions;
+  DataType weights;
+  bool clips, constant;
+};
+
+// Y as [N, D, T, H], for rows of the given lengths.
+std::vector<double> Reference(const Case& c, const Values& x, const Values& w, const Values& r,
+                              const int32_t* lengths) {
+  const size_t h_size = size_t(c.hidden), i_size = size_t(c.inputs),
+               width = size_t(w.tensor.dims[1]);
+  std::vector<double> y(size_t(c.rows * c.directions * c.steps) * h_size);
+  for (int64_t n = 0; n < c.rows; ++n) {
+    for (int64_t d = 0; d < c.directions; ++d) {
+      std::vector<double> h(h_size), cell(h_size), gated(h_size), next(h_size);
+      for (int64_t k = 0; k < lengths[n]; ++k) {
+        const int64_t t = d ? lengths[n] - 1 - k : k;
+        const auto dot = [&](const Values& m, size_t gate, size_t j, const double* v, size_t size) {
+          double sum = 0;
+          for (size_t i = 0; i < size; ++i)
+            sum += m.exact[(size_t(d) * width + gate * h_size + j) * size + i] * v[i];
+          return sum;
+        };
+        const auto wx = [&](size_t gate, size_t j) {
+          return dot(w, gate, j, &x.exact[size_t(n * c.steps + t) * i_size], i_size);
+        };
+        const auto clip = [&](double v) {
+          return c.clips ? std::fmin(std::fmax(v, -0.5), 0.5) : v;
+        };
+        const auto sum = [&](size_t gate, size_t j) {
+          return clip(wx(gate, j) + dot(r, gate, j, h.data(), h_size));
+        };
+        for (size_t j = 0; c.op == "GRU" && j < h_size; ++j) gated[j] = Sigmoid(sum(1, j)) * h[j];
+        for (size_t j = 0; j < h_size; ++j) {
+          if (c.op == "LSTM") {
+            cell[j] = Sigmoid(sum(0, j)) * cell[j] + Sigmoid(sum(1, j)) * std::tanh(sum(2, j));
+            next[j] = Sigmoid(sum(3, j)) * std::tanh(cell[j]);
+          } else if (c.op == "GRU") {
+            const double recurrent = c.linear_before_reset
+                                         ? Sigmoid(sum(1, j)) * dot(r, 2, j, h.data(), h_size)
+                                         : dot(r, 2, j, gated.data(), h_size);
+            next[j] = std::lerp(std::tanh(clip(wx(2, j) + recurrent)), h[j], Sigmoid(sum(0, j)));
+          } else {
+            next[j] = std::tanh(sum(0, j));
+          }
+        }
+        h = next;
+        std::ranges::copy(h, &y[size_t((n * c.directions + d) * c.steps + t) * h_size]);
+      }
+    }
+  }
+  return y;
+}
+
+void CheckLayer(const Case& c) {
+  const std::string name =
+      Join(c.op, " T=", c.steps, " N=", c.rows, " H=", c.hidden, " ", ToString(c.weights));
+  AttributeMap attributes = {
+      {"direction", std::string(c.directions == 2 ? "bidirectional" : "forward")}};
+  if (c.linear_before_reset) attributes["linear_before_reset"] = int64_t{1};
+  if (c.clips) attributes["clip"] = 0.5f;
+  Layer layer(Spec(*FindRecurrentOp(c.op + "Sequence"), AttributesOf(attributes)));
+  const bool is_double = c.weights == DataType::kFloat64, is_int8 = c.weights == DataType::kInt8;
+  const DataType type = is_double ? c.weights : DataType::kFloat32;
+  const int64_t width = int64_t(layer.spec().gates()) * c.hidden;
+  const double scale = 1 / std::sqrt(double(c.hidden + c.inputs));
+  Values x(type, {c.rows, c.steps, c.inputs}, 1);
+  const Values w(c.weights, {c.directions, width, c.inputs}, scale),
+      r(c.weights, {c.directions, width, c.hidden}, scale);
+  OwnedTensor scales(DataType::kFloat32, {c.directions, width}),
+      lengths(DataType::kInt32, {c.rows});
+  std::fill_n(scales.As<float>(), scales.count, float(scale / 127));
+  for (int64_t n = 0; n < c.rows; ++n)
+    lengths.As<int32_t>()[n] = int32_t(n ? generator() % uint32_t(c.steps + 1) : c.steps);
+  Inputs inputs;
+  inputs[kX] = x.tensor, inputs[kW] = w.tensor, inputs[kR] = r.tensor, inputs[kLengths] = lengths;
+  if (is_int8) inputs[kWScale] = inputs[kRScale] = scales;
+  if (c.constant) layer.PackConstants(inputs, {});
+
+  const auto run = [&](size_t threads) {
+    Pool pool(threads);
+    OwnedOutputs outputs(type);
+    layer.Run(inputs, outputs, threads ? &pool : nullptr);
+    return outputs.tensors[0];
+  };
+  const auto at = [&](OwnedTensor& y, size_t i) {
+    return is_double ? y.As<double>()[i] : y.As<float>()[i];
+  };
+  OwnedTensor y = run(0);
+  const std::vector<double> expected = Reference(c, x, w, r, lengths.As<int32_t>());
+  size_t wrong = 0;
+  for (size_t i = 0; i < expected.size(); ++i)
+    wrong += !(std::fabs(at(y, i) - expected[i]) < (is_int8 ? 1e-2 : is_double ? 1e-13 : 2e-6));
+  Expect(wrong == 0, name);
+
+  // Several callers at once, each with a pool that runs in turn, side by side or overfull.
+  bool same[3];
+  std::vector<std::thread> callers;
+  for (const size_t i : {0, 1, 2})
+    callers.emplace_back([&, i] { same[i] = run(1 + i * i).bytes == y.bytes; });
+  for (std::thread& caller : callers) caller.join();
+  Expect(same[0] && same[1] && same[2], name + " on threads");
+
+  is_double ? x.tensor.As<double>()[0] = NAN : x.tensor.As<float>()[0] = NAN;
+  y = run(0);
+  Expect(std::isnan(at(y, 0)), name + " with NaN");
+}
+
+void CheckArrays() {
+  const std::map<std::string, double (*)(double)> functions = {
+      {"Exp", std::exp},
+      {"Log", std::log},
+      {"Erf", std::erf},
+      {"Tanh", std::tanh},
+      {"Sigmoid", Sigmoid},
+      {"Sqrt", std::sqrt},
+      {"Relu", [](double x) { return x < 0 ? 0 : x; }},
+      {"Softplus", [](double x) { return std::log1p(std::exp(x)); }}};
+  std::vector<float> in(2048), out(in.size());
+  for (size_t i = 0; i < in.size(); ++i) in[i] = i ? (float(i) - 1000) / 25 : NAN;
+  const kernels::Target& target = *kernels::ThisCpu().target;
+  for (const kernels::MapKernel* map = target.maps; map->name; ++map) {
+    if (!functions.contains(map->name)) continue;
+    map->run({out.data(), 1, in.size(), {{in.data(), 0, false}}, 0, 0});
+    size_t wrong = 0;
+    for (size_t i = 0; i < in.size(); ++i) {
+      const double exact = functions.at(map->name)(in[i]);
+      wrong += !(std::isnan(exact)
+                     ? std::isnan(out[i])
+                     : out[i] == exact || std::fabs(out[i] - exact) <= 1e-6 * std::fabs(exact));
+    }
+    Expect(wrong == 0, map->name);
+  }
+  const std::map<std::string, float> totals = {
+      {"ReduceSum", 28}, {"ReduceProd", 5040}, {"ReduceMax", 7}, {"ReduceMin", 1}};
+  const float row[32] = {3, 1, 2, 4, 5, 7, 6, 99};
+  for (const kernels::ReduceKernel* fold = target.reductions; fold->name; ++fold) {
+    fold->run(row, 1, 7, out.data());
+    Expect(out[0] == totals.at(fold->name), fold->name);
+  }
+}
+
+}  // namespace
+}  // namespace ort_recurrent::testing
+
+int main() {
+  using namespace ort_recurrent;
+  using namespace ort_recurrent::testing;
+  // Each reaches other tiles or another schedule: steps, rows, inputs, hidden units, directions.
+  const int64_t sizes[][5] = {{3, 1, 1, 1, 1},     {4, 2, 5, 19, 2},    {2, 3, 37, 33, 1},
+                              {1, 1, 270, 170, 1}, {6, 1, 9, 170, 1},   {90, 1, 99, 12, 1},
+                              {3, 23, 7, 21, 2},   {2, 21, 260, 130, 1}};
+  int count = 0;
+  for (const auto& s : sizes) {
+    for (const DataType weights : {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16,
+                                   DataType::kInt8, DataType::kFloat64}) {
+      for (int repeat = 0; repeat < 2; ++repeat, ++count) {
+        const char* ops[] = {"LSTM", "GRU", "GRU", "RNN"};
+        CheckLayer({ops[count % 4], count % 4 == 1, s[0], s[1], s[2], s[3], s[4], weights,
+                    count % 7 == 0, count % 3 != 0});
+      }
+    }
+  }
+  CheckArrays();
+  std::printf("%s: %d of %d checks passed\n", kernels::ThisCpu().target_name, checks - failures,
+              checks);
+  return failures != 0;
+}

@@ -1,0 +1,75 @@
+"""Memory and processes, over long use."""
+
+import multiprocessing
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import ort_recurrent
+from helpers import (
+    ROOT,
+    SANITIZED,
+    assert_close,
+    assert_identical,
+    enabled,
+    random_tensors,
+    resident_bytes,
+    standard_model,
+)
+
+measures_memory = pytest.mark.skipif(
+    sys.platform != "linux" or SANITIZED, reason="needs /proc and the usual allocator"
+)
+
+
+def lstm(steps=20, outputs=None):
+    tensors = random_tensors(np.random.default_rng(0), "LSTM", steps, 2, 8, 140)
+    return standard_model("LSTM", tensors, outputs=outputs)
+
+
+def run_in_a_worker(threads):
+    model, feeds = lstm()
+    return ort_recurrent.InferenceSession(model).run(None, feeds), enabled(model, threads).run(
+        None, feeds
+    )
+
+
+@measures_memory
+def test_a_thousand_sessions_leak_nothing():
+    iterator = (
+        onnx.load(ROOT / "tests/stored/v1/iterator.int8.onnx"),
+        {"tokens": np.zeros((2, 3), np.int64)},
+    )
+    models = [(model.SerializeToString(), feeds) for model, feeds in (lstm(), iterator)]
+
+    def cycle(count):
+        for index in range(count):
+            model, feeds = models[index % 2]
+            enabled(model).run(None, feeds)
+        return resident_bytes()
+
+    warm = cycle(100)
+    assert cycle(1000) - warm < 1 << 20
+
+
+@measures_memory
+def test_scratch_does_not_grow_with_the_steps():
+    model, feeds = lstm(50_000, ["", "Y_h"])
+    session = enabled(model)
+    session.run(None, {"X": feeds["X"][:1000]})
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    before = resident_bytes("VmHWM")
+    session.run(None, feeds)
+    assert resident_bytes("VmHWM") - before < 4 << 20
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_in_multiprocessing_workers(method):
+    expected = run_in_a_worker(2)
+    with multiprocessing.get_context(method).Pool(2) as pool:
+        for rewritten, replaced in pool.map_async(run_in_a_worker, [1, 2]).get(120):
+            assert_close(rewritten, expected[0])
+            assert_identical(replaced, expected[1])
