@@ -12,13 +12,25 @@ from onnxruntime.quantization import quantize_dynamic
 import ort_recurrent
 import runtimes
 from runtimes import micros, print_header, print_row, summary
-from shapes import workloads
+from shapes import Shape, workloads
 
 
 def quantized_by_ort(model: onnx.ModelProto) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
         quantize_dynamic(model, Path(folder, "model.onnx"))
         return onnx.load(Path(folder, "model.onnx"))
+
+
+def rms_errors(calls: dict[str, runtimes.Call], shape: Shape) -> dict[str, float]:
+    """Return each one's distance from stock ORT, over enough inputs to tell them apart."""
+    squares, rng = dict.fromkeys(calls, 0.0), np.random.default_rng(2)
+    for _ in range(1 + 200 // (shape.steps * shape.batch)):
+        shape.feeds["X"][...] = rng.normal(size=shape.feeds["X"].shape)
+        shape.feeds["initial_h"][...] = rng.uniform(-0.5, 0.5, shape.feeds["initial_h"].shape)
+        exact = calls["ORT"]()[0]
+        for name, call in calls.items():
+            squares[name] += float(np.sum((call()[0] - exact) ** 2))
+    return {name: total**0.5 for name, total in squares.items()}
 
 
 def main() -> None:
@@ -37,9 +49,7 @@ def main() -> None:
             calls["ORT int8"] = runtimes.stock(quantized_by_ort(model), shape.feeds, 1)
         calls |= {name: runtimes.rewritten(model, shape.feeds, 1, name) for name in types}
         times = runtimes.race(calls, 1, seconds, tolerance=0.05)
-        errors = {
-            name: np.linalg.norm(call()[0] - calls["ORT"]()[0]) for name, call in calls.items()
-        }
+        errors = rms_errors(calls, shape)
         cells = [
             micros(times[name]) if name in times else "" for name in ("ORT", "ORT int8", *types)
         ]

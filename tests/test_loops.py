@@ -170,6 +170,24 @@ def test_a_joint_product_is_split_so_that_half_can_be_hoisted():
     assert names == [b"Linear", b"Linear", b"Add", b"Sin"]
 
 
+@pytest.mark.parametrize("also", [None, "returned", "seen whole", "along time"])
+def test_stepwise_nodes_before_a_loop_move_into_it(also):
+    g = Graph()
+    x, h = g.input("x", g.random(6, 2, 3), [6, None, 3]), g.input("h", g.random(2, 3))
+    linear = g.Add(
+        g.MatMul(x, g.weights(3, 3)), g.weights(*(6, 1, 3) if also == "along time" else (3,))
+    )
+    rate = g.Where(g.Greater(linear, 0.2), linear, g.Softplus(linear))
+
+    def step(b, h, x, rate):
+        extra = b.ReduceSum(linear, [0], keepdims=0) if also == "seen whole" else x
+        return [b.Add(smooth(b, h, extra), rate)] * 2
+
+    results = g.scan(step, [h], [x, rate], scan_input_directions=[1, 1])
+    ops = lifted(g.model(*results, *[linear] * (also == "returned")), g.feeds)
+    assert (ops == ["TensorIterator"]) == (also is None)
+
+
 def test_cells_inside_a_larger_body():
     g, x, h = start(40)
 

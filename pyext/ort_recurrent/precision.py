@@ -11,6 +11,8 @@ WEIGHT_TYPES: tuple[WeightType, ...] = get_args(WeightType)
 
 # Beyond this many inputs, the kernels' 32-bit sums could overflow.
 _MAX_INT8_INPUTS = 65536
+# The levels that an output's largest weight may be mapped to.
+_TOP_LEVELS = (127, 127.5, 128, 126.5, 126)
 
 
 class PrecisionError(ValueError):
@@ -54,6 +56,16 @@ def _quantize(
         raise PrecisionError(
             f"{name} has {values.shape[-1]} inputs; int8 allows {_MAX_INT8_INPUTS}"
         )
-    scales = np.abs(values).max(axis=-1, initial=0) / np.float32(127)
-    levels = np.rint(values / np.where(scales > 0, scales, np.float32(1))[..., None])
-    return levels.clip(-127, 127).astype(np.int8), scales
+    peaks = np.abs(values).max(axis=-1, initial=0, keepdims=True)
+
+    def levels_for(scales: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.rint(values / np.where(scales > 0, scales, np.float32(1))).clip(-127, 127)
+
+    # Slightly different scales round differently; each output takes the one that errs least.
+    candidates = np.stack([peaks / np.float32(top) for top in _TOP_LEVELS])
+    errors = [
+        np.square(levels_for(s) * s - values, dtype=np.float64).sum(-1, keepdims=True)
+        for s in candidates
+    ]
+    scales = np.take_along_axis(candidates, np.argmin(errors, axis=0)[np.newaxis], 0)[0]
+    return levels_for(scales).astype(np.int8), scales[..., 0]

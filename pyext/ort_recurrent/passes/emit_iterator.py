@@ -6,6 +6,7 @@ from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Fact
 from ort_recurrent.analysis.symbols import Expr, Int, new_size, symbols_in
 from ort_recurrent.nodes import Declined, is_used, reads
+from ort_recurrent.passes.sink_preludes import sink_preludes
 from ort_recurrent.program.compiler import Compiler
 from ort_recurrent.program.lowerings import LOWERINGS
 from ort_recurrent.program.stored import Register, Stage
@@ -18,18 +19,31 @@ _MAX_COUNTED_STEPS = 3 * 2**22
 def emit_iterator(r: Recurrence) -> ir.Node:
     c = Compiler(r.editor, LOWERINGS, r.varying.__contains__, r.outside_or_array)
     program = c.program
-    for port in r.slices:
+    roots, prelude = sink_preludes(r)
+    made = {value for node in prelude for value in node.outputs}
+    for port in (*roots, *(port for port in r.slices if port.outer not in made)):
         register = Register.of(port.outer, Stage.CHUNK)
         register.is_exact = port.is_counter
         walk = (-1, 0, -1) if port.reverse else (0, -1, 1)
-        program.sliced.append(
-            (c.bind(port.inner, register), (port.axis, *walk, 1, port.keeps_axis))
+        program.sliced.append((register, (port.axis, *walk, 1, port.keeps_axis)))
+        # A root's shape is the whole sequence's, which its register does not have.
+        c.bind(port.inner, register, measurable=port.inner is not port.outer)
+    for node in prelude:
+        c.lower(node)
+    for port in (port for port in r.slices if port.outer in made):
+        entry = c[port.outer]
+        c.bind(
+            port.inner, entry if port.keeps_axis else c.emit("Squeeze", entry, integers=[port.axis])
         )
     for state in r.states:
         _check_state(r, state)
         c.bind(state.inner, Register.of(state.initial, Stage.STEP))
     for value in reads(r.anchor):
-        if value not in r.varying:
+        if (
+            value not in r.varying
+            and value not in made
+            and all(value is not p.outer for p in roots)
+        ):
             c.may_measure(value)
     for node in r.nodes:
         c.lower(node)

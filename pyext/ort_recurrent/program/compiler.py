@@ -36,11 +36,11 @@ class Compiler:
         self._lowerings, self._is_inside, self._outside = lowerings, is_inside, outside
         self._registers: dict[ir.Value, Register | Declined] = {}
 
-    def bind(self, value: ir.Value, register: Register) -> Register:
+    def bind(self, value: ir.Value, register: Register, measurable: bool = True) -> None:
         self._check(value)
         self._registers[value] = register
-        self.may_measure(value)
-        return register
+        if measurable:
+            self.may_measure(value)
 
     def may_measure(self, value: ir.Value) -> None:
         if self.facts(value).dtype in REGISTER_TYPES:
