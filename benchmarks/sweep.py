@@ -1,9 +1,11 @@
 """Look for cliffs between the listed shapes, and check how time and memory grow."""
 
 import argparse
+import ctypes
 import dataclasses
 import itertools
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,6 +17,9 @@ import runtimes
 from ort_recurrent.timing import time_in_turns
 from runtimes import print_header, print_row, summary
 from shapes import Shape, workloads
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from helpers import resident_bytes
 
 HIDDEN = (1, 4, 8, 17, 33, 56, 100, 134, 200, 257, 400, 520)
 STEPS_AND_BATCH = ((1, 1), (1, 7), (1, 64), (4, 2), (25, 1), (25, 3), (25, 13), (10, 100), (300, 1))
@@ -71,17 +76,13 @@ def special_cases(threads: int, seconds: float) -> Iterator[tuple[str, float]]:
         yield str(shape), speedup(shape, threads, seconds)
 
 
-def resident_bytes() -> int:
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["RssAnon"].split()[0]) * 1024
-
-
 def scratch_bytes(shape: Shape) -> int:
     """Return how much a first call adds to the process, when its outputs are only the states."""
     model = shape.model()
     model.graph.node[0].output[0] = ""
     del model.graph.output[0]
     call = runtimes.enabled(model, shape.feeds, 1)
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse what loading left behind
     before = resident_bytes()
     call()
     return resident_bytes() - before

@@ -54,7 +54,7 @@ class Builder {
  private:
   View WithContiguousRows(const View& view);
   // Room for whole strips in each row.
-  View AllocateProduct(Stage stage, Ints shape);
+  View AllocateProduct(Stage stage, Ints shape, size_t lanes);
 
   const Stage repeated_;
   std::multimap<size_t, Address> free_;  // by size in bytes

@@ -219,11 +219,13 @@ void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Ten
     }
   }
   if (quantized != bool(scales)) Fail("it must have scales if and only if its weights are int8");
-  const size_t columns = size_t(weights.dims[0]), lanes = kernels::CellKernelsFor<float>().lanes;
+  const kernels::Target& target = *kernels::ThisCpu().target;
+  const size_t columns = size_t(weights.dims[0]), lanes = target.f32.lanes;
   const MatrixSource source{weights.type, weights.data, static_cast<const float*>(scales.data),
                             size_t(weights.dims[1])};
-  Dense dense{
-      {source, InterleavedRuns(columns, kOneBlock, lanes), MatrixUse::kConstant}, {}, columns};
+  Dense dense{{target, source, InterleavedRuns(columns, kOneBlock, lanes), MatrixUse::kConstant},
+              {},
+              columns};
   if (bias) {
     dense.bias.resize(RoundUp(columns, lanes));
     ReadValues(bias.type, bias.data, 1, columns, dense.bias.data());

@@ -65,9 +65,9 @@ View Builder::WithContiguousRows(const View& view) {
   return view.dims.back() <= 1 || view.strides.back() == 1 ? view : Copied(view);
 }
 
-View Builder::AllocateProduct(Stage stage, Ints shape) {
+View Builder::AllocateProduct(Stage stage, Ints shape, size_t lanes) {
   const int64_t columns = shape.back();
-  shape.back() = int64_t(RoundUp(size_t(columns), kernels::CellKernelsFor<float>().lanes));
+  shape.back() = int64_t(RoundUp(size_t(columns), lanes));
   return Allocate(stage, shape).Narrowed(shape.size(), 0, columns);
 }
 
@@ -79,11 +79,11 @@ View Builder::Linear(View x, const Matrix<float>& matrix, const std::vector<floa
   x = WithContiguousRows(x);
   Ints shape = x.Shape();
   shape.back() = int64_t(columns);
-  const View out = AllocateProduct(x.stage, shape);
+  const View out = AllocateProduct(x.stage, shape, matrix.lanes());
   if (CountOf(shape) == 0) return out;
   if (x.stage == Stage::kChunk) hoisted_weight_bytes += matrix.bytes();
 
-  const size_t lanes = kernels::CellKernelsFor<float>().lanes;
+  const size_t lanes = matrix.lanes();
   const size_t rows = size_t(CountOf(Dims(x.dims).first(x.rank())));
   const Address prepared = Reserve(std::min(rows, kRowsAtOnce) * matrix.prepared_row_bytes());
   Emit(x.stage, [&matrix, &bias, lanes, prepared, from = x.address, to = out.address,
@@ -118,7 +118,7 @@ View Builder::MatMul(View a, View b) {
   }
 
   // B goes into strips as often as it changes: for a run-time weight, once in a call.
-  const kernels::CellKernels<float>& cell = kernels::CellKernelsFor<float>();
+  const kernels::CellKernels<float>& cell = kernels::ThisCpu().target->f32;
   const int64_t lanes = int64_t(cell.lanes), strips = (columns + lanes - 1) / lanes;
   const Ints b_batch(b.dims.begin() + 1, b.dims.end() - 2);
   Ints shape = b_batch;
@@ -139,7 +139,7 @@ View Builder::MatMul(View a, View b) {
   const Stage stage = Align(operands);
   shape = BroadcastShape({a.dims.begin() + 1, a.dims.end() - 2}, b_batch);
   shape.insert(shape.end(), {height, columns});
-  const View out = AllocateProduct(stage, shape);
+  const View out = AllocateProduct(stage, shape, cell.lanes);
   if (CountOf(shape) == 0) return out;
 
   std::vector<View> views = {out};

@@ -53,7 +53,7 @@ void Lower(Lowering& l) {
   if (spec.op.form == OpForm::kCell && views[kX].stage < stage &&
       spec.x_layout.Position(kFeatures) + 1 == int(spec.x_layout.rank())) {
     const Matrix<float>& w = planned.matrices.directions[0].input;
-    const size_t columns = w.strip_count() * kernels::CellKernelsFor<float>().lanes;
+    const size_t columns = w.strip_count() * w.lanes();
     const std::vector<float>& bias = planned.vectors.directions[0].input_bias;
     projected = l.builder.Linear(views[kX], w, bias, columns).ForStep().address;
     planned.projected_stride = planned.x.strides[kRows] ? columns : 0;

@@ -84,8 +84,10 @@ size_t CacheBytes(int level) {
 const Cpu& ThisCpu() {
   static const Cpu cpu = [] {
     const Candidate chosen = Choose();
-    return Cpu{chosen.name, chosen.target, CacheBytes(1), CacheBytes(2),
-               std::max<size_t>(1, std::thread::hardware_concurrency())};
+    const Target* narrow = chosen.target->f32.lanes > 8 ? Candidates()[1].target : chosen.target;
+    return Cpu{chosen.name,   chosen.target,
+               narrow,        CacheBytes(1),
+               CacheBytes(2), std::max<size_t>(1, std::thread::hardware_concurrency())};
   }();
   return cpu;
 }

@@ -11,6 +11,7 @@ namespace ort_recurrent::kernels {
 struct Cpu {
   const char* target_name;
   const Target* target;
+  const Target* narrow_target;  // with 256-bit vectors, if `target` has wider ones
   size_t l1_bytes;
   size_t l2_bytes;
   size_t cores;
@@ -22,12 +23,17 @@ const Cpu& ThisCpu();
 // The instruction sets that this CPU runs, slowest first.
 std::vector<std::string> SupportedTargets();
 
+// Wider vectors than a cell can fill have more latency, and lower the clock for what follows.
+inline const Target& TargetFor(size_t hidden) {
+  return hidden <= 8 ? *ThisCpu().narrow_target : *ThisCpu().target;
+}
+
 template <class T>
-const CellKernels<T>& CellKernelsFor() {
+const CellKernels<T>& CellKernelsOf(const Target& target) {
   if constexpr (sizeof(T) == 4) {
-    return ThisCpu().target->f32;
+    return target.f32;
   } else {
-    return ThisCpu().target->f64;
+    return target.f64;
   }
 }
 

@@ -19,7 +19,7 @@ struct Job {
   Job(const Sequence<T>& sequence, const Schedule& plan, Carver& carver)
       : s(sequence),
         sizes(s.matrices.sizes),
-        lanes(kernels::CellKernelsFor<T>().lanes),
+        lanes(s.matrices.directions[0].input.lanes()),
         state_stride(PaddedStride<T>(std::max(sizes.hidden, sizes.state))),
         projected_stride(PaddedStride<T>(s.matrices.directions[0].input.strip_count() * lanes)),
         element_bytes(SizeOf(s.type)),

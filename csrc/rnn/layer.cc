@@ -17,7 +17,7 @@ constexpr Input kVectorInputs[] = {kB, kPeepholes};
 // two rows only a sum across each column, which matters less the deeper the columns are.
 MatrixUse UseOfRunTimeWeights(const Tensor& r, int64_t steps, int64_t rows) {
   const int64_t depth = r.dims.empty() ? 0 : r.dims.back();
-  const int64_t break_even = rows <= 2 ? 2 + depth / (48 * std::max<int64_t>(rows, 1)) : 2;
+  const int64_t break_even = rows <= 2 ? 2 + depth / (28 * std::max<int64_t>(rows, 1)) : 2;
   return steps <= break_even ? MatrixUse::kFewSteps : MatrixUse::kOneCall;
 }
 

@@ -53,8 +53,9 @@ std::vector<ColumnRun> InterleavedRuns(size_t hidden, std::span<const size_t> bl
 }
 
 template <class T>
-Matrix<T>::Matrix(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use)
-    : depth_(source.depth), strip_count_(runs.size()), use_(use) {
+Matrix<T>::Matrix(const kernels::Target& target, const MatrixSource& source,
+                  std::span<const ColumnRun> runs, MatrixUse use)
+    : target_(&target), depth_(source.depth), strip_count_(runs.size()), use_(use) {
   if (source.type == DataType::kInt8) {
     PackInt8(source, runs);
   } else if (use == MatrixUse::kFewSteps && source.type == kDataTypeOf<T>) {
@@ -71,12 +72,11 @@ Matrix<T>::Matrix(const MatrixSource& source, std::span<const ColumnRun> runs, M
 template <class T>
 void Matrix<T>::Allocate(StripFormat format, size_t strip_bytes) {
   format_ = format;
-  multiply_ = kernels::CellKernelsFor<T>().multiply[size_t(format)];
+  multiply_ = cell().multiply[size_t(format)];
   strip_bytes_ =
       format == StripFormat::kUnpacked ? strip_bytes : PaddedStride<std::byte>(strip_bytes);
   const size_t size = CheckedProduct(strip_count_, strip_bytes_);
-  const size_t lanes = kernels::CellKernelsFor<T>().lanes;
-  bytes_ = format == StripFormat::kUnpacked ? strip_count_ * lanes * depth_ * sizeof(T) : size;
+  bytes_ = format == StripFormat::kUnpacked ? strip_count_ * lanes() * depth_ * sizeof(T) : size;
   // It shares the cache with at least one more of its kind.
   is_beyond_l2_ = bytes_ > kernels::ThisCpu().l2_bytes / 3;
   if (use_ == MatrixUse::kConstant) {
@@ -90,8 +90,7 @@ void Matrix<T>::Allocate(StripFormat format, size_t strip_bytes) {
 template <class T>
 void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs,
                            DataType stored) {
-  const kernels::CellKernels<T>& cell = kernels::CellKernelsFor<T>();
-  const size_t values = CheckedProduct(depth_, cell.lanes);
+  const size_t values = CheckedProduct(depth_, lanes());
   Allocate(stored == DataType::kFloat16    ? StripFormat::kFloat16
            : stored == DataType::kBFloat16 ? StripFormat::kBFloat16
                                            : StripFormat::kNative,
@@ -108,7 +107,7 @@ void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun
     }
     std::byte* strip = strips_.get() + s * strip_bytes_;
     T* packed = reinterpret_cast<T*>(IsHalf(stored) ? wide_strip.data() : strip);
-    cell.pack(static_cast<const T*>(columns), runs[s].count, depth_, depth_, packed);
+    cell().pack(static_cast<const T*>(columns), runs[s].count, depth_, depth_, packed);
     if (IsHalf(stored)) WriteValues(packed, values, stored, strip, 1);
   }
 }
@@ -118,7 +117,7 @@ void Matrix<T>::PackInt8(const MatrixSource& source, std::span<const ColumnRun> 
   if (depth_ > kMaxInt8Depth) {
     Fail("int8 weights may have ", kMaxInt8Depth, " inputs at most, but have ", depth_);
   }
-  const size_t lanes = kernels::CellKernelsFor<T>().lanes;
+  const size_t lanes = cell().lanes;
   Allocate(StripFormat::kInt8, (2 + CeilDiv(depth_, 4)) * 4 * lanes);
   std::memset(strips_.get(), 0, bytes());
   for (size_t s = 0; s < runs.size(); ++s) {
@@ -146,7 +145,7 @@ template <class T>
 const void* const* Matrix<T>::Prepare(const void* const* rows, size_t count, const void** prepared,
                                       std::byte* scratch) const {
   if (format_ != StripFormat::kInt8) return rows;
-  const auto quantize = kernels::ThisCpu().target->quantize_row;
+  const auto quantize = target_->quantize_row;
   for (size_t r = 0; r < count; ++r) {
     auto* row = reinterpret_cast<kernels::QuantizedRow*>(scratch + r * prepared_row_bytes());
     quantize(static_cast<const float*>(rows[r]), depth_, row);

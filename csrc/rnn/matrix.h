@@ -40,8 +40,10 @@ class Matrix {
  public:
   Matrix() = default;
   // With kFewSteps the source must outlive the matrix.
-  Matrix(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use);
+  Matrix(const kernels::Target& target, const MatrixSource& source, std::span<const ColumnRun> runs,
+         MatrixUse use);
 
+  size_t lanes() const { return cell().lanes; }
   size_t depth() const { return depth_; }
   size_t strip_count() const { return strip_count_; }
   // That a product reads.
@@ -64,10 +66,12 @@ class Matrix {
   }
 
  private:
+  const kernels::CellKernels<T>& cell() const { return kernels::CellKernelsOf<T>(*target_); }
   void Allocate(kernels::StripFormat format, size_t strip_bytes);
   void PackInt8(const MatrixSource& source, std::span<const ColumnRun> runs);
   void PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs, DataType stored);
 
+  const kernels::Target* target_ = nullptr;
   kernels::StripFormat format_ = kernels::StripFormat::kNative;
   void (*multiply_)(const kernels::Product<T>&) = nullptr;
   size_t depth_ = 0;

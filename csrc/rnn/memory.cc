@@ -1,6 +1,7 @@
 #include "rnn/memory.h"
 
 #include <atomic>
+#include <cstdint>
 #include <utility>
 
 #if defined(__linux__)
@@ -10,6 +11,7 @@
 namespace ort_recurrent {
 namespace {
 
+constexpr std::align_val_t kAlignment{kCacheLine};
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSlabBytes = 4 * kHugePage;
 constexpr size_t kSmallestInSlab = 64 << 10;
@@ -30,13 +32,33 @@ struct ScratchShelf {
 
 }  // namespace
 
-Buffer::Buffer(size_t bytes) : size_(bytes) {
-  const std::align_val_t alignment{bytes >= kHugePage ? kHugePage : kCacheLine};
-  data_ = {static_cast<std::byte*>(::operator new(bytes, alignment, std::nothrow)), {alignment}};
-  if (!data_) throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
-#if defined(MADV_HUGEPAGE)
-  if (bytes >= kHugePage) madvise(data(), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+// Large buffers are mapped afresh: memory that the heap has used before keeps its small pages.
+#if defined(MADV_HUGEPAGE) && !defined(ORT_RECURRENT_SANITIZED)
+#define ORT_RECURRENT_MAPS_HUGE_PAGES
 #endif
+
+Buffer::Buffer(size_t bytes) : size_(bytes) {
+#if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
+  if (bytes >= kHugePage) {
+    void* mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED)
+      throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
+    data_ = {reinterpret_cast<std::byte*>(RoundUp(reinterpret_cast<uintptr_t>(mapping), kHugePage)),
+             {mapping, bytes + kHugePage}};
+    madvise(data(), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+    return;
+  }
+#endif
+  data_ = {static_cast<std::byte*>(::operator new(bytes, kAlignment, std::nothrow)), {nullptr, 0}};
+  if (!data_) throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
+}
+
+void Buffer::Free::operator()(std::byte* data) const {
+#if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
+  if (mapping) return void(munmap(mapping, mapped_bytes));
+#endif
+  ::operator delete(data, kAlignment);
 }
 
 std::shared_ptr<std::byte> AllocateWeights(size_t bytes) {

@@ -23,8 +23,9 @@ class Buffer {
 
  private:
   struct Free {
-    std::align_val_t alignment;
-    void operator()(std::byte* data) const { ::operator delete(data, alignment); }
+    void* mapping;  // null for memory from the heap
+    size_t mapped_bytes;
+    void operator()(std::byte* data) const;
   };
   std::unique_ptr<std::byte, Free> data_;
   size_t size_ = 0;

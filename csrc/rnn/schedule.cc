@@ -83,7 +83,7 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
   plan.workers = std::min(workers, directions * plan.groups * plan.team);
 
   // Products wait in L2 beside R, if R leaves any room.
-  const size_t row_bytes = m.input.strip_count() * kernels::CellKernelsFor<T>().lanes * sizeof(T);
+  const size_t row_bytes = m.input.strip_count() * m.input.lanes() * sizeof(T);
   size_t rows = std::clamp(cpu.l2_bytes / 3 / row_bytes * plan.team, kMinChunkRows, kMaxChunkRows);
   // Nothing overlaps the first chunk's projection, so short chunks end sooner.
   if (plan.project_ahead)

@@ -65,7 +65,7 @@ MatrixSource SourceOf(const Tensor& weights, const Tensor& scales, size_t direct
 template <class T>
 void AddBlock(const Tensor& values, size_t direction, size_t block, size_t hidden, size_t gate,
               size_t gates, std::vector<T>& packed) {
-  const size_t lanes = kernels::CellKernelsFor<T>().lanes;
+  const size_t lanes = kernels::CellKernelsOf<T>(kernels::TargetFor(hidden)).lanes;
   packed.resize(RoundUp(hidden, lanes) * gates);
   const size_t first = direction * size_t(values.dims.back()) + block * hidden;
   T unit[kernels::kMaxVectorBytes / sizeof(T)];
@@ -124,21 +124,22 @@ void CheckVectors(const Spec& spec, const Inputs& inputs, const Sizes& sizes, Da
 template <class T>
 Matrices<T>::Matrices(const Spec& spec, const Inputs& inputs, MatrixUse use)
     : sizes(CheckMatrices(spec, inputs, kDataTypeOf<T>)) {
-  const size_t lanes = kernels::CellKernelsFor<T>().lanes;
+  const kernels::Target& target = kernels::TargetFor(sizes.hidden);
+  const size_t lanes = kernels::CellKernelsOf<T>(target).lanes;
   const std::span<const size_t> blocks(spec.gate_blocks.data(), spec.gates());
   const std::vector<ColumnRun> all_gates = InterleavedRuns(sizes.hidden, blocks, lanes);
   for (size_t d = 0; d < spec.directions; ++d) {
     Direction& packed = directions[d];
-    packed.input = {SourceOf(inputs[kW], inputs[kWScale], d), all_gates, use};
+    packed.input = {target, SourceOf(inputs[kW], inputs[kWScale], d), all_gates, use};
     const MatrixSource r = SourceOf(inputs[kR], inputs[kRScale], d);
     if (spec.op.kind == CellKind::kGru && !spec.linear_before_reset) {
-      packed.recurrent = {r, InterleavedRuns(sizes.hidden, blocks.first(2), lanes), use};
-      packed.second = {r, InterleavedRuns(sizes.hidden, blocks.last(1), lanes), use};
+      packed.recurrent = {target, r, InterleavedRuns(sizes.hidden, blocks.first(2), lanes), use};
+      packed.second = {target, r, InterleavedRuns(sizes.hidden, blocks.last(1), lanes), use};
     } else {
-      packed.recurrent = {r, all_gates, use};
+      packed.recurrent = {target, r, all_gates, use};
     }
     if (inputs[kProjection]) {
-      packed.second = {SourceOf(inputs[kProjection], inputs[kProjectionScale], d),
+      packed.second = {target, SourceOf(inputs[kProjection], inputs[kProjectionScale], d),
                        InterleavedRuns(sizes.state, kOneBlock, lanes), use};
     }
   }

@@ -83,7 +83,8 @@ class Worker {
     const size_t d = job_.direction;
     matrices_ = &s_.matrices.directions[d];
     vectors_ = &s_.vectors.directions[d];
-    const kernels::CellKernels<T>& cell = kernels::CellKernelsFor<T>();
+    const kernels::CellKernels<T>& cell =
+        kernels::CellKernelsOf<T>(kernels::TargetFor(job_.sizes.hidden));
     const bool usual = s_.spec.usual_activations[d] && vectors_->peepholes.empty();
     const GatesKernel* table = usual ? cell.usual_gates : cell.general_gates;
     const CellKind kind = s_.spec.op.kind;

@@ -1,0 +1,87 @@
+"""Every example in the README, the docs and examples/ runs."""
+
+import importlib.util
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from helpers import ROOT, SHARED, needs_shared
+from ort_recurrent.cli import main
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = [
+    pytest.param(page, index, id=f"{page.name}-{index}")
+    for page in PAGES
+    for index in range(page.read_text().count("```python"))
+]
+COMMANDS = [
+    line for page in PAGES for line in re.findall(r"^ort-recurrent .*", page.read_text(), re.M)
+]
+
+
+@pytest.fixture
+def beside_a_model(tmp_path, monkeypatch):
+    shutil.copy(ROOT / "examples/tagger.onnx", tmp_path / "model.onnx")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+
+
+@pytest.mark.usefixtures("beside_a_model")
+@pytest.mark.parametrize(("page", "index"), BLOCKS)
+def test_python_block(page, index):
+    """A block that imports nothing goes on from the one before."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[: index + 1]
+    first = max(i for i, block in enumerate(blocks) if "import " in block)
+    code = "".join(blocks[first:])
+    for module in re.findall(r"^import (torch|keras)", code, re.M):
+        pytest.importorskip(module)
+    exec(compile(code, page.name, "exec"), {})
+
+
+@pytest.mark.usefixtures("beside_a_model")
+@pytest.mark.parametrize("command", COMMANDS)
+def test_command(command):
+    assert main(shlex.split(command)[1:]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def example(name, *arguments):
+    pytest.importorskip("soundfile")
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return [(float(line.split()[0]), float(line.split()[2]), line.split()[-1]) for line in lines]
+
+
+@needs_shared
+@pytest.mark.parametrize(("wav", "voices"), [([], 2), ([SHARED / "cases/speech.wav"], 1)])
+def test_speaker_segmentation(wav, voices):
+    arguments = *wav, "--model", SHARED / "models/pyannote-segmentation/model.onnx"
+    turns = example("speaker_segmentation.py", *arguments)
+    assert len({speaker for _, _, speaker in turns}) == voices
+    assert turns == example("speaker_segmentation.py", *arguments, "--stock")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("silero_vad"), reason="needs silero-vad")
+def test_voice_detection_in_any_wav(tmp_path):
+    soundfile, signal = pytest.importorskip("soundfile"), pytest.importorskip("scipy.signal")
+    samples, _ = soundfile.read(ROOT / "examples/two_voices.wav")
+    padded = signal.resample_poly(np.pad(samples, 32000), 441, 160)
+    soundfile.write(tmp_path / "stereo.wav", np.stack([padded] * 2, 1), 44100, "PCM_24")
+    for wav, silence in (([], 0), ([tmp_path / "stereo.wav"], 2)):
+        speech = example("voice_detection.py", *wav)
+        assert speech[0][0] - silence == pytest.approx(0.3, abs=0.15)
+        assert speech[-1][1] - silence == pytest.approx(7.0, abs=0.3)
