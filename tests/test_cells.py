@@ -224,3 +224,21 @@ def test_an_unrolled_chain(order, wanted, cell, op):
 )
 def test_a_chain_that_is_not_whole(options):
     assert "Sigmoid" not in unrolled(**{"order": range(8), "step": gru()[1], **options})
+
+
+@pytest.mark.parametrize(
+    ("first", "prepare"),
+    [
+        ((4,), lambda g, h: h),
+        ((1, 4), lambda g, h: g.Reshape(g.Reshape(h, [-1, 2, 2]), [-1, 4])),
+        ((1, 4), lambda g, h: g.ReduceSum(g.Expand(h, [3, 4]), [0])),
+        ((5, 4), lambda g, h: g.ReduceSum(g.Slice(h, [0], [3], [0]), [0])),
+    ],
+)
+def test_a_chain_whose_first_state_has_another_shape(first, prepare):
+    g = Graph()
+    x, h = g.input("x", g.random(6, 3, 4), [6, 3, 4]), g.input("h", g.random(*first), list(first))
+    w, r = g.weights(4, 4), g.weights(4, 4)
+    for t in range(6):
+        h = g.Tanh(g.Add(g.MatMul(g.Gather(x, t), w), g.MatMul(prepare(g, h), r)))
+    assert check_rewrite(g.model(h), g.feeds).count("Tanh") == 1

@@ -276,3 +276,30 @@ def test_zero_steps_give_empty_outputs():
     assert_close(
         enabled(ort_recurrent.rewrite(model)).run(None, g.feeds), [g.feeds["h"], g.feeds["x"]]
     )
+
+
+def test_a_read_that_an_empty_input_would_fail_is_not_hoisted():
+    g, x, h = start(0)
+    results = g.loop(
+        lambda b, i, h: (True, b.Add(h, b.Sub(b.Gather(x, i), b.Gather(x, 0)))), g.length(x), [h], 0
+    )
+    declined(g.model(*results), g.feeds, "takes no steps")
+
+
+def test_dropout_that_is_switched_on_stays():
+    g, x, h = start()
+    results = g.loop(
+        lambda b, i, h: (True, b.Dropout(b.Add(h, b.Gather(x, i)), "", True, seed=1)),
+        g.length(x),
+        [h],
+        0,
+    )
+    declined(g.model(*results), g.feeds, "Dropout")
+
+
+def test_a_cast_to_integers_has_no_negative_zero():
+    g, x, _ = start()
+    lifted(
+        g.model(*g.scan(lambda b, x: [b.Reciprocal(b.Cast(b.Cast(x, to=7), to=1))], [], [x])),
+        g.feeds,
+    )

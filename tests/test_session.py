@@ -76,6 +76,24 @@ def test_errors_are_orts_own(model):
         ort_recurrent.InferenceSession(model)
 
 
+def test_a_rewritten_model_that_does_not_load_costs_nothing(monkeypatch):
+    monkeypatch.setattr("ort_recurrent.editor.FORMAT_VERSION", 99)
+    with pytest.warns(UserWarning, match="left the model as it is"):
+        session = ort_recurrent.InferenceSession(MODEL)
+    assert_close(session.run(None, FEEDS), EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("directoin", "unknown attribute 'directoin'"), ("format_version", "upgrade")],
+)
+def test_our_own_ops_attributes_are_checked(name, expected):
+    model = ort_recurrent.rewrite(MODEL)
+    model.graph.node[0].attribute[-1].CopyFrom(onnx.helper.make_attribute(name, 2))
+    with pytest.raises(ValueError, match=f"node 'cell'.*{expected}"):
+        ort_recurrent.InferenceSession(model)
+
+
 def through_extensions():
     g = Graph()
     x, _ = g.NegPos(g.input("X", TENSORS["X"]), domain="ai.onnx.contrib", outputs=2)

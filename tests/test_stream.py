@@ -8,7 +8,7 @@ from onnx import helper
 
 import oracle
 import ort_recurrent
-from graphs import Graph, check_rewrite, lstm_step
+from graphs import Graph, check_rewrite, gru_step, lstm_step
 from helpers import (
     SHARED,
     assert_close,
@@ -222,3 +222,14 @@ def test_the_nodes_around_a_cell_become_one_program():
     model = g.model(g.Sigmoid(g.MatMul(h, g.weights(6, 3))), state)
     assert check_rewrite(model, g.feeds) == ["Conv", "TensorIterator"]
     assert len(Stream(rewritten(model)).step({"x": g.feeds["x"]})) == 1
+
+
+@pytest.mark.parametrize("mixes_in_old", [True, False])
+def test_a_state_that_is_adjusted_after_its_cell_is_not_recorded(mixes_in_old):
+    g = Graph()
+    x, h = g.input("x", g.random(1, 3), [1, 3]), g.input("h_in", g.random(1, 4), [1, 4])
+    y = gru_step(g, x, h, 3, 4)
+    model = g.model(y, g.Mean(y, h) if mixes_in_old else g.Softsign(y))
+    if not mixes_in_old:
+        model.graph.node[-1].output[0] = model.graph.output[1].name = "h_out"
+    assert not ort_recurrent.rewrite(model).metadata_props

@@ -159,6 +159,29 @@ def test_a_reset_row_starts_from_the_models_own_state():
         ),
         lambda g, x: g.ReduceMean(gru(g, x), axes=[0], name="culprit"),
         lambda g, x: g.Softmax(gru(g, x), axis=0, name="culprit"),
+        lambda g, x: g.Where(g.Greater(g.length(x), 3), gru(g, x), 0.0, name="culprit"),
+        lambda g, x: g.Div(gru(g, x), g.ReduceSum(g.Expand(1.0, g.Shape(x)), [0]), name="culprit"),
+        lambda g, x: g.Add(
+            gru(g, x), g.Gather(g.weights(99, 4), g.Sub(g.length(x), 1)), name="culprit"
+        ),
+        lambda g, x: g.Reshape(
+            g.Softmax(g.Reshape(g.Sigmoid(gru(g, x)), [2, -1], name="culprit"), axis=0), g.Shape(x)
+        ),
+        lambda g, x: g.GRU(
+            x,
+            g.weights(1, 12, 4),
+            g.weights(1, 12, 4),
+            "",
+            np.full(3, 2, np.int32),
+            hidden_size=4,
+            name="culprit",
+        ),
+        lambda g, x: g.If(
+            g.input("flag", True),
+            then_branch=Graph().body(gru(g, x)),
+            else_branch=Graph().body(x),
+            name="culprit",
+        ),
         lambda g, x: g.CumSum(gru(g, x), 0, name="culprit"),
         lambda g, x: g.Slice(gru(g, x), [1], [2**62], [0], name="culprit"),
         lambda g, x: g.Conv(

@@ -12,12 +12,14 @@ from pathlib import Path
 import rattler
 
 PINNED = ("onnxruntime-cpp ==1.26.0", "libhwy ==1.4.0")
+# conda-forge's ONNX Runtime is built for a newer C++ library than many systems have.
+CPP_RUNTIME = ("libstdcxx >=14", "libgcc >=14")
 
 
-async def install(prefix: Path) -> None:
-    """Unpack the pinned packages, without their dependencies, into ``prefix``."""
+async def install(prefix: Path, specs: tuple[str, ...] = PINNED) -> None:
+    """Unpack packages, without their dependencies, into ``prefix``."""
     records = []
-    for spec in PINNED:
+    for spec in specs:
         found = await rattler.Gateway().query(
             ["conda-forge"], ["linux-64"], [spec], recursive=False
         )
@@ -51,6 +53,6 @@ if __name__ == "__main__":
     )
     arguments = parser.parse_args()
     if arguments.libraries:
-        asyncio.run(install(arguments.destination))
+        asyncio.run(install(arguments.destination, PINNED + CPP_RUNTIME))
     else:
         fetch_headers(arguments.destination)

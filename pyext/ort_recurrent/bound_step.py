@@ -1,6 +1,6 @@
 """A stream's step once its shapes repeat: every tensor in a buffer that ORT is bound to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,13 @@ class BoundStep:
     """There are two sets of state. A step reads one and writes the other, so if it fails the first
     is still whole."""
 
-    @classmethod
-    def create(
-        cls,
-        session: ort.InferenceSession,
-        inputs: Mapping[str, Any],
-        outputs: Mapping[str, Any],
-        state: Arrays,
-        pairs: Mapping[str, str],
-    ) -> "BoundStep | None":
-        """Return None unless every tensor is a plain array of numbers, on the CPU."""
-        arrays = (*inputs.values(), *outputs.values(), *state.values())
-        plain = all(
+    @staticmethod
+    def can_hold(session: ort.InferenceSession, tensors: Iterable[Any]) -> bool:
+        """Return whether every tensor is a plain array of numbers, for the CPU."""
+        return session.get_providers()[0] == "CPUExecutionProvider" and all(
             isinstance(a, np.ndarray) and a.dtype.kind in "biuf" and a.dtype.isnative and a.size
-            for a in arrays
+            for a in tensors
         )
-        on_cpu = session.get_providers()[0] == "CPUExecutionProvider"
-        return cls(session, inputs, outputs, state, pairs) if plain and on_cpu else None
 
     def __init__(
         self,

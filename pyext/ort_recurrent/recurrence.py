@@ -4,9 +4,19 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import Array, Fact
 from ort_recurrent.editor import Editor, graph_of
-from ort_recurrent.nodes import Declined, ancestors, describe, is_used, reads, subgraphs
+from ort_recurrent.nodes import (
+    Declined,
+    ancestors,
+    describe,
+    is_used,
+    op_of,
+    operand,
+    reads,
+    subgraphs,
+)
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
 
@@ -87,6 +97,10 @@ class Recurrence:
         node = value.producer()
         if node is None or value in self.varying:
             raise Declined(f"{value.name!r} cannot be computed before the first step")
+        if op_of(node) == "Gather" and not isinstance(
+            args.shape_of(facts, operand(node))[args.axis_of(facts, node)], int
+        ):
+            raise Declined(f"{describe(node)} could fail before a loop that takes no steps")
         if value not in self._hoisted:
             inputs = [None if v is None else self.outside_or_array(v) for v in node.inputs]
             copy = self.editor.add_node(

@@ -20,6 +20,7 @@ from ort_recurrent.passes.flat_cells import recognise_flat_cells
 from ort_recurrent.passes.loops import rewrite_loops
 from ort_recurrent.passes.node_reversals import fold_node_reversals
 from ort_recurrent.passes.normalize import normalize
+from ort_recurrent.passes.own_attributes import check_own_attributes
 from ort_recurrent.passes.quantized_lstm import rewrite_quantized_lstms
 from ort_recurrent.passes.shrink_weights import shrink_weights
 from ort_recurrent.passes.stale_shapes import drop_stale_shapes
@@ -87,6 +88,7 @@ def run_passes(
     original: onnx.ModelProto, weights: WeightType | None = None, keep_float: Collection[str] = ()
 ) -> Outcome:
     check_weight_type(weights)
+    check_own_attributes(original)
     try:
         editor = Editor(normalize(original))
         restructure(editor, weights)

@@ -1,7 +1,9 @@
 """A drop-in for ORT's InferenceSession that rewrites the model in memory."""
 
+import functools
 import os
 import tempfile
+import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,14 +37,13 @@ class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
         model: ModelLike,
         options: ort.SessionOptions | None = None,
         providers: Sequence[Any] | None = (CPU,),
-        *arguments: Any,
         **kwargs: Any,
     ) -> None:
         options = enable(options)
         if isinstance(model, onnx.ModelProto):
             register_extensions(model, options)
             model = serialize(model) or self._saved(model)
-        super().__init__(model, options, providers, *arguments, **kwargs)
+        super().__init__(model, options, providers, **kwargs)
 
     def _saved(self, model: onnx.ModelProto) -> Path:
         """Past 2 GB, ORT needs files. They last as long as the session, which may reload them."""
@@ -78,6 +79,14 @@ class InferenceSession(UnchangedSession):
         if not isinstance(given, str | os.PathLike | bytes | onnx.ModelProto):
             raise TypeError(f"Unable to load from type '{type(given)}'")
         options = enable(sess_options)
+        load = functools.partial(
+            super().__init__,
+            options=options,
+            providers=providers,
+            provider_options=provider_options,
+            **kwargs,
+        )
+        rewritten = None
         try:
             original = load_model(given)
         except (OSError, ValueError):
@@ -87,6 +96,15 @@ class InferenceSession(UnchangedSession):
             if _uses_cpu_first(providers, options) and not (
                 sess_options and overrides_initializers(original, options)
             ):
-                given = run_passes(original, weights, keep_float).model or given
+                rewritten = run_passes(original, weights, keep_float).model
             del original
-        super().__init__(given, options, providers, provider_options, **kwargs)
+        try:
+            load(model=rewritten or given)
+        except Exception as error:
+            if rewritten is None:
+                raise
+            # If the original is at fault this fails too, and in the user's own terms.
+            load(model=given)
+            warnings.warn(
+                f"ort_recurrent left the model as it is; rewritten, it gave: {error}", stacklevel=2
+            )

@@ -1,4 +1,4 @@
-"""The inputs of the recurrent ops, in order, under one set of names."""
+"""The inputs of the recurrent ops, in order and under one set of names, and their attributes."""
 
 DOMAIN = "ort_recurrent"
 FORMAT_VERSION = 1
@@ -18,4 +18,18 @@ INPUTS = {
     kind + form: tuple(name for name in names if kind == "LSTM" or name not in _LSTM_ONLY)
     for kind in GATE_COUNT
     for form, names in (("", _STANDARD), ("Sequence", _SEQUENCE), ("Cell", _CELL))
+}
+
+STANDARD_ATTRIBUTES = {
+    *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size"),
+    *("input_forget", "layout", "linear_before_reset"),
+}
+ATTRIBUTES = STANDARD_ATTRIBUTES | {
+    *("activations_alpha", "activations_beta", "broadcast_rows", "empty_rows", "format_version"),
+    *("gate_order", "masked_output", "reverse_y", "split_bias"),
+    *(f"{tensor}_layout" for tensor in ("x", "state", "final_state", "y", "mask")),
+}
+PROGRAM_ATTRIBUTES = {
+    *("format_version", "max_steps", "instructions", "operands", "integers", "floats"),
+    *("sliced_inputs", "back_edges", "concatenated_outputs", "last_outputs", "state_outputs"),
 }

@@ -94,10 +94,10 @@ class Stream:
         for name, value in self._values.items():
             value[...] = results[self._pairs[name]]
         outputs = self._without_state(results)
-        if shapes == self._last_shapes:
-            self._bound = BoundStep.create(
-                self._session, inputs, outputs, self._values, self._pairs
-            )
+        if shapes == self._last_shapes and BoundStep.can_hold(
+            self._session, [*inputs.values(), *results.values()]
+        ):
+            self._bound = BoundStep(self._session, inputs, outputs, self._values, self._pairs)
         self._last_shapes, self._is_fresh = shapes, False
         return outputs
 

@@ -1,6 +1,5 @@
 """Working out a stream's state from a session: its sizes, and which output feeds which input."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -8,15 +7,9 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from ort_recurrent.state_metadata import StatePair
+from ort_recurrent.state_metadata import StatePair, name_stem
 
 Arrays = dict[str, NDArray[Any]]
-
-# Words that say which end of a state a tensor is, not which state.
-_ENDS = {
-    *("in", "input", "init", "initial", "old", "past", "prev", "previous", "start"),
-    *("out", "output", "final", "last", "new", "next", "present", "updated", "n"),
-}
 
 
 def dtype_of(port: ort.NodeArg) -> np.dtype[Any]:
@@ -25,13 +18,6 @@ def dtype_of(port: ort.NodeArg) -> np.dtype[Any]:
         return np.dtype({"float": "float32", "string": "object"}.get(name, name))
     except TypeError:
         raise ValueError(f"{port.name!r} is of type {port.type}, which NumPy cannot hold") from None
-
-
-def _stem(name: str) -> list[str]:
-    """Return ["h", "1"] for each of "h1_in", "newH1", "h01" and "hn1"."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r":\d+$", "", name)).lower()
-    spaced = re.sub(r"(?<![a-z])([hc])[0n](?![a-z])", r"\1 ", spaced)
-    return [word for word in re.findall(r"[a-z]+|\d+", spaced) if word not in _ENDS]
 
 
 def pair_states(
@@ -58,7 +44,9 @@ def pair_states(
         for name, state in states.items()
         if name not in pairs
     }
-    named = {name: [o for o in found if _stem(o) == _stem(name)] for name, found in fits.items()}
+    named = {
+        name: [o for o in found if name_stem(o) == name_stem(name)] for name, found in fits.items()
+    }
     for name, found in fits.items():
         for rule in (fits, named):
             if len(rule[name]) == 1 and list(rule.values()).count(rule[name]) == 1:

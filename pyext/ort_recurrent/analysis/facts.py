@@ -15,7 +15,7 @@ from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis import control_flow, shapes, values
 from ort_recurrent.analysis.fact import INTEGERS, Array, Fact, Shape, constant_fact, object_array
 from ort_recurrent.analysis.symbols import Expr, Int, new_integer, new_size
-from ort_recurrent.nodes import Declined, op_of, operand, operands, subgraphs
+from ort_recurrent.nodes import Declined, op_of, operand, operands, optional_input, subgraphs
 from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.signatures import DOMAIN
 
@@ -111,7 +111,9 @@ class Facts:
             found = []
         for value, fact in itertools.zip_longest(node.outputs, found[: len(node.outputs)]):
             self._facts[value] = fact or Fact()
-        if not node.domain:
+        if not node.domain and not any(
+            isinstance(a.value, ir.ExternalTensor) for a in node.attributes.values()
+        ):
             with contextlib.suppress(Exception):
                 values.evaluate(self, node)
         for value in node.outputs:
@@ -174,7 +176,7 @@ class Facts:
             if op == "Pad":
                 return not any(args.fixed_list(self, node, "pads", 1) or [1])
             if op == "Dropout":
-                return len(operands(node)) < 3 and output is node.outputs[0]
+                return optional_input(node, 2) is None and output is node.outputs[0]
             return op != "Slice" or not args.slices(self, node)
         except Declined:
             return False

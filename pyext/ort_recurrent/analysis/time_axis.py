@@ -7,8 +7,8 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.shapes import BROADCASTING, REDUCTIONS, RESHAPES, UNARY, product
-from ort_recurrent.analysis.symbols import Expr, Int, symbols_in
-from ort_recurrent.nodes import Declined, attribute, op_of, operand, operands
+from ort_recurrent.analysis.symbols import AllPositive, Expr, Int, exact_quotient, symbols_in
+from ort_recurrent.nodes import Declined, attribute, op_of, operand, optional_input, subgraphs
 
 _ALONG_AN_AXIS = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Concat", "Split"), 0),
@@ -40,6 +40,7 @@ def depends_on_length(facts: Facts, value: ir.Value, steps: Expr) -> bool:
     """Return whether a value that holds no frames would still differ with the chunk."""
     fact = facts(value)
     numbers = [fact.fill] if fact.symbolic is None else list(fact.symbolic.flat)
+    numbers += [v for n in numbers if isinstance(n, AllPositive) for v in n.values]
     numbers += list(fact.shape or ()) if fact.fill is None else []
     return any(isinstance(n, Expr) and symbols_in(n) & symbols_in(steps) for n in numbers)
 
@@ -72,7 +73,7 @@ def _axes_mixed(facts: Facts, node: ir.Node, index: int) -> list[int]:
         )
     if op == "BatchNormalization" and index == 0 and not attribute(node, "training_mode"):
         return [1]
-    if op == "Pad" and index == 0 and len(operands(node)) < 4:
+    if op == "Pad" and index == 0 and optional_input(node, 3) is None:
         pads = args.fixed_list(facts, node, "pads", 1) or []
         return [axis for axis in range(rank) if any(pads[axis::rank])]
     if op in _FOR_EACH_BATCH_ENTRY and index == 0:
@@ -88,6 +89,8 @@ def follow_time(
     facts: Facts, node: ir.Node, timed: dict[ir.Value, TimeAxis], steps: Expr
 ) -> list[TimeAxis]:
     """Return where time is in each output, given where it is in some inputs; or raise Declined."""
+    if subgraphs(node):
+        raise Declined("it reads the frames inside a graph of its own")
     op, merged = op_of(node), set()
     for index, value in enumerate(node.inputs):
         if value in timed:
@@ -103,6 +106,8 @@ def follow_time(
             product(args.shape_of(facts, operand(node))[: own.axis]) if after is None else after
         )
         if shapes[0][found[0]] != steps:
+            if exact_quotient(before, product(shapes[0][: found[0]])) is None:
+                raise Declined("it moves values between steps")
             return [TimeAxis(found[0], before)]
         if product(shapes[0][: found[0]]) != before:
             raise Declined("it moves values between steps")

@@ -166,7 +166,12 @@ def _elements(facts: "Facts", node: ir.Node, index: int) -> Array | None:
     if op == "Cast":
         to_bool, from_bool = (t == ir.DataType.BOOL for t in (dtype, facts(data[0]).dtype))
         kept = dtype in (*INTEGERS, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL)
-        return arrays[0] if kept and to_bool == from_bool else None
+        may_have_rounded = (
+            is_exact
+            and facts(data[0]).dtype == ir.DataType.FLOAT
+            and facts(data[0]).symbolic is not None
+        )
+        return arrays[0] if kept and not may_have_rounded and to_bool == from_bool else None
     if op == "ReduceProd" and is_exact and arrays[0].ndim == 1 and args.reduced_axes(facts, node):
         return object_array(np.prod(arrays[0]), (1,) * attribute(node, "keepdims", 1))
     if op in _ON_ELEMENTS and is_exact:

@@ -27,6 +27,7 @@ from ort_recurrent.passes.lift_chain import Step, chain_recurrence
 from ort_recurrent.passes.loops import emit_compiled, emit_if_one_cell
 
 _FEWEST_STEPS = 3
+_READS_SIZES = ("ConstantOfShape", "Expand", "Flatten", "Reshape", "Shape")
 
 
 def rewrite_chains(editor: Editor) -> None:
@@ -184,6 +185,8 @@ class _Chains:
                 step = self._match_step(body, previous, seeds, stride * len(steps))
                 if not step.keys() >= states or any(step[old] is steps[-1][old] for old in states):
                     break
+                if not self._has_like_shapes(step):
+                    break
                 steps.append(step)
         if len(steps) < _FEWEST_STEPS:
             raise Declined("it has too few steps")
@@ -211,6 +214,19 @@ class _Chains:
         self.editor.decisions.append(decision)
         for node in computed:
             self.order.pop(node, None)
+
+    def _has_like_shapes(self, step: Step) -> bool:
+        """The body is compiled with the last step's shapes, so a step must have them too. Only a
+        free axis may differ, as in a first state that broadcasts, and only if nothing reads it."""
+        reads_sizes = any(op_of(value.producer()) in _READS_SIZES for value in step)
+        for last, twin in step.items():
+            a, b = self.facts(last), self.facts(twin)
+            if a.shape is None or b.shape is None or (a.dtype, a.rank) != (b.dtype, b.rank):
+                return False
+            pairs = zip(a.shape, b.shape, strict=True)
+            if any(p != q and (reads_sizes or isinstance(p, int)) for p, q in pairs):
+                return False
+        return True
 
     def _is_slice(self, later: ir.Value, earlier: ir.Value, shift: int) -> bool:
         pick = self.picks.get(later)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ort_recurrent import layouts
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.shapes import product
-from ort_recurrent.analysis.symbols import Expr, Int
+from ort_recurrent.analysis.symbols import Expr, Int, symbols_in
 from ort_recurrent.analysis.time_axis import TimeAxis, depends_on_length, follow_time, time_axis_in
 from ort_recurrent.editor import Editor
 from ort_recurrent.nodes import (
@@ -97,6 +97,14 @@ class ChunkProof:
                     for v in node.outputs
                     if v.is_graph_output() and v in self.timed
                 )
+                if any(
+                    v.is_graph_output()
+                    and v not in self.timed
+                    and v not in self.endings
+                    and self._is_positional(v)
+                    for v in node.outputs
+                ):
+                    raise Declined("its result depends on a step's position or on the length")
                 if any(before not in (None, 1) for before in merged):
                     raise Declined("its steps are merged with an earlier axis")
 
@@ -104,30 +112,38 @@ class ChunkProof:
         """Return whether the node takes only sizes from the value."""
         op, fact = op_of(node), self.facts(value)
         # Lifting a loop proves that it only counts with these.
-        is_sizes = op == "Loop" or (
-            op in ("Reshape", "Expand", "Slice", "Gather") and value is not node.inputs[0]
+        sized = (
+            "Reshape",
+            "Expand",
+            *(("Slice", "Gather") if node.inputs[0] in self.timed else ()),
         )
+        is_sizes = op == "Loop" or (op in sized and value is not node.inputs[0])
         is_last = op != "Gather" or fact.scalar == self.steps - 1
         return op == "Shape" or (
             is_sizes and is_last and fact.symbolic is not None and not fact.is_opaque
         )
 
+    def _is_positional(self, value: ir.Value) -> bool:
+        return value in self.positional or depends_on_length(self.facts, value, self.steps)
+
     def _visit(self, node: ir.Node) -> None:
         facts = self.facts
         data = {value for value in reads(node) if not self._measures(node, value)}
         timed, ended = not data.isdisjoint(self.timed), not data.isdisjoint(self.endings)
-        positional = [
-            v
-            for v in data - self.timed.keys()
-            if v in self.positional or depends_on_length(facts, v, self.steps)
-        ]
+        positional = [v for v in data - self.timed.keys() if self._is_positional(v)]
         if not timed and not ended:
             is_tracked = all(
                 facts(v).fill is not None
                 or (facts(v).symbolic is not None and not facts(v).is_opaque)
                 for v in node.outputs
             )
-            if positional and not is_tracked:
+            # A filled tensor is the same in every step, but a sum over its steps is not.
+            spans_time = any(
+                symbols_in(dim) & symbols_in(self.steps)
+                for v in data
+                for dim in facts(v).shape or ()
+            )
+            if (positional or spans_time) and not is_tracked:
                 self.positional.update(node.outputs)
             return
         if positional:
@@ -238,6 +254,8 @@ class ChunkProof:
             own = RecurrentNode.read(node)
             if own.direction != "forward" or own.attributes.get("reverse_y"):
                 raise Declined(_BACKWARDS)
+            if own.array(self.facts, "lengths") is not None:
+                raise Declined("its constant lengths would start again in each chunk")
             if not node.domain:
                 raise Declined("it could not be rewritten")
             return [node.outputs[0]]

@@ -15,12 +15,8 @@ from ort_recurrent.editor import Decision, Editor
 from ort_recurrent.gates import convert_gates
 from ort_recurrent.nodes import Declined, all_nodes, is_used, label, op_of
 from ort_recurrent.recurrent_node import RecurrentNode
-from ort_recurrent.signatures import GATE_COUNT
+from ort_recurrent.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
 
-_ATTRIBUTES = {
-    *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size"),
-    *("input_forget", "layout", "linear_before_reset"),
-}
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -51,7 +47,7 @@ def _check_types(editor: Editor, node: ir.Node, standard: RecurrentNode) -> None
 
 
 def _check_attributes_and_weights(editor: Editor, standard: RecurrentNode) -> None:
-    for name in sorted(standard.attributes.keys() - _ATTRIBUTES):
+    for name in sorted(standard.attributes.keys() - STANDARD_ATTRIBUTES):
         raise Declined(f"it has the unknown attribute {name!r}")
     try:
         _core.check_attributes(standard.kind, standard.attributes)

@@ -13,10 +13,10 @@ from ort_recurrent import layouts
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.values import MOVES
 from ort_recurrent.editor import Editor
-from ort_recurrent.nodes import all_nodes, op_of, operand, subgraphs
+from ort_recurrent.nodes import all_nodes, ancestors, op_of, operand, operands, subgraphs
 from ort_recurrent.program.stored import Program, is_program
 from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
-from ort_recurrent.state_metadata import StatePair
+from ort_recurrent.state_metadata import StatePair, name_stem
 
 _MOVES = {*MOVES, "Cast", "ScatterND"}
 
@@ -70,6 +70,16 @@ def _could_be_alike(facts: Facts, a: ir.Value, b: ir.Value) -> bool:
     )
 
 
+def _is_rival(facts: Facts, state: ir.Value, output: ir.Value, finals: set[ir.Value]) -> bool:
+    """Return whether the output may be the real next state, adjusted after the cell."""
+    if not _could_be_alike(facts, state, output):
+        return False
+    if name_stem(state.name or "") == name_stem(output.name or ""):
+        return True
+    nodes = ancestors([output], finals.__contains__)
+    return any(state in operands(node) and op_of(node) not in ("Shape", *_MOVES) for node in nodes)
+
+
 def _batch_axis(facts: Facts, state: ir.Value, initial: ir.Value, layout: str) -> int | None:
     if "N" in layout and initial is state:
         return layout.index("N")
@@ -100,10 +110,13 @@ def find_state_pairs(editor: Editor) -> dict[str, StatePair]:
                 v for v in candidates[state] if v in reached and _could_be_alike(facts, state, v)
             ]
             axes[state].add(_batch_axis(facts, state, initial, layout))
+    claimed = {outputs[0] for outputs in candidates.values() if len(outputs) == 1}
+    finals = {value for node in nodes if any(carried_states(node)) for value in node.outputs}
     return {
         state.name or "": StatePair(
             outputs[0].name or "", axes[state].pop() if len(axes[state]) == 1 else None
         )
         for state, outputs in candidates.items()
         if len(outputs) == 1
+        and not any(_is_rival(facts, state, v, finals) for v in set(graph.outputs) - claimed)
     }

@@ -168,9 +168,10 @@ def _cast(c: Compiler, node: ir.Node) -> Register:
     if after == ir.DataType.BOOL:
         return c.emit("IsNonzero", x)
     if before == ir.DataType.FLOAT and after in INTEGERS:
-        return c.emit(
+        whole = c.emit(
             "Where", c.emit("Less", x, c.constant(0)), c.emit("Ceil", x), c.emit("Floor", x)
         )
+        return c.emit("Affine", whole, alpha=1)  # an integer has no -0
     if (before, after) == (ir.DataType.INT64, ir.DataType.INT32) and not x.is_exact:
         raise Declined(f"{describe(node)} may wrap round")
     x.is_exact |= before == ir.DataType.BOOL
