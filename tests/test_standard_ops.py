@@ -19,6 +19,7 @@ from helpers import (
     standard_model,
     stock,
 )
+from ort_recurrent import kernels
 
 ACTIVATIONS = [
     *("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "LeakyRelu", "ThresholdedRelu"),
@@ -73,6 +74,16 @@ def test_each_activation(name, parameters):
 def test_tanh_keeps_its_relative_accuracy_near_zero():
     x = np.geomspace(1e-30, 1, 2000).astype(np.float32)
     np.testing.assert_allclose(*activation_of("Tanh", np.concatenate([x, -x])), rtol=4e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"), [("Sigmoid", lambda x: 1 / (1 + np.exp(-x))), ("Tanh", np.tanh)]
+)
+def test_sigmoid_and_tanh_are_within_3e_7(name, exact):
+    x = np.linspace(-20, 20, 1_000_001, dtype=np.float32)
+    one = np.ones((1, 1, 1), np.float32)
+    actual = kernels.RNN(one, 0 * one, activations=[name])(x.reshape(-1, 1, 1))[1].ravel()
+    assert np.abs(actual - exact(x.astype(np.float64))).max() < 3e-7
 
 
 def test_sigmoid_and_tanh_saturate_exactly():

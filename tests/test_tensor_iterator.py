@@ -5,39 +5,9 @@ import math
 
 import numpy as np
 import pytest
-from onnx import helper
 
-from helpers import assert_close, declare, enabled, make_model
-
-
-def program(*instructions):
-    """Each instruction is (name, operands) or (name, operands, integers)."""
-    padded = [(*each, [])[:3] for each in instructions]
-    return {
-        "instructions": [name for name, _, _ in padded],
-        "operands": [n for _, operands, _ in padded for n in (len(operands), *operands)],
-        "integers": [n for _, _, integers in padded for n in (len(integers), *integers)],
-        "floats": [0.0] * (2 * len(padded)),
-    }
-
-
-def run_iterator(inputs, outputs, constants=(), threads=1, **attributes):
-    names = [f"i{i}" for i in range(len(inputs))]
-    arrays = dict(zip(names, inputs, strict=True))
-    fixed = {names[i]: arrays.pop(names[i]) for i in constants}
-    results = [f"o{i}" for i in range(outputs)]
-    attributes = {name: value for name, value in attributes.items() if value != []}
-    node = helper.make_node(
-        "TensorIterator", names, results, "iterator", domain="ort_recurrent", **attributes
-    )
-    declared = [declare(name, value.dtype) for name, value in arrays.items()]
-    return enabled(make_model([node], declared, list(map(declare, results)), fixed), threads).run(
-        None, arrays
-    )
-
-
-def floats(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+from helpers import assert_close
+from programs import floats, program, run_iterator
 
 
 def running_sum(x, state, scale, walk, axis, part=1, out_stride=1):
