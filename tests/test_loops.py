@@ -1,11 +1,13 @@
 """Lifting Loop and Scan."""
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 
 import ort_recurrent
-from graphs import Graph, check_rewrite, gru_step
-from helpers import assert_close, enabled
+from graphs import Graph, check_rewrite, gru_step, ops_in
+from helpers import assert_close, enabled, options
 
 
 def smooth(g, h, x):
@@ -254,6 +256,21 @@ def test_a_branch_that_shapes_decide():
         return [b.If(b.Equal(b.length(x, 1), 3), **branches)] * 2
 
     assert lifted(g.model(*g.scan(step, [h], [x])), g.feeds) == ["TensorIterator"]
+
+
+def test_a_body_that_ort_has_fused(tmp_path):
+    g, x, h = start()
+
+    def step(b, h, x):
+        y = b.Add(x, b.LeakyRelu(b.Gemm(h, b.weights(3, 3), b.weights(3), transB=1), alpha=0.3))
+        return [b.Mul(y, b.Sigmoid(y))] * 2
+
+    settings = options()
+    settings.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    ort.InferenceSession(g.model(*g.scan(step, [h], [x])).SerializeToString(), settings)
+    model = onnx.load(tmp_path / "saved.onnx")
+    assert "FusedGemm" in ops_in(model)
+    lifted(model, g.feeds)
 
 
 def test_a_nested_loop():

@@ -170,6 +170,16 @@ class Editor:
                 each.becomes = new.op_type
 
     @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Changes that only clear the way for others are no reason to hand back another model."""
+        changed, self.changed = self.changed, False
+        yield
+        if self.changed:
+            self.tidy()
+            self.facts.refresh()
+        self.changed = changed
+
+    @contextlib.contextmanager
     def deciding(self, name: str, op: str) -> Iterator[Decision]:
         """Record a decision, with the reason if the block gives up or fails."""
         decision = Decision(name, op)

@@ -90,6 +90,11 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         yield from list(each)
 
 
+def nodes_in_loops(graph: ir.Graph) -> list[ir.Node]:
+    loops = (node for node in all_nodes(graph) if op_of(node) in ("Loop", "Scan"))
+    return [node for loop in loops for body in subgraphs(loop) for node in body]
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """Return the node's inputs and the outer values that its subgraphs capture."""
     values = operands(node)

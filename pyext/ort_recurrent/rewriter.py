@@ -26,6 +26,7 @@ from ort_recurrent.passes.shrink_weights import shrink_weights
 from ort_recurrent.passes.stale_shapes import drop_stale_shapes
 from ort_recurrent.passes.standard_nodes import rewrite_standard_nodes
 from ort_recurrent.passes.state_pairs import find_state_pairs
+from ort_recurrent.passes.unfuse import unfuse
 from ort_recurrent.precision import PrecisionError, WeightType, check_weight_type
 from ort_recurrent.signatures import DOMAIN, GATE_COUNT
 from ort_recurrent.state_metadata import StatePair, read_pairs, write_pairs
@@ -39,6 +40,7 @@ class Outcome:
 
 def restructure(editor: Editor, weights: WeightType | None = None) -> None:
     """Put our ops in the place of all that is recurrent."""
+    unfuse(editor)
     inline_decided_branches(editor)
     editor.tidy()
     rewrite_standard_nodes(editor)

@@ -7,16 +7,14 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.control_flow import decided_branch
 from ort_recurrent.editor import Editor, graph_of
-from ort_recurrent.nodes import all_nodes, op_of, subgraphs
+from ort_recurrent.nodes import nodes_in_loops
 
 
 def inline_decided_branches(editor: Editor) -> None:
-    loops = [node for node in all_nodes(editor.model.graph) if op_of(node) in ("Loop", "Scan")]
-    changed = editor.changed  # this alone is no reason to hand back another model
-    for node in (node for loop in loops for body in subgraphs(loop) for node in list(body)):
-        if (branch := decided_branch(editor.facts, node)) is not None:
-            _inline(editor, node, branch)
-    editor.changed = changed
+    with editor.preparing():
+        for node in nodes_in_loops(editor.model.graph):
+            if (branch := decided_branch(editor.facts, node)) is not None:
+                _inline(editor, node, branch)
 
 
 def _inline(editor: Editor, node: ir.Node, branch: ir.Graph) -> None:
