@@ -44,6 +44,7 @@ class Matrix {
          MatrixUse use);
 
   size_t lanes() const { return cell().lanes; }
+  bool is_packed() const { return format_ != kernels::StripFormat::kUnpacked; }
   size_t depth() const { return depth_; }
   size_t strip_count() const { return strip_count_; }
   // That a product reads.

@@ -53,7 +53,9 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
 
   plan.groups = CeilDiv(s.rows, kMaxGroupRows);
   const size_t r_bytes = m.recurrent.bytes() + m.second.bytes();
-  if (each > 1) {
+  // Unpacked weights are summed in another order for one or two rows, so threads must not regroup.
+  const bool may_regroup = m.input.is_packed() && m.recurrent.is_packed();
+  if (each > 1 && may_regroup) {
     // Rows need no waiting between steps, but every group reads all of the weights.
     const size_t step_bytes = r_bytes + (s.steps == 1 ? m.input.bytes() : 0);
     const size_t fewest_rows = step_bytes <= cpu.l1_bytes       ? 1
@@ -71,7 +73,7 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
                              ? double(spare)
                              : step_cycles(plan.group_rows) / phases / double(kCyclesPerPart);
     plan.team = plan.parts = std::max<size_t>(1, std::min({spare, units, size_t(parts)}));
-    if (plan.team == 1 && s.steps > 1 && projection > double(kCyclesPerWorker)) {
+    if (plan.team == 1 && may_regroup && s.steps > 1 && projection > double(kCyclesPerWorker)) {
       plan.project_ahead = true;
       plan.team = std::min(spare, 2 + size_t(projection / recurrence));
       // Several parts for each member, so that the one who takes the steps can help out after.

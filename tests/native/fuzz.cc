@@ -251,6 +251,8 @@ class Fuzzer : public FuzzedDataProvider {
       if (kind == 2) states.insert(states.end(), {Usually(i), Usually(0)});
     }
     map.insert({{"instructions", names},
+                {"max_steps", int64_t{100}},  // an empty input may validly ask for billions
+
                 {"operands", all_operands},
                 {"integers", all_integers},
                 {"floats", Floats(2 * names.size(), 1)},

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
     ort.set_default_logger_severity(4)  # errors reach us as exceptions
+    logging.disable()  # onnx_ir would print names from a damaged model unescaped
     try:
         parsed.run(parsed)
     except KeyboardInterrupt:
