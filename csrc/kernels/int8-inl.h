@@ -43,7 +43,7 @@ HWY_INLINE Ints Dot(Ints bytes, Ints weights, Ints sums) {
 #if HWY_TARGET == HWY_AVX2
   const Vec<int8_t> signed_w{_mm256_sign_epi8(w.raw, x.raw)};
 #else
-  const auto signed_w = hn::IfNegativeThenNegOrUndefIfZero(w, x);
+  const auto signed_w = hn::IfNegativeThenNegOrUndefIfZero(x, w);
 #endif
   const auto pairs =
       hn::SatWidenMulPairwiseAdd(Tag<int16_t>(), hn::BitCast(Tag<uint8_t>(), hn::Abs(x)), signed_w);
