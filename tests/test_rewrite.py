@@ -279,3 +279,11 @@ def test_a_failing_pass_leaves_the_model_as_it_was(monkeypatch):
     assert_close(
         ort_recurrent.InferenceSession(model).run(None, g.feeds), enabled(model).run(None, g.feeds)
     )
+
+
+def test_warnings_about_a_damaged_model_hold_no_control_characters(caplog):
+    g = Graph()
+    model = g.model(g.Relu(g.input("x", g.random(2))))
+    model.graph.node[0].input[0] = "\x1b[2Jmissing"
+    ort_recurrent.explain(model)
+    assert "\\x1b[2Jmissing" in caplog.records[0].getMessage()

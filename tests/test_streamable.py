@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 import ort_recurrent
 from graphs import Graph, gru_step
@@ -206,3 +207,16 @@ def test_a_reset_row_starts_from_the_models_own_state():
 def test_a_model_that_mixes_steps_is_refused(body):
     with pytest.raises(ValueError, match="node 'culprit'"):
         make_streamable(build(body)[0])
+
+
+def test_orts_int8_lstm_streams_only_once_it_is_taken_over(tmp_path):
+    model, feeds = build(
+        lambda g, x: g.LSTM(x, g.weights(1, 16, 4), g.weights(1, 16, 4), hidden_size=4)
+    )
+    quantize_dynamic(model, path := tmp_path / "quantised.onnx")
+    with pytest.raises(ValueError, match=r"DynamicQuantizeLSTM node .* weights='int8'"):
+        make_streamable(path)
+    stream = Stream(enabled(make_streamable(path, weights="int8")))
+    chunks = [stream.step({"x": chunk}).popitem()[1] for chunk in np.split(feeds["x"], [1, 1, 6])]
+    (whole,) = ort_recurrent.InferenceSession(path, weights="int8").run(None, feeds)
+    np.testing.assert_array_equal(np.concatenate(chunks), whole)

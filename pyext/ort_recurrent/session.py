@@ -18,6 +18,7 @@ from ort_recurrent.model_files import (
     save_with_external_data,
     serialize,
 )
+from ort_recurrent.plain_text import escaped
 from ort_recurrent.precision import WeightType, check_weight_type
 from ort_recurrent.rewriter import run_passes
 from ort_recurrent.session_options import CPU, overrides_initializers, register_extensions
@@ -106,5 +107,6 @@ class InferenceSession(UnchangedSession):
             # If the original is at fault this fails too, and in the user's own terms.
             load(model=given)
             warnings.warn(
-                f"ort_recurrent left the model as it is; rewritten, it gave: {error}", stacklevel=2
+                escaped(f"ort_recurrent left the model as it is; rewritten, it gave: {error}"),
+                stacklevel=2,
             )

@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
     ort.set_default_logger_severity(4)  # errors reach us as exceptions
-    logging.disable()  # onnx_ir would print names from a damaged model unescaped
+    logging.disable()  # a damaged model gets one line, not onnx_ir's warnings too
     try:
         parsed.run(parsed)
     except KeyboardInterrupt:

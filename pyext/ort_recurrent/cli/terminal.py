@@ -13,13 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from ort_recurrent.editor import Decision
+from ort_recurrent.plain_text import escaped
 
 
 def plain(text: str) -> str:
     """Escape whatever a terminal would act on, or could not encode."""
-    shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return escaped(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str) -> None:

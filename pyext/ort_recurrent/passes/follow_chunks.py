@@ -27,6 +27,7 @@ from ort_recurrent.nodes import (
     reads,
 )
 from ort_recurrent.passes.loops import lift
+from ort_recurrent.passes.quantized_lstm import QUANTIZED_LSTM
 from ort_recurrent.program.stored import Program, is_program
 from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
 
@@ -56,6 +57,11 @@ def sliced_inputs(editor: Editor, node: ir.Node) -> list[tuple[ir.Value, int]]:
             for value, of in ports
             if value and "T" in own.layout(of)
         ]
+    if op_of(node) == QUANTIZED_LSTM:
+        raise Declined(
+            "it takes one scale from all steps of a call, so chunks would round differently; "
+            "with weights='int8' each step has its own"
+        )
     if is_program(node):
         return [(register.value, rest[0]) for register, rest in Program.decode(node).sliced]
     return (

@@ -5,6 +5,7 @@ initializer is listed as an input but is a constant, so it stops being listed.
 """
 
 import copy
+import logging
 import math
 
 import numpy as np
@@ -14,9 +15,12 @@ from onnx_ir.passes.common import InlinePass
 
 from ort_recurrent.model_files import graphs_in
 from ort_recurrent.nodes import Declined, all_graphs
+from ort_recurrent.plain_text import escape_record
 
 _MAX_DENSE_ELEMENTS = 1 << 28
 _MAX_INLINED_NODES = 200_000
+
+logging.getLogger(ir.serde.__name__).addFilter(escape_record)
 
 
 def _densify(model: onnx.ModelProto) -> None:

@@ -11,10 +11,12 @@ from ort_recurrent.precision import shrink
 from ort_recurrent.recurrent_node import RecurrentNode
 from ort_recurrent.signatures import INPUTS
 
+QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
+
 
 def rewrite_quantized_lstms(editor: Editor, wanted: bool) -> None:
     for node in all_nodes(editor.model.graph):
-        if op_of(node) != "com.microsoft.DynamicQuantizeLSTM":
+        if op_of(node) != QUANTIZED_LSTM:
             continue
         with editor.deciding(label(node), node.op_type) as decision:
             if not wanted:
