@@ -48,9 +48,13 @@ def who_speaks(session: ort.InferenceSession, samples: np.ndarray) -> np.ndarray
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wav", type=Path, nargs="?", default=SAMPLE)
-    parser.add_argument("--model", help=f"a local copy of {REPOSITORY}'s onnx/model.onnx")
+    parser.add_argument(
+        "--model", type=Path, help=f"a local copy of {REPOSITORY}'s onnx/model.onnx"
+    )
     parser.add_argument("--stock", action="store_true", help="run without ort-recurrent")
     arguments = parser.parse_args()
+    if arguments.model and not arguments.model.is_file():
+        parser.error(f"there is no file {arguments.model}")
     samples = read_audio(arguments.wav)
 
     options = ort.SessionOptions()

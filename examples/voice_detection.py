@@ -26,6 +26,8 @@ def main() -> None:
     parser.add_argument("wav", type=Path, nargs="?", default=SAMPLE)
     parser.add_argument("--model", type=Path, help="by default, the silero-vad package's")
     arguments = parser.parse_args()
+    if arguments.model and not arguments.model.is_file():
+        parser.error(f"there is no file {arguments.model}")
     samples = read_audio(arguments.wav)
     samples = np.pad(samples, (CONTEXT, -len(samples) % FRAME))
 

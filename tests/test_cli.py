@@ -1,6 +1,7 @@
 """The command line."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import ort_recurrent
 from graphs import Graph, gru_step, ops_in
 from helpers import assert_close, stock
 from ort_recurrent.cli import main
+from ort_recurrent.cli.trial_inputs import working_inputs
 
 HOSTILE = "[bold red]\x1b[2J\u202e[/oops]"
 
@@ -149,3 +151,37 @@ def test_a_bad_file_is_one_line_that_names_it(path, command, name, content):
     status, text = command(name, bad, *["-o", path.with_name("out.onnx")] * (name == "optimize"))
     assert status == 1
     assert "bad.onnx" in text
+
+
+def test_generated_lengths_span_the_sequence():
+    g = Graph()
+    x = g.input("x", g.random(9, 2, 40), ["steps", "batch", 40])
+    lengths = g.input("lengths", np.ones(2, np.int32), ["batch"])
+    y = g.RNN(x, g.weights(1, 4, 40), g.weights(1, 4, 4), "", lengths, hidden_size=4)
+    model = g.model(y, g.Gather(g.weights(3, 4), g.input("speaker", np.array(0), [])))
+    feeds, _ = working_inputs(stock(model), None, [("steps", 30)])
+    assert (feeds["lengths"].tolist(), feeds["speaker"]) == ([30], 1)
+
+
+@pytest.mark.parametrize("x", [np.zeros((3, 0, 16)), np.full((3, 1, 16), np.nan)])
+def test_inputs_that_leave_nothing_to_compare_do_not_pass_the_check(path, command, x):
+    np.savez(inputs := path.with_name("inputs.npz"), x=x)
+    how = "--weights", "int8", "--tolerance", 0, "--inputs", inputs
+    assert "exceeds" in command("optimize", path, "-o", path.with_name("out.onnx"), *how)[1]
+
+
+@pytest.mark.parametrize("x", [np.zeros(3, complex), np.array([None])])
+def test_an_input_of_the_wrong_type_is_named(path, command, x):
+    np.savez(inputs := path.with_name("inputs.npz"), x=x)
+    assert "inputs.npz' holds 'x'" in command("bench", path, "--inputs", inputs)[1]
+
+
+def test_the_output_stays_what_it_was(path, command):
+    os.mkfifo(pipe := path.with_name("pipe"))
+    assert command("optimize", path, "-o", pipe)[0] == 1
+    assert pipe.is_fifo()
+    (private := path.with_name("private.onnx")).touch(0o600)
+    (link := path.with_name("link.onnx")).symlink_to(private)
+    assert command("optimize", path, "-o", link)[0] == 0
+    assert (link.is_symlink(), private.stat().st_mode & 0o777) == (True, 0o600)
+    assert "runs only with the plugin" in command("bench", private)[1]

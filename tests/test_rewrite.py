@@ -287,3 +287,20 @@ def test_warnings_about_a_damaged_model_hold_no_control_characters(caplog):
     model.graph.node[0].input[0] = "\x1b[2Jmissing"
     ort_recurrent.explain(model)
     assert "\\x1b[2Jmissing" in caplog.records[0].getMessage()
+
+
+def test_external_data_behind_links_as_a_hub_caches_it(tmp_path):
+    g, model = simple()
+    expected = enabled(model).run(None, g.feeds)
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    onnx.save(
+        model, tmp_path / "blobs/a", save_as_external_data=True, location="w", size_threshold=0
+    )
+    (tmp_path / "blobs/b").hardlink_to(tmp_path / "blobs/w")
+    (tmp_path / "snapshot/w").symlink_to("../blobs/b")
+    (path := tmp_path / "snapshot/model.onnx").symlink_to("../blobs/a")
+    assert_close(enabled(ort_recurrent.rewrite(path)).run(None, g.feeds), expected)
+    (tmp_path / "blobs/b").write_bytes(b"cut")
+    with pytest.raises(ValueError, match="'w' is too short"):
+        ort_recurrent.rewrite(path)

@@ -1,5 +1,6 @@
 """InferenceSession as a drop-in for ORT's."""
 
+import copy
 import sys
 
 import numpy as np
@@ -119,3 +120,22 @@ def test_missing_extensions_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime_extensions", None)
     with pytest.raises(ImportError, match=r"pip install 'ort-recurrent\[extensions\]'"):
         ort_recurrent.InferenceSession(through_extensions()[0])
+
+
+def test_bytes_with_external_data_in_a_named_folder(tmp_path):
+    path, settings = tmp_path / "model.onnx", options()
+    onnx.save(copy.deepcopy(MODEL), path, save_as_external_data=True, size_threshold=0)
+    key = "session.model_external_initializers_file_folder_path"
+    settings.add_session_config_entry(key, str(tmp_path))
+    actual, expected = (
+        ort_recurrent.InferenceSession(*given, weights="int8").run(None, FEEDS)
+        for given in ((path.read_bytes(), settings), (MODEL,))
+    )
+    np.testing.assert_array_equal(actual[0], expected[0])
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_weights_that_have_no_effect_say_so():
+    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    with pytest.warns(UserWarning, match="weights='int8' has no effect: a provider other"):
+        ort_recurrent.InferenceSession(MODEL, providers=providers, weights="int8")

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 from onnx import helper
 
@@ -233,3 +234,38 @@ def test_a_state_that_is_adjusted_after_its_cell_is_not_recorded(mixes_in_old):
     if not mixes_in_old:
         model.graph.node[-1].output[0] = model.graph.output[1].name = "h_out"
     assert not ort_recurrent.rewrite(model).metadata_props
+
+
+@pytest.mark.parametrize("open_session", [stock, rewritten])
+def test_no_frames_keep_the_state_whichever_input_comes_first(open_session):
+    g = Graph()
+    lengths = g.input("lengths", np.array([3, 3], np.int32), ["rows"])
+    x = g.input("x", g.random(3, 2, 4), ["steps", "rows", 4])
+    h = g.input("h", g.random(1, 2, 5), [1, "rows", 5])
+    weights = g.weights(1, 15, 4), g.weights(1, 15, 5)
+    stream = Stream(
+        open_session(g.model(*g.GRU(x, *weights, "", lengths, h, hidden_size=5, outputs=2)))
+    )
+    stream.step({name: g.feeds[name] for name in ("lengths", "x")})
+    before = stream.state
+    stream.step({"lengths": np.zeros(2, np.int32), "x": g.feeds["x"][:0]})
+    assert_identical(stream.state.values(), before.values())
+
+
+def test_no_frames_for_a_model_whose_frames_have_one_size():
+    g = Graph()
+    x, h = g.input("x", g.random(3), ["samples"]), g.input("h", g.random(1, 4), [1, 4])
+    state = gru_step(g, g.Reshape(x, [1, 3]), h, 3, 4)
+    stream = Stream(rewritten(g.model(g.ReduceSum(state), state)))
+    for size, outputs in ((0, 0), (3, 1), (0, 0), (3, 1)):
+        assert len(stream.step({"x": g.feeds["x"][:size]})) == outputs
+
+
+def test_a_restored_state_brings_its_own_batch():
+    model, x, y = layer()
+    wide, narrow = Stream(session := rewritten(model)), Stream(session)
+    wide.step({"X": ort.OrtValue.ortvalue_from_numpy(x[:5])})
+    for t in range(4):
+        narrow.step({"X": x[t : t + 1, :2]})
+    narrow.state = wide.state
+    assert_close([narrow.step({"X": x[5:]})["Y"]], [y[5:]])

@@ -154,7 +154,7 @@ void Layer::RunAs(const Inputs& inputs, Outputs& outputs, ThreadPool* pool) cons
   if (!packed.matrices) {
     if (!Needs(kW)) {
       Fail(spec_.Label(kX), " is ", ToString(inputs[kX].type),
-           ", but it and the weights must both be float64 or neither");
+           ", but it and the packed weights must both be float64 or neither");
     }
     CheckRank(spec_, inputs, kX, spec_.x_layout);
     const int64_t steps = spec_.x_layout.SizeIn(inputs[kX].dims, kSteps);

@@ -51,7 +51,7 @@ def _typed(name: str, value: Any) -> object:
     if name not in Attributes.__annotations__:
         raise TypeError(f"unexpected keyword argument {name!r}")
     if name in ("activation_alpha", "activation_beta"):
-        return [float(item) for item in value]
+        return [float(item) for item in np.ravel(value)]
     return float(value) if name == "clip" else value
 
 
@@ -82,6 +82,8 @@ class _Layer:
             raise ValueError(f"{kind}: {error}") from None
 
     def _run(self, **inputs: ArrayLike | None) -> list[Array]:
+        if (lengths := inputs["lengths"]) is not None and np.asarray(lengths).dtype.kind in "iu":
+            inputs["lengths"] = np.asarray(lengths, np.int64)
         try:
             return self._layer.run([_plain(inputs.get(name)) for name in INPUTS[self._op]])
         except ValueError as error:

@@ -70,7 +70,9 @@ def finish(
         metadata[state_metadata.KEY] = write_pairs(read_pairs(metadata) | dict(pairs))
         compile_steps(editor)
     if weights is not None and weights != "float32":
-        shrink_weights(editor, weights, [keep_float] if isinstance(keep_float, str) else keep_float)
+        shrink_weights(
+            editor, weights, [keep_float] if isinstance(keep_float, str) else [*keep_float]
+        )
     if not editor.changed:
         return None
     drop_stale_shapes(editor)

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from ort_recurrent.library import enable
+from ort_recurrent.library import config_entry, enable
 from ort_recurrent.model_files import (
     ModelLike,
     load_model,
@@ -22,6 +22,8 @@ from ort_recurrent.plain_text import escaped
 from ort_recurrent.precision import WeightType, check_weight_type
 from ort_recurrent.rewriter import run_passes
 from ort_recurrent.session_options import CPU, overrides_initializers, register_extensions
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def _uses_cpu_first(providers: Sequence[Any] | None, options: ort.SessionOptions) -> bool:
@@ -87,16 +89,18 @@ class InferenceSession(UnchangedSession):
             provider_options=provider_options,
             **kwargs,
         )
-        rewritten = None
+        rewritten = obstacle = None
         try:
-            original = load_model(given)
-        except (OSError, ValueError):
-            pass  # ORT may know the format, and has its own errors if not
+            original = load_model(given, config_entry(options, _DATA_FOLDER))
+        except (OSError, ValueError) as error:
+            obstacle = str(error)  # ORT may know the format, and has its own errors if not
         else:
             register_extensions(original, options)
-            if _uses_cpu_first(providers, options) and not (
-                sess_options and overrides_initializers(original, options)
-            ):
+            if not _uses_cpu_first(providers, options):
+                obstacle = "a provider other than the CPU comes first"
+            elif sess_options and overrides_initializers(original, options):
+                obstacle = "the options replace an initializer"
+            else:
                 rewritten = run_passes(original, weights, keep_float).model
             del original
         try:
@@ -110,3 +114,5 @@ class InferenceSession(UnchangedSession):
                 escaped(f"ort_recurrent left the model as it is; rewritten, it gave: {error}"),
                 stacklevel=2,
             )
+        if weights and obstacle:
+            warnings.warn(f"weights={weights!r} has no effect: {obstacle}", stacklevel=2)

@@ -68,18 +68,12 @@ class Stream:
         self._unbind()
         if unknown := [name for name in inputs if name not in self._ports or name in self._pairs]:
             raise ValueError(f"{unknown[0]!r} is state, or is not an input of the model")
+        inputs = {k: v.numpy() if isinstance(v, ort.OrtValue) else v for k, v in inputs.items()}
         shapes = {
             name: (np.shape(value), getattr(value, "dtype", None)) for name, value in inputs.items()
         }
-        frames = next(
-            (
-                n
-                for n in self._required
-                if n in inputs and not all(isinstance(d, int) for d in self._ports[n].shape)
-            ),
-            None,
-        )
-        if frames is not None and 0 in shapes[frames][0]:
+        frames = max((n for n in self._required if n in inputs), key=self._freedom, default=None)
+        if frames is not None and self._freedom(frames)[0] and 0 in shapes[frames][0]:
             return self._step_without_frames(inputs)
         if self._values is None or (self._is_fresh and shapes != self._last_shapes):
             self._start(inputs)
@@ -134,17 +128,13 @@ class Stream:
         if self._values is None:
             self._restored = restored
             return
-        values = self._current()
-        if restored and {k: v.shape for k, v in restored.items()} != {
-            k: v.shape for k, v in values.items()
-        }:
+        if not restored:
+            return self.reset()
+        if restored.keys() != self._values.keys():
             raise ValueError(
-                f"the state must have the shapes { {k: v.shape for k, v in values.items()} }"
+                f"the state must hold {list(self._values)}, but holds {list(restored)}"
             )
-        self.reset()
-        for name, value in restored.items():
-            values[name][...] = value
-        self._is_fresh = not restored
+        self._values, self._bound, self._last_shapes, self._is_fresh = restored, None, None, False
 
     def _checked(self, state: Mapping[str, ArrayLike]) -> Arrays:
         arrays = {}
@@ -166,6 +156,11 @@ class Stream:
                     f"the state {name!r} must have shape {declared}, but has {array.shape}"
                 )
         return arrays
+
+    def _freedom(self, name: str) -> tuple[int, int]:
+        """Frames have more free axes than lengths or other values for each row, or more axes."""
+        shape = self._ports[name].shape
+        return sum(not isinstance(dim, int) for dim in shape), len(shape)
 
     def _current(self) -> Arrays:
         return (
@@ -243,16 +238,23 @@ class Stream:
                 for name, value in inputs.items()
             }
 
-        if self._values is None or self._is_fresh:
-            self._start(with_frames(1))
-            self._last_shapes = None
-        state, outputs = self._current(), {}
+        try:
+            if self._values is None or self._is_fresh:
+                self._start(with_frames(1))
+                self._last_shapes = None
+            state = self._current()
+            # The axes that grow with the frames are empty. A Loop of no steps forgets the others.
+            one, two = (
+                self._without_state(self._run({**with_frames(n), **state}, self._quiet))
+                for n in (1, 2)
+            )
+        except Exception:
+            return {}  # the model takes frames of certain sizes only
+        outputs = {}
         # ORT's own GRU aborts the process if it has no steps, and many Reshapes fail.
         if replaces_standard_ops(self._session.get_session_options()):
             with contextlib.suppress(Exception):
                 outputs = self._without_state(self._run({**inputs, **state}, self._quiet))
-        # The axes that grow with the frames are empty. A Loop of no steps forgets the others.
-        one, two = (self._without_state(self._run({**with_frames(n), **state})) for n in (1, 2))
         return outputs | {
             name: np.zeros(
                 np.where(np.equal(value.shape, two[name].shape), value.shape, 0), value.dtype

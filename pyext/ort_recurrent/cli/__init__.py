@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import logging
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,17 @@ def _dimension(text: str) -> tuple[str, int]:
     if not name or not size.isdecimal():
         raise argparse.ArgumentTypeError(f"expected NAME=SIZE, but got {text!r}")
     return name, int(size)
+
+
+def _amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 up, but got {text!r}")
+    return float(text)
+
+
+def _count(text: str) -> int:
+    _amount(text)
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,12 +71,14 @@ def _parser() -> argparse.ArgumentParser:
         )
     add = own[optimize].add_argument
     add("-o", "--output", type=Path, required=True, metavar="OUT")
-    add("--tolerance", type=float, help="the largest error to accept; the default suits --weights")
+    add(
+        "--tolerance", type=_amount, help="the largest error to accept; the default suits --weights"
+    )
     add("--streamable", action="store_true", help="expose the hidden state, to run in chunks")
     add("--no-check", action="store_true", help="write the model without running it")
     add = own[bench].add_argument
-    add("--threads", type=int, default=1, help="ORT's intra-op threads; 0 for all (default 1)")
-    add("--seconds", type=float, default=1.0, help="to time each side for (default 1)")
+    add("--threads", type=_count, default=1, help="ORT's intra-op threads; 0 for all (default 1)")
+    add("--seconds", type=_amount, default=1.0, help="to time each side for (default 1)")
     return parser
 
 

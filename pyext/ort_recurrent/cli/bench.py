@@ -11,7 +11,7 @@ import onnx
 import onnxruntime as ort
 
 import ort_recurrent
-from ort_recurrent.cli.terminal import print_json, print_table, say, working
+from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
 from ort_recurrent.cli.trial_inputs import largest_error, working_inputs
 from ort_recurrent.model_files import load_model
 from ort_recurrent.rewriter import recurrent_node_names
@@ -80,14 +80,20 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     feeds, _ = working_inputs(UnchangedSession(model), arguments.inputs, arguments.dim)
     if not all(value.size for value in feeds.values()):
         raise ValueError("an input is empty, which leaves nothing to time")
-    stock = _stock(arguments.model, model, _options(arguments.threads))
+    try:
+        stock = _stock(arguments.model, model, _options(arguments.threads))
+        expected = stock.run(None, feeds)
+    except Exception as error:
+        raise ValueError(
+            f"the model runs only with the plugin, so there is nothing to compare it with. "
+            f"Stock ONNX Runtime says: {error}"
+        ) from None
     plugin = InferenceSession(
         model,
         _options(arguments.threads),
         weights=arguments.weights,
         keep_float=arguments.keep_float,
     )
-    expected = stock.run(None, feeds)
     difference = largest_error(plugin.run(None, feeds), expected)
 
     shapes = {
@@ -135,9 +141,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(report)
         return
-    shapes = ", ".join(f"{name} {shape}" for name, shape in report["inputs"].items())
     say(
-        f"{arguments.model.name}: {shapes}; "
+        f"{arguments.model.name}: {shapes_text(report['inputs'])}; "
         f"{report['threads'] or 'all'} thread(s), {report['cpu_target']}"
     )
     names = {"stock": "stock ONNX Runtime", "plugin": "with ort-recurrent"}

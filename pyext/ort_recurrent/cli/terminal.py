@@ -26,6 +26,10 @@ def say(text: str) -> None:
     print(plain(text))
 
 
+def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+
+
 def working(what: str) -> AbstractContextManager[object]:
     """Show a spinner on a terminal's standard error."""
     return Console(stderr=True).status(Text(plain(what)))
@@ -50,7 +54,7 @@ def print_json(report: Mapping[str, Any]) -> None:
 
 def print_decisions(decisions: Sequence[Decision]) -> None:
     if not decisions:
-        say("The model has no recurrent node or loop to rewrite.")
+        say("The model has no recurrent node or loop left to rewrite.")
         return
     print_table(
         ["node", "op", "sizes", "outcome"],

@@ -1,8 +1,9 @@
 """Inputs to try a model on, from a file or generated, and comparing what comes out."""
 
+import contextlib
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,22 @@ _USUALLY_ONE = re.compile(r"batch|channel|^[nb]$", re.IGNORECASE)
 _MAX_GENERATED_ELEMENTS = 1 << 27
 
 
-def _read(path: Path) -> Arrays:
+def _read(path: Path, ports: Mapping[str, ort.NodeArg]) -> Arrays:
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{str(path)!r} is not an .npz file, or is truncated")
+    given = {}
     with np.load(path) as arrays:
-        return dict(arrays)
+        for name in arrays:
+            holds = f"{str(path)!r} holds {name!r}"
+            if name not in ports:
+                raise ValueError(f"{holds}, but the model's inputs are {list(ports)}")
+            try:
+                array = np.asarray(arrays[name])
+                given[name] = array.astype(dtype_of(ports[name]), order="C", casting="same_kind")
+            except (TypeError, ValueError, zipfile.BadZipFile) as error:
+                raise ValueError(f"{holds}, which is no {ports[name].type}: {error}") from None
+    return given
 
 
 def _names(port: ort.NodeArg, axis: int) -> list[str]:
@@ -69,6 +80,28 @@ def _attempts(
         }
 
 
+def _with_full_lengths(
+    session: ort.InferenceSession, feeds: Arrays, given: Collection[str]
+) -> Arrays:
+    """A generated length of 1 would try one step only. So each integer that could be a length takes
+    the largest size of another input's axis that the model accepts."""
+    sizes = {size for value in feeds.values() if value.ndim > 1 for size in value.shape} - {0, 1}
+    for name, value in feeds.items():
+        if (
+            name in given
+            or value.dtype.kind not in "iu"
+            or value.size > max(value.shape[:1] or [1])
+        ):
+            continue
+        for size in sorted(sizes, reverse=True):
+            with contextlib.suppress(Exception):
+                longer = feeds | {name: np.full_like(value, size)}
+                session.run(None, longer)
+                feeds = longer
+                break
+    return feeds
+
+
 def working_inputs(
     session: ort.InferenceSession, path: Path | None, dims: Sequence[tuple[str, int]]
 ) -> tuple[Arrays, list[Any]]:
@@ -76,13 +109,7 @@ def working_inputs(
     ports = {
         port.name: port for port in (*session.get_inputs(), *session.get_overridable_initializers())
     }
-    given = _read(path) if path else {}
-    for name, array in given.items():
-        if name not in ports:
-            raise ValueError(
-                f"{str(path)!r} holds {name!r}, but the model's inputs are {list(ports)}"
-            )
-        given[name] = array.astype(dtype_of(ports[name]), order="C", casting="same_kind")
+    given = _read(path, ports) if path else {}
     free = [
         name
         for port in ports.values()
@@ -103,12 +130,23 @@ def working_inputs(
     try:
         for feeds in _attempts(session, given, sizes | dict(dims)):
             try:
-                return feeds, session.run(None, feeds)
+                session.run(None, feeds)
             except Exception as error:
                 failures.append(error)
+                continue
+            feeds = _with_full_lengths(session, feeds, given)
+            return feeds, session.run(None, feeds)
     except ValueError as error:
         failures.append(error)
     raise ValueError(f"could not run the model to check it; {HINT}. The cause: {failures[0]}")
+
+
+def has_values(outputs: Any) -> bool:
+    """Return whether there is anything to compare: empty and NaN outputs agree with too much."""
+    if isinstance(outputs, dict | list):
+        return any(map(has_values, outputs.values() if isinstance(outputs, dict) else outputs))
+    array = np.asarray(outputs)
+    return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
 
 
 def largest_error(actual: Any, expected: Any) -> float:
