@@ -163,8 +163,11 @@ def test_generated_lengths_span_the_sequence():
     assert (feeds["lengths"].tolist(), feeds["speaker"]) == ([30], 1)
 
 
-@pytest.mark.parametrize("x", [np.zeros((3, 0, 16)), np.full((3, 1, 16), np.nan)])
+@pytest.mark.parametrize("x", [np.zeros((0, 1, 4)), np.full((3, 1, 4), np.nan)])
 def test_inputs_that_leave_nothing_to_compare_do_not_pass_the_check(path, command, x):
+    g = Graph()
+    y = g.RNN(g.input("x", g.random(3, 1, 4)), g.weights(1, 4, 4), g.weights(1, 4, 4))
+    onnx.save(g.model(y), path)
     np.savez(inputs := path.with_name("inputs.npz"), x=x)
     how = "--weights", "int8", "--tolerance", 0, "--inputs", inputs
     assert "exceeds" in command("optimize", path, "-o", path.with_name("out.onnx"), *how)[1]

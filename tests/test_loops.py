@@ -320,3 +320,22 @@ def test_a_cast_to_integers_has_no_negative_zero():
         g.model(*g.scan(lambda b, x: [b.Reciprocal(b.Cast(b.Cast(x, to=7), to=1))], [], [x])),
         g.feeds,
     )
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_a_buffer_that_is_filled_batch_first(in_order):
+    g = Graph()
+    x = g.input("x", g.random(3, 7, 4))
+    rows = g.length(x)
+
+    def step(b, i, h, y):
+        h = b.Tanh(b.Add(h, b.Gather(x, i, axis=1)))
+        numbers = b.Range(0, rows, 1) if in_order else b.Range(b.Sub(rows, 1), -1, -1)
+        row = b.Reshape(numbers, [-1, 1, 1])
+        indices = b.Concat(row, b.Expand(i, b.Shape(row)), axis=-1)
+        return b.Not(False), h, b.ScatterND(y, indices, b.Unsqueeze(h, [1]))
+
+    states = [g.Gather(x, 0, axis=1), g.ConstantOfShape(g.Shape(x))]
+    model = g.model(g.loop(step, g.length(x, 1), states, 0)[1])
+    ops = check_rewrite(model, g.feeds, {"x": g.random(1, 2, 4)})
+    assert ("Loop" not in ops) == in_order

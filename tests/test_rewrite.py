@@ -282,6 +282,7 @@ def test_a_failing_pass_leaves_the_model_as_it_was(monkeypatch):
 
 
 def test_warnings_about_a_damaged_model_hold_no_control_characters(caplog):
+    caplog.set_level("WARNING", "onnx_ir")
     g = Graph()
     model = g.model(g.Relu(g.input("x", g.random(2))))
     model.graph.node[0].input[0] = "\x1b[2Jmissing"

@@ -115,13 +115,51 @@ def across_rows(g, x):
     )
 
 
+def repeated_vector(g, x):
+    repeats = g.Concat(g.Gather(g.Shape(x), [0]), [1, 1], axis=0)
+    return gru(g, g.Add(x, g.Tile(g.weights(1, 1, 4), repeats)))
+
+
+def halves(g, x):
+    y = g.Tile(gru(g, g.Add(x, g.Expand(g.weights(4), g.Shape(x)))), [1, 1, 2])
+    return g.CumSum(g.Slice(y, [0], g.Div(g.Gather(g.Shape(y), [2]), 2), [2]), 2)
+
+
+def normalised_flat(g, x):
+    flat = g.LayerNormalization(g.Reshape(gru(g, x), [-1, 4]), g.weights(4))
+    return g.Reshape(flat, g.Shape(x))
+
+
+def sub_bands(g, x):
+    bands = g.GRU(g.Reshape(x, [0, -1, 2]), g.weights(1, 12, 2), g.weights(1, 12, 4), hidden_size=4)
+    return g.Squeeze(bands, [1])
+
+
+def latch(g, x):
+    b = Graph()
+    state = b.Or(b.parameter(bool), b.Greater(b.parameter(), 0.5))
+    body = b.body(state, b.Cast(state, to=1))
+    return g.Scan(np.zeros((3, 4), bool), x, body=body, num_scan_inputs=1, outputs=2)[1]
+
+
+def attending(g, x, through):
+    def step(b, h, entry):
+        return [b.Add(through(b, entry), b.ReduceMean(b.Mul(x, h), axes=[0], keepdims=0))] * 2
+
+    return g.scan(step, [g.random(3, 4)], [x], name="culprit")[1]
+
+
 def build(body):
     g = Graph()
     return g.model(body(g, g.input("x", g.random(11, 3, 4), ["steps", "rows", 4]))), g.feeds
 
 
 @pytest.mark.parametrize(
-    "body", [gru, learned_start, custom_cell, flattened_dense, pointwise_convolution, across_rows]
+    "body",
+    [
+        *(gru, learned_start, custom_cell, flattened_dense, pointwise_convolution, across_rows),
+        *(repeated_vector, halves, normalised_flat, sub_bands, latch),
+    ],
 )
 def test_chunks_equal_the_whole(body):
     check_chunks(*build(body), axis=0)
@@ -202,6 +240,25 @@ def test_a_reset_row_starts_from_the_models_own_state():
         lambda g, x: g.Add(x, g.Gather(gru(g, x), -1), name="culprit"),
         lambda g, x: g.Reshape(gru(g, x), g.Gather(g.Shape(x), [1, 0, 2]), name="culprit"),
         lambda g, x: gru(g, x, g.Gather(x, [0], name="culprit")),
+        lambda g, x: attending(g, x, lambda b, entry: entry),
+        lambda g, x: attending(g, x, lambda b, entry: b.Atan(entry)),  # the Scan stays
+        lambda g, x: g.Expand(g.Gather(gru(g, x), [-1]), g.Shape(x), name="culprit"),
+        lambda g, x: g.Add(g.Gather(gru(g, x), -1), g.ConstantOfShape(g.Shape(x)), name="culprit"),
+        lambda g, x: g.Add(g.Unsqueeze(gru(g, x), [1]), g.ReduceSum(x, [1]), name="culprit"),
+        lambda g, x: g.Tile(gru(g, x), [2, 1, 1], name="culprit"),
+        lambda g, x: g.Mul(
+            gru(g, x), g.Cast(g.Unsqueeze(g.Div(g.length(x), 2), [0]), to=1), name="culprit"
+        ),
+        lambda g, x: g.Mul(
+            gru(g, x),
+            g.ReduceSum(g.Expand(1.0, g.Sub(g.Gather(g.Shape(x), [0]), 1))),
+            name="culprit",
+        ),
+        lambda g, x: g.Mul(
+            gru(g, x),
+            g.loop(lambda b, i, s: [b.Not(False), b.Atan(s)], g.length(x), [1.0], 0)[0],
+            name="culprit",
+        ),
     ],
 )
 def test_a_model_that_mixes_steps_is_refused(body):
@@ -220,3 +277,13 @@ def test_orts_int8_lstm_streams_only_once_it_is_taken_over(tmp_path):
     chunks = [stream.step({"x": chunk}).popitem()[1] for chunk in np.split(feeds["x"], [1, 1, 6])]
     (whole,) = ort_recurrent.InferenceSession(path, weights="int8").run(None, feeds)
     np.testing.assert_array_equal(np.concatenate(chunks), whole)
+
+
+@pytest.mark.parametrize("rows", ["rows", 3])
+def test_sub_bands_are_not_taken_for_the_batch(rows):
+    g = Graph()
+    model = g.model(sub_bands(g, g.input("x", g.random(5, 3, 4), ["steps", rows, 4])))
+    stream = Stream(enabled(make_streamable(model)))
+    stream.step(g.feeds)
+    with pytest.raises(ValueError, match="batch_axis="):
+        stream.reset([0])

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ort_recurrent.bound_step import BoundStep
 from ort_recurrent.library import replaces_standard_ops
 from ort_recurrent.state_metadata import read_pairs
-from ort_recurrent.stream_setup import Arrays, dtype_of, pair_states, zero_states
+from ort_recurrent.stream_setup import Arrays, dtype_of, multiple_in, pair_states, zero_states
 
 
 class Stream:
@@ -181,6 +181,11 @@ class Stream:
             if isinstance(self._batch_axis, Mapping)
             else self._batch_axis
         )
+        if axis is None and any(map(multiple_in, self._ports[name].shape)):
+            raise ValueError(
+                f"the state {name!r}, of shape {self._ports[name].shape}, has several rows for "
+                "each of the batch. To choose among its own rows, pass batch_axis="
+            )
         if axis is None and name in self._recorded:
             axis = self._recorded[name].batch_axis
         free = [i for i, dim in enumerate(self._ports[name].shape) if not isinstance(dim, int)]

@@ -1,5 +1,6 @@
 """Working out a stream's state from a session: its sizes, and which output feeds which input."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -65,6 +66,17 @@ def pair_states(
     return pairs
 
 
+def multiple_in(dim: object) -> tuple[int, str] | None:
+    """Return (2, "batch") for an axis named "2*batch"."""
+    found = re.fullmatch(r"([1-9][0-9]{0,5})\*(.+)", dim) if isinstance(dim, str) else None
+    return (int(found[1]), found[2]) if found else None
+
+
+def _sized(dim: Any, named: Mapping[str, int]) -> Any:
+    times, name = multiple_in(dim) or (1, dim)
+    return times * named[name] if name in named else named.get(dim, dim)
+
+
 def zero_states(
     session: ort.InferenceSession,
     names: Collection[str],
@@ -88,7 +100,7 @@ def zero_states(
                 sizes.setdefault(dim, set()).add(size)
     named = {dim: min(found) for dim, found in sizes.items() if dim and len(found) == 1}
     shapes = {
-        name: [named.get(dim, dim) for dim in ports[name].shape]
+        name: [_sized(dim, named) for dim in ports[name].shape]
         for name in names
         if name not in given
     }

@@ -11,9 +11,10 @@ from ort_recurrent.editor import Editor
 from ort_recurrent.model_files import ModelLike, load_model
 from ort_recurrent.nodes import Declined, describe
 from ort_recurrent.passes.expose_state import StateExposer
-from ort_recurrent.passes.follow_chunks import ChunkProof, blaming, step_count
+from ort_recurrent.passes.follow_chunks import ChunkProof, blaming
 from ort_recurrent.passes.normalize import normalize
 from ort_recurrent.passes.state_pairs import find_state_pairs
+from ort_recurrent.passes.stepped_ports import step_count
 from ort_recurrent.precision import WeightType, check_weight_type
 from ort_recurrent.rewriter import finish, restructure
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import Fact, Shape
-from ort_recurrent.analysis.symbols import Int
+from ort_recurrent.analysis.fact import INTEGERS, Fact, Shape
+from ort_recurrent.analysis.symbols import Int, is_size
 from ort_recurrent.nodes import Declined, attribute, describe, made_by, operand, optional_input
 
 FactOf = Callable[[ir.Value], Fact]
@@ -136,6 +136,13 @@ def reduced_axes(facts: FactOf, node: ir.Node) -> list[int]:
     if not axes:
         return [] if attribute(node, "noop_with_empty_axes", 0) else list(range(rank))
     return sorted({positive_axis(axis, rank) for axis in axes})
+
+
+def count_of_range(facts: FactOf, node: ir.Node) -> Int | None:
+    """Return n if a Range is the integers from 0 to n - 1."""
+    start, limit, step = (facts(operand(node, i)) for i in range(3))
+    counts = limit.dtype in INTEGERS and (start.scalar, step.scalar) == (0, 1)
+    return limit.scalar if counts and is_size(limit.scalar) else None
 
 
 def unbound_tensor(facts: FactOf, sequence: ir.Value) -> tuple[ir.Value, int, bool]:

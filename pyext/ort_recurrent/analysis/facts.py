@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis import control_flow, shapes, values
 from ort_recurrent.analysis.fact import INTEGERS, Array, Fact, Shape, constant_fact, object_array
-from ort_recurrent.analysis.symbols import Expr, Int, new_integer, new_size
+from ort_recurrent.analysis.symbols import Expr, Int, new_integer, new_size, sizes_in
 from ort_recurrent.nodes import Declined, op_of, operand, operands, optional_input, subgraphs
 from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.signatures import DOMAIN
@@ -55,6 +55,7 @@ class Facts:
         self._facts: dict[ir.Value, Fact] = {}
         self._sizes: dict[Hashable, Expr] = {}
         self._broadcast_of: dict[Int, frozenset[Int]] = {}
+        self._roots: dict[Int, frozenset[Expr]] = {}
         self._graph = model.graph
         self._inputs = [_declared(value) for value in model.graph.inputs]
         self.refresh()
@@ -134,6 +135,10 @@ class Facts:
         """Return a symbol for a size that ``key`` determines."""
         return self._sizes.setdefault(key, new_size())
 
+    def roots(self, dim: Int) -> frozenset[Expr]:
+        """Return the symbols that ``dim`` is made of, by arithmetic or by broadcasting."""
+        return frozenset().union(*(self._roots.get(size, {size}) for size in sizes_in(dim)))
+
     def broadcast(self, *given: Shape) -> Shape:
         result: list[Int] = []
         for dims in itertools.zip_longest(*map(reversed, given), fillvalue=1):
@@ -148,6 +153,7 @@ class Facts:
             else:
                 result.append(self.size_for(free))
                 self._broadcast_of[result[-1]] = free
+                self._roots[result[-1]] = frozenset().union(*map(self.roots, free))
         return tuple(reversed(result))
 
     def source(self, value: ir.Value) -> ir.Value:

@@ -173,6 +173,17 @@ def _conv(facts: "Facts", node: ir.Node) -> Shape:
     )
 
 
+def _range(facts: "Facts", node: ir.Node) -> Shape:
+    if (count := args.count_of_range(facts, node)) is None:
+        raise Declined(f"{describe(node)} does not count from zero")
+    return (count,)
+
+
+def _tile(facts: "Facts", node: ir.Node) -> Shape:
+    pairs = zip(_first(facts, node), _sizes(facts, operand(node, 1)), strict=True)
+    return tuple(dim * repeats for dim, repeats in pairs)
+
+
 def _sequence_at(facts: "Facts", node: ir.Node) -> Shape:
     whole, axis, keeps_axis = args.unbound_tensor(facts, operand(node))
     shape = args.shape_of(facts, whole)
@@ -181,7 +192,7 @@ def _sequence_at(facts: "Facts", node: ir.Node) -> Shape:
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(UNARY, _first),
-    **dict.fromkeys(("Softmax", "LogSoftmax", "ReverseSequence", "ScatterND"), _first),
+    **dict.fromkeys(("Softmax", "LogSoftmax", "ReverseSequence", "ScatterND", "CumSum"), _first),
     **dict.fromkeys(BROADCASTING, _broadcast),
     **dict.fromkeys(REDUCTIONS, _reduce),
     "Concat": _concat,
@@ -194,12 +205,14 @@ _RULES: dict[str, Rule] = {
     "Gather": _gather,
     "Gemm": _gemm,
     "MatMul": _matmul,
+    "Range": _range,
     "Reshape": _reshape,
     "SequenceAt": _sequence_at,
     "SequenceLength": lambda facts, node: (),
     "Shape": _shape,
     "Slice": _slice,
     "Squeeze": _squeeze,
+    "Tile": _tile,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }

@@ -79,6 +79,11 @@ def symbols_in(value: Int) -> set[int]:
     return {symbol for monomial, _ in _terms(value) for symbol in monomial}
 
 
+def sizes_in(value: Int) -> set[Expr]:
+    """Return each of the value's symbols as an integer of its own."""
+    return {Expr(frozenset({((symbol,), 1)})) for symbol in symbols_in(value)}
+
+
 def is_older(value: Int, mark: Expr) -> bool:
     """Return whether all of the value's symbols were made before the symbol ``mark``."""
     (limit,) = symbols_in(mark)

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.shapes import BROADCASTING, REDUCTIONS, RESHAPES, UNARY, product
-from ort_recurrent.analysis.symbols import AllPositive, Expr, Int, exact_quotient, symbols_in
+from ort_recurrent.analysis.symbols import AllPositive, Expr, Int, exact_quotient
+from ort_recurrent.analysis.values import MOVES
 from ort_recurrent.nodes import Declined, attribute, op_of, operand, optional_input, subgraphs
 
 _ALONG_AN_AXIS = {
@@ -30,7 +31,7 @@ class TimeAxis:
 
 def time_axis_in(facts: Facts, value: ir.Value, steps: Expr) -> int:
     shape = args.shape_of(facts, value)
-    axes = [i for i, dim in enumerate(shape) if symbols_in(dim) & symbols_in(steps)]
+    axes = [i for i, dim in enumerate(shape) if steps in facts.roots(dim)]
     if len(axes) != 1:
         raise Declined("its result does not have exactly one entry for each step")
     return axes[0]
@@ -42,7 +43,18 @@ def depends_on_length(facts: Facts, value: ir.Value, steps: Expr) -> bool:
     numbers = [fact.fill] if fact.symbolic is None else list(fact.symbolic.flat)
     numbers += [v for n in numbers if isinstance(n, AllPositive) for v in n.values]
     numbers += list(fact.shape or ()) if fact.fill is None else []
-    return any(isinstance(n, Expr) and symbols_in(n) & symbols_in(steps) for n in numbers)
+    return any(isinstance(n, Expr) and steps in facts.roots(n) for n in numbers)
+
+
+def repeated_over_time(facts: Facts, node: ir.Node, steps: Expr) -> TimeAxis | None:
+    """Return the axis along which an Expand or a Tile repeats one entry for each step."""
+    if op_of(node) not in ("Expand", "Tile"):
+        return None
+    before, after = facts(operand(node)).shape, facts(node.outputs[0]).shape
+    if before is None or after is None or steps not in after:
+        return None
+    axis = time_axis_in(facts, node.outputs[0], steps)
+    return TimeAxis(axis) if ((1,) * len(after) + before)[axis - len(after)] == 1 else None
 
 
 def _axes_mixed(facts: Facts, node: ir.Node, index: int) -> list[int]:
@@ -57,6 +69,13 @@ def _axes_mixed(facts: Facts, node: ir.Node, index: int) -> list[int]:
         return args.reduced_axes(facts, node)
     if op == "Gather":
         return [args.axis_of(facts, node)]
+    if op == "Tile":
+        repeats = args.symbolic_list(facts, node, "repeats", 1) or []
+        return [axis for axis, count in enumerate(repeats) if count != 1]
+    if op == "CumSum" and isinstance(along := facts(operand(node, 1)).scalar, int):
+        return [args.positive_axis(along, rank)]
+    if op in ("QuantizeLinear", "DequantizeLinear") and facts(operand(node, 1)).size == 1:
+        return []
     if op == "Slice":
         return [cut[0] for cut in args.slices(facts, node)]
     if op in _ALONG_AN_AXIS:
@@ -112,10 +131,11 @@ def follow_time(
         if product(shapes[0][: found[0]]) != before:
             raise Declined("it moves values between steps")
         return [TimeAxis(found[0])]
-    if merged or (
-        after is not None
-        and op not in (*UNARY, *BROADCASTING, "Gemm", "MatMul", "Softmax", "LogSoftmax")
-    ):
+    # Merged steps stay in their order if the axes up to theirs stay where they are.
+    heads = {shape[: axis + 1] for shape, axis in zip(shapes, found, strict=True)} | {
+        args.shape_of(facts, v)[: timed[v].axis + 1] for v in node.inputs if v in timed
+    }
+    if merged or (after is not None and (len(heads) > 1 or (op in MOVES and found[0]))):
         raise Declined("its steps are merged with another axis")
     if after is None and any(
         shape[axis] != steps for shape, axis in zip(shapes, found, strict=True)

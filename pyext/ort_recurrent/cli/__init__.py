@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
     ort.set_default_logger_severity(4)  # errors reach us as exceptions
-    logging.disable()  # a damaged model gets one line, not onnx_ir's warnings too
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # a damaged model gets one line
     try:
         parsed.run(parsed)
     except KeyboardInterrupt:

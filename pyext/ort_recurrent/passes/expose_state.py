@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ort_recurrent import layouts
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import Fact, Shape
-from ort_recurrent.analysis.symbols import new_size
+from ort_recurrent.analysis.symbols import Expr, exact_quotient, new_size
 from ort_recurrent.editor import Editor
 from ort_recurrent.nodes import Declined, attribute, is_used, op_of
 from ort_recurrent.passes.loops import lift
@@ -32,6 +32,9 @@ class StateExposer:
             for dim, declared in zip(self.facts(value).shape or (), value.shape or (), strict=False)
             if isinstance(declared, ir.SymbolicDim)
         }
+        self.leading_sizes = {1}.union(
+            *((self.facts(v).shape or ())[:2] for v in self.graph.inputs)
+        )
         self.count = 0
 
     def expose(self, node: ir.Node, row_order: ir.Value | None) -> None:
@@ -43,8 +46,15 @@ class StateExposer:
         else:
             self._expose_sequence(node, row_order)
 
+    def _name_of(self, dim: Expr) -> str | None:
+        """Rows may be a multiple of the batch, as they are in a model with sub-bands."""
+        for size, name in self.dim_names.items():
+            if isinstance(size, Expr) and isinstance(times := exact_quotient(dim, size), int):
+                return name if times == 1 or name is None else f"{times}*{name}"
+        return None
+
     def _declare(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
-        dims = [dim if isinstance(dim, int) else self.dim_names.get(dim) for dim in shape]
+        dims = [dim if isinstance(dim, int) else self._name_of(dim) for dim in shape]
         return ir.Value(
             name=self.editor.fresh_name(name), type=ir.TensorType(dtype), shape=ir.Shape(dims)
         )
@@ -63,7 +73,13 @@ class StateExposer:
         final.name = self.editor.fresh_name(f"{state.name}_out")
         final.type, final.shape = state.type, state.shape and state.shape.copy()
         self.graph.outputs.append(final)
-        self.pairs[state.name or ""] = StatePair(final.name, batch_axis)
+        # Rows that the model makes for itself, such as sub-bands, are not the caller's to reset.
+        is_batch = batch_axis is not None and self._is_batch(state, batch_axis)
+        self.pairs[state.name or ""] = StatePair(final.name, batch_axis if is_batch else None)
+
+    def _is_batch(self, state: ir.Value, axis: int) -> bool:
+        rows = args.shape_of(self.facts, state)[axis]
+        return isinstance(rows, Expr) or rows in self.leading_sizes
 
     def _open(
         self,
@@ -94,6 +110,8 @@ class StateExposer:
         def finish(final: ir.Value) -> None:
             anchor = final.producer()
             assert anchor is not None
+            if fact.dtype == ir.DataType.BOOL and is_program(anchor):
+                final = add(anchor, "Cast", final, to=int(fact.dtype))  # programs return floats
             if row_order is not None:
                 count = add(anchor, "Shape", row_order)
                 inverse = self.editor.add_node(

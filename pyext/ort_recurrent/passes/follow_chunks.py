@@ -6,15 +6,21 @@ its last output, may go to the model's outputs but not back into the frames.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
 from ort_recurrent import layouts
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.shapes import product
-from ort_recurrent.analysis.symbols import Expr, Int, symbols_in
-from ort_recurrent.analysis.time_axis import TimeAxis, depends_on_length, follow_time, time_axis_in
+from ort_recurrent.analysis.symbols import Expr
+from ort_recurrent.analysis.time_axis import (
+    TimeAxis,
+    depends_on_length,
+    follow_time,
+    repeated_over_time,
+    time_axis_in,
+)
 from ort_recurrent.editor import Editor
 from ort_recurrent.nodes import (
     Declined,
@@ -27,7 +33,7 @@ from ort_recurrent.nodes import (
     reads,
 )
 from ort_recurrent.passes.loops import lift
-from ort_recurrent.passes.quantized_lstm import QUANTIZED_LSTM
+from ort_recurrent.passes.stepped_ports import sliced_inputs, step_count, whole_inputs
 from ort_recurrent.program.stored import Program, is_program
 from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
 
@@ -44,38 +50,6 @@ def blaming(node: ir.Node) -> Iterator[None]:
         ) from None
 
 
-def sliced_inputs(editor: Editor, node: ir.Node) -> list[tuple[ir.Value, int]]:
-    """Return what a recurrence steps through, with the axis; nothing for any other node."""
-    if is_recurrent(node):
-        own = RecurrentNode.read(node)
-        ports = [
-            (own.value("X"), "x"),
-            *([(own.value("mask"), "mask")] if "mask" in own.inputs else []),
-        ]
-        return [
-            (value, own.layout(of).index("T"))
-            for value, of in ports
-            if value and "T" in own.layout(of)
-        ]
-    if op_of(node) == QUANTIZED_LSTM:
-        raise Declined(
-            "it takes one scale from all steps of a call, so chunks would round differently; "
-            "with weights='int8' each step has its own"
-        )
-    if is_program(node):
-        return [(register.value, rest[0]) for register, rest in Program.decode(node).sliced]
-    return (
-        [(p.outer, p.axis) for p in lift(editor, node).slices]
-        if op_of(node) in ("Loop", "Scan")
-        else []
-    )
-
-
-def step_count(editor: Editor, node: ir.Node) -> Int | None:
-    ports = sliced_inputs(editor, node)
-    return args.shape_of(editor.facts, ports[0][0])[ports[0][1]] if ports else None
-
-
 class ChunkProof:
     def __init__(self, editor: Editor, steps: Expr) -> None:
         """Raises ValueError, naming the node, if chunks would not give what the whole does."""
@@ -88,12 +62,19 @@ class ChunkProof:
         }
         self.endings: set[ir.Value] = set()
         self.positional: set[ir.Value] = set()  # from the chunk's length, as a Range of it is
+        self.hidden_sizes: set[Expr] = set()  # symbols that may stand for a function of the length
         self.row_orders: dict[ir.Value, ir.Value] = {}
         # Each recurrence through time, with the permutation that its rows have been through.
         self.recurrences: dict[ir.Node, ir.Value | None] = {}
         # Exporters run a first step only to take its shape, which is known without it.
+        given = self._sizes_in(graph.inputs)
         needed = ancestors(
-            graph.outputs, lambda v: self.facts(v).fill is not None and not v.is_graph_output()
+            graph.outputs,
+            lambda v: (
+                self.facts(v).fill is not None
+                and self._sizes_in([v]) <= given
+                and not v.is_graph_output()
+            ),
         )
         for node in filter(needed.__contains__, list(graph)):
             with blaming(node):
@@ -119,44 +100,48 @@ class ChunkProof:
         op, fact = op_of(node), self.facts(value)
         # Lifting a loop proves that it only counts with these.
         sized = (
-            "Reshape",
-            "Expand",
+            *("Reshape", "Expand", "Tile"),
             *(("Slice", "Gather") if node.inputs[0] in self.timed else ()),
         )
         is_sizes = op == "Loop" or (op in sized and value is not node.inputs[0])
         is_last = op != "Gather" or fact.scalar == self.steps - 1
-        return op == "Shape" or (
-            is_sizes and is_last and fact.symbolic is not None and not fact.is_opaque
+        is_known = fact.symbolic is not None and not fact.is_opaque
+        is_plain = value not in self.positional and value not in self.endings
+        return op == "Shape" or (is_sizes and is_last and is_known and is_plain)
+
+    def _sizes_in(self, values: Iterable[ir.Value]) -> set[Expr]:
+        """Return the symbols in the values' shapes and known elements."""
+        numbers = (
+            number
+            for fact in map(self.facts, values)
+            for some in (
+                fact.shape,
+                [fact.fill],
+                None if fact.symbolic is None else fact.symbolic.flat,
+            )
+            for number in some or ()
         )
+        return {size for n in numbers if isinstance(n, Expr) for size in self.facts.roots(n)}
 
     def _is_positional(self, value: ir.Value) -> bool:
         return value in self.positional or depends_on_length(self.facts, value, self.steps)
 
+    def _spans_time(self, value: ir.Value) -> bool:
+        return any(self.steps in self.facts.roots(d) for d in self.facts(value).shape or ())
+
     def _visit(self, node: ir.Node) -> None:
-        facts = self.facts
         data = {value for value in reads(node) if not self._measures(node, value)}
         timed, ended = not data.isdisjoint(self.timed), not data.isdisjoint(self.endings)
         positional = [v for v in data - self.timed.keys() if self._is_positional(v)]
         if not timed and not ended:
-            is_tracked = all(
-                facts(v).fill is not None
-                or (facts(v).symbolic is not None and not facts(v).is_opaque)
-                for v in node.outputs
-            )
-            # A filled tensor is the same in every step, but a sum over its steps is not.
-            spans_time = any(
-                symbols_in(dim) & symbols_in(self.steps)
-                for v in data
-                for dim in facts(v).shape or ()
-            )
-            if (positional or spans_time) and not is_tracked:
-                self.positional.update(node.outputs)
-            return
+            return self._visit_without_frames(node, bool(positional))
         if positional:
             raise Declined(
                 f"it depends, through {positional[0].name!r}, on a step's position or on the length"
             )
-        if ended and (timed or sliced_inputs(self.editor, node)):
+        if ended and (
+            timed or sliced_inputs(self.editor, node) or any(map(self._spans_time, node.outputs))
+        ):
             raise Declined("it reads how the sequence ends, so it looks ahead")
         if ended or self._takes_last_step(node):
             self.endings.update(node.outputs)
@@ -165,10 +150,26 @@ class ChunkProof:
         elif is_recurrent(node):
             self._visit_within_frames(node, data)
         else:
-            self.timed |= dict(
-                zip(node.outputs, follow_time(facts, node, self.timed, self.steps), strict=True)
-            )
+            found = follow_time(self.facts, node, self.timed, self.steps)
+            self.timed |= dict(zip(node.outputs, found, strict=True))
         self._follow_rows(node, data)
+
+    def _visit_without_frames(self, node: ir.Node, is_positional: bool) -> None:
+        facts, outputs = self.facts, [self.facts(value) for value in node.outputs]
+        if all(fact.load for fact in outputs) or not any(
+            self._is_positional(value) or self._spans_time(value) for value in reads(node)
+        ):
+            return
+        made = self._sizes_in(node.outputs)
+        self.hidden_sizes |= made - self._sizes_in(reads(node))
+        if made & self.hidden_sizes:
+            self.positional.update(node.outputs)
+        elif all(fact.fill is not None or fact.symbolic is not None for fact in outputs):
+            pass  # its facts say how it depends on the length
+        elif not is_positional and (axis := repeated_over_time(facts, node, self.steps)):
+            self.timed[node.outputs[0]] = axis
+        else:
+            self.positional.update(node.outputs)
 
     def _takes_last_step(self, node: ir.Node) -> bool:
         op, source = op_of(node), node.inputs[0]
@@ -214,6 +215,7 @@ class ChunkProof:
         if (
             x is None
             or data & self.timed.keys() != {x}
+            or node.inputs.count(x) > 1
             or own.layout("x").find("N") != self.timed[x].axis
             or "lengths" in own.inputs
         ):
@@ -233,7 +235,8 @@ class ChunkProof:
         stepped = {value for value, axis in ports if self.timed.get(value) == TimeAxis(axis)}
         if any(value not in stepped and self.facts(value).fill is None for value, _ in ports):
             raise Declined("it steps through something other than the frames")
-        if not stepped >= data & self.timed.keys():
+        whole = whole_inputs(self.editor, node, self._measures)
+        if not stepped >= data & self.timed.keys() or not whole.isdisjoint(self.timed):
             raise Declined("each step sees the whole sequence, so it looks ahead")
         for value in self._stacked_outputs(node):
             axis = time_axis_in(self.facts, value, self.steps)
@@ -280,12 +283,7 @@ class ChunkProof:
         r = lift(self.editor, node)
         if any(port.reverse for port in (*r.slices, *r.stacked)):  # type: ignore[attr-defined]
             raise Declined(_BACKWARDS)
-        used = [
-            v
-            for inner in r.nodes
-            for v in reads(inner)
-            if v not in r.varying and not self._measures(inner, v)
-        ]
+        used = whole_inputs(self.editor, node, self._measures)
         if any(depends_on_length(self.facts, value, self.steps) for value in used):
             raise Declined("its steps depend on the length")
         if any(port.result.producer() is not node or not port.adds_axis for port in r.stacked):

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS
+from ort_recurrent.analysis.shapes import RESHAPES
 from ort_recurrent.analysis.symbols import Expr, Int, as_linear, is_older, is_size
 from ort_recurrent.analysis.trip_count import trip_count
 from ort_recurrent.editor import Editor
@@ -195,7 +196,7 @@ class _Lifter:
             if value.is_graph_output() and value is not state.next:
                 return False
             for reader in value.consumers():
-                if op_of(reader) == "Identity":
+                if self.facts.source(reader.outputs[0]) is self.facts.source(value):
                     pending.append(reader.outputs[0])
                 elif reader is not update and reader not in harmless and op_of(reader) != "Shape":
                     others.append(reader)
@@ -250,28 +251,44 @@ class _Lifter:
             or attribute(scatter, "reduction", "none") != "none"
         ):
             return False
-        indices, updates = facts(operand(scatter, 1)), operand(scatter, 2)
-        reverse = self._order(indices.scalar, args.shape_of(facts, state.initial)[0])
+        axis, index, adds_axis = self._written_entry(operand(scatter, 1), state.initial)
+        reverse = self._order(index, args.shape_of(facts, state.initial)[axis])
         # Until a step writes its entry, that entry is still the first buffer's.
         own_reads = [
             reader
-            for reader in state.inner.consumers()
+            for reader in self.recurrence.nodes
             if op_of(reader) == "Gather"
-            and args.axis_of(facts, reader) == 0
+            and facts.source(operand(reader)) is state.inner
+            and args.axis_of(facts, reader) == axis
             and facts(operand(reader, 1)).rank == 0
-            and facts(operand(reader, 1)).scalar == indices.scalar
+            and facts(operand(reader, 1)).scalar == index
         ]
-        if (
-            reverse is None
-            or indices.rank not in (1, 2)
-            or not self._only_collects(state, scatter, *own_reads)
-        ):
-            raise Declined("it writes to a buffer other than once for each entry, in order")
+        if reverse is None or not self._only_collects(state, scatter, *own_reads):
+            raise Declined("it is not known to write each entry of its buffer once, in order")
         self.recurrence.slices += [
-            Sliced(state.initial, read.outputs[0], 0, reverse) for read in own_reads
+            Sliced(state.initial, read.outputs[0], axis, reverse) for read in own_reads
         ]
-        self.recurrence.stacked.append(Stacked(updates, state.final, 0, reverse, indices.rank == 1))
+        updates = operand(scatter, 2)
+        self.recurrence.stacked.append(Stacked(updates, state.final, axis, reverse, adds_axis))
         return True
+
+    def _written_entry(self, indices: ir.Value, buffer: ir.Value) -> tuple[int, Any, bool]:
+        """Return the axis and the index of ``y[t]`` or ``y[:, t]``, and whether the updates lack
+        that axis. For any other indices, the index is None."""
+        facts = self.facts
+        rows, pairs = args.shape_of(facts, buffer)[0], made_by(indices, "Concat")
+        if facts(indices).rank in (1, 2):
+            return 0, facts(indices).scalar, facts(indices).rank == 1
+        if pairs is None or [facts(v).shape for v in pairs.inputs if v] != [(rows, 1, 1)] * 2:
+            return 0, None, False
+        # Reshapes keep the order of the rows' numbers.
+        row = facts.source(operand(pairs))
+        while (move := row.producer()) and op_of(move) in RESHAPES:
+            row = facts.source(operand(move))
+        counts = made_by(row, "Range")
+        is_every_row = counts is not None and args.count_of_range(facts, counts) == rows
+        is_column = is_every_row and args.axis_of(facts, pairs) == 2
+        return (1, facts(operand(pairs, 1)).uniform, False) if is_column else (0, None, False)
 
     def _lift_concat(self, state: State) -> bool:
         facts, r, concat = self.facts, self.recurrence, self._update(state, "Concat")
