@@ -47,6 +47,28 @@ def test_double_is_computed_in_double(op, attributes):
     assert_close(run(enabled(model), feeds), oracle.run(op, tensors, attributes), 1e-13)
 
 
+def placed(array, offset):
+    """Return a copy that starts ``offset`` values into a cache line, with NaN all around it."""
+    room = np.full(array.size + 64, np.nan, array.dtype)
+    first = (64 + -room.ctypes.data % 64) // array.itemsize + offset
+    room[first : first + array.size] = array.ravel()
+    return room[first : first + array.size].reshape(array.shape)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("inputs", "hidden"), [(96, 128), (112, 50), (100, 96)])
+def test_run_time_weights_give_the_same_bits_at_any_address(inputs, hidden, dtype):
+    rng = np.random.default_rng(0)
+    tensors = random_tensors(rng, "GRU", 2, 1, inputs, hidden, 1, ["B", "initial_h"], dtype)
+    model, feeds = standard_model("GRU", tensors, STANDARD_INPUTS)
+    session = enabled(model)
+    first = run(session, feeds)
+    assert_close(first, oracle.run("GRU", tensors, {}))
+    for offset in range(16):
+        moved = {name: placed(feeds[name], offset) for name in ("W", "R")}
+        assert_identical(run(session, feeds | moved), first)
+
+
 def activation_of(name, x, **attributes):
     """Return what an RNN with W = 1 and R = 0 makes of ``x``, and what the oracle does."""
     one = np.ones((1, 1, 1), x.dtype)

@@ -56,6 +56,17 @@ void PackStrip(const T* weights, size_t columns, size_t stride, size_t depth, T*
   }
 }
 
+// Adds halves until `kCount` lanes are left. Rotating `v` only rotates the result.
+template <size_t kCount, class V>
+HWY_INLINE auto FoldTo(V v) {
+  if constexpr (hn::MaxLanes(hn::DFromV<V>()) == kCount) {
+    return v;
+  } else {
+    const hn::Half<hn::DFromV<V>> half;
+    return FoldTo<kCount>(hn::Add(hn::LowerHalf(half, v), hn::UpperHalf(half, v)));
+  }
+}
+
 template <class T, size_t kColumns>
 HWY_INLINE void DotColumns(const T* row, const T* weights, size_t depth, const T* bias, T* out) {
   const Tag<T> d;
@@ -70,11 +81,28 @@ HWY_INLINE void DotColumns(const T* row, const T* weights, size_t depth, const T
     }
   };
   size_t k = 0;
+  // Loads that straddle cache lines are slow, so a short first one aligns the rest. That only
+  // rotates the lanes, and so the result does not depend on where the weights lie.
+  const size_t skew = reinterpret_cast<uintptr_t>(weights) / sizeof(T) % kLanes<T>;
+  if (skew && depth % kLanes<T> == 0 && depth >= 6 * kLanes<T>) {
+    add(0, [&](const T* p) { return hn::SlideUpLanes(d, hn::LoadU(d, p), skew); });
+    k = kLanes<T> - skew;
+  }
   for (; k + kLanes<T> <= depth; k += kLanes<T>)
     add(k, [&](const T* p) { return hn::LoadU(d, p); });
   if (k < depth) add(k, [&](const T* p) { return hn::LoadN(d, p, depth - k); });
-  ORT_RECURRENT_UNROLL
-  for (size_t c = 0; c < kColumns; ++c) out[c] = hn::ReduceSum(d, sums[c]) + (bias ? bias[c] : 0);
+  if constexpr (kColumns == 4 && sizeof(T) == 4) {
+    const hn::FixedTag<T, 4> four;
+    hn::Vec<decltype(four)> v[4] = {FoldTo<4>(sums[0]), FoldTo<4>(sums[1]), FoldTo<4>(sums[2]),
+                                    FoldTo<4>(sums[3])};
+    TransposeBlocks(v);
+    const auto total = hn::Add(hn::Add(v[0], v[2]), hn::Add(v[1], v[3]));
+    hn::StoreU(hn::Add(total, bias ? hn::LoadU(four, bias) : hn::Zero(four)), four, out);
+  } else {
+    for (size_t c = 0; c < kColumns; ++c) {
+      out[c] = hn::GetLane(FoldTo<1>(sums[c])) + (bias ? bias[c] : 0);
+    }
+  }
 }
 
 template <class T>

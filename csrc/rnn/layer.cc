@@ -14,10 +14,12 @@ constexpr Input kMatrixInputs[] = {kW, kR, kProjection, kWScale, kRScale, kProje
 constexpr Input kVectorInputs[] = {kB, kPeepholes};
 
 // Packing costs a few passes over the weights. Without it, each step costs one more, or with one or
-// two rows only a sum across each column, which matters less the deeper the columns are.
+// two rows only a sum across each column. That matters less the deeper the columns are, and least
+// when they are whole cache lines.
 MatrixUse UseOfRunTimeWeights(const Tensor& r, int64_t steps, int64_t rows) {
   const int64_t depth = r.dims.empty() ? 0 : r.dims.back();
-  const int64_t break_even = rows <= 2 ? 2 + depth / (28 * std::max<int64_t>(rows, 1)) : 2;
+  const int64_t depth_per_step = (depth % 16 ? 24 : 12) * std::clamp<int64_t>(rows, 1, 2);
+  const int64_t break_even = rows <= 2 ? 2 + depth / depth_per_step : 2;
   return steps <= break_even ? MatrixUse::kFewSteps : MatrixUse::kOneCall;
 }
 
