@@ -4,63 +4,17 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-import onnx
-
 import ort_recurrent
 from ort_recurrent.model_files import nodes_in
 from runtimes import print_header, print_row
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from graphs import Graph, gru_step
-
-
-def stacked_loops(count: int) -> onnx.ModelProto:
-    g = Graph()
-    x = g.input("x", g.random(5, 2, 4))
-    for index in range(count):
-        _, x = g.scan(
-            lambda b, h, x, odd=index % 2: [gru_step(b, x, h, 4, 4, resets_x=odd)] * 2,
-            [g.random(1, 4)],
-            [x],
-        )
-    return g.model(x)
-
-
-def unrolled_chain(count: int) -> onnx.ModelProto:
-    g = Graph()
-    x, h = g.input("x", g.random(count, 2, 4), [count, None, 4]), g.input("h", g.random(2, 4))
-    for step in range(count):
-        g.rng = np.random.default_rng(0)
-        h = gru_step(g, g.Gather(x, step), h, 4, 4)
-    return g.model(h)
-
-
-def many_short_chains(count: int) -> onnx.ModelProto:
-    g = Graph()
-    x = g.input("x", g.random(4, 2, 4), [4, None, 4])
-    for layer in range(count // 4):
-        h, outputs = g.input(f"h{layer}", g.random(2, 4)), []
-        for step in range(4):
-            g.rng = np.random.default_rng(layer)
-            h = gru_step(g, g.Gather(x, step), h, 4, 4)
-            outputs.append(g.Unsqueeze(h, [0]))
-        x = g.Concat(*outputs, axis=0)
-    return g.model(x)
-
-
-def streaming_cells(count: int) -> onnx.ModelProto:
-    g = Graph()
-    x, states = g.input("x", g.random(1, 4)), []
-    for index in range(count):
-        states.append(gru_step(g, x, g.input(f"h{index}", g.random(1, 4)), 4, 4))
-        x = g.Relu(states[-1])
-    return g.model(x, *states)
+from growing_models import GROWING_MODELS
 
 
 def main() -> None:
     print_header("model", "nodes", "seconds", "ms a node")
-    for make in (stacked_loops, unrolled_chain, many_short_chains, streaming_cells):
+    for make in GROWING_MODELS:
         for count in (100, 400):
             model, start = make(count), time.perf_counter()
             ort_recurrent.rewrite(model)

@@ -203,22 +203,25 @@ def graph_of(node: ir.Node) -> ir.Graph:
     return node.graph
 
 
-def _detach(node: ir.Node) -> None:
+def _disconnect(node: ir.Node) -> None:
     for index in range(len(node.inputs)):
         node.replace_input_with(index, None)
     for graph in subgraphs(node):
-        for inner in list(graph):
-            _detach(inner)
-    graph_of(node).remove(node)
+        for inner in graph:
+            _disconnect(inner)
+        graph.remove(list(graph))
 
 
 def sweep(graph: ir.Graph) -> None:
+    unused = []
     for node in reversed(list(graph)):
         if any(map(is_used, node.outputs)):
             for inner in subgraphs(node):
                 sweep(inner)
         else:
-            _detach(node)
+            _disconnect(node)
+            unused.append(node)
+    graph.remove(unused)  # all at once, since each call goes through the graph's outputs
     for name, value in list(graph.initializers.items()):
         if not is_used(value) and not value.is_graph_input():
             del graph.initializers[name]

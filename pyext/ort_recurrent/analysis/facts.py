@@ -153,7 +153,7 @@ class Facts:
             else:
                 result.append(self.size_for(free))
                 self._broadcast_of[result[-1]] = free
-                self._roots[result[-1]] = frozenset().union(*map(self.roots, free))
+                self._roots[result[-1]] = frozenset().union(*map(self.roots, dims))
         return tuple(reversed(result))
 
     def source(self, value: ir.Value) -> ir.Value:

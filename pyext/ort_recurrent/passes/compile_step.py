@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ort_recurrent.analysis.fact import INTEGERS, Array
 from ort_recurrent.editor import Editor, sweep
 from ort_recurrent.nodes import Declined, all_graphs, is_used, op_of, operands, reads
-from ort_recurrent.program.compiler import Compiler
+from ort_recurrent.program.compiler import Compiler, measurable_sizes
 from ort_recurrent.program.step_lowerings import STEP_LOWERINGS
 from ort_recurrent.recurrent_node import is_recurrent
 
@@ -40,6 +40,7 @@ class _Planner:
         self.nodes = (
             list(graph) if any(node in editor.made and is_recurrent(node) for node in graph) else []
         )
+        self.input_sizes = measurable_sizes(self.facts, editor.model.graph.inputs)
         # Constants and shape arithmetic: a program knows these without computing them.
         self.known = {node for node in self.nodes if all(map(self._is_known, node.outputs))}
         self.able = {
@@ -60,8 +61,7 @@ class _Planner:
             return value if constant is None else constant
 
         compiler = Compiler(self.editor, STEP_LOWERINGS, is_inside, outside)
-        for value in self.editor.model.graph.inputs:
-            compiler.may_measure(value)
+        compiler.measurable.maps.append(self.input_sizes)
         return compiler
 
     def _is_small(self, node: ir.Node) -> bool:

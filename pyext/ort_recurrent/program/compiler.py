@@ -1,12 +1,13 @@
 """Compiling nodes into a program. `lowerings` has the rule for each op."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import INTEGERS, Array, Fact
+from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.symbols import Int
 from ort_recurrent.editor import Editor
 from ort_recurrent.nodes import Declined, describe, op_of
@@ -18,6 +19,16 @@ MAX_INSTRUCTIONS = 65536
 REGISTER_TYPES = (ir.DataType.FLOAT, ir.DataType.BOOL, *INTEGERS)
 
 Lowering = Callable[["Compiler", ir.Node], Register | Sequence[Register]]
+
+
+def measurable_sizes(facts: Facts, values: Iterable[ir.Value]) -> dict[Int, tuple[ir.Value, int]]:
+    """Return the first of the values, and its axis, at which a program can read each size."""
+    sizes: dict[Int, tuple[ir.Value, int]] = {}
+    for value in values:
+        if facts(value).dtype in REGISTER_TYPES:
+            for axis, dim in enumerate(facts(value).shape or ()):
+                sizes.setdefault(dim, (value, axis))
+    return sizes
 
 
 class Compiler:
@@ -32,7 +43,7 @@ class Compiler:
         self.editor, self.facts = editor, editor.facts
         self.program = Program()
         # Where a size that is not fixed can be read at run time.
-        self.measurable: dict[Int, tuple[ir.Value, int]] = {}
+        self.measurable: ChainMap[Int, tuple[ir.Value, int]] = ChainMap()
         self._lowerings, self._is_inside, self._outside = lowerings, is_inside, outside
         self._registers: dict[ir.Value, Register | Declined] = {}
 
@@ -43,9 +54,8 @@ class Compiler:
             self.may_measure(value)
 
     def may_measure(self, value: ir.Value) -> None:
-        if self.facts(value).dtype in REGISTER_TYPES:
-            for axis, dim in enumerate(self.facts(value).shape or ()):
-                self.measurable.setdefault(dim, (value, axis))
+        for size, place in measurable_sizes(self.facts, [value]).items():
+            self.measurable.setdefault(size, place)
 
     def _check(self, value: ir.Value) -> None:
         fact = self.facts(value)
