@@ -16,6 +16,7 @@ import onnx
 
 import ort_recurrent
 import runtimes
+from ort_recurrent.precision import WEIGHT_TYPES
 from ort_recurrent.timing import time_in_turns
 from runtimes import print_header, print_row
 
@@ -78,10 +79,7 @@ def text_sets(feeds: runtimes.Feeds) -> dict[str, list[runtimes.Feeds]]:
 def report(folder: Path, keep_float: list[str]) -> None:
     model, feeds = onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))
     sets = text_sets(feeds) if "char_inputs" in feeds else speech_sets(next(iter(feeds)))
-    models = {"stock": model} | {
-        w: ort_recurrent.rewrite(model, weights=w)
-        for w in ("float32", "float16", "bfloat16", "int8")
-    }
+    models = {"stock": model} | {w: ort_recurrent.rewrite(model, weights=w) for w in WEIGHT_TYPES}
     if kept := [each.node for each in ort_recurrent.explain(model) if each.node in keep_float]:
         models[f"int8 but {', '.join(kept)}"] = ort_recurrent.rewrite(
             model, weights="int8", keep_float=kept

@@ -11,6 +11,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import ort_recurrent
 import runtimes
+from ort_recurrent.precision import WEIGHT_TYPES
 from runtimes import micros, print_header, print_row, summary
 from shapes import Shape, workloads
 
@@ -38,20 +39,20 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="for each runtime and shape")
     seconds = parser.parse_args().seconds
     logging.disable(logging.WARNING)
-    types = ["float32", "float16", "bfloat16", "int8"]
     print(f"{ort_recurrent.cpu_target()}, times in µs, errors as Y's RMS distance from float32\n")
-    print_header("shape", "ORT", "ORT int8", *types, "int8 error / ORT's")
+    print_header("shape", "ORT", "ORT int8", *WEIGHT_TYPES, "int8 error / ORT's")
     over_int8, over_float = [], []
     for shape in (shape for shape in workloads() if shape.hidden >= 128):
         model = shape.model()
         calls = {"ORT": runtimes.stock(model, shape.feeds, 1)}
         if shape.op == "LSTM":  # ORT has no int8 GRU
             calls["ORT int8"] = runtimes.stock(quantized_by_ort(model), shape.feeds, 1)
-        calls |= {name: runtimes.rewritten(model, shape.feeds, 1, name) for name in types}
+        calls |= {name: runtimes.rewritten(model, shape.feeds, 1, name) for name in WEIGHT_TYPES}
         times = runtimes.race(calls, 1, seconds, tolerance=0.05)
         errors = rms_errors(calls, shape)
         cells = [
-            micros(times[name]) if name in times else "" for name in ("ORT", "ORT int8", *types)
+            micros(times[name]) if name in times else ""
+            for name in ("ORT", "ORT int8", *WEIGHT_TYPES)
         ]
         print_row(
             shape,

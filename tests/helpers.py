@@ -142,6 +142,10 @@ def enabled(model, threads=1):
     return ort.InferenceSession(serialized(model), ort_recurrent.enable(options(threads)))
 
 
+def rewritten(model):
+    return ort_recurrent.InferenceSession(model, options())
+
+
 def serialized(model):
     return model if isinstance(model, str | Path | bytes) else model.SerializeToString()
 

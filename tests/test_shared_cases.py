@@ -18,6 +18,7 @@ from helpers import (
     load_arrays,
     needs_shared,
     options,
+    rewritten,
     shared_cases,
     stock,
 )
@@ -30,10 +31,6 @@ LOOPS = [
     for f in shared_cases("exports")
     if {"Loop", "Scan"} & set(ops_in(onnx.load(f / "model.onnx")))
 ]
-
-
-def rewritten(path):
-    return ort_recurrent.InferenceSession(path, options())
 
 
 def optimised_by_ort_first(path):

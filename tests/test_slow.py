@@ -16,8 +16,8 @@ from helpers import (
     enabled,
     load_arrays,
     needs_shared,
-    options,
     resident_bytes,
+    rewritten,
     stock,
 )
 from ort_recurrent.cli import main
@@ -50,10 +50,8 @@ def test_fresh_exports_are_lifted_and_right():
 def test_100000_frames_do_not_drift_or_leak(name, state, output):
     folder = SHARED / "models" / name
     feeds, clip = load_arrays(folder / "inputs.npz"), load_arrays(folder / "stream.npz")
-    theirs, stream = (
-        stock(folder / "model.onnx"),
-        ort_recurrent.Stream(ort_recurrent.InferenceSession(folder / "model.onnx", options())),
-    )
+    path = folder / "model.onnx"
+    theirs, stream = stock(path), ort_recurrent.Stream(rewritten(path))
     carried, worst, memory = np.zeros_like(feeds.pop(state)), np.zeros(10), np.zeros(10)
     for index in range(100_000):
         frame = feeds | {

@@ -19,8 +19,8 @@ from helpers import (
     load_arrays,
     make_model,
     needs_shared,
-    options,
     random_tensors,
+    rewritten,
     standard_model,
     stock,
 )
@@ -38,10 +38,6 @@ STATES = {
         "inter_cache_out": "inter_cache",
     },
 }
-
-
-def rewritten(model):
-    return ort_recurrent.InferenceSession(model, options())
 
 
 def layer(op="LSTM", rows="rows"):

@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import ort_recurrent
 from graphs import Graph, gru_step, lstm_step
 from helpers import STANDARD_INPUTS, declare, enabled, random_tensors, standard_model
+from ort_recurrent.precision import WEIGHT_TYPES
 from ort_recurrent.signatures import FORMAT_VERSION
 
 
@@ -89,7 +90,7 @@ def main():
     folder.mkdir()
     for name, (original, feeds) in MODELS.items():
         arrays = {f"input/{key}": value for key, value in feeds.items()}
-        for weights in ("float32", "float16", "bfloat16", "int8"):
+        for weights in WEIGHT_TYPES:
             model = ort_recurrent.rewrite(original, weights=weights)
             onnx.save(model, folder / f"{name}.{weights}.onnx")
             arrays |= {f"{weights}/{i}": y for i, y in enumerate(enabled(model).run(None, feeds))}

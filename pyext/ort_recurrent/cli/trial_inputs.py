@@ -81,8 +81,8 @@ def _attempts(
 
 
 def _with_full_lengths(
-    session: ort.InferenceSession, feeds: Arrays, given: Collection[str]
-) -> Arrays:
+    session: ort.InferenceSession, feeds: Arrays, outputs: list[Any], given: Collection[str]
+) -> tuple[Arrays, list[Any]]:
     """A generated length of 1 would try one step only. So each integer that could be a length takes
     the largest size of another input's axis that the model accepts."""
     sizes = {size for value in feeds.values() if value.ndim > 1 for size in value.shape} - {0, 1}
@@ -96,10 +96,9 @@ def _with_full_lengths(
         for size in sorted(sizes, reverse=True):
             with contextlib.suppress(Exception):
                 longer = feeds | {name: np.full_like(value, size)}
-                session.run(None, longer)
-                feeds = longer
+                feeds, outputs = longer, session.run(None, longer)
                 break
-    return feeds
+    return feeds, outputs
 
 
 def working_inputs(
@@ -130,12 +129,11 @@ def working_inputs(
     try:
         for feeds in _attempts(session, given, sizes | dict(dims)):
             try:
-                session.run(None, feeds)
+                outputs = session.run(None, feeds)
             except Exception as error:
                 failures.append(error)
-                continue
-            feeds = _with_full_lengths(session, feeds, given)
-            return feeds, session.run(None, feeds)
+            else:
+                return _with_full_lengths(session, feeds, outputs, given)
     except ValueError as error:
         failures.append(error)
     raise ValueError(f"could not run the model to check it; {HINT}. The cause: {failures[0]}")

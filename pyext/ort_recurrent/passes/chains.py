@@ -199,7 +199,7 @@ class _Chains:
             node for step in steps for v in body if v in step and (node := step[v].producer())
         }
         computed = inside - {v.producer() for step in steps for s in slices if (v := step.get(s))}
-        r = chain_recurrence(self.editor, body, slices, updates, steps[::-1], stride)
+        r = chain_recurrence(self.editor, body, slices, updates, steps[::-1], inside, stride)
         entering = [v for node in r.nodes for v in reads(node) if v not in r.varying]
         entering += [
             *(steps[-1][old] for old in updates),

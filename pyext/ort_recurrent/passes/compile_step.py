@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ort_recurrent.analysis.fact import INTEGERS, Array
 from ort_recurrent.editor import Editor, sweep
 from ort_recurrent.nodes import Declined, all_graphs, is_used, op_of, operands, reads
-from ort_recurrent.program.compiler import Compiler, measurable_sizes
+from ort_recurrent.program.compiler import Compiler, SizePlaces, measurable_sizes
 from ort_recurrent.program.step_lowerings import STEP_LOWERINGS
 from ort_recurrent.recurrent_node import is_recurrent
 
@@ -24,8 +24,9 @@ _FEWEST_NODES = 3
 
 
 def compile_steps(editor: Editor) -> None:
+    input_sizes = measurable_sizes(editor.facts, editor.model.graph.inputs)
     for graph in list(all_graphs(editor.model.graph)):
-        planner = _Planner(editor, graph)
+        planner = _Planner(editor, graph, input_sizes)
         for region in planner.regions():
             with contextlib.suppress(Declined):
                 planner.compile(region)
@@ -35,12 +36,11 @@ def compile_steps(editor: Editor) -> None:
 
 
 class _Planner:
-    def __init__(self, editor: Editor, graph: ir.Graph) -> None:
-        self.editor, self.facts = editor, editor.facts
+    def __init__(self, editor: Editor, graph: ir.Graph, input_sizes: SizePlaces) -> None:
+        self.editor, self.facts, self.input_sizes = editor, editor.facts, input_sizes
         self.nodes = (
             list(graph) if any(node in editor.made and is_recurrent(node) for node in graph) else []
         )
-        self.input_sizes = measurable_sizes(self.facts, editor.model.graph.inputs)
         # Constants and shape arithmetic: a program knows these without computing them.
         self.known = {node for node in self.nodes if all(map(self._is_known, node.outputs))}
         self.able = {

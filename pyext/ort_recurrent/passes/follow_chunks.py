@@ -79,21 +79,14 @@ class ChunkProof:
         for node in filter(needed.__contains__, list(graph)):
             with blaming(node):
                 self._visit(node)
-                merged = (
-                    self.timed[v].merged_after
-                    for v in node.outputs
-                    if v.is_graph_output() and v in self.timed
-                )
-                if any(
-                    v.is_graph_output()
-                    and v not in self.timed
-                    and v not in self.endings
-                    and self._is_positional(v)
-                    for v in node.outputs
-                ):
-                    raise Declined("its result depends on a step's position or on the length")
-                if any(before not in (None, 1) for before in merged):
-                    raise Declined("its steps are merged with an earlier axis")
+                self._check_results([value for value in node.outputs if value.is_graph_output()])
+
+    def _check_results(self, results: list[ir.Value]) -> None:
+        others = (v for v in results if v not in self.timed and v not in self.endings)
+        if any(map(self._is_positional, others)):
+            raise Declined("its result depends on a step's position or on the length")
+        if any(self.timed[v].merged_after not in (None, 1) for v in results if v in self.timed):
+            raise Declined("its steps are merged with an earlier axis")
 
     def _measures(self, node: ir.Node, value: ir.Value) -> bool:
         """Return whether the node takes only sizes from the value."""

@@ -18,13 +18,14 @@ def chain_recurrence(
     slices: dict[ir.Value, tuple[PickedAxis, int]],
     updates: dict[ir.Value, ir.Value],
     steps: list[Step],
+    inside: set[ir.Node],
     stride: int,
 ) -> Recurrence:
-    """``body`` is the last step, in order. ``updates`` maps its old states to its new ones."""
+    """``body`` is the last step, in order. ``updates`` maps its old states to its new ones.
+    ``inside`` holds the nodes of all steps."""
     nodes = list(dict.fromkeys(node for v in body if v not in slices and (node := v.producer())))
     r = Recurrence(editor, nodes[-1], nodes)
     r.mark_varying([*slices, *updates])
-    inside = {node for step in steps for v in body if v in step and (node := step[v].producer())}
     initial = [steps[0][old] for old in updates]
 
     for inner, (picked, last) in slices.items():

@@ -110,13 +110,12 @@ def find_state_pairs(editor: Editor) -> dict[str, StatePair]:
                 v for v in candidates[state] if v in reached and _could_be_alike(facts, state, v)
             ]
             axes[state].add(_batch_axis(facts, state, initial, layout))
-    claimed = {outputs[0] for outputs in candidates.values() if len(outputs) == 1}
+    unclaimed = set(graph.outputs) - {found[0] for found in candidates.values() if len(found) == 1}
     finals = {value for node in nodes if any(carried_states(node)) for value in node.outputs}
     return {
         state.name or "": StatePair(
             outputs[0].name or "", axes[state].pop() if len(axes[state]) == 1 else None
         )
         for state, outputs in candidates.items()
-        if len(outputs) == 1
-        and not any(_is_rival(facts, state, v, finals) for v in set(graph.outputs) - claimed)
+        if len(outputs) == 1 and not any(_is_rival(facts, state, v, finals) for v in unclaimed)
     }

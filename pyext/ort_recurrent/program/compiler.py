@@ -19,11 +19,12 @@ MAX_INSTRUCTIONS = 65536
 REGISTER_TYPES = (ir.DataType.FLOAT, ir.DataType.BOOL, *INTEGERS)
 
 Lowering = Callable[["Compiler", ir.Node], Register | Sequence[Register]]
+SizePlaces = dict[Int, tuple[ir.Value, int]]
 
 
-def measurable_sizes(facts: Facts, values: Iterable[ir.Value]) -> dict[Int, tuple[ir.Value, int]]:
+def measurable_sizes(facts: Facts, values: Iterable[ir.Value]) -> SizePlaces:
     """Return the first of the values, and its axis, at which a program can read each size."""
-    sizes: dict[Int, tuple[ir.Value, int]] = {}
+    sizes: SizePlaces = {}
     for value in values:
         if facts(value).dtype in REGISTER_TYPES:
             for axis, dim in enumerate(facts(value).shape or ()):
