@@ -123,6 +123,22 @@ def test_functions_over_their_whole_range(name, function):
         )
 
 
+def test_subnormals_are_kept():
+    x = np.linspace(-105, -85, 81, dtype=np.float32)
+    instructions = ("Exp", [0]), ("Add", [1, 1]), ("Log", [2])
+    doubled, logs = run_iterator([x], 2, last_outputs=[0, 2, 1, 3], **program(*instructions))
+    np.testing.assert_allclose(doubled, 2 * np.exp(x.astype(np.float64)), 1e-6, 3e-45)
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(logs, np.log(doubled.astype(np.float64)), 1e-6)
+
+
+@pytest.mark.parametrize("count", [3, 41, 47, 55, 61])
+def test_the_mean_of_equal_whole_numbers_is_exact(count):
+    x = np.arange(1, 9, dtype=np.float32).repeat(count).reshape(8, count)
+    (mean,) = run_iterator([x], 1, last_outputs=[0, 1], **program(("ReduceMean", [0], [0, 1])))
+    assert mean.tolist() == list(range(1, 9))
+
+
 @pytest.mark.parametrize(("name", "function"), [("Min", np.minimum), ("Max", np.maximum)])
 def test_extremes_keep_nan(name, function):
     instructions = (name, [0, 1]), (f"Reduce{name}", [2], [0, 1])

@@ -68,7 +68,7 @@ void LowerReduction(Lowering& l) {
   View out = l.builder.Reduce(*FindReduction(l.instruction.name), permuted, axes.size());
   if (l.instruction.name == "ReduceMean") {
     const int64_t count = CountOf(Dims(permuted.dims).last(axes.size()));
-    out = l.builder.Map(*FindMap("Affine"), {out}, count ? 1 / float(count) : 0, 0);
+    out = l.builder.Map(*FindMap("DivideBy"), {out}, float(std::max<int64_t>(count, 1)), 0);
   }
   for (size_t i = 0; keep && i < axes.size(); ++i) out = out.WithAxis(axes[i]);
   l.Define(out);
@@ -139,6 +139,9 @@ void LowerExpand(Lowering& l) {
 
 void LowerConcat(Lowering& l) {
   std::vector<View> pieces = l.Operands();
+  // As in ORT, the shape of an empty piece does not matter unless all are empty.
+  const auto is_empty = [](const View& piece) { return CountOf(piece.Shape()) == 0; };
+  if (!std::ranges::all_of(pieces, is_empty)) std::erase_if(pieces, is_empty);
   const size_t at = pieces[0].AxisAt(l.Integer(0));
   Ints shape = pieces[0].Shape();
   int64_t total = 0;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/flush_subnormals.h"
-
 namespace ort_recurrent::iterator {
 namespace {
 
@@ -98,7 +96,6 @@ std::shared_ptr<const Plan> TensorIterator::PlanFor(std::span<const Tensor> inpu
 }
 
 void TensorIterator::Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const {
-  const kernels::FlushSubnormals flush;
   for (const KeptConstant& kept : kept_) {
     inputs[kept.input] = {DataType::kFloat32, kept.values.data(), kept.dims};
   }
@@ -115,7 +112,24 @@ void TensorIterator::Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool*
   std::shared_ptr<const Plan> plan, previous;
   std::vector<std::vector<float>> carried;
   for (int64_t step = 0;; previous = plan) {
-    plan = PlanFor(inputs, threads);
+    try {
+      plan = PlanFor(inputs, threads);
+    } catch (const std::invalid_argument&) {
+      // A body that never runs cannot fail.
+      const auto is_empty = [&](const SlicedInput& port) {
+        const Dims dims = inputs[port.input].dims;
+        const size_t axis = size_t(port.axis < 0 ? port.axis + int64_t(dims.size()) : port.axis);
+        return axis < dims.size() && dims[axis] == 0;
+      };
+      const auto is_state = [](const OutputPort& port) { return port.kind == OutputPort::kState; };
+      if (program_.sliced.empty() || !std::ranges::all_of(program_.sliced, is_empty) ||
+          !std::ranges::all_of(program_.outputs, is_state)) {
+        throw;
+      }
+      Plan idle;
+      idle.steps = 0;
+      plan = std::make_shared<const Plan>(std::move(idle));
+    }
     const int64_t end = plan->is_steady ? plan->steps : std::min(step + 1, plan->steps);
     for (size_t i = 0; i < output_count; ++i) {
       const OutputPort::Kind kind = program_.outputs[i].kind;

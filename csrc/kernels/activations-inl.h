@@ -74,13 +74,17 @@ HWY_INLINE Fraction<Floats> TanhFraction(Floats x) {
 }
 
 HWY_INLINE Floats Exp(Floats x) {
-  // Above 88 the power would overflow before the result does, so a factor of e is set aside.
-  const auto large = hn::Gt(x, Splat<Floats>(80));
-  const ExpParts e =
-      SplitExp<1>(Within(hn::IfThenElse(large, hn::Sub(x, Splat<Floats>(1)), x), -88, 88));
+  // At both ends the power leaves the normal numbers before the result does, so a factor is set
+  // aside: e above 80, and e^-24 below -80, where the result may be subnormal.
+  const auto large = hn::Gt(x, Splat<Floats>(80)), small = hn::Lt(x, Splat<Floats>(-80));
+  const auto by_range = [&](double if_large, double if_small, double otherwise) {
+    return hn::IfThenElse(large, Splat<Floats>(if_large),
+                          hn::IfThenElse(small, Splat<Floats>(if_small), Splat<Floats>(otherwise)));
+  };
+  const ExpParts e = SplitExp<1>(Within(hn::Sub(x, by_range(1, -24, 0)), -88, 88));
   const Floats rest = hn::Div(hn::Add(e.odd, e.odd), hn::Sub(e.even, e.odd));
   const Floats result = hn::Mul(e.power, hn::Add(rest, Splat<Floats>(1)));
-  return hn::IfThenElse(large, hn::Mul(result, Splat<Floats>(2.718281828459045)), result);
+  return hn::Mul(result, by_range(2.718281828459045, 3.775134544279098e-11, 1));
 }
 
 // For x <= 0.

@@ -111,6 +111,7 @@ constexpr MapKernel kMaps[] = {
     MapOf<1>("Ceil", [](E e) { return hn::Ceil(e.a); }),
     MapOf<1>("Round", [](E e) { return hn::Round(e.a); }),
     MapOf<1>("Reciprocal", [](E e) { return hn::Div(Splat<Floats>(1), e.a); }),
+    MapOf<1>("DivideBy", [](E e) { return hn::Div(e.a, e.alpha); }),
     MapOf<1>("Sqrt", [](E e) { return hn::Sqrt(e.a); }),
     MapOf<1>("Exp", [](E e) { return Exp(e.a); }),
     MapOf<1>("Log", [](E e) { return Log(e.a); }),

@@ -1,5 +1,6 @@
 #include "rnn/driver.h"
 
+#include "kernels/flush_subnormals.h"
 #include "rnn/worker.h"
 
 namespace ort_recurrent {
@@ -63,6 +64,7 @@ size_t ScratchBytes(const Sequence<T>& sequence, const Schedule& plan) {
 template <class T>
 void RunSequence(const Sequence<T>& sequence, const Schedule& plan, std::byte* scratch,
                  ThreadPool* pool, PoolSize* pool_size) {
+  const kernels::FlushSubnormals flush;
   Call<T> call{sequence, plan, scratch, plan.workers > 1 ? SlotBytes(sequence, plan) : 0,
                plan.workers};
   if (!pool || plan.wanted == 1) return call.RunWholeJobs(0);
@@ -71,6 +73,7 @@ void RunSequence(const Sequence<T>& sequence, const Schedule& plan, std::byte* s
   pool_size->Run(
       *pool, plan.workers, plan.wanted,
       [](void* context, size_t slot) {
+        const kernels::FlushSubnormals flush_on_worker;
         Call<T>& c = *static_cast<Call<T>*>(context);
         c.plan.team > 1 ? c.JoinTeam(slot) : c.RunWholeJobs(slot);
       },

@@ -10,8 +10,8 @@ namespace ort_recurrent {
 template <class T>
 size_t ScratchBytes(const Sequence<T>& sequence, const Schedule& plan);
 
-// Allocates nothing. The caller flushes subnormals on its own thread. Without a pool, `plan` must
-// be for one thread.
+// Allocates nothing. Subnormals count as zero in here, and nowhere else in the library. Without a
+// pool, `plan` must be for one thread.
 template <class T>
 void RunSequence(const Sequence<T>& sequence, const Schedule& plan, std::byte* scratch,
                  ThreadPool* pool = nullptr, PoolSize* pool_size = nullptr);

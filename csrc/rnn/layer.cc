@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/flush_subnormals.h"
 #include "rnn/driver.h"
 
 namespace ort_recurrent {
@@ -204,7 +203,6 @@ void Layer::Run(const Inputs& inputs, Outputs& outputs, ThreadPool* pool) const 
     Fail(spec_.Label(kX), " must be float32, float64, float16 or bfloat16, but is ",
          ToString(type));
   }
-  const kernels::FlushSubnormals flush;
   if (type == DataType::kFloat64) {
     RunAs<double>(inputs, outputs, pool);
   } else {

@@ -4,7 +4,10 @@
 #include <thread>
 
 #include "kernels/cpu.h"
-#include "kernels/flush_subnormals.h"
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 namespace ort_recurrent {
 namespace {
@@ -50,7 +53,6 @@ void PoolSize::Run(ThreadPool& pool, size_t count, size_t wanted, void (*task)(v
       [](void* data, size_t i) {
         Call& c = *static_cast<Call*>(data);
         c.threads[i] = std::this_thread::get_id();
-        const kernels::FlushSubnormals flush;
         if (i < c.count) c.task(c.context, i);
       },
       &call);
