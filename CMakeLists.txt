@@ -20,7 +20,6 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off
                     $<$<BOOL:${ORT_RECURRENT_WERROR}>:-Werror>)
 if(WIN32)
   add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS)
-  add_link_options(--rtlib=compiler-rt)  # for __builtin_cpu_supports
 endif()
 include_directories(csrc)
 include(cmake/headers.cmake)

@@ -1,6 +1,6 @@
 # The library `kernels`: one source, compiled for each instruction set that csrc/kernels/cpu.cc lists.
 
-include(CheckCXXSourceCompiles)
+include(CheckCXXCompilerFlag)
 
 add_library(kernels STATIC csrc/kernels/cpu.cc)
 
@@ -13,14 +13,15 @@ function(add_instruction_set name)
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+if(is_x86)
+  target_include_directories(kernels SYSTEM PRIVATE ${XBYAK_INCLUDE_DIR})
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
   set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mavx512cd)
   add_instruction_set(sse2)
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512bw ${avx512})
   add_instruction_set(avx512 ${avx512} -mavx512vnni)
-  check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avxvnni\"); }" has_avxvnni)
+  check_cxx_compiler_flag(-mavxvnni has_avxvnni)
   if(has_avxvnni)
     add_instruction_set(avxvnni ${avx2} -mavxvnni)
     target_compile_definitions(kernels PRIVATE ORT_RECURRENT_HAS_AVXVNNI)

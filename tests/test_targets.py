@@ -1,13 +1,16 @@
-"""The kernels' tests again, on each slower instruction set that this CPU has."""
+"""The choice of an instruction set, and the kernels' tests again on each slower one."""
 
 import os
+import platform
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import ort_recurrent
-from helpers import ROOT
+from helpers import ROOT, SANITIZED
+from ort_recurrent import _core
 from ort_recurrent._core import supported_targets
 
 KERNEL_TESTS = [
@@ -35,3 +38,34 @@ def test_kernels_on(target):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-4000:]
+
+
+# Loads the extension alone: NumPy and ORT are slow to start under qemu, and have needs of their own.
+PRINT_TARGET = "import sys; sys.path.append(sys.argv[1]); import _core; print(_core.cpu_target())"
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64") or SANITIZED,
+    reason="needs qemu-x86_64, and a build for it without sanitizers",
+)
+@pytest.mark.parametrize(
+    ("cpu", "target"),
+    [
+        ("Haswell", "avx2"),
+        ("EPYC", "avx2"),
+        ("Dhyana", "avx2"),  # Hygon
+        ("Haswell,vendor=CentaurHauls", "avx2"),  # Zhaoxin has both of these names
+        ("Haswell,vendor=  Shanghai  ", "avx2"),
+        ("Haswell,-f16c", "sse2"),
+        ("Haswell,-fma", "sse2"),
+        ("Haswell,-avx2", "sse2"),
+        ("Haswell,-bmi2", "sse2"),
+        ("Haswell,-xsave", "sse2"),  # the system would not save the wide registers
+        ("Nehalem", "sse2"),
+    ],
+)
+def test_the_target_on_an_emulated_cpu(cpu, target, monkeypatch):
+    monkeypatch.delenv("ORT_RECURRENT_TARGET", raising=False)
+    python = [sys.executable, "-S", "-c", PRINT_TARGET, os.path.dirname(_core.__file__)]
+    result = subprocess.run(["qemu-x86_64", "-cpu", cpu, *python], capture_output=True, text=True)
+    assert result.stdout.strip() == target, result.stderr

@@ -1,6 +1,6 @@
-"""Fetch the pinned ONNX Runtime and Highway headers from conda-forge.
+"""Fetch the pinned ONNX Runtime, Highway and Xbyak headers from conda-forge.
 
-No wheel on PyPI ships either. Both are the same on every platform, so the Linux packages serve all.
+They are the same on every platform, so the Linux packages serve all.
 """
 
 import argparse
@@ -11,7 +11,13 @@ from pathlib import Path
 
 import rattler
 
-PINNED = ("onnxruntime-cpp ==1.26.0", "libhwy ==1.4.0")
+PINNED = ("onnxruntime-cpp ==1.26.0", "libhwy ==1.4.0", "xbyak ==7.37")
+# Each folder that we make, and where its package has it.
+FOLDERS = {
+    "onnxruntime": "include/onnxruntime/core/session",
+    "hwy": "include/hwy",
+    "xbyak": "include/xbyak",
+}
 # conda-forge's ONNX Runtime is built for a newer C++ library than many systems have.
 CPP_RUNTIME = ("libstdcxx >=14", "libgcc >=14")
 
@@ -33,16 +39,18 @@ async def install(prefix: Path, specs: tuple[str, ...] = PINNED) -> None:
 
 
 def fetch_headers(destination: Path) -> None:
-    """Create ``destination`` with ``onnxruntime/`` and ``hwy/`` in it, unless it exists."""
-    if destination.exists():
+    """Put in ``destination`` those of the folders that it lacks."""
+    missing = [name for name in FOLDERS if not (destination / name).exists()]
+    if not missing:
         return
-    destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
-        prefix, staged = Path(folder, "prefix"), Path(folder, "include")
+        prefix = Path(folder, "prefix")
         asyncio.run(install(prefix))
-        shutil.copytree(prefix / "include/onnxruntime/core/session", staged / "onnxruntime")
-        shutil.copytree(prefix / "include/hwy", staged / "hwy")
-        staged.rename(destination)
+        for name in missing:
+            # A folder appears whole or not at all, even if the fetch is interrupted.
+            staged = shutil.copytree(prefix / FOLDERS[name], Path(folder, name))
+            staged.rename(destination / name)
 
 
 if __name__ == "__main__":

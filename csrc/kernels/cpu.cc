@@ -6,6 +6,14 @@
 #include <stdexcept>
 #include <thread>
 
+#if defined(__x86_64__)
+// Xbyak's detection alone. The compilers' own finds nothing on CPUs of vendors that it does not
+// know.
+#define XBYAK_ONLY_CLASS_CPU
+#define XBYAK_CPU_CACHE 0
+#include <xbyak/xbyak_util.h>
+#endif
+
 #if defined(__linux__)
 #include <sys/auxv.h>
 #include <unistd.h>
@@ -29,17 +37,19 @@ struct Candidate {
 // Slowest first.
 std::vector<Candidate> Candidates() {
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    __builtin_cpu_supports("bmi2");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  // Each asks for all that cmake/kernels.cmake lets the compiler use.
+  using X86 = Xbyak::util::Cpu;
+  const X86 cpu;
+  const bool avx2 = cpu.has(X86::tAVX2 | X86::tFMA | X86::tF16C | X86::tBMI1 | X86::tBMI2);
+  const bool avx512 = avx2 && cpu.has(X86::tAVX512F | X86::tAVX512VL | X86::tAVX512DQ |
+                                      X86::tAVX512BW | X86::tAVX512CD);
   return {{"sse2", &kTable_sse2, true},
           {"avx2", &kTable_avx2, avx2},
 #if defined(ORT_RECURRENT_HAS_AVXVNNI)
-          {"avxvnni", &kTable_avxvnni, avx2 && __builtin_cpu_supports("avxvnni")},
+          {"avxvnni", &kTable_avxvnni, avx2 && cpu.has(X86::tAVX_VNNI)},
 #endif
           {"avx512bw", &kTable_avx512bw, avx512},
-          {"avx512", &kTable_avx512, avx512 && __builtin_cpu_supports("avx512vnni")}};
+          {"avx512", &kTable_avx512, avx512 && cpu.has(X86::tAVX512_VNNI)}};
 #else
 #if defined(__linux__)
   const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
@@ -52,12 +62,12 @@ std::vector<Candidate> Candidates() {
 #endif
 }
 
-Candidate Choose() {
+Candidate Choose(const std::vector<Candidate>& candidates) {
   const char* setting = std::getenv("ORT_RECURRENT_TARGET");
   std::string cap = setting ? setting : "", names;
   for (char& c : cap) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   Candidate best{};
-  for (const Candidate& candidate : Candidates()) {
+  for (const Candidate& candidate : candidates) {
     if (candidate.supported) best = candidate;
     if (cap == candidate.name) return best;
     names += (names.empty() ? "" : ", ") + std::string(candidate.name);
@@ -83,8 +93,9 @@ size_t CacheBytes(int level) {
 
 const Cpu& ThisCpu() {
   static const Cpu cpu = [] {
-    const Candidate chosen = Choose();
-    const Target* narrow = chosen.target->f32.lanes > 8 ? Candidates()[1].target : chosen.target;
+    const std::vector<Candidate> candidates = Candidates();
+    const Candidate chosen = Choose(candidates);
+    const Target* narrow = chosen.target->f32.lanes > 8 ? candidates[1].target : chosen.target;
     return Cpu{chosen.name,   chosen.target,
                narrow,        CacheBytes(1),
                CacheBytes(2), std::max<size_t>(1, std::thread::hardware_concurrency())};
