@@ -14,6 +14,15 @@ from setuptools.command.sdist import sdist
 ROOT = Path(__file__).parent.resolve()
 
 
+def split_arguments(text: str) -> list[str]:
+    """Split at spaces outside quotes. Backslashes stay, since Windows paths are made of them."""
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split = True
+    words.escape = ""
+    words.commenters = ""
+    return list(words)
+
+
 class BuildWithCMake(build_ext):
     """Builds both binaries and puts them in the package."""
 
@@ -25,7 +34,7 @@ class BuildWithCMake(build_ext):
             *("--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", str(build)),
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
+            *split_arguments(os.environ.get("CMAKE_ARGS", "")),
         ]
         for arguments in (
             configure,
