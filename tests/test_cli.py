@@ -159,7 +159,7 @@ def test_generated_lengths_span_the_sequence():
     lengths = g.input("lengths", np.ones(2, np.int32), ["batch"])
     y = g.RNN(x, g.weights(1, 4, 40), g.weights(1, 4, 4), "", lengths, hidden_size=4)
     model = g.model(y, g.Gather(g.weights(3, 4), g.input("speaker", np.array(0), [])))
-    feeds, _ = working_inputs(stock(model), None, [("steps", 30)])
+    feeds = working_inputs(stock(model), {}, [("steps", 30)], {})
     assert (feeds["lengths"].tolist(), feeds["speaker"]) == ([30], 1)
 
 
@@ -170,7 +170,9 @@ def test_inputs_that_leave_nothing_to_compare_do_not_pass_the_check(path, comman
     onnx.save(g.model(y), path)
     np.savez(inputs := path.with_name("inputs.npz"), x=x)
     how = "--weights", "int8", "--tolerance", 0, "--inputs", inputs
-    assert "exceeds" in command("optimize", path, "-o", path.with_name("out.onnx"), *how)[1]
+    status, text = command("optimize", path, "-o", out := path.with_name("out.onnx"), *how)
+    assert (status, out.exists()) == (1, False)
+    assert "nothing to compare" in text
 
 
 @pytest.mark.parametrize("x", [np.zeros(3, complex), np.array([None])])

@@ -2,16 +2,13 @@
 
 import argparse
 import importlib.metadata
-import logging
 import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import onnxruntime as ort
-
 from ort_recurrent.cli import bench, inspect, optimize
-from ort_recurrent.cli.terminal import plain
+from ort_recurrent.cli.terminal import error_text, plain, silence_libraries
 from ort_recurrent.precision import WEIGHT_TYPES
 
 
@@ -20,6 +17,13 @@ def _dimension(text: str) -> tuple[str, int]:
     if not name or not size.isdecimal():
         raise argparse.ArgumentTypeError(f"expected NAME=SIZE, but got {text!r}")
     return name, int(size)
+
+
+def _state_pair(text: str) -> tuple[str, str]:
+    output, _, name = text.rpartition("=")
+    if not output or not name:
+        raise argparse.ArgumentTypeError(f"expected OUTPUT=INPUT, but got {text!r}")
+    return output, name
 
 
 def _amount(text: str) -> float:
@@ -61,6 +65,14 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME=SIZE",
             help="a free axis of the generated inputs, by its name or as INPUT:AXIS",
         )
+        add(
+            "--state",
+            type=_state_pair,
+            action="append",
+            default=[],
+            metavar="OUTPUT=INPUT",
+            help="carry this output to this input from frame to frame",
+        )
         add("--weights", choices=WEIGHT_TYPES, help="store the matrices in this type")
         add(
             "--keep-float",
@@ -84,16 +96,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
-    ort.set_default_logger_severity(4)  # errors reach us as exceptions
-    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # a damaged model gets one line
+    silence_libraries()
     try:
         parsed.run(parsed)
     except KeyboardInterrupt:
         return 130
     except Exception as error:  # ORT's errors have no narrower base
-        print(
-            f"ort-recurrent: error: {plain(' '.join(str(error).split()) or repr(error))}",
-            file=sys.stderr,
-        )
+        print(f"ort-recurrent: error: {plain(error_text(error))}", file=sys.stderr)
         return 1
     return 0

@@ -7,17 +7,16 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnxruntime as ort
 
 import ort_recurrent
+from ort_recurrent.cli.comparison import largest_error
+from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
-from ort_recurrent.cli.trial_inputs import largest_error, working_inputs
+from ort_recurrent.cli.trial import run_original, stock_session
 from ort_recurrent.model_files import load_model
-from ort_recurrent.rewriter import recurrent_node_names
-from ort_recurrent.session import InferenceSession, UnchangedSession
-from ort_recurrent.session_options import register_extensions
-from ort_recurrent.state_metadata import read_pairs
+from ort_recurrent.rewriter import recurrent_node_names, rewrite
+from ort_recurrent.session import InferenceSession
 from ort_recurrent.stream import Stream
 from ort_recurrent.stream_setup import Arrays
 from ort_recurrent.timing import time_in_turns
@@ -30,11 +29,6 @@ def _options(threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     return options
-
-
-def _stock(path: Path, model: onnx.ModelProto, options: ort.SessionOptions) -> ort.InferenceSession:
-    register_extensions(model, options)
-    return ort.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def _recurrent_share(session: ort.InferenceSession, feeds: Arrays, cells: Collection[str]) -> float:
@@ -77,35 +71,25 @@ def _by_hand(
 
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     model = load_model(arguments.model)
-    feeds, _ = working_inputs(UnchangedSession(model), arguments.inputs, arguments.dim)
+    # Stock runs in this process only once it has survived these inputs in another.
+    trial = run_original(arguments, rewrite(model))
+    if trial.stock_failure:
+        raise ValueError(
+            "the model runs only with the plugin, so there is nothing to compare it with. "
+            f"In stock ONNX Runtime: {trial.stock_failure}"
+        )
+    feeds, pairs = trial.frames[0], trial.pairs
     if not all(value.size for value in feeds.values()):
         raise ValueError("an input is empty, which leaves nothing to time")
-    try:
-        stock = _stock(arguments.model, model, _options(arguments.threads))
-        expected = stock.run(None, feeds)
-    except Exception as error:
-        raise ValueError(
-            f"the model runs only with the plugin, so there is nothing to compare it with. "
-            f"Stock ONNX Runtime says: {error}"
-        ) from None
+    stock = stock_session(arguments.model, model, _options(arguments.threads))
     plugin = InferenceSession(
         model,
         _options(arguments.threads),
         weights=arguments.weights,
         keep_float=arguments.keep_float,
     )
-    difference = largest_error(plugin.run(None, feeds), expected)
+    difference = largest_error(run_frames(plugin, trial.frames, pairs), trial.outputs)
 
-    shapes = {
-        port.name: getattr(value, "shape", None)
-        for port, value in zip(stock.get_outputs(), expected, strict=True)
-    }
-    recorded = read_pairs(plugin.get_modelmeta().custom_metadata_map)
-    pairs = {
-        pair.output: name
-        for name, pair in recorded.items()
-        if name in feeds and shapes.get(pair.output) == feeds[name].shape
-    }
     stream = Stream(plugin, pairs, initial={name: feeds[name] for name in pairs.values()})
     frame = {name: value for name, value in feeds.items() if name not in pairs.values()}
     calls = {
@@ -120,14 +104,15 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         options = _options(arguments.threads)
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         share = _recurrent_share(
-            _stock(arguments.model, model, options), feeds, recurrent_node_names(model)
+            stock_session(arguments.model, model, options), feeds, recurrent_node_names(model)
         )
     return {
         "model": str(arguments.model),
-        "inputs": {name: list(value.shape) for name, value in feeds.items()},
+        "inputs": trial.shapes,
         "threads": arguments.threads,
         "cpu_target": ort_recurrent.cpu_target(),
         "streaming": bool(pairs),
+        "state": pairs,
         **{name: {"median_us": t.median * 1e6, "p99_us": t.p99 * 1e6} for name, t in times.items()},
         "speedup": times["stock"].median / times["plugin"].median,
         "largest_difference": difference,

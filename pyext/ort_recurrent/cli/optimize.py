@@ -1,18 +1,17 @@
-"""Rewrite a model, check it against the original, and only then write it."""
+"""Rewrite a model, check it against stock ONNX Runtime, and only then write it."""
 
 import argparse
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from ort_recurrent.cli.terminal import print_decisions, print_json, say, shapes_text, working
-from ort_recurrent.cli.trial_inputs import has_values, largest_error, working_inputs
+from ort_recurrent.cli.check import Check, check, print_check
+from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
 from ort_recurrent.model_files import external_files, load_model, save_atomically
 from ort_recurrent.rewriter import run_passes
-from ort_recurrent.session import UnchangedSession
-from ort_recurrent.stream import Stream
 from ort_recurrent.streamable import make_streamable
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2, "int8": 1e-1}
@@ -31,23 +30,18 @@ def _tolerance(arguments: argparse.Namespace, model: onnx.ModelProto) -> float:
     return max(TOLERANCES[name] for name in (*types, arguments.weights or "float32"))
 
 
-def _check(
-    arguments: argparse.Namespace, original: onnx.ModelProto, result: onnx.ModelProto
-) -> tuple[float, dict[str, list[int]]]:
-    """Return the largest error, and the shapes of the inputs that gave it."""
-    # The original runs on our kernels too: ORT's own refuse some valid nodes and abort on others.
-    reference = UnchangedSession(original)
-    feeds, expected = working_inputs(reference, arguments.inputs, arguments.dim)
-    if not has_values(expected):
-        feeds, expected = working_inputs(reference, None, [])
-    shapes = {name: list(value.shape) for name, value in feeds.items()}
-    session, names = UnchangedSession(result), [output.name for output in reference.get_outputs()]
-    if arguments.streamable:
-        stream = Stream(session)
-        stream.step(feeds)
-        stream.reset()
-        feeds |= stream.state
-    return largest_error(session.run(names, feeds), expected), shapes
+def _refuse_bad_output(output: Path, files_read: Sequence[Path]) -> None:
+    name = repr(str(output))
+    for file in files_read:
+        if output.exists() and file.exists() and output.samefile(file):
+            raise ValueError(f"{name} is a file that this command reads; give another to -o")
+    if ".ort" in (output.suffix.lower(), output.resolve().suffix.lower()):
+        raise ValueError(
+            f"cannot write {name}: the result is ONNX, but ONNX Runtime would read a file named "
+            ".ort in its own format; give a name that ends in .onnx to -o"
+        )
+    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
+        raise ValueError(f"cannot write {name}: it is not a regular file, or has no folder")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -55,47 +49,41 @@ def run(arguments: argparse.Namespace) -> None:
     with working("Rewriting"):
         original = load_model(arguments.model)
         sources = [arguments.model, *external_files(arguments.model)]
-        if output.exists() and any(output.samefile(source) for source in sources):
-            raise ValueError(f"{str(output)!r} is the model itself; give another file to -o")
-        if not output.parent.is_dir() or (output.exists() and not output.is_file()):
-            raise ValueError(
-                f"cannot write {str(output)!r}: it is not a regular file, or has no folder"
-            )
+        _refuse_bad_output(output, [*sources, arguments.inputs] if arguments.inputs else sources)
         outcome = run_passes(original, arguments.weights, arguments.keep_float)
-        result = outcome.model or original
+        result, changed = outcome.model or original, outcome.model is not None
         if arguments.streamable:
             result = make_streamable(
                 original, weights=arguments.weights, keep_float=arguments.keep_float
             )
-    tolerance, error, shapes = _tolerance(arguments, original), None, None
+            changed = changed or result.graph.input != original.graph.input
+    tolerance, checked = _tolerance(arguments, original), None
     if not arguments.no_check:
         with working("Checking"):
-            error, shapes = _check(arguments, original, result)
-        if not error <= tolerance:
+            checked = check(arguments, result)
+        if not checked.error <= tolerance:
             raise ValueError(
-                f"the outputs differ by {error:.3g}, which exceeds --tolerance {tolerance:g}; "
-                "nothing was written"
+                f"the outputs differ by {checked.error:.3g} from {checked.reference_text}, "
+                f"which exceeds --tolerance {tolerance:g}; nothing was written"
             )
     before = sum(source.stat().st_size for source in sources)
     with working("Writing"):
         after = sum(file.stat().st_size for file in save_atomically(result, output))
 
-    report: dict[str, Any] = {
-        "output": str(output),
-        "inputs": shapes,
-        "error": error,
-        "tolerance": tolerance,
-        "bytes_before": before,
-        "bytes_after": after,
-    }
     if arguments.json:
+        report: dict[str, Any] = {"output": str(output), "changed": changed}
+        if checked:
+            report |= dataclasses.asdict(checked)
+        else:
+            report |= {field.name: None for field in dataclasses.fields(Check)}
+        report |= {"tolerance": tolerance, "bytes_before": before, "bytes_after": after}
         print_json(report | {"nodes": [dataclasses.asdict(each) for each in outcome.decisions]})
         return
     print_decisions(outcome.decisions)
-    say(
-        "Not checked."
-        if shapes is None
-        else f"Checked on {shapes_text(shapes)}: "
-        f"the largest error is {error:.2g} (tolerance {tolerance:g})."
-    )
+    if checked:
+        print_check(checked, tolerance)
+    else:
+        say("Not checked.")
+    if not changed:
+        say("Nothing changed: the output is the same model as the original.")
     say(f"Wrote {output}: size {after:,} bytes, {after / before:.0%} of the original's {before:,}.")

@@ -1,12 +1,14 @@
 """Tables, JSON and progress. Text from a model is printed as text, never as markup or controls."""
 
 import json
+import logging
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import onnxruntime as ort
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -20,6 +22,15 @@ def plain(text: str) -> str:
     """Escape whatever a terminal would act on, or could not encode."""
     encoding = sys.stdout.encoding or "utf-8"
     return escaped(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def silence_libraries() -> None:
+    ort.set_default_logger_severity(4)  # errors reach us as exceptions
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # a damaged model gets one line
+
+
+def error_text(error: Exception) -> str:
+    return " ".join(str(error).split()) or repr(error)
 
 
 def say(text: str) -> None:

@@ -1,176 +1,164 @@
-"""Inputs to try a model on, from a file or generated, and comparing what comes out."""
+"""Generating the inputs that the user did not give, by trying until the model accepts them."""
 
 import contextlib
+import itertools
+import math
 import re
-import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
+from ort_recurrent.cli.comparison import has_values
 from ort_recurrent.stream_setup import Arrays, dtype_of
 
-HINT = "supply inputs with --inputs FILE.npz, or size the free axes with --dim NAME=SIZE"
+_HINT = "supply inputs with --inputs FILE.npz, or size the free axes with --dim NAME=SIZE"
 
 _USUALLY_ONE = re.compile(r"batch|channel|^[nb]$", re.IGNORECASE)
+_SHORT_SEQUENCE = 16
+# A frame of audio, a second of it, one step, and then other sizes that frames often have.
+_OTHER_SIZES = (512, 16000, 1, 256, 128, 64, 32, 1024, 2048, 4096, 80, 160, 320, 480, 960)
 _MAX_GENERATED_ELEMENTS = 1 << 27
+_MAX_ATTEMPTS = 500
+_MAX_INTEGER_CHOICES = 8
+
+Shapes = dict[str, list[int]]
 
 
-def _read(path: Path, ports: Mapping[str, ort.NodeArg]) -> Arrays:
-    with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(f"{str(path)!r} is not an .npz file, or is truncated")
-    given = {}
-    with np.load(path) as arrays:
-        for name in arrays:
-            holds = f"{str(path)!r} holds {name!r}"
-            if name not in ports:
-                raise ValueError(f"{holds}, but the model's inputs are {list(ports)}")
-            try:
-                array = np.asarray(arrays[name])
-                given[name] = array.astype(dtype_of(ports[name]), order="C", casting="same_kind")
-            except (TypeError, ValueError, zipfile.BadZipFile) as error:
-                raise ValueError(f"{holds}, which is no {ports[name].type}: {error}") from None
-    return given
+def input_ports(session: ort.InferenceSession) -> dict[str, ort.NodeArg]:
+    ports = (*session.get_inputs(), *session.get_overridable_initializers())
+    return {port.name: port for port in ports}
 
 
-def _names(port: ort.NodeArg, axis: int) -> list[str]:
-    return [
-        f"{port.name}:{axis}",
-        *([port.shape[axis]] if isinstance(port.shape[axis], str) else []),
-    ]
-
-
-def _generate(
-    port: ort.NodeArg, dims: Mapping[str, int], free: Callable[[int, str], int], seed: int
-) -> Any:
-    shape = [
-        dim
-        if isinstance(dim, int)
-        else next((dims[n] for n in _names(port, axis) if n in dims), free(axis, dim or ""))
+def _free_axes(port: ort.NodeArg) -> dict[int, str]:
+    """Return each free axis's name, or INPUT:AXIS if it has none."""
+    return {
+        axis: dim or f"{port.name}:{axis}"
         for axis, dim in enumerate(port.shape)
-    ]
-    if np.prod(shape, dtype=float) > _MAX_GENERATED_ELEMENTS:
+        if not isinstance(dim, int)
+    }
+
+
+def _known_sizes(
+    ports: Mapping[str, ort.NodeArg], given: Arrays, dims: Sequence[tuple[str, int]]
+) -> dict[str, int]:
+    names, sizes = set(), {}
+    for port in ports.values():
+        for axis, name in _free_axes(port).items():
+            names |= {name, f"{port.name}:{axis}"}
+            if port.name in given and axis < given[port.name].ndim:
+                sizes[name] = given[port.name].shape[axis]
+    for name, _ in dims:
+        if name not in names:
+            raise ValueError(f"--dim names {name!r}, but the free axes are {sorted(names)}")
+    return sizes | dict(dims)
+
+
+def _shape(port: ort.NodeArg, sizes: Mapping[str, int]) -> list[int]:
+    shape = list(port.shape)
+    for axis, name in _free_axes(port).items():
+        shape[axis] = sizes.get(f"{port.name}:{axis}", sizes.get(name, 1))
+    return shape
+
+
+def _shapes_to_try(ports: Sequence[ort.NodeArg], known: Mapping[str, int]) -> Iterator[Shapes]:
+    """Give each size to all open axes, and to each alone while the others have size 1."""
+    names = [name for port in ports for name in reversed(_free_axes(port).values())]
+    open_axes = [name for name in dict.fromkeys(names) if name not in known]
+    open_axes = [name for name in open_axes if ":" in name or not _USUALLY_ONE.search(name)]
+    alone = [[name] for name in open_axes]
+    tried = []
+    for size in (_SHORT_SEQUENCE, *known.values(), *_OTHER_SIZES):
+        # A large size on every axis would make a large batch, so that comes last.
+        for axes in [open_axes, *alone] if size <= _SHORT_SEQUENCE else [*alone, open_axes]:
+            sizes = dict.fromkeys(axes, size) | dict(known)
+            shapes = {port.name: _shape(port, sizes) for port in ports}
+            if shapes not in tried:
+                tried.append(shapes)
+                yield shapes
+
+
+def _integers_to_try(
+    ports: Sequence[ort.NodeArg], compared: Mapping[str, Sequence[int]]
+) -> list[dict[str, int]]:
+    """Return values for the single integers that select what the model does."""
+    choices = {}
+    for port in ports:
+        if dtype_of(port).kind in "iu" and all(dim == 1 for dim in port.shape):
+            # A comparison with 0 or 1 is a guard, and one with a huge number stands for no limit.
+            largest = min(np.iinfo(dtype_of(port)).max, 1 << 20)
+            if values := [n for n in compared.get(port.name, ()) if 1 < n <= largest]:
+                choices[port.name] = [*dict.fromkeys(values), 1]
+    combinations = itertools.islice(itertools.product(*choices.values()), _MAX_INTEGER_CHOICES)
+    return [dict(zip(choices, values, strict=True)) for values in combinations]
+
+
+def _generate(port: ort.NodeArg, shape: list[int], integer: int, seed: int) -> Any:
+    if math.prod(shape) > _MAX_GENERATED_ELEMENTS:
         raise ValueError(f"input {port.name!r}, of shape {shape}, is too large to generate")
     dtype, rng = dtype_of(port), np.random.default_rng(seed)
     if dtype.kind in "iu":
-        return np.ones(shape, dtype)  # valid as an index and as a length
-    return np.asarray(
-        {"f": rng.normal(0, 0.5, shape), "b": rng.random(shape) < 0.8}.get(
-            dtype.kind, np.full(shape, "a")
-        ),
-        dtype,
-    )
-
-
-def _attempts(
-    session: ort.InferenceSession, given: Arrays, dims: Mapping[str, int]
-) -> Iterator[Arrays]:
-    # Free axes are usually batch and time, in either order; a waveform must be long.
-    for free in (
-        lambda axis, name: 1 if _USUALLY_ONE.search(name) else 16,
-        lambda axis, name: 1 if _USUALLY_ONE.search(name) else 16000,
-        lambda axis, name: 1,
-    ):
-        missing = [port for port in session.get_inputs() if port.name not in given]
-        yield given | {
-            port.name: _generate(port, dims, free, seed) for seed, port in enumerate(missing)
-        }
+        return np.full(shape, integer, dtype)
+    if dtype.kind == "f":
+        return np.asarray(rng.normal(0, 0.5, shape), dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.8)
+    return np.full(shape, "a", dtype)
 
 
 def _with_full_lengths(
-    session: ort.InferenceSession, feeds: Arrays, outputs: list[Any], given: Collection[str]
-) -> tuple[Arrays, list[Any]]:
+    session: ort.InferenceSession, feeds: Arrays, settled: Collection[str]
+) -> Arrays:
     """A generated length of 1 would try one step only. So each integer that could be a length takes
     the largest size of another input's axis that the model accepts."""
     sizes = {size for value in feeds.values() if value.ndim > 1 for size in value.shape} - {0, 1}
     for name, value in feeds.items():
-        if (
-            name in given
-            or value.dtype.kind not in "iu"
-            or value.size > max(value.shape[:1] or [1])
-        ):
+        has_one_for_each_row = value.size <= max(value.shape[:1] or [1])
+        if name in settled or value.dtype.kind not in "iu" or not has_one_for_each_row:
             continue
         for size in sorted(sizes, reverse=True):
             with contextlib.suppress(Exception):
                 longer = feeds | {name: np.full_like(value, size)}
-                feeds, outputs = longer, session.run(None, longer)
+                session.run(None, longer)
+                feeds = longer
                 break
-    return feeds, outputs
+    return feeds
 
 
 def working_inputs(
-    session: ort.InferenceSession, path: Path | None, dims: Sequence[tuple[str, int]]
-) -> tuple[Arrays, list[Any]]:
-    """Return inputs that the session runs on, and its outputs."""
-    ports = {
-        port.name: port for port in (*session.get_inputs(), *session.get_overridable_initializers())
-    }
-    given = _read(path, ports) if path else {}
-    free = [
-        name
-        for port in ports.values()
-        for axis, dim in enumerate(port.shape)
-        if not isinstance(dim, int)
-        for name in _names(port, axis)
-    ]
-    for name, _ in dims:
-        if name not in free:
-            raise ValueError(f"--dim names {name!r}, but the free axes are {sorted(set(free))}")
-    sizes = {
-        dim: size
-        for k, v in given.items()
-        for dim, size in zip(ports[k].shape, v.shape, strict=False)
-        if isinstance(dim, str)
-    }
-    failures = []
-    try:
-        for feeds in _attempts(session, given, sizes | dict(dims)):
-            try:
-                outputs = session.run(None, feeds)
-            except Exception as error:
-                failures.append(error)
-            else:
-                return _with_full_lengths(session, feeds, outputs, given)
-    except ValueError as error:
-        failures.append(error)
-    raise ValueError(f"could not run the model to check it; {HINT}. The cause: {failures[0]}")
+    session: ort.InferenceSession,
+    given: Arrays,
+    dims: Sequence[tuple[str, int]],
+    compared: Mapping[str, Sequence[int]],
+) -> Arrays:
+    """Return the given inputs with generated ones for the rest, such that the session runs.
 
-
-def has_values(outputs: Any) -> bool:
-    """Return whether there is anything to compare: empty and NaN outputs agree with too much."""
-    if isinstance(outputs, dict | list):
-        return any(map(has_values, outputs.values() if isinstance(outputs, dict) else outputs))
-    array = np.asarray(outputs)
-    return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
-
-
-def largest_error(actual: Any, expected: Any) -> float:
-    """Return the largest difference, relative to its output's largest value if that is above 1.
-
-    It is infinite if shapes or NaNs differ. For labels, it is the share that differ.
+    ``compared`` has the constants that the model compares each input with.
     """
-    if isinstance(expected, dict):
-        actual, expected = [actual.get(key) for key in expected], list(expected.values())
-    if isinstance(expected, list):
-        pairs = zip(actual, expected, strict=False)
-        return (
-            max((largest_error(a, e) for a, e in pairs), default=0.0)
-            if len(actual) == len(expected)
-            else np.inf
-        )
-    a, e = np.asarray(actual), np.asarray(expected)
-    if a.shape != e.shape:
-        return np.inf
-    if e.dtype.kind != "f":
-        return float(np.mean(a != e)) if e.size else 0.0
-    finite = np.isfinite(e)
-    if (
-        not np.array_equal(a[~finite], e[~finite], equal_nan=True)
-        or not np.isfinite(a[finite]).all()
-    ):
-        return np.inf
-    a, e = a[finite].astype(np.float64), e[finite].astype(np.float64)
-    return float(np.abs(a - e).max(initial=0) / np.abs(e).max(initial=1))
+    ports = input_ports(session)
+    known = _known_sizes(ports, given, dims)
+    missing = [port for port in session.get_inputs() if port.name not in given]
+    attempts = (
+        (integers, shapes)
+        for integers in _integers_to_try(missing, compared)
+        for shapes in _shapes_to_try(missing, known)
+    )
+    first_failure = None
+    for integers, shapes in itertools.islice(attempts, _MAX_ATTEMPTS):
+        try:
+            # An integer of 1 is valid as an index and as a length.
+            made = {
+                port.name: _generate(port, shapes[port.name], integers.get(port.name, 1), seed)
+                for seed, port in enumerate(missing)
+            }
+            outputs = session.run(None, given | made)
+        except Exception as error:
+            first_failure = first_failure or error
+            continue
+        if not has_values(outputs):  # the model may take a logarithm or a root
+            made |= {k: np.asarray(abs(v)) for k, v in made.items() if v.dtype.kind == "f"}
+        feeds = given | made
+        in_order = {name: feeds[name] for name in ports if name in feeds}
+        return _with_full_lengths(session, in_order, [*given, *integers])
+    raise ValueError(f"no inputs were found that it accepts; {_HINT}. The cause: {first_failure}")

@@ -1,0 +1,77 @@
+"""Checking a rewritten model against the original, and saying what the check covered."""
+
+import argparse
+from dataclasses import dataclass
+
+import onnx
+
+from ort_recurrent.cli.branches import Branch
+from ort_recurrent.cli.comparison import has_values, largest_error
+from ort_recurrent.cli.exposed_state import exposed_pairs, first_state
+from ort_recurrent.cli.frames import run_frames
+from ort_recurrent.cli.terminal import say, shapes_text
+from ort_recurrent.cli.trial import run_original
+from ort_recurrent.session import UnchangedSession
+
+
+@dataclass(frozen=True)
+class Check:
+    """The fields are those of the JSON report."""
+
+    inputs: dict[str, list[int]]
+    error: float
+    reference: str  # "stock", or "enable" if stock cannot run the original
+    stock_failure: str | None
+    frames: int
+    state: dict[str, str]
+    unreached_branches: list[Branch] | None  # None if that could not be found out
+
+    @property
+    def reference_text(self) -> str:
+        return "the original under enable()" if self.stock_failure else "stock ONNX Runtime"
+
+
+def check(arguments: argparse.Namespace, result: onnx.ModelProto) -> Check:
+    trial = run_original(arguments, result, trace_branches=True)
+    if not has_values(trial.outputs):
+        stock = f". In stock ONNX Runtime: {trial.stock_failure}" if trial.stock_failure else ""
+        raise ValueError(
+            f"on {shapes_text(trial.shapes)} every output is empty or not finite, which leaves "
+            f"nothing to compare; supply other inputs with --inputs FILE.npz{stock}"
+        )
+    session, frames = UnchangedSession(result), trial.frames
+    if arguments.streamable and (exposed := exposed_pairs(session, frames[0])):
+        state = first_state(session, exposed, frames[0])
+        frames = [frame | state for frame in frames]
+    outputs = run_frames(session, frames, trial.pairs, list(trial.outputs[0]))
+    return Check(
+        inputs=trial.shapes,
+        error=largest_error(outputs, trial.outputs),
+        reference="enable" if trial.stock_failure else "stock",
+        stock_failure=trial.stock_failure,
+        frames=len(frames),
+        state=trial.pairs,
+        unreached_branches=trial.unreached_branches,
+    )
+
+
+def print_check(checked: Check, tolerance: float) -> None:
+    if checked.stock_failure:
+        say(
+            "Only enable() could run the original, so the check compares the plugin with itself. "
+            f"In stock ONNX Runtime: {checked.stock_failure}"
+        )
+    scope = shapes_text(checked.inputs)
+    if checked.frames > 1:
+        scope += f", over {checked.frames} frames"
+    if checked.state:
+        pairs = (f"{output} -> {name}" for output, name in checked.state.items())
+        scope += f" with the state carried ({', '.join(pairs)})"
+    say(
+        f"Checked against {checked.reference_text} on {scope}: "
+        f"the largest error is {checked.error:.2g} (tolerance {tolerance:g})."
+    )
+    if checked.unreached_branches is None:
+        say("Could not tell which If branches the inputs reached.")
+    for each in checked.unreached_branches or ():
+        say(f"Not checked: the inputs never reached the {each.branch} of If {each.node!r}.")

@@ -1,0 +1,190 @@
+"""What `optimize` and `bench` compare with, and on which inputs."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from graphs import Graph, gru_step
+from helpers import SHARED, needs_shared, stock
+from ort_recurrent.cli import main
+from ort_recurrent.cli.branches import Branch, unreached_branches
+from ort_recurrent.cli.compared_constants import compared_constants
+from ort_recurrent.cli.frames import find_pairs, make_frames
+from ort_recurrent.cli.given_inputs import GivenInputs
+from ort_recurrent.cli.trial_inputs import working_inputs
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Run a command on a model, with the keywords as its --inputs; return its status and text."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(model, line, **inputs):
+        onnx.save(model, "model.onnx")
+        name, *options = line.split()
+        if inputs:
+            np.savez("inputs.npz", **inputs)
+            options += ["--inputs", "inputs.npz"]
+        status = main([name, "model.onnx", *options])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def gru_model(**attributes):
+    g = Graph()
+    x = g.input("x", g.random(3, 1, 4), ["steps", "batch", 4])
+    weights = g.weights(1, 12, 4), g.weights(1, 12, 4)
+    return g.model(*g.GRU(x, *weights, g.weights(1, 24), hidden_size=4, outputs=2, **attributes))
+
+
+def branch(build):
+    g = Graph()
+    return g.body(build(g))
+
+
+def choose(g, condition, name, then, otherwise=lambda b: b.Identity(0.0)):
+    return g.If(condition, then_branch=branch(then), else_branch=branch(otherwise), name=name)
+
+
+def test_the_reference_is_stock(command):
+    """Stock drops a NaN that the plugin passes on, so only a real comparison fails."""
+    x = np.ones((3, 2, 4), np.float32)
+    x[0, 0, 0] = np.nan
+    status, text = command(gru_model(), "optimize -o out.onnx", x=x)
+    assert status == 1
+    assert "from stock ONNX Runtime" in text
+
+
+def test_a_model_that_aborts_stock(command):
+    no_steps = np.zeros((0, 1, 4))
+    status, text = command(gru_model(), "optimize -o out.onnx", x=no_steps)
+    assert status == 0
+    assert "Only enable() could run the original" in text
+    assert "x [0, 1, 4]" in text
+    status, text = command(gru_model(), "bench", x=no_steps)
+    assert status == 1
+    assert "aborted" in text
+
+
+def test_a_model_that_stock_refuses(command):
+    report = json.loads(command(gru_model(layout=1), "optimize -o out.onnx --json")[1])
+    assert report["reference"] == "enable"
+    assert "layout" in report["stock_failure"]
+
+
+def test_errors_build_up_over_frames(command):
+    g = Graph()
+    x, h = g.input("x", g.random(1, 32), [1, 32]), g.input("h", g.random(1, 32), [1, 32])
+    total = g.input("total", g.random(1, 32), [1, 32])
+    new_h = gru_step(g, x, h, 32, 32)
+    model = g.model(new_h, g.Add(total, g.Mul(new_h, 0.001)))
+    h_out, total_out = (port.name for port in model.graph.output)
+    line = "optimize -o out.onnx --json --weights int8 --tolerance 9"
+    line += f" --state {h_out}=h --state {total_out}=total"
+    frames, start = g.random(60, 1, 32), np.zeros((1, 32))
+    one, many = (
+        json.loads(command(model, line, x=frames[:count], h=start, total=start)[1])
+        for count in (1, 60)
+    )
+    assert (one["frames"], many["frames"], many["reference"]) == (1, 60, "stock")
+    assert many["state"] == {h_out: "h", total_out: "total"}
+    assert many["error"] > one["error"] > 0
+
+
+def test_state_is_found_by_name_but_the_frames_are_not_state():
+    a, b = np.zeros((1, 4), np.float32), np.zeros((1, 5), np.float32)
+    feeds = {"audio_in": a, "cache": a, "h": a, "gain": a}
+    outputs = {"audio_out": a, "cache_out": a, "y": a, "gain_out": b}
+    assert find_pairs(feeds, outputs, {"y": "h"}) == {"y": "h", "cache_out": "cache"}
+
+
+def test_only_generated_inputs_are_drawn_anew():
+    first = {name: np.array([-1, 1], np.float32) for name in ("given", "generated", "h")}
+    given = GivenInputs({"given": first["given"], "h": first["h"]})
+    frames = make_frames(first, {}, {"y": "h"}, given)
+    assert len({frame["generated"].tobytes() for frame in frames}) == len(frames) == 200
+    assert all(frame["given"] is first["given"] for frame in frames)
+    assert not any("h" in frame for frame in frames[1:])
+
+
+def test_unreached_branches_in_loops_and_other_branches():
+    g = Graph()
+    x = g.input("x", g.random(3, 1))
+
+    def scanned(b, total, entry):
+        positive = b.Greater(entry, 0.0)
+        return [b.Add(total, choose(b, positive, "in scan", lambda c: c.Identity(1.0)))]
+
+    def looped(b, i, total):
+        late = choose(b, b.Greater(i, 5), "in loop", lambda c: c.Identity(1.0))
+        return b.Identity(True), b.Add(total, late)
+
+    large = g.Greater(g.ReduceMax(x, keepdims=0), 9.0)
+    model = g.model(
+        *g.scan(scanned, [0.0], [x], stacked=0),
+        *g.loop(looped, 2, [0.0], stacked=0),
+        choose(g, large, "outer", lambda b: choose(b, large, "inner", lambda c: c.Neg(1.0))),
+    )
+    frames = [{"x": np.array(rows, np.float32)} for rows in ([[1], [1]], [[-1], [1]], [[10]])]
+    assert set(unreached_branches(model, frames[:1], {})) == {
+        Branch("in scan", "else_branch"),
+        Branch("in loop", "then_branch"),
+        Branch("outer", "then_branch"),
+    }
+    assert set(unreached_branches(model, frames, {})) == {
+        Branch("in loop", "then_branch"),
+        Branch("inner", "else_branch"),
+    }
+
+
+def test_sizes_and_selectors_are_searched():
+    g = Graph()
+    x, h = g.input("x", g.random(1, 1), [None, None]), g.input("h", g.random(1, 4), [None, 4])
+    is_fast = g.Equal(g.Cast(g.input("rate", np.array(0), []), to=1), 48000.0)
+    model = g.model(g.Concat(g.MatMul(x, g.weights(480, 4)), h, axis=1), is_fast)
+    feeds = working_inputs(stock(model), {}, [], compared_constants(model))
+    assert (feeds["x"].shape, feeds["h"].shape, feeds["rate"]) == ((1, 480), (1, 4), 48000)
+
+
+def test_the_report_says_what_was_neither_changed_nor_checked(command):
+    g = Graph()
+    x = g.input("x", g.random(2))
+    large = g.Greater(g.ReduceMax(x, keepdims=0), 9.0)
+    model = g.model(choose(g, large, "gate", lambda b: b.Neg(1.0)))
+    status, text = command(model, "optimize -o out.onnx")
+    assert (status, onnx.load("out.onnx")) == (0, model)
+    assert "Nothing changed" in text
+    assert "never reached the then_branch of If 'gate'" in text
+    assert "else_branch" not in text
+    assert "Nothing changed" not in command(gru_model(), "optimize -o out.onnx --no-check")[1]
+
+
+@pytest.mark.parametrize("output", ["inputs.npz", "./model.onnx", "weights.data"])
+def test_no_file_that_is_read_is_written(command, tmp_path, output):
+    model = gru_model()
+    onnx.external_data_helper.convert_model_to_external_data(model, True, "weights.data", 0)
+    status, text = command(model, f"optimize -o {output}", x=np.ones((2, 1, 4)))
+    assert status == 1
+    assert "a file that this command reads" in text
+    assert np.load(tmp_path / "inputs.npz")["x"].shape == (2, 1, 4)
+
+
+@pytest.mark.parametrize("output", ["out.ort", "out.ORT"])
+def test_an_ort_name_is_refused(command, tmp_path, output):
+    status, text = command(gru_model(), f"optimize -o {output}")
+    assert (status, (tmp_path / output).exists()) == (1, False)
+    assert ".ort" in text
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["silero-vad-6.2", "silero-vad-6.3"])
+def test_silero_needs_no_options(command, name):
+    model = onnx.load(SHARED / "models" / name / "model.onnx")
+    report = json.loads(command(model, "optimize -o out.onnx --json")[1])
+    assert (report["reference"], report["frames"]) == ("stock", 200)
+    assert report["state"] == {"stateN": "state"}
+    assert report["unreached_branches"][0]["branch"] == "else_branch"  # that for 8 kHz
+    assert json.loads(command(model, "bench --seconds 0.01 --json")[1])["streaming"]
