@@ -1,6 +1,11 @@
 // The library's one exported function.
 #include <cstdio>
 #include <deque>
+#include <mutex>
+
+#if !defined(_WIN32)
+#include <dlfcn.h>
+#endif
 
 #include "kernels/cpu.h"
 #include "ort/custom_op.h"
@@ -11,7 +16,7 @@ namespace {
 constexpr char kRegisteredEntry[] = "ort_recurrent.registered";
 constexpr char kReplaceStandardEntry[] = "ort_recurrent.replace_standard";
 
-// ORT owns neither a domain nor its ops.
+// ORT owns neither a domain nor its ops. Releasing one calls ORT, so see Runtime.
 class Domain {
  public:
   Domain(const char* name, std::vector<Schema> schemas)
@@ -44,17 +49,44 @@ std::vector<Schema> OwnSchemas() {
   return schemas;
 }
 
+// Names the file that is mapped at an address, and its place. Unloading the file changes this.
+std::string ModuleAt([[maybe_unused]] const void* address) {
+#if !defined(_WIN32)  // Windows unloads this library with the last options that use it
+  Dl_info info;
+  if (dladdr(address, &info) && info.dli_fname) {
+    return std::to_string(reinterpret_cast<uintptr_t>(info.dli_fbase)) + info.dli_fname;
+  }
+#endif
+  return {};
+}
+
+// Our ops, as built for one load of ORT. It is never destroyed: a host may unload ORT at any time
+// before it exits, and nothing tells us.
+struct Runtime {
+  const OrtApi* const table = api;
+  const std::string module = ModuleAt(table);
+  const Domain own{"ort_recurrent", OwnSchemas()};
+  const Domain standard{"", StandardSchemas()};
+  const Runtime* const previous;  // stays reachable, for leak checkers
+
+  explicit Runtime(const Runtime* earlier) : previous(earlier) {}
+  bool IsLoaded() const { return ModuleAt(table) == module; }
+};
+
+std::mutex registering;
+const Runtime* runtime = nullptr;
+
 void Register(OrtSessionOptions* options) {
   // A second registration would fail later, when a model loads.
-  if (ConfigEntry(options, kRegisteredEntry)) return;
+  if (!ConfigEntry(options, kRegisteredEntry).value_or("").empty()) return;
   kernels::ThisCpu();  // reports a wrong ORT_RECURRENT_TARGET now, not at the first node
   const std::string replace = ConfigEntry(options, kReplaceStandardEntry).value_or("1");
   if (replace != "0" && replace != "1") {
     Fail("config entry ", kReplaceStandardEntry, " must be 0 or 1, but is ", Quoted(replace));
   }
-  static const Domain own("ort_recurrent", OwnSchemas()), standard("", StandardSchemas());
-  own.AddTo(options);
-  if (replace == "1") standard.AddTo(options);
+  if (!runtime || runtime->table != api || !runtime->IsLoaded()) runtime = new Runtime(runtime);
+  runtime->own.AddTo(options);
+  if (replace == "1") runtime->standard.AddTo(options);
   Check(api->AddSessionConfigEntry(options, kRegisteredEntry, replace == "1" ? "all" : "own"));
 }
 
@@ -78,12 +110,13 @@ RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
                   base->GetVersionString());
     return base->GetApi(1)->CreateStatus(ORT_FAIL, message);
   }
-  // Our ops are built once, for one runtime.
-  static const OrtApi* const first = ort::api = api;
-  if (api != first) {
+  // Our kernels call one runtime, through ort::api.
+  const std::lock_guard lock(ort::registering);
+  if (ort::runtime && ort::runtime->table != api && ort::runtime->IsLoaded()) {
     return api->CreateStatus(ORT_FAIL,
                              "ort_recurrent is in use by another copy of ONNX Runtime in this "
                              "process; give this one its own copy of the library");
   }
+  if (ort::api != api) ort::api = api;  // running kernels may be reading it
   return ort::Guarded("ort_recurrent", [&] { ort::Register(options); });
 }
