@@ -1,7 +1,10 @@
 """InferenceSession as a drop-in for ORT's."""
 
 import copy
+import logging
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -11,7 +14,15 @@ import pytest
 import oracle
 import ort_recurrent
 from graphs import Graph, ops_in
-from helpers import assert_close, options, random_tensors, standard_model, stock
+from helpers import (
+    assert_close,
+    declare,
+    make_model,
+    options,
+    random_tensors,
+    standard_model,
+    stock,
+)
 
 TENSORS = random_tensors(np.random.default_rng(0), "LSTM", 3, 2, 4, 5)
 MODEL, FEEDS = standard_model("LSTM", TENSORS, hidden_size=5)
@@ -48,18 +59,131 @@ def test_the_callers_options_are_used_and_can_be_used_again(tmp_path):
     )
 
 
+@pytest.fixture
+def gpu_build(monkeypatch):
+    """Return providers that would put a GPU first. ORT itself still runs on the CPU."""
+    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
+    return providers
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "ort_recurrent")
+    return caplog
+
+
 @pytest.mark.filterwarnings("ignore:Specified provider")
-def test_another_provider_first_leaves_the_model_alone(tmp_path):
-    assert loaded_ops(tmp_path, providers=["CUDAExecutionProvider", "CPUExecutionProvider"]) == [
-        "LSTM"
-    ]
+@pytest.mark.parametrize(
+    "providers",
+    [
+        ort.get_available_providers(),
+        ["CUDAExecutionProvider", "CPUExecutionProvider"],
+        [("CUDAExecutionProvider", {"device_id": 0})],
+    ],
+)
+def test_lists_that_run_on_the_cpu_are_rewritten(tmp_path, log, providers):
+    assert loaded_ops(tmp_path, providers=providers) == ["LSTMSequence"]
+    assert not log.records
 
 
-def test_weights_that_the_options_replace_are_honoured():
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_another_provider_first_leaves_the_model_alone(tmp_path, log, gpu_build):
+    assert loaded_ops(tmp_path, providers=gpu_build) == ["LSTM"]
+    assert "a provider other than the CPU" in log.text
+
+
+def negation(opset=17):
+    node = onnx.helper.make_node("Neg", ["x"], ["y"])
+    return make_model([node], [declare("x")], [declare("y")], opset=opset)
+
+
+def test_a_model_with_nothing_to_rewrite_is_logged(log):
+    ort_recurrent.InferenceSession(negation())
+    (record,) = log.records
+    assert record.name == "ort_recurrent"
+    assert "nothing to rewrite" in record.message
+
+
+@pytest.mark.parametrize("model", [negation(), MODEL])
+def test_an_opset_that_is_too_new_says_so(model):
+    model = copy.deepcopy(model)
+    model.opset_import[0].version = 99
+    for given in (model, model.SerializeToString()):
+        with pytest.raises(Exception, match=r"(?i)opset 99"):
+            ort_recurrent.InferenceSession(given)
+
+
+@pytest.mark.parametrize("way", ["memory", "folder"])
+def test_external_data_that_the_options_supply(tmp_path, way):
+    other = TENSORS | {"R": -TENSORS["R"]}
+    for name, tensors in (("own", TENSORS), ("other", other)):
+        (tmp_path / name).mkdir()
+        model, _ = standard_model("LSTM", tensors, hidden_size=5)
+        path = tmp_path / name / "model.onnx"
+        onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+    settings, data = options(), (tmp_path / "other/data").read_bytes()
+    if way == "memory":
+        settings.add_external_initializers_from_files_in_memory(["data"], [data], [len(data)])
+    else:
+        key = "session.model_external_initializers_file_folder_path"
+        settings.add_session_config_entry(key, str(tmp_path / "other"))
+    session = ort_recurrent.InferenceSession(tmp_path / "own/model.onnx", settings)
+    assert_close(session.run(None, FEEDS), oracle.run("LSTM", other, {}))
+
+
+def test_options_taken_from_a_session(tmp_path):
+    taken = ort_recurrent.InferenceSession(MODEL).get_session_options()
+    assert loaded_ops(tmp_path, settings=taken) == ["LSTMSequence"]
+
+
+def test_threads_may_share_options(tmp_path):
+    settings = options()
+    settings.enable_profiling = True
+    settings.profile_file_prefix = str(tmp_path / "profile")
+
+    def profile(_):
+        return ort_recurrent.InferenceSession(MODEL, settings).end_profiling()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(profile, range(40)))
+
+
+GLOBAL_POOL = """
+import sys, onnxruntime as ort, ort_recurrent
+ort.capi._pybind_state.set_global_thread_pool_sizes(2, 1)
+options = ort.SessionOptions()
+options.use_per_session_threads = False
+options.optimized_model_filepath = sys.argv[2]
+ort_recurrent.InferenceSession(sys.argv[1])
+ort_recurrent.InferenceSession(sys.argv[1], options)
+"""
+
+
+def test_the_global_thread_pool(tmp_path):
+    given, seen = tmp_path / "model.onnx", tmp_path / "seen.onnx"
+    onnx.save(MODEL, given)
+    subprocess.run([sys.executable, "-c", GLOBAL_POOL, given, seen], check=True)
+    assert ops_in(onnx.load(seen)) == ["LSTMSequence"]
+
+
+@pytest.mark.parametrize("profiles", [False, True])
+@pytest.mark.parametrize("is_external", [False, True])
+def test_weights_that_the_options_replace_are_honoured(tmp_path, log, profiles, is_external):
     settings, other = options(), -TENSORS["R"]
-    settings.add_initializer("R", value := ort.OrtValue.ortvalue_from_numpy(other))
-    actual = ort_recurrent.InferenceSession(MODEL, settings).run(None, FEEDS)
-    assert_close(actual, oracle.run("LSTM", TENSORS | {"R": value.numpy()}, {}))
+    settings.enable_profiling = profiles
+    settings.profile_file_prefix = str(tmp_path / "profile")
+    value, model = ort.OrtValue.ortvalue_from_numpy(other), copy.deepcopy(MODEL)
+    if is_external:
+        (tensor,) = (each for each in model.graph.initializer if each.name == "R")
+        onnx.external_data_helper.set_external_data(tensor, "absent")
+        tensor.ClearField("raw_data")
+        settings.add_external_initializers(["R"], [value])
+    else:
+        settings.add_initializer("R", value)
+    actual = ort_recurrent.InferenceSession(model, settings).run(None, FEEDS)
+    assert_close(actual, oracle.run("LSTM", TENSORS | {"R": other}, {}))
+    assert "the options supply weights" in log.text
 
 
 def test_the_ort_format(tmp_path):
@@ -135,7 +259,6 @@ def test_bytes_with_external_data_in_a_named_folder(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
-def test_weights_that_have_no_effect_say_so():
-    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+def test_weights_that_have_no_effect_say_so(gpu_build):
     with pytest.warns(UserWarning, match="weights='int8' has no effect: a provider other"):
-        ort_recurrent.InferenceSession(MODEL, providers=providers, weights="int8")
+        ort_recurrent.InferenceSession(MODEL, providers=gpu_build, weights="int8")

@@ -1,8 +1,10 @@
 """Stream, and the compiled step."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 from onnx import helper
@@ -265,3 +267,98 @@ def test_a_restored_state_brings_its_own_batch():
         narrow.step({"X": x[t : t + 1, :2]})
     narrow.state = wide.state
     assert_close([narrow.step({"X": x[5:]})["Y"]], [y[5:]])
+
+
+def parsed(text, **constants):
+    """Return a model with the weights W and R of a GRU of size 4, and these constants."""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+    constants |= {"W": draw(1, 12, 4), "R": -draw(1, 12, 4)}
+    for name, value in constants.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    return model
+
+
+def draw(*shape):
+    return np.random.default_rng(shape).normal(0, 0.5, shape).astype(np.float32)
+
+
+def test_an_output_that_is_an_input():
+    model = parsed("g (float[2] x, float[2] h) => (float[2] y, float[2] x) { y = Add(x, h) }")
+    stream, frame, sums = Stream(stock(model), {"x": "h"}), np.zeros(2, np.float32), []
+    for _ in range(6):
+        frame += 1  # callers reuse their buffers
+        sums.append(stream.step({"x": frame})["y"][0])
+    assert sums == [1, 3, 5, 7, 9, 11]
+
+
+@pytest.mark.parametrize("rows", [None, [0, 1], [True, True]])
+def test_reset_returns_to_the_initial_state(rows):
+    model = parsed("""g (float[T,N,4] x, float[1,N,4] h0) => (float[T,1,N,4] y) {
+        y = GRU<hidden_size=4>(x, W, R, , , h0) }""")
+    x, h0 = draw(6, 2, 4), draw(1, 2, 4)
+    stream = Stream(rewritten(ort_recurrent.make_streamable(model)), initial={"h0": h0})
+    for _ in range(2):
+        pieces = [stream.step({"x": frame})["y"] for frame in np.split(x, 6)]
+        assert_close([np.concatenate(pieces)], stock(model).run(None, {"x": x, "h0": h0}))
+        stream.reset(rows)
+
+
+@pytest.mark.parametrize("open_session", [stock, rewritten])
+def test_a_doubtful_pair_is_not_guessed(open_session):
+    model = parsed("""g (float[1,1,4] x, float[1,1,4] hidden) => (float[1,1,4] y, float[1,1,4] z) {
+        Y, y = GRU<hidden_size=4>(x, W, R, , , hidden)
+        z = Neg(y) }""")
+    with pytest.raises(ValueError, match="state="):
+        Stream(open_session(model)).step({"x": draw(1, 1, 4)})
+
+
+@pytest.mark.parametrize("open_session", [stock, rewritten])
+@pytest.mark.parametrize("forgotten", ["x", "gain"])
+def test_a_forgotten_input_is_not_state(open_session, forgotten):
+    model = parsed("""g (float[1,1,4] x, float[1,1,4] gain, float[1,1,4] h)
+        => (float[1,1,4] y, float[1,1,4] hn) {
+        Y, hn = GRU<hidden_size=4>(x, W, R, , , h)
+        y = Mul(hn, gain) }""")
+    frame = {name: draw(1, 1, 4) for name in ("x", "gain") if name != forgotten}
+    with pytest.raises(ValueError, match=f"lacks input '{forgotten}'"):
+        Stream(open_session(model)).step(frame)
+
+
+@pytest.mark.parametrize("open_session", [stock, rewritten])
+@pytest.mark.parametrize(
+    "inputs", ["float[T,1,4] x, float[K,4] hints", "float[K,4] hints, float[T,1,4] x"]
+)
+def test_an_empty_side_input_does_not_stop_the_state(open_session, inputs):
+    text = """g (INPUTS, float[1,1,4] h) => (float[T,1,1,4] y, float[1,1,4] hn) {
+        total = ReduceSum(hints, first)
+        both = Add(x, total)
+        y, hn = GRU<hidden_size=4>(both, W, R, , , h) }"""
+    model = parsed(text.replace("INPUTS", inputs), first=[0])
+    stream, h = Stream(open_session(model)), np.zeros((1, 1, 4), np.float32)
+    for x in draw(4, 1, 1, 4):
+        frame = {"x": x, "hints": draw(0, 4)}
+        y, h = stock(model).run(None, frame | {"h": h})
+        assert_close([stream.step(frame)["y"]], [y])
+        assert stream.step({"x": x[:0], "hints": draw(2, 4)})["y"].shape == (0, 1, 1, 4)
+
+
+def test_a_stream_with_no_state_must_be_asked_for():
+    model = parsed("g (float[1,1,4] x) => (float[1,1,1,4] y) { y = GRU<hidden_size=4>(x, W, R) }")
+    session, frame = rewritten(model), {"x": draw(1, 1, 4)}
+    with pytest.raises(ValueError, match="make_streamable"):
+        Stream(session).step(frame)
+    stream = Stream(session, {})
+    for _ in range(3):
+        assert_identical(stream.step(frame).values(), session.run(None, frame))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("steps", [0, 1, 4])
+def test_a_copy_has_its_own_state(duplicate, steps):
+    model, x, y = layer()
+    stream = Stream(rewritten(model))
+    for t in range(steps):
+        stream.step({"X": x[t : t + 1]})
+    for each in (duplicate(stream), stream):
+        for t in range(steps, steps + 3):
+            assert_close([each.step({"X": x[t : t + 1]})["Y"]], [y[t : t + 1]])

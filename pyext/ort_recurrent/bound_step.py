@@ -6,7 +6,18 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from ort_recurrent.stream_setup import Arrays
+from ort_recurrent.library import runs_on_cpu
+from ort_recurrent.stream_model import Arrays, StreamModel, copies_of
+
+
+def _buffers_like(arrays: Mapping[str, Any]) -> Arrays:
+    return {name: np.empty(value.shape, value.dtype) for name, value in arrays.items()}
+
+
+def _is_plain(tensor: Any) -> bool:
+    if not isinstance(tensor, np.ndarray):
+        return False
+    return tensor.dtype.kind in "biuf" and tensor.dtype.isnative and tensor.size > 0
 
 
 class BoundStep:
@@ -14,12 +25,11 @@ class BoundStep:
     is still whole."""
 
     @staticmethod
-    def can_hold(session: ort.InferenceSession, tensors: Iterable[Any]) -> bool:
+    def can_hold(model: StreamModel, tensors: Iterable[Any]) -> bool:
         """Return whether every tensor is a plain array of numbers, for the CPU."""
-        return session.get_providers()[0] == "CPUExecutionProvider" and all(
-            isinstance(a, np.ndarray) and a.dtype.kind in "biuf" and a.dtype.isnative and a.size
-            for a in tensors
-        )
+        if model.echoed_inputs:  # ORT never writes a bound output that is also an input
+            return False
+        return runs_on_cpu(model.session.get_providers()) and all(map(_is_plain, tensors))
 
     def __init__(
         self,
@@ -29,26 +39,26 @@ class BoundStep:
         state: Arrays,
         pairs: Mapping[str, str],
     ) -> None:
-        def buffers(like: Mapping[str, Any]) -> Arrays:
-            return {name: np.empty(value.shape, value.dtype) for name, value in like.items()}
-
         self._run = session.run_with_iobinding
-        self._inputs, self._outputs = buffers(inputs), buffers(outputs)
-        # Two inputs may be fed from one output, and then share its buffer.
-        by_output = {pairs[name]: value for name, value in state.items()}
-        sides = by_output, buffers(by_output)
-        self._states = [{name: side[pairs[name]] for name in state} for side in sides]
-        self._bindings = [session.io_binding(), session.io_binding()]
+        self._inputs = _buffers_like(inputs)
+        self._outputs = _buffers_like(outputs)
+        self._states = [copies_of(state), _buffers_like(state)]
         self._turn = 0
-        for binding, before, after in zip(
-            self._bindings, self._states, reversed(sides), strict=True
-        ):
-            for bind, arrays in (
-                (binding.bind_input, self._inputs | before),
-                (binding.bind_output, self._outputs | after),
-            ):
-                for name, array in arrays.items():
-                    bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+
+        # An output may feed several inputs. ORT writes one, and the others get copies.
+        receivers = {output: name for name, output in pairs.items()}
+        self._followers = [
+            (name, receivers[output]) for name, output in pairs.items() if name != receivers[output]
+        ]
+        self._bindings = []
+        for before, after in (self._states, self._states[::-1]):
+            binding = session.io_binding()
+            written = {output: after[name] for output, name in receivers.items()}
+            for name, array in (self._inputs | before).items():
+                binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+            for name, array in (self._outputs | written).items():
+                binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+            self._bindings.append(binding)
 
     @property
     def state(self) -> Arrays:
@@ -68,4 +78,6 @@ class BoundStep:
         except Exception:
             return None  # an ordinary run will give the result, or ORT's usual error
         self._turn ^= 1
+        for follower, receiver in self._followers:
+            self.state[follower][...] = self.state[receiver]
         return {name: buffer.copy() for name, buffer in self._outputs.items()}

@@ -1,14 +1,24 @@
 """Finding the op library and registering it with ONNX Runtime."""
 
 import sys
+import threading
+import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnxruntime as ort
+
+CPU = "CPUExecutionProvider"
+# The CPU wheel lists it first, but it takes no ordinary node.
+_AZURE = "AzureExecutionProvider"
 
 _FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _REPLACE_STANDARD = "ort_recurrent.replace_standard"
 # The library sets this to "all" or "own", for the ops that it added.
 _REGISTERED = "ort_recurrent.registered"
+
+_enabled: weakref.WeakSet[ort.SessionOptions] = weakref.WeakSet()
+_enabling = threading.Lock()
 
 
 def get_library_path() -> str:
@@ -28,6 +38,19 @@ def replaces_standard_ops(options: ort.SessionOptions) -> bool:
     return config_entry(options, _REGISTERED) == "all"
 
 
+def runs_on_cpu(providers: Iterable[str]) -> bool:
+    """Return whether, of the providers that a session really has, the CPU chooses nodes first."""
+    return next((name for name in providers if name != _AZURE), CPU) == CPU
+
+
+def new_options() -> ort.SessionOptions:
+    """Return the options that ORT uses when it is given none."""
+    options = ort.SessionOptions()
+    defaults = ort.capi._pybind_state.get_default_session_options()
+    options.use_per_session_threads = defaults.use_per_session_threads
+    return options
+
+
 def enable(
     options: ort.SessionOptions | None = None, *, replace_standard: bool = True
 ) -> ort.SessionOptions:
@@ -38,11 +61,24 @@ def enable(
     the first call decides about the standard ops.
     """
     if options is None:
-        options = ort.SessionOptions()
-    if replaces_standard_ops(options) and not replace_standard:
-        raise ValueError("these options already replace the standard ops; start from new ones")
-    if config_entry(options, _REGISTERED) is None:
-        if not replace_standard:
-            options.add_session_config_entry(_REPLACE_STANDARD, "0")
-        options.register_custom_ops_library(get_library_path())
+        options = new_options()
+    with _enabling:
+        if replaces_standard_ops(options) and not replace_standard:
+            raise ValueError("these options already replace the standard ops; start from new ones")
+        if options not in _enabled:
+            _register(options, replace_standard)
+            _enabled.add(options)
     return options
+
+
+def _register(options: ort.SessionOptions, replace_standard: bool) -> None:
+    if config_entry(options, _REGISTERED):
+        # Options that were taken from a session have its config entries, but not its ops.
+        from ort_recurrent.session_options import has_op  # slow to import, and rarely needed
+
+        if has_op(options, "ort_recurrent", "RNNCell"):
+            return
+        options.add_session_config_entry(_REGISTERED, "")
+    elif not replace_standard:
+        options.add_session_config_entry(_REPLACE_STANDARD, "0")
+    options.register_custom_ops_library(get_library_path())

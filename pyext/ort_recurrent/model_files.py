@@ -21,30 +21,62 @@ def load_model(model: ModelLike, data_folder: str | None = None) -> onnx.ModelPr
 
     A ModelProto is not copied, and stays as it is.
     """
+    loaded = parse_model(model)
+    load_external_data(loaded, model, data_folder)
+    return loaded
+
+
+def _name_of(model: str | os.PathLike[str] | bytes) -> str:
+    return "the model" if isinstance(model, bytes) else repr(os.fspath(model))
+
+
+def parse_model(model: ModelLike) -> onnx.ModelProto:
+    """Return the model without its external data."""
     if isinstance(model, onnx.ModelProto):
         return model
-    name = "the model" if isinstance(model, bytes) else repr(os.fspath(model))
+    problem = f"{_name_of(model)} is not an ONNX model, or is truncated"
     try:
-        loaded = (
-            onnx.load_from_string(model)
-            if isinstance(model, bytes)
-            else onnx.load(model, "protobuf", load_external_data=False)
-        )
+        if isinstance(model, bytes):
+            parsed = onnx.load_from_string(model)
+        else:
+            parsed = onnx.load(model, "protobuf", load_external_data=False)
     except DecodeError:
-        raise ValueError(f"{name} is not an ONNX model, or is truncated") from None
-    if not loaded.graph.output or not loaded.opset_import:
-        raise ValueError(f"{name} is not an ONNX model, or is truncated")
-    if isinstance(model, bytes):
-        folders = [Path(data_folder)] if data_folder else []
+        raise ValueError(problem) from None
+    if not parsed.graph.output or not parsed.opset_import:
+        raise ValueError(problem)
+    return parsed
+
+
+def load_external_data(parsed: onnx.ModelProto, source: ModelLike, data_folder: str | None) -> None:
+    """Read the external data into a model that `parse_model` made from ``source``."""
+    if isinstance(source, onnx.ModelProto):
+        return
+    if data_folder:
+        folders = [Path(data_folder)]
+    elif isinstance(source, bytes):
+        return
     else:
         # As in ORT, a model that is a link may have its data beside its target: hubs cache so.
-        folders = [Path(model).parent, Path(model).resolve().parent]
+        folders = [Path(source).parent, Path(source).resolve().parent]
     try:
-        for tensor in _external_tensors(loaded) if folders else ():
+        for tensor in _external_tensors(parsed):
             _read_external_data(tensor, folders)
     except (OSError, ValueError) as error:
+        name = _name_of(source)
         raise ValueError(f"the external data of {name} cannot be read: {error}") from None
-    return loaded
+
+
+def external_locations(model: onnx.ModelProto) -> set[str]:
+    """Return the files, as the model names them, that hold weights which are not yet read."""
+    return {ExternalDataInfo(tensor).location for tensor in _external_tensors(model)}
+
+
+def initializer_names(model: onnx.ModelProto) -> set[str]:
+    names: set[str] = set()
+    for graph in graphs_in(model.graph):
+        names.update(tensor.name for tensor in graph.initializer)
+        names.update(tensor.values.name for tensor in graph.sparse_initializer)
+    return names
 
 
 def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
@@ -77,8 +109,7 @@ def _read_external_data(tensor: onnx.TensorProto, folders: Sequence[Path]) -> No
 
 def external_files(path: Path) -> set[Path]:
     """Return the files that hold a model's weights beside it."""
-    tensors = _external_tensors(onnx.load(path, "protobuf", load_external_data=False))
-    return {path.parent / ExternalDataInfo(tensor).location for tensor in tensors}
+    return {path.parent / location for location in external_locations(parse_model(path))}
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

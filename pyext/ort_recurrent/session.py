@@ -1,35 +1,66 @@
 """A drop-in for ORT's InferenceSession that rewrites the model in memory."""
 
 import functools
+import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnxruntime as ort
 
-from ort_recurrent.library import config_entry, enable
+from ort_recurrent.library import CPU, config_entry, enable, runs_on_cpu
 from ort_recurrent.model_files import (
     ModelLike,
-    load_model,
+    external_locations,
+    initializer_names,
+    load_external_data,
+    parse_model,
     save_with_external_data,
     serialize,
 )
 from ort_recurrent.plain_text import escaped
 from ort_recurrent.precision import WeightType, check_weight_type
-from ort_recurrent.rewriter import run_passes
-from ort_recurrent.session_options import CPU, overrides_initializers, register_extensions
+from ort_recurrent.rewriter import Outcome, run_passes
+from ort_recurrent.session_options import (
+    DATA_FOLDER,
+    check_opset,
+    copy_of,
+    discard_profile,
+    register_extensions,
+    supplies_weights,
+)
 
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_logger = logging.getLogger("ort_recurrent")
+
+_SUPPLIED_WEIGHTS = "the options supply weights of their own"
 
 
-def _uses_cpu_first(providers: Sequence[Any] | None, options: ort.SessionOptions) -> bool:
-    if not providers:
-        return not options.has_providers()
-    return bool((providers[0] if isinstance(providers[0], str) else providers[0][0]) == CPU)
+class _Obstacle(Exception):
+    """Why a model must not be rewritten."""
+
+
+def _check_providers(providers: Sequence[Any] | None, options: ort.SessionOptions) -> None:
+    names = [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
+    if not names and options.has_providers():
+        raise _Obstacle("the options choose the providers")
+    # ORT drops a provider that it lacks. Those of plugins are listed only with their devices.
+    available = {*ort.get_available_providers(), *(d.ep_name for d in ort.get_ep_devices())}
+    present = [name for name in names if name in available]
+    if not runs_on_cpu(present):
+        raise _Obstacle(f"a provider other than the CPU comes first in {present}")
+
+
+def _why_unchanged(outcome: Outcome) -> str:
+    reasons = [f"{each.node}: {each.reason}" for each in outcome.decisions if each.reason]
+    return "; ".join(reasons) or "it has nothing to rewrite"
+
+
+def _log_unchanged(reason: str) -> None:
+    _logger.info("left the model as it is: %s", escaped(reason))
 
 
 class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
@@ -44,6 +75,7 @@ class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
     ) -> None:
         options = enable(options)
         if isinstance(model, onnx.ModelProto):
+            check_opset(model)
             register_extensions(model, options)
             model = serialize(model) or self._saved(model)
         super().__init__(model, options, providers, **kwargs)
@@ -62,8 +94,9 @@ class InferenceSession(UnchangedSession):
     """An ``onnxruntime.InferenceSession`` over the rewritten model; it takes a ModelProto too.
 
     The op library is registered on ``sess_options``. The model is left as it is if a provider
-    other than the CPU comes first, if it is in the ``.ort`` format, or if the options replace any
-    of its initializers. ``weights`` and ``keep_float`` are as for `rewrite`.
+    other than the CPU comes first, if it is in the ``.ort`` format, or if the options supply any
+    of its weights; the logger ``ort_recurrent`` then says why. ``weights`` and ``keep_float`` are
+    as for `rewrite`.
     """
 
     def __init__(
@@ -89,30 +122,71 @@ class InferenceSession(UnchangedSession):
             provider_options=provider_options,
             **kwargs,
         )
-        rewritten = obstacle = None
         try:
-            original = load_model(given, config_entry(options, _DATA_FOLDER))
-        except (OSError, ValueError) as error:
-            obstacle = str(error)  # ORT may know the format, and has its own errors if not
-        else:
-            register_extensions(original, options)
-            if not _uses_cpu_first(providers, options):
-                obstacle = "a provider other than the CPU comes first"
-            elif sess_options and overrides_initializers(original, options):
-                obstacle = "the options replace an initializer"
-            else:
-                rewritten = run_passes(original, weights, keep_float).model
+            original, unchecked = _read(given, options, providers, sess_options is not None)
+            outcome = run_passes(original, weights, keep_float)
             del original
-        try:
-            load(model=rewritten or given)
-        except Exception as error:
-            if rewritten is None:
-                raise
-            # If the original is at fault this fails too, and in the user's own terms.
-            load(model=given)
-            warnings.warn(
-                escaped(f"ort_recurrent left the model as it is; rewritten, it gave: {error}"),
-                stacklevel=2,
-            )
-        if weights and obstacle:
-            warnings.warn(f"weights={weights!r} has no effect: {obstacle}", stacklevel=2)
+            if outcome.model is None:
+                load(model=given)
+                _log_unchanged(_why_unchanged(outcome))
+                return
+            if not _load_rewritten(load, outcome.model, given):
+                return
+            if unchecked and supplies_weights(self.get_session_options(), unchecked, ()):
+                discard_profile(self)
+                raise _Obstacle(_SUPPLIED_WEIGHTS)
+            return
+        except _Obstacle as obstacle:
+            reason = str(obstacle)
+        load(model=given)
+        _log_unchanged(reason)
+        if weights:
+            warnings.warn(escaped(f"weights={weights!r} has no effect: {reason}"), stacklevel=2)
+
+
+def _read(
+    given: ModelLike,
+    options: ort.SessionOptions,
+    providers: Sequence[Any] | None,
+    are_callers_options: bool,
+) -> tuple[onnx.ModelProto, set[str]]:
+    """Return the model to rewrite, and the initializers that the options may yet replace."""
+    try:
+        model = parse_model(given)
+        files = external_locations(model)
+    except (OSError, ValueError) as error:
+        raise _Obstacle(error) from None  # ORT may know the format, and has its own errors if not
+    check_opset(model)
+    register_extensions(model, options)
+    _check_providers(providers, options)
+
+    unchecked = set()
+    if options.enable_profiling and not files:
+        # Copying these options would open a profile, so wait for the session's own copy.
+        unchecked = initializer_names(model)
+    elif are_callers_options and supplies_weights(
+        copy_of(options), initializer_names(model), files
+    ):
+        raise _Obstacle(_SUPPLIED_WEIGHTS)
+
+    try:
+        load_external_data(model, given, config_entry(options, DATA_FOLDER))
+    except ValueError as error:
+        raise _Obstacle(error) from None
+    return model, unchecked
+
+
+def _load_rewritten(
+    load: Callable[..., None], rewritten: onnx.ModelProto, given: ModelLike
+) -> bool:
+    """Load the rewritten model or, failing that, the given one. Return whether it was the first."""
+    try:
+        load(model=rewritten)
+    except Exception as error:
+        # If the original is at fault this fails too, and in the user's own terms.
+        load(model=given)
+        reason = f"rewritten, it gave: {error}"
+        _log_unchanged(reason)
+        warnings.warn(escaped(f"ort_recurrent left the model as it is; {reason}"), stacklevel=3)
+        return False
+    return True

@@ -1,22 +1,21 @@
 """Running a model a frame at a time, with its state kept between calls."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike
 
 from ort_recurrent.bound_step import BoundStep
-from ort_recurrent.library import replaces_standard_ops
-from ort_recurrent.state_metadata import read_pairs
-from ort_recurrent.stream_setup import Arrays, dtype_of, multiple_in, pair_states, zero_states
+from ort_recurrent.empty_steps import EmptyStep, empty_axes
+from ort_recurrent.stream_model import Arrays, StreamModel, copies_of
+from ort_recurrent.stream_setup import first_state, given_pairs, state_names
 
 
 class Stream:
     """Keeps a session's state between steps. A session may serve many streams, on many threads;
-    one stream is for one thread at a time.
+    one stream is for one thread at a time. A copy shares the session and has its own state.
 
     ``state`` maps output names to input names. Without it, the state is the inputs that the first
     step leaves out. It starts at zero, or at ``initial``, by input name. ``batch_axis``, for all
@@ -31,239 +30,166 @@ class Stream:
         initial: Mapping[str, ArrayLike] | None = None,
         batch_axis: int | Mapping[str, int] | None = None,
     ) -> None:
-        self._session, self._batch_axis = session, batch_axis
-        self._required = [port.name for port in session.get_inputs()]
-        self._ports = {
-            p.name: p for p in (*session.get_inputs(), *session.get_overridable_initializers())
-        }
-        self._output_names = [port.name for port in session.get_outputs()]
-        self._recorded = read_pairs(session.get_modelmeta().custom_metadata_map)
-        self._quiet = ort.RunOptions()
-        self._quiet.log_severity_level = 4
-        self._infers_pairs = state is None
-        self._pairs = {name: output for output, name in (state or {}).items()}
-        for name, output in self._pairs.items():
-            if name not in self._ports or output not in self._output_names:
-                raise ValueError(
-                    f"state= pairs output {output!r} with input {name!r}, but the model's outputs "
-                    f"are {self._output_names} and its inputs {self._required}"
-                )
-        if len(self._pairs) < len(state or {}):
-            raise ValueError("state= feeds one input from two outputs")
-        self._initial = self._checked(initial or {})
-        self._restored: Arrays = {}  # a state that was set before the first step
-        self._values: Arrays | None = None
-        self._is_fresh = True
+        self._model = StreamModel(session)
+        self._batch_axis = batch_axis
+        self._initial = self._model.checked_state(initial or {})
+        # The output that feeds each state input, or None until the first step has found them.
+        self._pairs = None if state is None else given_pairs(self._model, state)
+
+        self._values = copies_of(self._initial)  # stale while a bound step holds the state
+        self._has_started = False  # until then, the values are only those that the caller gave
+        self._is_at_start = True  # if so, the next step may choose another batch size
+        self._sized_for: dict[str, Any] | None = None  # the input shapes that sized the state
+
         self._last_shapes: dict[str, Any] | None = None
         self._bound: BoundStep | None = None
+        self._lacks_frames: dict[frozenset[tuple[str, int]], bool] = {}  # by the empty axes
 
     def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run one frame or chunk, and return the outputs that are not state.
 
         If it fails or has no frames, the state stays as it was.
         """
-        if self._bound is not None and (outputs := self._bound.try_step(inputs)) is not None:
-            self._is_fresh = False
-            return outputs
-        self._unbind()
-        if unknown := [name for name in inputs if name not in self._ports or name in self._pairs]:
-            raise ValueError(f"{unknown[0]!r} is state, or is not an input of the model")
-        inputs = {k: v.numpy() if isinstance(v, ort.OrtValue) else v for k, v in inputs.items()}
-        shapes = {
-            name: (np.shape(value), getattr(value, "dtype", None)) for name, value in inputs.items()
-        }
-        frames = max((n for n in self._required if n in inputs), key=self._freedom, default=None)
-        if frames is not None and self._freedom(frames)[0] and 0 in shapes[frames][0]:
-            return self._step_without_frames(inputs)
-        if self._values is None or (self._is_fresh and shapes != self._last_shapes):
-            self._start(inputs)
-        assert self._values is not None
-        results = self._run({**inputs, **self._values})
-        for name, value in self._values.items():
-            if np.shape(results[self._pairs[name]]) != value.shape:
-                raise ValueError(
-                    f"the state {name!r} has shape {value.shape}, but this step makes it "
-                    f"{np.shape(results[self._pairs[name]])}; call reset() to change the batch"
-                )
-        for name, value in self._values.items():
-            value[...] = results[self._pairs[name]]
-        outputs = self._without_state(results)
-        if shapes == self._last_shapes and BoundStep.can_hold(
-            self._session, [*inputs.values(), *results.values()]
-        ):
-            self._bound = BoundStep(self._session, inputs, outputs, self._values, self._pairs)
-        self._last_shapes, self._is_fresh = shapes, False
-        return outputs
+        if self._bound is not None:
+            outputs = self._bound.try_step(inputs)
+            if outputs is not None:
+                return outputs
+            self._unbind()
+        inputs = self._checked_inputs(inputs)
+        if empty_axes(inputs):
+            outputs = self._try_step_without_frames(inputs)
+            if outputs is not None:
+                return outputs
+        return self._plain_step(inputs)
 
     def reset(self, rows: int | Sequence[int] | ArrayLike | None = None) -> None:
         """Return to the initial state: in all rows, or in those that indices or a mask choose.
 
         After all rows are reset, the next step may have another batch size.
         """
-        if rows is None:
-            self._restored, self._is_fresh = {}, True
-        values = self._current()
-        if rows is None:
-            chosen: dict[str, Any] = dict.fromkeys(values, Ellipsis)
-        else:
-            index = np.asarray(rows) if np.size(rows) else np.zeros(0, int)
-            chosen = {
-                name: (slice(None),) * self._axis(name, value) + (index,)
-                for name, value in values.items()
-            }
-        for name, value in values.items():
-            value[chosen[name]]  # a wrong row fails here, before any state changes
-        for name, value in values.items():
-            value[chosen[name]] = self._initial[name][chosen[name]] if name in self._initial else 0
+        if rows is not None:
+            self._reset_rows(np.asarray(rows) if np.size(rows) else np.zeros(0, int))
+            return
+        self._unbind()
+        zeros = {}
+        if self._has_started:
+            zeros = {name: np.zeros_like(value) for name, value in self._values.items()}
+        self._values = zeros | copies_of(self._initial)
+        self._is_at_start = True
 
     @property
     def state(self) -> Arrays:
         """A copy of the state, by input name. Assign one, to any stream, to restore it."""
-        values = self._current() if self._values is not None else self._initial | self._restored
-        return {name: value.copy() for name, value in values.items()}
+        return copies_of(self._current())
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
-        restored = self._checked(state)
-        if self._values is None:
-            self._restored = restored
-            return
+        restored = self._model.checked_state(state)
         if not restored:
-            return self.reset()
-        if restored.keys() != self._values.keys():
+            self.reset()
+            return
+        if self._has_started and restored.keys() != self._values.keys():
             raise ValueError(
                 f"the state must hold {list(self._values)}, but holds {list(restored)}"
             )
-        self._values, self._bound, self._last_shapes, self._is_fresh = restored, None, None, False
+        self._unbind()
+        self._values = copies_of(self._initial) | restored
+        self._is_at_start = False
+        self._sized_for = None
 
-    def _checked(self, state: Mapping[str, ArrayLike]) -> Arrays:
-        arrays = {}
-        for name, value in state.items():
-            if name not in self._ports:
-                raise ValueError(
-                    f"{name!r} is not an input of the model, whose inputs are {self._required}"
-                )
-            array = arrays[name] = np.array(value, dtype_of(self._ports[name]), order="C")
-            declared = self._ports[name].shape
-            if declared and (
-                len(declared) != array.ndim
-                or any(
-                    isinstance(d, int) and d != n
-                    for d, n in zip(declared, array.shape, strict=True)
-                )
-            ):
-                raise ValueError(
-                    f"the state {name!r} must have shape {declared}, but has {array.shape}"
-                )
-        return arrays
+    def __copy__(self) -> "Stream":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._unbind()
+        twin._values = self.state
+        twin._lacks_frames = dict(self._lacks_frames)
+        return twin
 
-    def _freedom(self, name: str) -> tuple[int, int]:
-        """Frames have more free axes than lengths or other values for each row, or more axes."""
-        shape = self._ports[name].shape
-        return sum(not isinstance(dim, int) for dim in shape), len(shape)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stream":
+        return self.__copy__()  # a session cannot be copied, and need not be
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Stream cannot be pickled, as its session cannot; pickle its .state")
 
     def _current(self) -> Arrays:
-        return (
-            self._bound.state
-            if self._bound
-            else self._restored
-            if self._values is None
-            else self._values
-        )
+        return self._values if self._bound is None else self._bound.state
 
     def _unbind(self) -> None:
-        if self._bound is not None:
-            self._values, self._bound, self._last_shapes = self._bound.state, None, None
+        self._values = self._current()
+        self._bound = None
+        self._last_shapes = None
 
-    def _axis(self, name: str, value: Any) -> int:
-        axis = (
-            self._batch_axis.get(name)
-            if isinstance(self._batch_axis, Mapping)
-            else self._batch_axis
-        )
-        if axis is None and any(map(multiple_in, self._ports[name].shape)):
-            raise ValueError(
-                f"the state {name!r}, of shape {self._ports[name].shape}, has several rows for "
-                "each of the batch. To choose among its own rows, pass batch_axis="
-            )
-        if axis is None and name in self._recorded:
-            axis = self._recorded[name].batch_axis
-        free = [i for i, dim in enumerate(self._ports[name].shape) if not isinstance(dim, int)]
-        if axis is None and len(free) != 1:
-            raise ValueError(
-                f"the batch axis of the state {name!r}, of shape {value.shape}, is not clear: "
-                f"the candidates are {free or list(range(value.ndim))}. Pass batch_axis="
-            )
-        if axis is not None and not -value.ndim <= axis < value.ndim:
-            raise ValueError(
-                f"the state {name!r}, of shape {value.shape}, has no batch axis {axis}"
-            )
-        return int(free[0] if axis is None else axis % value.ndim)
+    def _checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        checked = {}
+        for name, value in inputs.items():
+            if name not in self._model.ports or name in (self._pairs or {}):
+                raise ValueError(f"{name!r} is state, or is not an input of the model")
+            checked[name] = value.numpy() if isinstance(value, ort.OrtValue) else value
+        return checked
 
-    def _run(
-        self, feeds: Mapping[str, Any], options: ort.RunOptions | None = None
-    ) -> dict[str, Any]:
-        return dict(
-            zip(
-                self._output_names,
-                self._session.run(self._output_names, dict(feeds), options),
-                strict=True,
-            )
-        )
+    def _state_for(self, inputs: Mapping[str, Any]) -> tuple[Arrays, dict[str, str]]:
+        """Return the state that a step with these inputs starts from, and its pairs."""
+        may_resize = self._is_at_start and _shapes_of(inputs) != self._sized_for
+        if self._has_started and not may_resize:
+            assert self._pairs is not None
+            return self._values, self._pairs
+        given = self._given_state()
+        names = state_names(self._model, inputs, given, self._pairs)
+        return first_state(self._model, names, inputs, copies_of(given), self._pairs or {})
 
-    def _without_state(self, results: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in results.items() if name not in self._pairs.values()}
+    def _given_state(self) -> Arrays:
+        return self._initial if self._is_at_start else self._values
 
-    def _start(self, inputs: Mapping[str, Any]) -> None:
-        given = self._initial | self._restored
-        names = list(
-            dict.fromkeys([*self._pairs, *given, *(n for n in self._required if n not in inputs)])
-        )
-        for name in names:
-            if name in inputs:
-                raise ValueError(f"{name!r} has an initial state, so a step must not give it")
-            if name not in self._pairs and name not in self._recorded and not self._infers_pairs:
-                raise ValueError(f"the step lacks input {name!r}, which state= does not name")
-        self._values, self._pairs = zero_states(
-            self._session,
-            names,
-            inputs,
-            {name: value.copy() for name, value in given.items()},
-            lambda feeds: self._run(feeds, self._quiet),
-            lambda states, outputs: pair_states(states, outputs, self._pairs, self._recorded),
-        )
-        self._infers_pairs, self._restored, self._is_fresh = False, {}, not self._restored
+    def _plain_step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        state, pairs = self._state_for(inputs)
+        results = self._model.run({**inputs, **state})
+        new_state = {}
+        for name, old in state.items():
+            new = np.array(results[pairs[name]], old.dtype, order="C")
+            if new.shape != old.shape:
+                raise ValueError(
+                    f"the state {name!r} has shape {old.shape}, but this step makes it "
+                    f"{new.shape}; call reset() to change the batch"
+                )
+            new_state[name] = new
+        outputs = {name: value for name, value in results.items() if name not in pairs.values()}
 
-    def _step_without_frames(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        def with_frames(count: int) -> dict[str, Any]:
-            return {
-                name: np.zeros([size or count for size in value.shape], value.dtype)
-                if 0 in np.shape(value)
-                else value
-                for name, value in inputs.items()
-            }
+        shapes = _shapes_of(inputs)
+        if self._is_at_start:
+            self._sized_for = shapes
+        self._values, self._pairs = new_state, pairs
+        self._has_started, self._is_at_start = True, False
+        tensors = [*inputs.values(), *results.values()]
+        if shapes == self._last_shapes and BoundStep.can_hold(self._model, tensors):
+            self._bound = BoundStep(self._model.session, inputs, outputs, new_state, pairs)
+        self._last_shapes = shapes
+        return outputs
 
-        try:
-            if self._values is None or self._is_fresh:
-                self._start(with_frames(1))
-                self._last_shapes = None
-            state = self._current()
-            # The axes that grow with the frames are empty. A Loop of no steps forgets the others.
-            one, two = (
-                self._without_state(self._run({**with_frames(n), **state}, self._quiet))
-                for n in (1, 2)
-            )
-        except Exception:
-            return {}  # the model takes frames of certain sizes only
-        outputs = {}
-        # ORT's own GRU aborts the process if it has no steps, and many Reshapes fail.
-        if replaces_standard_ops(self._session.get_session_options()):
-            with contextlib.suppress(Exception):
-                outputs = self._without_state(self._run({**inputs, **state}, self._quiet))
-        return outputs | {
-            name: np.zeros(
-                np.where(np.equal(value.shape, two[name].shape), value.shape, 0), value.dtype
-            )
-            for name, value in one.items()
-            if np.shape(value) != np.shape(two[name])
-        }
+    def _try_step_without_frames(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return None if the step has frames after all, and only a side input is empty."""
+        if not self._has_started:
+            state_names(self._model, inputs, self._given_state(), self._pairs)  # refuses bad steps
+        axes = empty_axes(inputs)
+        if self._lacks_frames.get(axes) is False:
+            return None
+        step = EmptyStep(self._model, inputs, self._state_for)
+        lacks_frames = self._lacks_frames.get(axes) or step.lacks_frames()
+        if step.has_trials:
+            self._lacks_frames[axes] = lacks_frames
+        return step.outputs() if lacks_frames else None
+
+    def _reset_rows(self, rows: np.ndarray[Any, Any]) -> None:
+        changes = []  # all are worked out first, so that a wrong row changes no state
+        for name, value in self._current().items():
+            axis = self._model.batch_axis(name, value, self._batch_axis)
+            chosen: tuple[Any, ...] = (*[slice(None)] * axis, rows)
+            initial = self._initial.get(name, np.zeros((), value.dtype))
+            changes.append((value, chosen, np.broadcast_to(initial, value.shape)[chosen]))
+        for value, chosen, initial_rows in changes:
+            value[chosen] = initial_rows
+
+
+def _shapes_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: (np.shape(value), getattr(value, "dtype", None)) for name, value in inputs.items()
+    }

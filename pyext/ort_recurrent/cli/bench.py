@@ -18,7 +18,7 @@ from ort_recurrent.model_files import load_model
 from ort_recurrent.rewriter import recurrent_node_names, rewrite
 from ort_recurrent.session import InferenceSession
 from ort_recurrent.stream import Stream
-from ort_recurrent.stream_setup import Arrays
+from ort_recurrent.stream_model import Arrays
 from ort_recurrent.timing import time_in_turns
 
 _RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM", "Loop", "Scan")

@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.model_files import nodes_in
 from ort_recurrent.session import UnchangedSession
-from ort_recurrent.stream_setup import Arrays
+from ort_recurrent.stream_model import Arrays
 
 # Where a loop's first carried value is: among its and its body's inputs, and its body's outputs.
 _FIRST_CARRIED = {"Loop": (2, 1), "Scan": (0, 0)}

@@ -33,6 +33,7 @@ def answer_call() -> None:
     """Be the child: read a call from standard input, and write its outcome to standard output."""
     silence_libraries()
     function, arguments = pickle.load(sys.stdin.buffer)
+    outcome: tuple[object, str | None]
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answer:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # an op's prints must not spoil it
         try:

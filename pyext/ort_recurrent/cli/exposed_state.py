@@ -6,7 +6,7 @@ import onnxruntime as ort
 
 from ort_recurrent.state_metadata import read_pairs
 from ort_recurrent.stream import Stream
-from ort_recurrent.stream_setup import Arrays
+from ort_recurrent.stream_model import Arrays
 
 
 def exposed_pairs(session: ort.InferenceSession, original_feeds: Arrays) -> dict[str, str]:

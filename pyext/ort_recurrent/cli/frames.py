@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from ort_recurrent.cli.given_inputs import GivenInputs
 from ort_recurrent.state_metadata import name_stem
-from ort_recurrent.stream_setup import Arrays
+from ort_recurrent.stream_model import Arrays
 
 Outputs = dict[str, Any]
 

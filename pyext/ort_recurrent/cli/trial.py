@@ -14,11 +14,12 @@ from ort_recurrent.cli.compared_constants import compared_constants
 from ort_recurrent.cli.frames import Outputs, find_pairs, make_frames, run_frames
 from ort_recurrent.cli.given_inputs import GivenInputs, read_inputs
 from ort_recurrent.cli.trial_inputs import input_ports, working_inputs
+from ort_recurrent.library import CPU
 from ort_recurrent.model_files import load_model
 from ort_recurrent.session import UnchangedSession
-from ort_recurrent.session_options import CPU, register_extensions
+from ort_recurrent.session_options import register_extensions
 from ort_recurrent.state_metadata import read_pairs
-from ort_recurrent.stream_setup import Arrays
+from ort_recurrent.stream_model import Arrays
 
 
 @dataclass(frozen=True)

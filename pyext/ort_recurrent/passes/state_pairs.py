@@ -16,7 +16,7 @@ from ort_recurrent.editor import Editor
 from ort_recurrent.nodes import all_nodes, ancestors, op_of, operand, operands, subgraphs
 from ort_recurrent.program.stored import Program, is_program
 from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
-from ort_recurrent.state_metadata import StatePair, name_stem
+from ort_recurrent.state_metadata import StatePair, names_match
 
 _MOVES = {*MOVES, "Cast", "ScatterND"}
 
@@ -74,10 +74,20 @@ def _is_rival(facts: Facts, state: ir.Value, output: ir.Value, finals: set[ir.Va
     """Return whether the output may be the real next state, adjusted after the cell."""
     if not _could_be_alike(facts, state, output):
         return False
-    if name_stem(state.name or "") == name_stem(output.name or ""):
+    if names_match(state.name or "", output.name or ""):
         return True
     nodes = ancestors([output], finals.__contains__)
     return any(state in operands(node) and op_of(node) not in ("Shape", *_MOVES) for node in nodes)
+
+
+def _is_doubtful(
+    facts: Facts, state: ir.Value, output: ir.Value, others: set[ir.Value], finals: set[ir.Value]
+) -> bool:
+    """Return whether the graph leaves it open that one of the other outputs is the next state."""
+    if names_match(state.name or "", output.name or ""):
+        return False
+    computed = [other for other in others if _origin(other) not in finals]
+    return any(_could_be_alike(facts, state, other) for other in computed)
 
 
 def _batch_axis(facts: Facts, state: ir.Value, initial: ir.Value, layout: str) -> int | None:
@@ -112,10 +122,11 @@ def find_state_pairs(editor: Editor) -> dict[str, StatePair]:
             axes[state].add(_batch_axis(facts, state, initial, layout))
     unclaimed = set(graph.outputs) - {found[0] for found in candidates.values() if len(found) == 1}
     finals = {value for node in nodes if any(carried_states(node)) for value in node.outputs}
-    return {
-        state.name or "": StatePair(
-            outputs[0].name or "", axes[state].pop() if len(axes[state]) == 1 else None
-        )
-        for state, outputs in candidates.items()
-        if len(outputs) == 1 and not any(_is_rival(facts, state, v, finals) for v in unclaimed)
-    }
+    pairs = {}
+    for state, outputs in candidates.items():
+        if len(outputs) != 1 or any(_is_rival(facts, state, v, finals) for v in unclaimed):
+            continue
+        axis = axes[state].pop() if len(axes[state]) == 1 else None
+        is_doubtful = _is_doubtful(facts, state, outputs[0], unclaimed, finals)
+        pairs[state.name or ""] = StatePair(outputs[0].name or "", axis, is_doubtful)
+    return pairs
