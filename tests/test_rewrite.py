@@ -21,6 +21,7 @@ from helpers import (
     run,
     standard_model,
 )
+from ort_recurrent.bugs import InternalErrorWarning
 
 
 def with_gru(g, x, *extra, directions=1, **attributes):
@@ -274,11 +275,11 @@ def test_a_model_that_ort_has_optimised(tmp_path, options):
 def test_a_failing_pass_leaves_the_model_as_it_was(monkeypatch):
     g, model = simple()
     monkeypatch.setattr("ort_recurrent.rewriter.absorb_layouts", lambda editor: 1 / 0)
-    assert ort_recurrent.rewrite(model) == model
-    assert "ZeroDivisionError" in ort_recurrent.explain(model)[0].reason
-    assert_close(
-        ort_recurrent.InferenceSession(model).run(None, g.feeds), enabled(model).run(None, g.feeds)
-    )
+    with pytest.warns(InternalErrorWarning):
+        assert ort_recurrent.rewrite(model) == model
+        assert "ZeroDivisionError" in ort_recurrent.explain(model)[0].reason
+        session = ort_recurrent.InferenceSession(model)
+    assert_close(session.run(None, g.feeds), enabled(model).run(None, g.feeds))
 
 
 def test_warnings_about_a_damaged_model_hold_no_control_characters(caplog):

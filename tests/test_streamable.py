@@ -8,7 +8,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import ort_recurrent
 from graphs import Graph, gru_step
-from helpers import assert_close, enabled, load_arrays, needs_shared, shared_cases, stock
+from helpers import assert_close, declare, enabled, load_arrays, needs_shared, shared_cases, stock
 from ort_recurrent import Stream, make_streamable
 
 # These look ahead, have no free time axis, or are single steps.
@@ -287,3 +287,33 @@ def test_sub_bands_are_not_taken_for_the_batch(rows):
     stream.step(g.feeds)
     with pytest.raises(ValueError, match="batch_axis="):
         stream.reset([0])
+
+
+def gru_over(g, x, *optional):
+    weights = g.weights(1, 12, 4), g.weights(1, 12, 4)
+    return g.GRU(x, *weights, *optional, hidden_size=4)
+
+
+def test_a_stale_shape_does_not_fix_the_batch():
+    g = Graph()
+    x = g.input("x", g.random(9, 3, 4))
+    h = g.Expand(g.weights(1, 1, 4), g.Concat([1], g.Shape(x, start=1, end=2), [4], axis=0))
+    model = g.model(gru_over(g, x, "", "", h))
+    model.graph.value_info.append(declare(h, shape=[1, 2, 4]))
+    check_chunks(model, g.feeds, 0)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda g, y, steps: g.Gather(y, g.Sub(steps, 1), axis=3),
+        lambda g, y, steps: g.Gather(y, g.Sub(steps, 1), axis=2),
+        lambda g, y, steps: g.Slice(y, [0], g.Unsqueeze(steps, [0]), [3]),
+        lambda g, y, steps: g.Slice(y, g.Unsqueeze(g.Sub(steps, 1), [0]), [9], [2]),
+    ],
+)
+def test_the_length_as_an_index_of_another_axis_is_refused(read):
+    g = Graph()
+    x = g.input("x", g.random(3, 3, 4))
+    with pytest.raises(ValueError, match="cannot be streamed"):
+        make_streamable(g.model(read(g, gru_over(g, x), g.length(x))))

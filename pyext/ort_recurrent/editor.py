@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import Array, constant_fact
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.nodes import Declined, all_graphs, is_used, label, subgraphs
+from ort_recurrent.nodes import Declined, all_graphs, is_used, label, subgraphs, values_in
 from ort_recurrent.recurrent_node import RecurrentNode
 from ort_recurrent.signatures import DOMAIN, FORMAT_VERSION, INPUTS
 
@@ -47,9 +47,7 @@ class Editor:
         self._names: dict[str, int] = {}
         self._copies: dict[tuple[ir.Graph, str, tuple[int, ...], int], ir.Value] = {}
         for graph in all_graphs(model.graph):
-            values = [*graph.inputs, *graph.initializers.values()]
-            values += [value for node in graph for value in node.outputs]
-            self._names |= {item.name or "": 0 for item in (*values, *graph)}
+            self._names |= {item.name or "": 0 for item in (*values_in(graph), *graph)}
 
     def fresh_name(self, hint: str) -> str:
         name = hint
@@ -109,6 +107,9 @@ class Editor:
                 *(np.array(attributes.pop(k), np.int64) for k in ("starts", "ends", "axes")),
             )
         return self.add_node(before, op, inputs, attributes).outputs[0]
+
+    def as_scalar(self, before: ir.Node, value: ir.Value) -> ir.Value:
+        return self.add(before, "Reshape", value, np.array([], np.int64))
 
     def add_recurrent(self, before: ir.Node, recurrent: RecurrentNode) -> dict[str, ir.Value]:
         """Add one of our sequence or cell ops, and return its outputs by name."""
@@ -181,15 +182,13 @@ class Editor:
 
     @contextlib.contextmanager
     def deciding(self, name: str, op: str) -> Iterator[Decision]:
-        """Record a decision, with the reason if the block gives up or fails."""
+        """Record a decision, with the reason if the block gives up."""
         decision = Decision(name, op)
         self.decisions.append(decision)
         try:
             yield decision
         except Declined as declined:
             decision.reason = str(declined)
-        except (AssertionError, LookupError, RecursionError, TypeError, ValueError) as error:
-            decision.reason = f"its graph is not as expected ({type(error).__name__}: {error})"
 
     def tidy(self) -> None:
         """Sort the nodes, and remove those and the initializers that nothing uses."""

@@ -10,9 +10,24 @@ class Declined(Exception):
     """A rewrite cannot be proved right. The message is the reason that `explain` gives."""
 
 
+def set_aside(node: ir.Node, reason: str) -> None:
+    """Keep every rule from reading the node. ``reason`` continues a sentence about it."""
+    node.meta["set_aside"] = reason
+
+
+def why_set_aside(node: ir.Node) -> str | None:
+    reason: str | None = node.meta.get("set_aside")
+    return reason
+
+
+def is_standard(node: ir.Node) -> bool:
+    """Return whether the node is an ONNX op in a form that the rules were written for."""
+    return not node.domain and not why_set_aside(node)
+
+
 def op_of(node: ir.Node | None) -> str:
-    """Return a standard node's op type, and "domain.Op" for any other."""
-    if node is None:
+    """Return a standard node's op type, "domain.Op" for another's, and "" for one set aside."""
+    if node is None or why_set_aside(node):
         return ""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
@@ -88,6 +103,12 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """Yield every node, inner graphs first. Nodes added meanwhile to a graph begun are left out."""
     for each in all_graphs(graph):
         yield from list(each)
+
+
+def values_in(graph: ir.Graph) -> list[ir.Value]:
+    """Return the values that the graph itself defines."""
+    results = [value for node in graph for value in node.outputs]
+    return [*graph.inputs, *graph.initializers.values(), *results]
 
 
 def nodes_in_loops(graph: ir.Graph) -> list[ir.Node]:

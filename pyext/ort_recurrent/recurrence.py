@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import Array, Fact
+from ort_recurrent.analysis.failures import may_fail
 from ort_recurrent.editor import Editor, graph_of
 from ort_recurrent.nodes import (
     Declined,
     ancestors,
     describe,
+    is_standard,
     is_used,
     op_of,
     operand,
@@ -63,6 +64,7 @@ class Recurrence:
     # Further (old, new) values to swap, once the recurrence has its op.
     replacements: list[tuple[ir.Value, ir.Value]] = field(default_factory=list)
     varying: set[ir.Value] = field(default_factory=set)
+    takes_a_step: bool = False  # whether it is proved to
     _hoisted: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
     def mark_varying(self, ports: list[ir.Value]) -> None:
@@ -70,7 +72,7 @@ class Recurrence:
         self.varying = set(ports)
         for node in self.nodes:
             is_pure = not (
-                node.domain
+                not is_standard(node)
                 or subgraphs(node)
                 or node.op_type.startswith("Random")
                 or node.op_type in _RANDOM
@@ -97,9 +99,7 @@ class Recurrence:
         node = value.producer()
         if node is None or value in self.varying:
             raise Declined(f"{value.name!r} cannot be computed before the first step")
-        if op_of(node) == "Gather" and not isinstance(
-            args.shape_of(facts, operand(node))[args.axis_of(facts, node)], int
-        ):
+        if not self.takes_a_step and may_fail(facts, node):
             raise Declined(f"{describe(node)} could fail before a loop that takes no steps")
         if value not in self._hoisted:
             inputs = [None if v is None else self.outside_or_array(v) for v in node.inputs]
@@ -108,6 +108,29 @@ class Recurrence:
             )
             self._hoisted |= dict(zip(node.outputs, copy.outputs, strict=True))
         return self._hoisted[value]
+
+    def keep_fallible_work_inside(self) -> None:
+        """Count as the steps' own work what they all share, if it could fail without them."""
+        if self.takes_a_step or not subgraphs(self.anchor):
+            return
+        facts, (body,) = self.editor.facts, subgraphs(self.anchor)
+        used = [value for node in self.nodes for value in reads(node)]
+        used += [port.inner for port in self.stacked] + [state.next for state in self.states]
+
+        def needs_no_work(value: ir.Value) -> bool:
+            fact = facts(value)
+            is_known = fact.load or (fact.symbolic is not None and not fact.is_opaque)
+            return bool(is_known) or value.graph is not body or value in self.varying
+
+        shared, kept = ancestors(used, needs_no_work), []
+        for node in filter(shared.__contains__, body):
+            # A program plans with the shapes of an empty input, which lacks every entry.
+            if op_of(node) in ("Gather", "Squeeze") and facts(operand(node)).size is None:
+                continue
+            if may_fail(facts, node) or not self.varying.isdisjoint(reads(node)):
+                self.varying.update(node.outputs)
+                kept.append(node)
+        self.nodes = kept + self.nodes
 
     def placeholder(self, like: ir.Value) -> ir.Value:
         """Return a value for new outer nodes to read, until a result of the op replaces it."""

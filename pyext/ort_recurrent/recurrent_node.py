@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ort_recurrent import layouts
 from ort_recurrent.analysis.fact import Array, Fact
 from ort_recurrent.analysis.symbols import Int, new_size
-from ort_recurrent.nodes import attributes_of
+from ort_recurrent.nodes import Declined, attributes_of, why_set_aside
 from ort_recurrent.signatures import DOMAIN, INPUTS
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ OUTPUT_LAYOUTS = {"Y": "y", "Ho": "final_state", "Co": "final_state"}
 
 
 def is_recurrent(node: ir.Node) -> bool:
+    if why_set_aside(node):
+        return False
     return node.op_type in INPUTS and node.domain == (DOMAIN if len(node.op_type) > 4 else "")
 
 
@@ -80,7 +82,9 @@ class RecurrentNode:
 
     def layout(self, of: str) -> str:
         """Return the layout of "x", "state", "mask", "y" or "final_state"."""
-        defaults = _DEFAULT_LAYOUTS[self.form or self.attributes.get("layout", 0)]
+        defaults = _DEFAULT_LAYOUTS.get(self.form or self.attributes.get("layout", 0))
+        if defaults is None:
+            raise Declined("it is not valid: layout must be 0 or 1")
         default = self.layout("state") if of == "final_state" else defaults[of]
         return str(self.attributes.get(f"{of}_layout", default))
 

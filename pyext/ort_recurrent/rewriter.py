@@ -1,6 +1,7 @@
 """The graph pass: the order of its stages, and the promise that it never costs the user a model."""
 
 import copy
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -8,9 +9,10 @@ import onnx
 import onnx_ir as ir
 
 from ort_recurrent import state_metadata
+from ort_recurrent.bugs import report_bug
 from ort_recurrent.editor import Decision, Editor
 from ort_recurrent.model_files import ModelLike, load_model, nodes_in
-from ort_recurrent.nodes import all_graphs, all_nodes
+from ort_recurrent.nodes import Declined, all_graphs, all_nodes, label, why_set_aside
 from ort_recurrent.passes.absorb_layouts import absorb_layouts
 from ort_recurrent.passes.bidirectional import merge_directions
 from ort_recurrent.passes.chains import rewrite_chains
@@ -22,14 +24,19 @@ from ort_recurrent.passes.node_reversals import fold_node_reversals
 from ort_recurrent.passes.normalize import normalize
 from ort_recurrent.passes.own_attributes import check_own_attributes
 from ort_recurrent.passes.quantized_lstm import rewrite_quantized_lstms
+from ort_recurrent.passes.scalar_bounds import pin_scalar_bounds
 from ort_recurrent.passes.shrink_weights import shrink_weights
 from ort_recurrent.passes.stale_shapes import drop_stale_shapes
 from ort_recurrent.passes.standard_nodes import rewrite_standard_nodes
 from ort_recurrent.passes.state_pairs import find_state_pairs
 from ort_recurrent.passes.unfuse import unfuse
+from ort_recurrent.plain_text import escaped
 from ort_recurrent.precision import PrecisionError, WeightType, check_weight_type
 from ort_recurrent.signatures import DOMAIN, GATE_COUNT
 from ort_recurrent.state_metadata import StatePair, read_pairs, write_pairs
+
+_RECURRENT_OPS = (*GATE_COUNT, "Loop", "Scan")
+_logger = logging.getLogger("ort_recurrent")
 
 
 @dataclass
@@ -40,6 +47,10 @@ class Outcome:
 
 def restructure(editor: Editor, weights: WeightType | None = None) -> None:
     """Put our ops in the place of all that is recurrent."""
+    for node in all_nodes(editor.model.graph):
+        if node.op_type in _RECURRENT_OPS and (reason := why_set_aside(node)):
+            editor.decisions.append(Decision(label(node), node.op_type, reason=f"it {reason}"))
+    pin_scalar_bounds(editor)
     unfuse(editor)
     inline_decided_branches(editor)
     editor.tidy()
@@ -58,6 +69,13 @@ def restructure(editor: Editor, weights: WeightType | None = None) -> None:
         absorb_layouts(editor)
 
 
+def _recorded_pairs(metadata: Mapping[str, str]) -> dict[str, StatePair]:
+    try:
+        return read_pairs(metadata)
+    except ValueError as error:
+        raise Declined(str(error)) from None
+
+
 def finish(
     editor: Editor,
     pairs: Mapping[str, StatePair],
@@ -67,7 +85,7 @@ def finish(
     """Return the finished model, or None if nothing changed. ``pairs`` is its streaming state."""
     if pairs and editor.changed:
         metadata = editor.model.metadata_props
-        metadata[state_metadata.KEY] = write_pairs(read_pairs(metadata) | dict(pairs))
+        metadata[state_metadata.KEY] = write_pairs(_recorded_pairs(metadata) | dict(pairs))
         compile_steps(editor)
     if weights is not None and weights != "float32":
         shrink_weights(
@@ -80,12 +98,17 @@ def finish(
     return ir.serde.serialize_model(editor.model)
 
 
-def _untouched(original: onnx.ModelProto, error: Exception) -> Outcome:
-    reason = f"the model could not be analysed ({type(error).__name__}: {error})"
-    nodes = (node for node in nodes_in(original) if node.op_type in (*GATE_COUNT, "Loop", "Scan"))
-    return Outcome(
-        None, [Decision(n.name or "".join(n.output[:1]), n.op_type, reason=reason) for n in nodes]
-    )
+def _reason_for(error: Exception) -> str:
+    """Return why the whole pass gave up. Rules do so only by Declined: all else is our bug."""
+    if isinstance(error, Declined):
+        return f"the model could not be analysed: {error}"
+    if isinstance(error, RecursionError):
+        return "the model could not be analysed: it is nested too deeply"
+    return report_bug(error)
+
+
+def _log_unchanged(why: str) -> None:
+    _logger.info("the model is left as it is: %s", escaped(why))
 
 
 def run_passes(
@@ -96,13 +119,21 @@ def run_passes(
     try:
         editor = Editor(normalize(original))
         restructure(editor, weights)
-        return Outcome(
-            finish(editor, find_state_pairs(editor), weights, keep_float), editor.decisions
-        )
+        model = finish(editor, find_state_pairs(editor), weights, keep_float)
     except (MemoryError, PrecisionError):
         raise
     except Exception as error:
-        return _untouched(original, error)
+        reason = _reason_for(error)
+        _log_unchanged(reason)
+        decisions = [
+            Decision(node.name or "".join(node.output[:1]), node.op_type, reason=reason)
+            for node in nodes_in(original)
+            if node.op_type in _RECURRENT_OPS
+        ]
+        return Outcome(None, decisions)
+    if model is None:
+        _log_unchanged("; ".join(map(str, editor.decisions)) or "it has nothing left to rewrite")
+    return Outcome(model, editor.decisions)
 
 
 def recurrent_node_names(original: onnx.ModelProto) -> set[str]:
@@ -110,7 +141,10 @@ def recurrent_node_names(original: onnx.ModelProto) -> set[str]:
     try:
         editor = Editor(normalize(original))
         restructure(editor)
-    except Exception:
+    except MemoryError:
+        raise
+    except Exception as error:
+        _log_unchanged(_reason_for(error))
         return set()
     kept = {node.name for node in all_nodes(editor.model.graph) if node not in editor.made}
     return {node.name for node in nodes_in(original)} - kept

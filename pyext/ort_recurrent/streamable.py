@@ -11,7 +11,7 @@ from ort_recurrent.editor import Editor
 from ort_recurrent.model_files import ModelLike, load_model
 from ort_recurrent.nodes import Declined, describe
 from ort_recurrent.passes.expose_state import StateExposer
-from ort_recurrent.passes.follow_chunks import ChunkProof, blaming
+from ort_recurrent.passes.follow_chunks import ChunkProof, NotStreamable, blaming
 from ort_recurrent.passes.normalize import normalize
 from ort_recurrent.passes.state_pairs import find_state_pairs
 from ort_recurrent.passes.stepped_ports import step_count
@@ -31,17 +31,23 @@ def make_streamable(
     check_weight_type(weights)
     original = load_model(model)
     try:
-        editors = [
-            _restructured(original, axis, weights)
-            for axis in _time_axes(_restructured(original, None, weights)[0])
-        ]
+        return _with_exposed_state(original, weights, keep_float)
     except Declined as declined:
         raise ValueError(f"the model cannot be streamed: {declined}") from None
+
+
+def _with_exposed_state(
+    original: onnx.ModelProto, weights: WeightType | None, keep_float: Collection[str]
+) -> onnx.ModelProto:
+    editors = [
+        _restructured(original, axis, weights)
+        for axis in _time_axes(_restructured(original, None, weights)[0])
+    ]
     proofs, failures = [], []
     for editor, steps in editors:
         try:
             proofs.append(ChunkProof(editor, steps))
-        except ValueError as error:
+        except NotStreamable as error:
             failures.append(error)
     if not proofs:
         raise failures[0]

@@ -70,6 +70,9 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 _MAX_TERMS = 24
 _MAX_DEGREE = 4
 _MAX_DEPTH = 60
+# Floats obey the algebra only at ordinary magnitudes: (x + 12582912) - 12582912 rounds x.
+_LARGEST = 2.0**7
+_SMALLEST_FACTOR = 2.0**-20
 
 
 def add(terms: Iterable[tuple[Term, float]]) -> Poly:
@@ -98,6 +101,20 @@ def times(a: Poly, b: Poly) -> Poly:
 
 def of(*atoms: Atom) -> Poly:
     return frozenset({(tuple(sorted(atoms, key=lambda atom: atom.serial)), 1.0)})
+
+
+def _is_ordinary(poly: Poly) -> bool:
+    return len(poly) <= _MAX_TERMS and all(
+        len(term) <= _MAX_DEGREE and (_SMALLEST_FACTOR if term else 0) <= abs(factor) <= _LARGEST
+        for term, factor in poly
+    )
+
+
+def _sum_without_cancelling(parts: list[Poly]) -> Poly | None:
+    """In floats, (x + y) - y is not x: y may be large enough to swallow it, or infinite."""
+    terms = [item for part in parts for item in part]
+    added = {term for term, factor in terms if term and factor > 0}
+    return None if any(term in added and factor < 0 for term, factor in terms) else add(terms)
 
 
 def is_row_shaped(shape: Shape | None) -> bool:
@@ -146,7 +163,7 @@ class Algebra:
                 poly = None
             finally:
                 self._depth -= 1
-            if poly is None or len(poly) > _MAX_TERMS or any(len(t) > _MAX_DEGREE for t, _ in poly):
+            if poly is None or not _is_ordinary(poly):
                 leaf = self.leaves.get(value, value)
                 poly = self._atom((leaf, key[1]), Leaf(leaf))
             self._meanings[key] = poly
@@ -174,8 +191,8 @@ class Algebra:
 
     def _vector(self, values: Array, columns: range) -> Poly:
         part = values.reshape(-1)[columns.start : columns.stop].astype(np.float64)
-        if not np.isfinite(part).all():
-            raise Declined("a constant is not finite")
+        if not part.size or not np.all(np.abs(part) <= _LARGEST):
+            raise Declined("a constant is too large, or not a number")
         if np.all(part == part[0]):
             return scaled(ONE, float(part[0]))
         return self._atom(part.tobytes(), Vector(part))
@@ -241,11 +258,14 @@ class Algebra:
             return scaled(a, -1)
         others = [self._broadcast(value, columns) for value in operands(node)[1:]]
         if op in ("Add", "Sum"):
-            return add(itertools.chain(a, *others))
+            return _sum_without_cancelling([a, *others])
         (b,) = others
         if op == "Div":
             return scaled(a, 1 / dict(b)[()]) if dict(b).keys() == {()} else None
-        return minus(a, b) if op == "Sub" else times(a, b)
+        if op == "Sub":
+            return _sum_without_cancelling([a, scaled(b, -1)])
+        # Zero times infinity is not zero. Only a masked step is skipped whatever it holds.
+        return times(a, b) if self.masks or ZERO not in (a, b) else None
 
     def _activation(self, function: tuple[str, tuple[float, ...]], argument: Poly) -> Poly:
         return self._atom((function, argument), Activation(function, argument))

@@ -23,7 +23,7 @@ def symbolic_list(facts: FactOf, node: ir.Node, name: str, index: int) -> list[I
         return None
     fact = facts(value)
     values = fact.symbolic if fact.constant is None else fact.constant
-    if values is None:
+    if values is None or fact.dtype not in INTEGERS:
         raise Declined(f"{describe(node)} has {name} that are not known in advance")
     return list(values.reshape(-1).tolist())
 
@@ -71,7 +71,7 @@ def slices(facts: FactOf, node: ir.Node) -> list[tuple[int, Int, Int, int]]:
         for a in fixed_list(facts, node, "axes", 3) or range(len(starts))
     ]
     steps = fixed_list(facts, node, "steps", 4) or [1] * len(starts)
-    if len(set(axes)) < len(axes) or 0 in steps:
+    if len({len(set(axes)), len(axes), len(starts), len(ends), len(steps)}) > 1 or 0 in steps:
         raise Declined(f"{describe(node)} is not valid")
     found = []
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):

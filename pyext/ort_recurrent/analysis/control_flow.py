@@ -118,7 +118,7 @@ def _bind_unchanged(
 def _increment(facts: "Facts", carried: ir.Value, result: ir.Value) -> int | None:
     """Return the constant that the body adds to ``carried``, if that is all that it does."""
     before, after = facts(carried), facts(result)
-    if before.dtype not in INTEGERS or before.shape != after.shape:
+    if before.dtype not in INTEGERS or before.dtype != after.dtype or before.shape != after.shape:
         return None
     step = None if before.scalar is None or after.scalar is None else after.scalar - before.scalar
     return step if isinstance(step, int) else None
@@ -131,7 +131,7 @@ def _loop(facts: "Facts", node: ir.Node) -> list[Fact]:
     mark = new_size()
     loop = facts.loops[node] = LoopFacts(new_size())
     trips = None if node.inputs[0] is None else facts(node.inputs[0]).scalar
-    if trips is not None:
+    if isinstance(trips, int | Expr):
         facts.counts_below[loop.iteration] = trips
     fixed = _bind_unchanged(facts, outer, carried, results)
 

@@ -80,6 +80,22 @@ def constant_fact(array: Array) -> Fact:
     return Fact(ir.DataType.from_numpy(array.dtype), array.shape, lambda: array)
 
 
+def stored_fact(tensor: ir.TensorProtocol) -> Fact:
+    # The data of an external tensor that was not loaded with the model is not ours to look for.
+    readable = not isinstance(tensor, ir.ExternalTensor) and tensor.dtype != ir.DataType.STRING
+    shape = tuple(tensor.shape.numpy())
+    if min(shape, default=0) < 0 or tensor.dtype == ir.DataType.UNDEFINED:
+        return Fact()
+
+    def load() -> Array | None:
+        try:
+            return tensor.numpy()
+        except ValueError:  # its data do not fit its shape
+            return None
+
+    return Fact(tensor.dtype, shape, load if readable else None)
+
+
 def object_array(elements: Any, shape: tuple[int, ...] | None = None) -> Array:
     array = np.array(elements, dtype=object)
     return array if shape is None else array.reshape(shape)

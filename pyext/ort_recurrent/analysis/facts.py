@@ -2,6 +2,7 @@
 
 They rest only on what ORT enforces: the types, ranks and fixed sizes of the inputs. `value_info`
 may be wrong, and two inputs' axes may differ even if they share a name, so each has its own symbol.
+An input that is declared as a scalar may be given any shape.
 """
 
 import contextlib
@@ -13,34 +14,46 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis import control_flow, shapes, values
-from ort_recurrent.analysis.fact import INTEGERS, Array, Fact, Shape, constant_fact, object_array
+from ort_recurrent.analysis.fact import (
+    INTEGERS,
+    Array,
+    Fact,
+    Shape,
+    constant_fact,
+    object_array,
+    stored_fact,
+)
 from ort_recurrent.analysis.symbols import Expr, Int, new_integer, new_size, sizes_in
-from ort_recurrent.nodes import Declined, op_of, operand, operands, optional_input, subgraphs
+from ort_recurrent.nodes import (
+    Declined,
+    is_standard,
+    op_of,
+    operand,
+    operands,
+    optional_input,
+    subgraphs,
+)
 from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.signatures import DOMAIN
-
-
-def _stored(tensor: ir.TensorProtocol) -> Fact:
-    # The data of an external tensor that was not loaded with the model is not ours to look for.
-    readable = not isinstance(tensor, ir.ExternalTensor) and tensor.dtype != ir.DataType.STRING
-    return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor.numpy if readable else None)
 
 
 def _declared(value: ir.Value) -> Fact:
     if not isinstance(value.type, ir.TensorType):
         return Fact()
-    if value.shape is None:
+    if value.shape is None or len(value.shape) == 0:
         return Fact(value.dtype)
     dims = (dim if isinstance(dim, int) and dim >= 0 else new_size() for dim in value.shape)
     return Fact(value.dtype, tuple(dims))
 
 
 def _constant_node(node: ir.Node) -> Fact:
+    if len(node.attributes) != 1:
+        raise Declined("a Constant must have one value")
     (given,) = node.attributes.values()
     if given.name == "value":
-        return _stored(given.value)
-    dtype = {"value_int": np.int64, "value_float": np.float32}[given.name.removesuffix("s")]
-    return constant_fact(np.array(given.value, dtype))
+        return stored_fact(given.value)
+    dtype = {"value_int": np.int64, "value_float": np.float32}.get(given.name.removesuffix("s"))
+    return Fact() if dtype is None else constant_fact(np.array(given.value, dtype))
 
 
 class Facts:
@@ -97,7 +110,7 @@ class Facts:
         """Work through a graph, given the facts of its inputs; return those of its outputs."""
         for value in graph.initializers.values():
             if value.const_value is not None:
-                self.set(value, _stored(value.const_value))
+                self.set(value, stored_fact(value.const_value))
         # An initializer that is also an input can be overridden, so this comes second.
         for value, fact in zip(graph.inputs, inputs, strict=True):
             self.set(value, fact)
@@ -108,14 +121,14 @@ class Facts:
     def add_node(self, node: ir.Node) -> None:
         try:
             found = self._infer(node)
-        except Exception:  # an op that ONNX does not know, or a node that is not valid
+        except Declined:
             found = []
         for value, fact in itertools.zip_longest(node.outputs, found[: len(node.outputs)]):
             self._facts[value] = fact or Fact()
-        if not node.domain and not any(
+        if is_standard(node) and not any(
             isinstance(a.value, ir.ExternalTensor) for a in node.attributes.values()
         ):
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Declined):
                 values.evaluate(self, node)
         for value in node.outputs:
             self.set(value, self(value))
@@ -129,7 +142,7 @@ class Facts:
             return [_constant_node(node)]
         if node.domain == DOMAIN:
             return [self(value) for value in node.outputs]  # as the pass that made it left them
-        return [] if node.domain else shapes.infer(self, node)
+        return shapes.infer(self, node) if is_standard(node) else []
 
     def size_for(self, key: Hashable) -> Expr:
         """Return a symbol for a size that ``key`` determines."""

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.symbols import AllPositive, Int, as_linear, is_older
-from ort_recurrent.nodes import Declined, attribute, optional_input
+from ort_recurrent.analysis.shapes import COMPARISONS
+from ort_recurrent.analysis.symbols import AllPositive, Expr, Int, as_linear, is_older
+from ort_recurrent.nodes import Declined, attribute, made_by, operand, operands, optional_input
 
 if TYPE_CHECKING:
     from ort_recurrent.analysis.facts import Facts
@@ -23,6 +24,20 @@ def _margins(facts: "Facts", condition: ir.Value | None, which: str) -> frozense
     return frozenset()
 
 
+def _check_bound_is_one_number(facts: "Facts", goes_on: ir.Value) -> None:
+    comparison = made_by(goes_on, "Identity")
+    comparison = made_by(operand(comparison) if comparison else goes_on, *COMPARISONS)
+    for value in operands(comparison) if comparison else ():
+        if (
+            value.is_graph_input()
+            and value.graph is not goes_on.graph
+            and facts(value).rank is None
+        ):
+            raise Declined(
+                f"its entry and its exit do not both read {value.name!r}, which may have any shape"
+            )
+
+
 def _at_least(a: Int, b: Int) -> bool:
     difference = a - b
     return isinstance(difference, int) and difference >= 0
@@ -33,10 +48,12 @@ def trip_count(facts: "Facts", node: ir.Node) -> Int:
     iteration = facts.loops[node].iteration
     given = optional_input(node, 0)
     most = None if given is None else facts(given).scalar
-    if given is not None and most is None:
+    if given is not None and not isinstance(most, int | Expr):
         raise Declined("its trip count is not known to be one integer")
     limits: list[Int] = [] if most is None or _at_least(most, _NO_LIMIT) else [most]
-    for margin in _margins(facts, attribute(node, "body").outputs[0], "exit"):
+    goes_on = attribute(node, "body").outputs[0]
+    _check_bound_is_one_number(facts, goes_on)
+    for margin in _margins(facts, goes_on, "exit"):
         slope, rest = as_linear(margin, iteration) or (0, 0)
         if slope != -1 or not is_older(rest, iteration):
             raise Declined("its exit is not a count of steps")

@@ -11,10 +11,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis.fact import INTEGERS, Array, object_array
+from ort_recurrent.analysis.fact import INTEGERS, Array, object_array, stored_fact
 from ort_recurrent.analysis.shapes import BROADCASTING, COMPARISONS, REDUCTIONS, RESHAPES, UNARY
 from ort_recurrent.analysis.symbols import AllPositive, Expr, exact_quotient, is_size
-from ort_recurrent.nodes import attribute, operand, operands
+from ort_recurrent.nodes import Declined, attribute, describe, operand, operands
 
 if TYPE_CHECKING:
     from ort_recurrent.analysis.facts import Facts
@@ -31,24 +31,36 @@ _MAX_MADE_ELEMENTS = 1 << 24
 
 def move(facts: "Facts", node: ir.Node, arrays: list[Array], index: int = 0) -> Array:
     """Carry out one of MOVES, for the output ``index``, on arrays of any type."""
-    x, op = arrays[0], node.op_type
-    shape: Any = facts(node.outputs[index]).shape
+    x, op, fact = arrays[0], node.op_type, facts(node.outputs[index])
+    shape: Any = fact.shape
+    if fact.size is None:
+        raise Declined(f"the sizes of {describe(node)} are not fixed")
     if op == "Concat":
-        return np.concatenate([a for a in arrays if a.size] or arrays, attribute(node, "axis"))
-    if op == "Expand":
+        pieces, axis = [a for a in arrays if a.size] or arrays[:1], args.axis_of(facts, node)
+        if len({(a.shape[:axis], a.shape[axis + 1 :], a.dtype) for a in pieces}) > 1:
+            raise Declined(f"{describe(node)} is not valid")
+        x = np.concatenate(pieces, axis)
+    elif op == "Expand":
         return np.broadcast_to(x, shape)
-    if op == "Transpose":
+    elif op == "Transpose":
         return x.transpose(args.permutation(facts, node))
-    if op == "Gather":
-        indices: Any = facts(operand(node, 1)).constant
-        return np.asarray(x.take(indices, attribute(node, "axis", 0)), x.dtype)
-    if op == "Split":
+    elif op == "Gather":
+        indices, axis = facts(operand(node, 1)).constant, args.axis_of(facts, node)
+        if indices is None or indices.dtype.kind != "i":
+            raise Declined(f"{describe(node)} has indices that are not constant")
+        if np.any(indices < -x.shape[axis]) or np.any(indices >= x.shape[axis]):
+            raise Declined(f"{describe(node)} has an index out of range")
+        return np.asarray(x.take(indices, axis), x.dtype)
+    elif op == "Split":
         axis, ranges = args.split_ranges(facts, node)
-        return x.take(ranges[index], axis)
-    if op == "Slice":
-        bounds: Any
-        for axis, *bounds in args.slices(facts, node):
-            x = x.take(args.slice_range(x.shape[axis], *bounds), axis)
+        return x.take(np.array(ranges[index], np.intp), axis)
+    elif op == "Slice":
+        for axis, start, end, step in args.slices(facts, node):
+            if not isinstance(start, int) or not isinstance(end, int):
+                raise Declined(f"{describe(node)} has bounds that are not constant")
+            x = x.take(np.array(args.slice_range(x.shape[axis], start, end, step), np.intp), axis)
+    if x.size != fact.size:
+        raise Declined(f"{describe(node)} is not valid")
     return x.reshape(shape)
 
 
@@ -67,8 +79,12 @@ def _run_in_ort(facts: "Facts", node: ir.Node, arrays: list[Array], index: int) 
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    result: Array = session.run(None, {k: np.array(v, order="C") for k, v in feeds.items()})[0]
+    data, feeds = model.SerializeToString(), {k: np.array(v, order="C") for k, v in feeds.items()}
+    try:
+        session = ort.InferenceSession(data, options, ["CPUExecutionProvider"])
+        result: Array = session.run(None, feeds)[0]
+    except Exception as error:  # ORT's errors have no narrower base
+        raise Declined(f"ORT cannot compute {describe(node)}: {error}") from None
     return result
 
 
@@ -87,11 +103,13 @@ def _fold(facts: "Facts", node: ir.Node, index: int) -> Array | None:
         if node.op_type in MOVES:
             return move(facts, node, arrays, index)
         return _run_in_ort(facts, node, arrays, index)
-    except Exception:
+    except Declined:
         return None  # the node will fail, or work, when the model runs
 
 
 def _compare(op: str, a: Any, b: Any) -> Any:
+    if isinstance(a, AllPositive) or isinstance(b, AllPositive):
+        return None
     if op == "Equal":
         if isinstance(a - b, int):
             return a == b
@@ -111,6 +129,8 @@ def _both(a: Any, b: Any) -> Any:
 
 
 def _divide(a: Any, b: Any) -> Any:
+    if b == 0:
+        return None
     if isinstance(a, int) and isinstance(b, int):
         return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
     return exact_quotient(a, b)
@@ -119,6 +139,8 @@ def _divide(a: Any, b: Any) -> Any:
 def _negate(a: Any) -> Any:
     if isinstance(a, bool):
         return not a
+    if not isinstance(a, AllPositive) or len(a.values) != 1:
+        return None
     (margin,) = a.values
     return AllPositive(frozenset({1 - margin}))
 
@@ -140,7 +162,7 @@ def _as_exact(element: Any) -> Any:
     """Loops compare their counters as floats, which is exact for the integers that they reach."""
     if isinstance(element, float):
         return int(element) if element.is_integer() and abs(element) <= 2**24 else None
-    return element
+    return element if isinstance(element, int | Expr | AllPositive) else None
 
 
 def _elements(facts: "Facts", node: ir.Node, index: int) -> Array | None:
@@ -163,6 +185,9 @@ def _elements(facts: "Facts", node: ir.Node, index: int) -> Array | None:
     arrays = [object_array(np.frompyfunc(_as_exact, 1, 1)(array)) for array in arrays]
     if any(element is None for array in arrays for element in array.flat):
         return None
+    are_numbers = all(isinstance(e, int | Expr) for array in arrays for e in array.flat)
+    if not are_numbers and op not in ("And", "Cast", "Not", "Where"):
+        return None
     if op == "Cast":
         to_bool, from_bool = (t == ir.DataType.BOOL for t in (dtype, facts(data[0]).dtype))
         kept = dtype in (*INTEGERS, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL)
@@ -183,7 +208,10 @@ def _fill(facts: "Facts", node: ir.Node) -> Any:
     op = node.op_type
     if op == "ConstantOfShape":
         value = attribute(node, "value")
-        return 0.0 if value is None else value.numpy().item()
+        if value is None:
+            return 0.0
+        array = stored_fact(value).constant
+        return array.item() if array is not None and array.size == 1 else None
     if op not in MOVES and op not in ("Cast", "Tile"):
         return None
     sources = [facts(value) for value in (operands(node) if op == "Concat" else [operand(node)])]
@@ -191,6 +219,14 @@ def _fill(facts: "Facts", node: ir.Node) -> Any:
     fill = fills.pop() if len(fills) == 1 else None
     exact_cast = fill in (0, 1) or (is_size(fill) and facts(node.outputs[0]).dtype in INTEGERS)
     return fill if op != "Cast" or exact_cast else None
+
+
+def _fits(elements: Array, dtype: ir.DataType) -> bool:
+    """Python's integers do not wrap round as the model's do."""
+    if dtype not in INTEGERS:
+        return True
+    limits = np.iinfo(dtype.numpy())
+    return all(limits.min <= element <= limits.max for element in elements.flat)
 
 
 def evaluate(facts: "Facts", node: ir.Node) -> None:
@@ -205,5 +241,5 @@ def evaluate(facts: "Facts", node: ir.Node) -> None:
             fact.fill = _fill(facts, node)
         elif any(isinstance(element, Expr | AllPositive) for element in elements.flat):
             fact.symbolic = elements
-        elif fact.dtype is not None:
+        elif fact.dtype is not None and _fits(elements, fact.dtype):
             fact.load = functools.partial(np.asarray, elements.astype(fact.dtype.numpy()))

@@ -17,6 +17,7 @@ _MAX_COUNTED_STEPS = 3 * 2**22
 
 
 def emit_iterator(r: Recurrence) -> ir.Node:
+    r.keep_fallible_work_inside()
     c = Compiler(r.editor, LOWERINGS, r.varying.__contains__, r.outside_or_array)
     program = c.program
     roots, prelude = sink_preludes(r)
@@ -38,12 +39,10 @@ def emit_iterator(r: Recurrence) -> ir.Node:
     for state in r.states:
         _check_state(r, state)
         c.bind(state.inner, Register.of(state.initial, Stage.STEP))
+    # The registers of these hold one step, under whatever name they are read.
+    stepped = made | {port.outer for port in roots}
     for value in reads(r.anchor):
-        if (
-            value not in r.varying
-            and value not in made
-            and all(value is not p.outer for p in roots)
-        ):
+        if value not in r.varying and c.facts.source(value) not in stepped:
             c.may_measure(value)
     for node in r.nodes:
         c.lower(node)

@@ -40,19 +40,23 @@ from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
 _BACKWARDS = "it runs backwards, so it looks ahead"
 
 
+class NotStreamable(ValueError):
+    """Chunks would not give what the whole sequence gives."""
+
+
 @contextlib.contextmanager
 def blaming(node: ir.Node) -> Iterator[None]:
     try:
         yield
     except Declined as declined:
-        raise ValueError(
+        raise NotStreamable(
             f"the model cannot be streamed because of {describe(node)}: {declined}"
         ) from None
 
 
 class ChunkProof:
     def __init__(self, editor: Editor, steps: Expr) -> None:
-        """Raises ValueError, naming the node, if chunks would not give what the whole does."""
+        """Raises NotStreamable, naming the node, if chunks would not give what the whole does."""
         self.editor, self.facts, self.steps = editor, editor.facts, steps
         graph = editor.model.graph
         self.timed = {
@@ -97,10 +101,24 @@ class ChunkProof:
             *(("Slice", "Gather") if node.inputs[0] in self.timed else ()),
         )
         is_sizes = op == "Loop" or (op in sized and value is not node.inputs[0])
-        is_last = op != "Gather" or fact.scalar == self.steps - 1
         is_known = fact.symbolic is not None and not fact.is_opaque
         is_plain = value not in self.positional and value not in self.endings
-        return op == "Shape" or (is_sizes and is_last and is_known and is_plain)
+        if is_sizes and is_known and is_plain:
+            return op not in ("Gather", "Slice") or not self._indexes_by_length(node)
+        return op == "Shape"
+
+    def _indexes_by_length(self, node: ir.Node) -> bool:
+        """Return whether a Gather or a Slice of frames uses the length other than along time."""
+        time = self.timed[operand(node)].axis
+        if op_of(node) == "Gather":
+            is_last = self.facts(operand(node, 1)).scalar == self.steps - 1
+            return not is_last or args.axis_of(self.facts, node) != time
+        return any(
+            not self.facts.roots(bound).isdisjoint({self.steps, *self.hidden_sizes})
+            for axis, start, end, _ in args.slices(self.facts, node)
+            if axis != time
+            for bound in (start, end)
+        )
 
     def _sizes_in(self, values: Iterable[ir.Value]) -> set[Expr]:
         """Return the symbols in the values' shapes and known elements."""

@@ -43,6 +43,7 @@ class _Lifter:
         self.loop, self.steps = self.facts.loops[node], trip_count(self.facts, node)
         body: ir.Graph = attribute(node, "body")
         self.recurrence = r = Recurrence(editor, node, list(body))
+        r.takes_a_step = is_size(self.steps - 1)
         carried = body.inputs[2:]
         r.mark_varying([body.inputs[0], *(v for v in carried if v not in self.facts.carried_from)])
 
@@ -81,7 +82,7 @@ class _Lifter:
         for value in reads(self.node):
             fact = self.facts(value)
             if fact.dtype in INTEGERS and fact.scalar == wanted:
-                scalar = self.add("Reshape", value, np.array([], np.int64)) if fact.rank else value
+                scalar = self.recurrence.editor.as_scalar(self.node, value) if fact.rank else value
                 is_wide = fact.dtype == ir.DataType.INT64
                 return scalar if is_wide else self.add("Cast", scalar, to=int(ir.DataType.INT64))
             if fact.shape is not None and wanted in fact.shape:

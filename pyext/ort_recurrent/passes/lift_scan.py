@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
+from ort_recurrent.analysis.symbols import is_size
 from ort_recurrent.editor import Editor
 from ort_recurrent.nodes import Declined, attribute, operands
 from ort_recurrent.recurrence import Recurrence, Sliced, Stacked, State
@@ -42,6 +43,7 @@ def lift_scan(editor: Editor, node: ir.Node) -> Recurrence:
                 bool(reverse),
             )
         )
+    r.takes_a_step = is_size(args.shape_of(facts, r.slices[0].outer)[r.slices[0].axis] - 1)
     results = node.outputs[count:]
     for inner, result, (axis, reverse) in zip(
         body.outputs[count:], results, ports("output", len(results)), strict=True

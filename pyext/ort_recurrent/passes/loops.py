@@ -5,7 +5,15 @@ import contextlib
 import onnx_ir as ir
 
 from ort_recurrent.editor import Decision, Editor
-from ort_recurrent.nodes import Declined, attribute, label, op_of, subgraphs
+from ort_recurrent.nodes import (
+    Declined,
+    attribute,
+    describe,
+    label,
+    op_of,
+    subgraphs,
+    why_set_aside,
+)
 from ort_recurrent.passes.emit_iterator import emit_iterator
 from ort_recurrent.passes.emit_sequence import emit_sequence
 from ort_recurrent.passes.flat_cells import recognise_flat_cells
@@ -40,6 +48,9 @@ def lift(editor: Editor, node: ir.Node) -> Recurrence:
 
 
 def _rewrite(editor: Editor, node: ir.Node, decision: Decision) -> None:
+    for inner in attribute(node, "body"):
+        if reason := why_set_aside(inner):
+            raise Declined(f"{describe(inner)} {reason}")
     recurrence = lift(editor, node)
     if not emit_if_one_cell(recurrence, decision):
         if recognise_flat_cells(editor, attribute(node, "body")):

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Array
 from ort_recurrent.analysis.shapes import COMPARISONS
-from ort_recurrent.analysis.symbols import Int
+from ort_recurrent.analysis.symbols import Int, is_size
 from ort_recurrent.nodes import (
     Declined,
     attribute,
@@ -31,6 +31,7 @@ from ort_recurrent.recurrent_node import RecurrentNode
 from ort_recurrent.signatures import DOMAIN, INPUTS
 
 LOWERINGS: dict[str, Lowering] = {}
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
@@ -119,7 +120,9 @@ def _composite_activation(c: Compiler, node: ir.Node) -> Register:
     if op == "Selu":
         return scale(c.emit("Elu", x, alpha=alpha), attribute(node, "gamma", 1.050701))
     if op == "Celu" and alpha > 0:
-        return scale(c.emit("Elu", scale(x, 1 / alpha), alpha=1), alpha)
+        # Scaled, a large x would overflow.
+        curve = scale(c.emit("Elu", scale(x, 1 / alpha), alpha=1), alpha)
+        return c.emit("Where", c.emit("Greater", x, zero), x, curve)
     if op == "HardSwish":
         gate = c.emit("HardSigmoid", x, alpha=1 / 6, beta=0.5)
     elif op == "Swish":
@@ -138,13 +141,16 @@ def _composite_activation(c: Compiler, node: ir.Node) -> Register:
 
 @lowers("Clip")
 def _clip(c: Compiler, node: ir.Node) -> Register:
-    largest = float(np.finfo(np.float32).max)
-    bounds = [
-        c.constant(attribute(node, name, default))
-        if (value := optional_input(node, index)) is None
-        else c[value]
-        for index, name, default in ((1, "min", -largest), (2, "max", largest))
-    ]
+    bounds = []
+    for index, name, default in ((1, "min", -_LARGEST), (2, "max", _LARGEST)):
+        value = optional_input(node, index)
+        if value is None:
+            bounds.append(c.constant(attribute(node, name, default)))
+        elif rank := c.facts(value).rank:
+            # ORT takes a vector of one as a scalar, so it must add no axis.
+            bounds.append(c.emit("Squeeze", c[value], integers=range(rank)))
+        else:
+            bounds.append(c[value])
     return c.emit("Clip", *floats(c, node, 1), *bounds)
 
 
@@ -155,6 +161,8 @@ def _pow(c: Compiler, node: ir.Node) -> Register:
     if keeps_shape and exponent.constant is not None and exponent.scalar in (2, 3):
         square = c.emit("Mul", x, x)
         return square if exponent.scalar == 2 else c.emit("Mul", square, x)
+    if exponent.dtype in INTEGERS and not c[operand(node, 1)].is_exact:
+        raise Declined(f"{describe(node)} has an integer exponent that float32 may not hold")
     return c.emit("Pow", x, c[operand(node, 1)])
 
 
@@ -268,6 +276,14 @@ def _split(c: Compiler, node: ir.Node) -> list[Register]:
 def _concat(c: Compiler, node: ir.Node) -> Register:
     # ORT does not check the shape of an empty piece.
     pieces = [v for v in operands(node) if 0 not in args.shape_of(c.facts, v)] or operands(node)
+    axis, result = args.axis_of(c.facts, node), args.shape_of(c.facts, node.outputs[0])
+    for value in pieces:
+        shape = args.shape_of(c.facts, value)
+        if len(shape) != len(result):
+            raise Declined(f"{describe(node)} joins tensors of different ranks")
+        fits = shape[:axis] + shape[axis + 1 :] == result[:axis] + result[axis + 1 :]
+        if not fits and not is_size(shape[axis] - 1):
+            raise Declined(f"{describe(node)} has a piece that may be empty and of any shape")
     return c.emit("Concat", *(c[value] for value in pieces), integers=[attribute(node, "axis")])
 
 
@@ -316,7 +332,7 @@ def _reduce(c: Compiler, node: ir.Node) -> Register:
     if op == "ReduceLogSumExp":
         # The largest value is kept finite, so that infinities do not cancel into NaN.
         peak = c.emit(
-            "Clip", _reduced(c, "ReduceMax", x, axes), c.constant(-3e38), c.constant(3e38)
+            "Clip", _reduced(c, "ReduceMax", x, axes), c.constant(-_LARGEST), c.constant(_LARGEST)
         )
         total = _reduced(c, "ReduceSum", c.emit("Exp", c.emit("Sub", x, peak)), axes)
         x = c.emit("Add", c.emit("Log", total), peak)
@@ -357,11 +373,26 @@ def _softmax(c: Compiler, node: ir.Node) -> Register:
     return c.emit("Sub", x, c.emit("Log", total))
 
 
+def _check_broadcasts_plainly(c: Compiler, node: ir.Node, value: ir.Value, count: int) -> None:
+    """ORT may read a scale or a bias with one entry for each normalised element as a flat list."""
+    x, shape = args.shape_of(c.facts, operand(node)), args.shape_of(c.facts, value)
+    is_aligned = shape[-count:] == x[-count:] or set(shape[:-count]) <= {1}
+    pairs = zip(reversed(shape), reversed(x), strict=False)
+    clashes = any(
+        isinstance(size, int) and isinstance(dim, int) and dim not in (1, size)
+        for dim, size in pairs
+    )
+    if len(shape) > len(x) or clashes or not is_aligned:
+        raise Declined(f"{describe(node)} has a scale or a bias of another shape than its input")
+
+
 @lowers("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def _normalization(c: Compiler, node: ir.Node) -> list[Register]:
     (x, scale, *bias), axes = floats(c, node), _trailing_axes(c, node, -1)
     if attribute(node, "stash_type", 1) != 1:
         raise Declined(f"{describe(node)} keeps its statistics in another type")
+    for value in operands(node)[1:]:
+        _check_broadcasts_plainly(c, node, value, len(axes))
     centres = node.op_type == "LayerNormalization"
     mean = _reduced(c, "ReduceMean", x, axes)
     x = c.emit("Sub", x, mean) if centres else x
