@@ -40,7 +40,7 @@ def test_kernels_on(target):
     assert result.returncode == 0, result.stdout[-4000:]
 
 
-# Loads the extension alone: NumPy and ORT are slow to start under qemu, and have needs of their own.
+# Loads the extension alone: NumPy and ORT start slowly under qemu, and have needs of their own.
 PRINT_TARGET = "import sys; sys.path.append(sys.argv[1]); import _core; print(_core.cpu_target())"
 
 
