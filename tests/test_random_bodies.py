@@ -204,6 +204,11 @@ def test_random_scan(seed):
         for i, (shape, axis) in enumerate(zip(entries, axes, strict=True))
     ]
     initial = [g.input(f"s{i}", g.random(*shape), list(shape)) for i, shape in enumerate(states)]
+    # ORT lets an input that is declared as a scalar have any shape, so only a Reshape proves one.
+    initial = [
+        value if shape else g.Reshape(value, np.array([], np.int64))
+        for value, shape in zip(initial, states, strict=True)
+    ]
     output_axes = [0, 0]
 
     def step(b, *values):

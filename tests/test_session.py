@@ -102,7 +102,7 @@ def test_a_model_with_nothing_to_rewrite_is_logged(log):
     ort_recurrent.InferenceSession(negation())
     (record,) = log.records
     assert record.name == "ort_recurrent"
-    assert "nothing to rewrite" in record.message
+    assert "nothing left to rewrite" in record.message
 
 
 @pytest.mark.parametrize("model", [negation(), MODEL])
@@ -155,8 +155,9 @@ ort.capi._pybind_state.set_global_thread_pool_sizes(2, 1)
 options = ort.SessionOptions()
 options.use_per_session_threads = False
 options.optimized_model_filepath = sys.argv[2]
-ort_recurrent.InferenceSession(sys.argv[1])
 ort_recurrent.InferenceSession(sys.argv[1], options)
+from ort_recurrent.probe_options import probe_options
+ort.InferenceSession(sys.argv[1], probe_options())
 """
 
 

@@ -43,14 +43,6 @@ def runs_on_cpu(providers: Iterable[str]) -> bool:
     return next((name for name in providers if name != _AZURE), CPU) == CPU
 
 
-def new_options() -> ort.SessionOptions:
-    """Return the options that ORT uses when it is given none."""
-    options = ort.SessionOptions()
-    defaults = ort.capi._pybind_state.get_default_session_options()
-    options.use_per_session_threads = defaults.use_per_session_threads
-    return options
-
-
 def enable(
     options: ort.SessionOptions | None = None, *, replace_standard: bool = True
 ) -> ort.SessionOptions:
@@ -61,7 +53,7 @@ def enable(
     the first call decides about the standard ops.
     """
     if options is None:
-        options = new_options()
+        options = ort.SessionOptions()
     with _enabling:
         if replaces_standard_ops(options) and not replace_standard:
             raise ValueError("these options already replace the standard ops; start from new ones")

@@ -107,7 +107,7 @@ def _reason_for(error: Exception) -> str:
     return report_bug(error)
 
 
-def _log_unchanged(why: str) -> None:
+def log_unchanged(why: str) -> None:
     _logger.info("the model is left as it is: %s", escaped(why))
 
 
@@ -124,7 +124,7 @@ def run_passes(
         raise
     except Exception as error:
         reason = _reason_for(error)
-        _log_unchanged(reason)
+        log_unchanged(reason)
         decisions = [
             Decision(node.name or "".join(node.output[:1]), node.op_type, reason=reason)
             for node in nodes_in(original)
@@ -132,7 +132,7 @@ def run_passes(
         ]
         return Outcome(None, decisions)
     if model is None:
-        _log_unchanged("; ".join(map(str, editor.decisions)) or "it has nothing left to rewrite")
+        log_unchanged("; ".join(map(str, editor.decisions)) or "it has nothing left to rewrite")
     return Outcome(model, editor.decisions)
 
 
@@ -144,7 +144,7 @@ def recurrent_node_names(original: onnx.ModelProto) -> set[str]:
     except MemoryError:
         raise
     except Exception as error:
-        _log_unchanged(_reason_for(error))
+        log_unchanged(_reason_for(error))
         return set()
     kept = {node.name for node in all_nodes(editor.model.graph) if node not in editor.made}
     return {node.name for node in nodes_in(original)} - kept

@@ -1,7 +1,6 @@
 """A drop-in for ORT's InferenceSession that rewrites the model in memory."""
 
 import functools
-import logging
 import os
 import tempfile
 import warnings
@@ -24,7 +23,7 @@ from ort_recurrent.model_files import (
 )
 from ort_recurrent.plain_text import escaped
 from ort_recurrent.precision import WeightType, check_weight_type
-from ort_recurrent.rewriter import Outcome, run_passes
+from ort_recurrent.rewriter import log_unchanged, run_passes
 from ort_recurrent.session_options import (
     DATA_FOLDER,
     check_opset,
@@ -33,8 +32,6 @@ from ort_recurrent.session_options import (
     register_extensions,
     supplies_weights,
 )
-
-_logger = logging.getLogger("ort_recurrent")
 
 _SUPPLIED_WEIGHTS = "the options supply weights of their own"
 
@@ -52,15 +49,6 @@ def _check_providers(providers: Sequence[Any] | None, options: ort.SessionOption
     present = [name for name in names if name in available]
     if not runs_on_cpu(present):
         raise _Obstacle(f"a provider other than the CPU comes first in {present}")
-
-
-def _why_unchanged(outcome: Outcome) -> str:
-    reasons = [f"{each.node}: {each.reason}" for each in outcome.decisions if each.reason]
-    return "; ".join(reasons) or "it has nothing to rewrite"
-
-
-def _log_unchanged(reason: str) -> None:
-    _logger.info("left the model as it is: %s", escaped(reason))
 
 
 class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
@@ -127,8 +115,7 @@ class InferenceSession(UnchangedSession):
             outcome = run_passes(original, weights, keep_float)
             del original
             if outcome.model is None:
-                load(model=given)
-                _log_unchanged(_why_unchanged(outcome))
+                load(model=given)  # the pass has logged why
                 return
             if not _load_rewritten(load, outcome.model, given):
                 return
@@ -139,7 +126,7 @@ class InferenceSession(UnchangedSession):
         except _Obstacle as obstacle:
             reason = str(obstacle)
         load(model=given)
-        _log_unchanged(reason)
+        log_unchanged(reason)
         if weights:
             warnings.warn(escaped(f"weights={weights!r} has no effect: {reason}"), stacklevel=2)
 
@@ -186,7 +173,7 @@ def _load_rewritten(
         # If the original is at fault this fails too, and in the user's own terms.
         load(model=given)
         reason = f"rewritten, it gave: {error}"
-        _log_unchanged(reason)
+        log_unchanged(reason)
         warnings.warn(escaped(f"ort_recurrent left the model as it is; {reason}"), stacklevel=3)
         return False
     return True

@@ -11,13 +11,13 @@ import onnxruntime as ort
 from onnx import helper
 from onnxruntime.capi import _pybind_state as ort_core
 
-from ort_recurrent.library import CPU, new_options
+from ort_recurrent.library import CPU
 from ort_recurrent.model_files import nodes_in
+from ort_recurrent.probe_options import FATAL_ONLY, probe_options
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 _EXTENSIONS_DOMAIN = "ai.onnx.contrib"
-_FATAL_ONLY = 4  # one of ORT's log levels
 _MARK = np.array([np.pi], np.float32)
 
 
@@ -64,7 +64,7 @@ def supplies_weights(
     """
     copy.enable_profiling = False
     copy.optimized_model_filepath = ""
-    copy.log_severity_level = _FATAL_ONLY
+    copy.log_severity_level = FATAL_ONLY
     return _replaces_initializers(copy, names) or _holds_files(copy, files)
 
 
@@ -133,7 +133,4 @@ def check_opset(model: onnx.ModelProto) -> None:
 
 @functools.cache
 def _load_in_stock(opset: int) -> None:
-    options = new_options()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = _FATAL_ONLY
-    _read_without_starting(_probe_model(opset=opset), options)
+    _read_without_starting(_probe_model(opset=opset), probe_options())

@@ -15,6 +15,7 @@ from ort_recurrent.analysis.fact import INTEGERS, Array, object_array, stored_fa
 from ort_recurrent.analysis.shapes import BROADCASTING, COMPARISONS, REDUCTIONS, RESHAPES, UNARY
 from ort_recurrent.analysis.symbols import AllPositive, Expr, exact_quotient, is_size
 from ort_recurrent.nodes import Declined, attribute, describe, operand, operands
+from ort_recurrent.probe_options import probe_options
 
 if TYPE_CHECKING:
     from ort_recurrent.analysis.facts import Facts
@@ -77,8 +78,7 @@ def _run_in_ort(facts: "Facts", node: ir.Node, arrays: list[Array], index: int) 
     graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "fold", inputs, [output])
     opsets = [onnx.helper.make_opsetid("", facts.opset)]
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options = probe_options()
     data, feeds = model.SerializeToString(), {k: np.array(v, order="C") for k, v in feeds.items()}
     try:
         session = ort.InferenceSession(data, options, ["CPUExecutionProvider"])
