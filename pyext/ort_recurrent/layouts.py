@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ort_recurrent.analysis.shapes import product
-from ort_recurrent.analysis.symbols import Int
+from ort_recurrent.graph.symbols import Int
 
 MAX_LETTERS = 6
 

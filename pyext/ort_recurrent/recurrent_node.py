@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ort_recurrent import layouts
 from ort_recurrent.analysis.fact import Array, Fact
-from ort_recurrent.analysis.symbols import Int, new_size
+from ort_recurrent.graph.symbols import Int, new_size
 from ort_recurrent.nodes import Declined, attributes_of, why_set_aside
 from ort_recurrent.signatures import DOMAIN, INPUTS
 

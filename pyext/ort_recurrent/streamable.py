@@ -6,8 +6,8 @@ from collections.abc import Collection
 import onnx
 import onnx_ir as ir
 
-from ort_recurrent.analysis.symbols import Expr, Int, new_size
 from ort_recurrent.editor import Editor
+from ort_recurrent.graph.symbols import Expr, Int, new_size
 from ort_recurrent.model_files import ModelLike, load_model
 from ort_recurrent.nodes import Declined, describe
 from ort_recurrent.passes.expose_state import StateExposer

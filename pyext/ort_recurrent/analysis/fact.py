@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ort_recurrent.analysis.symbols import Int
+from ort_recurrent.graph.symbols import Int
 
 Array = NDArray[Any]
 Shape = tuple[Int, ...]

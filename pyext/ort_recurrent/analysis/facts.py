@@ -23,7 +23,7 @@ from ort_recurrent.analysis.fact import (
     object_array,
     stored_fact,
 )
-from ort_recurrent.analysis.symbols import Expr, Int, new_integer, new_size, sizes_in
+from ort_recurrent.graph.symbols import Expr, Int, new_integer, new_size, sizes_in
 from ort_recurrent.nodes import (
     Declined,
     is_standard,

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.analysis.symbols import Int
+from ort_recurrent.graph.symbols import Int
 from ort_recurrent.nodes import Declined, op_of, operand
 
 

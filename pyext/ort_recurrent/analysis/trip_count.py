@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from ort_recurrent.analysis.shapes import COMPARISONS
-from ort_recurrent.analysis.symbols import AllPositive, Expr, Int, as_linear, is_older
+from ort_recurrent.graph.symbols import AllPositive, Expr, Int, as_linear, is_older
 from ort_recurrent.nodes import Declined, attribute, made_by, operand, operands, optional_input
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Fact
-from ort_recurrent.analysis.symbols import Expr, Int, new_size, symbols_in
+from ort_recurrent.graph.symbols import Expr, Int, new_size, symbols_in
 from ort_recurrent.nodes import Declined, is_used, reads
 from ort_recurrent.passes.sink_preludes import sink_preludes
 from ort_recurrent.program.compiler import Compiler

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from ort_recurrent import layouts
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import Fact, Shape
-from ort_recurrent.analysis.symbols import Expr, exact_quotient, new_size
 from ort_recurrent.editor import Editor
+from ort_recurrent.graph.symbols import Expr, exact_quotient, new_size
 from ort_recurrent.nodes import Declined, attribute, is_used, op_of
 from ort_recurrent.passes.loops import lift
 from ort_recurrent.program.compiler import reissue_program

@@ -13,7 +13,6 @@ import onnx_ir as ir
 from ort_recurrent import layouts
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.shapes import product
-from ort_recurrent.analysis.symbols import Expr
 from ort_recurrent.analysis.time_axis import (
     TimeAxis,
     depends_on_length,
@@ -22,6 +21,7 @@ from ort_recurrent.analysis.time_axis import (
     time_axis_in,
 )
 from ort_recurrent.editor import Editor
+from ort_recurrent.graph.symbols import Expr
 from ort_recurrent.nodes import (
     Declined,
     ancestors,

@@ -13,9 +13,17 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS
 from ort_recurrent.analysis.shapes import RESHAPES
-from ort_recurrent.analysis.symbols import Expr, Int, as_linear, is_older, is_size
 from ort_recurrent.analysis.trip_count import trip_count
 from ort_recurrent.editor import Editor
+from ort_recurrent.graph.symbols import (
+    Expr,
+    Int,
+    Quotient,
+    as_linear,
+    is_older,
+    is_size,
+    ordered_terms,
+)
 from ort_recurrent.nodes import (
     Declined,
     attribute,
@@ -73,11 +81,11 @@ class _Lifter:
                     *[np.array(factor, np.int64)] * (factor != 1 or not symbols),
                 ],
             )
-            for symbols, factor in sorted(value.terms)
+            for symbols, factor in ordered_terms(value)
         ]
         return functools.reduce(functools.partial(self.add, "Add"), terms)
 
-    def _symbol(self, symbol: int) -> Any:
+    def _symbol(self, symbol: int | Quotient) -> Any:
         wanted = Expr(frozenset({((symbol,), 1)}))
         for value in reads(self.node):
             fact = self.facts(value)

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis.symbols import is_size
 from ort_recurrent.editor import Editor
+from ort_recurrent.graph.symbols import is_size
 from ort_recurrent.nodes import Declined, attribute, operands
 from ort_recurrent.recurrence import Recurrence, Sliced, Stacked, State
 

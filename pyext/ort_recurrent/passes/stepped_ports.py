@@ -5,8 +5,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis.symbols import Int
 from ort_recurrent.editor import Editor
+from ort_recurrent.graph.symbols import Int
 from ort_recurrent.nodes import Declined, attribute, op_of, reads
 from ort_recurrent.passes.loops import lift
 from ort_recurrent.passes.quantized_lstm import QUANTIZED_LSTM

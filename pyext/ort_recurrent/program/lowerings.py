@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Array
 from ort_recurrent.analysis.shapes import COMPARISONS
-from ort_recurrent.analysis.symbols import Int, is_size
+from ort_recurrent.graph.symbols import Int, is_size
 from ort_recurrent.nodes import (
     Declined,
     attribute,

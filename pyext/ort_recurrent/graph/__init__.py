@@ -1,0 +1,1 @@
+"""What every other layer builds on: nodes, symbols and model files."""
