@@ -1,0 +1,1 @@
+"""What instructions can do, a family a file."""

@@ -1,0 +1,109 @@
+"""Convolutions and pools, over x of shape [N, C, one or two more axes]."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+from ort_recurrent.graph.symbols import Int, new_size
+from ort_recurrent.program.instructions import Operands, Shape, shape_of
+from ort_recurrent.program.operations.moves import groups_of, window_count
+from ort_recurrent.program.operations.sums import FloatOperation
+
+
+class Padding(IntEnum):
+    EXPLICIT = 0
+    SAME_UPPER = 1
+    SAME_LOWER = 2
+
+
+class Sweep(NamedTuple):
+    """How a kernel moves along one axis."""
+
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    def positions(self, length: Int, size: Int, padding: Padding = Padding.EXPLICIT) -> Int:
+        if padding != Padding.EXPLICIT:
+            return (length + self.stride - 1) // self.stride
+        return window_count(length + self.before + self.after, size, self.stride, self.dilation)
+
+
+@dataclass(frozen=True)
+class Convolution(FloatOperation):
+    groups: int
+    padding: Padding
+    sweeps: tuple[Sweep, ...]
+
+    @classmethod
+    def decode(cls, name: str, integers: Sequence[int], alpha: float, beta: float) -> Self:
+        sweeps = tuple(map(Sweep._make, groups_of(integers[2:], 4)))
+        return cls(integers[0], Padding(integers[1]), sweeps)
+
+
+@dataclass(frozen=True)
+class Conv(Convolution):
+    def result_shape(self, operands: Operands) -> Shape:
+        x, weights = shape_of(operands[0]), shape_of(operands[1])
+        axes = zip(self.sweeps, x[2:], weights[2:], strict=True)
+        lengths = [sweep.positions(length, size, self.padding) for sweep, length, size in axes]
+        return (x[0], weights[0], *lengths)
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Convolution):
+    def result_shape(self, operands: Operands) -> Shape:
+        x, weights = shape_of(operands[0]), shape_of(operands[1])
+        lengths = [
+            (length - 1) * sweep.stride
+            + (size - 1) * sweep.dilation
+            + 1
+            - sweep.before
+            - sweep.after
+            for sweep, length, size in zip(self.sweeps, x[2:], weights[2:], strict=True)
+        ]
+        return (x[0], weights[1] * self.groups, *lengths)
+
+
+@dataclass(frozen=True)
+class Pool(FloatOperation):
+    function: str  # MaxPool or AveragePool
+    sizes: tuple[int, ...]
+    sweeps: tuple[Sweep, ...]
+    padding: Padding = Padding.EXPLICIT
+    ceil_mode: bool = False
+    count_include_pad: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def integers(self) -> list[int]:
+        integers = [int(self.ceil_mode), int(self.count_include_pad), int(self.padding)]
+        for size, sweep in zip(self.sizes, self.sweeps, strict=True):
+            integers += [size, *sweep]
+        return integers
+
+    @classmethod
+    def decode(cls, name: str, integers: Sequence[int], alpha: float, beta: float) -> Self:
+        ceil_mode, counts_pad, padding = integers[:3]
+        axes = groups_of(integers[3:], 5)
+        sizes, sweeps = tuple(axis[0] for axis in axes), tuple(Sweep(*axis[1:]) for axis in axes)
+        return cls(name, sizes, sweeps, Padding(padding), bool(ceil_mode), bool(counts_pad))
+
+    def result_shape(self, operands: Operands) -> Shape:
+        x = shape_of(operands[0])
+        axes = zip(self.sweeps, x[2:], self.sizes, strict=True)
+        return (x[0], x[1], *(self._positions(*axis) for axis in axes))
+
+    def _positions(self, sweep: Sweep, length: Int, size: int) -> Int:
+        if not self.ceil_mode or self.padding != Padding.EXPLICIT:
+            return sweep.positions(length, size, self.padding)
+        if not isinstance(length, int):
+            return new_size()
+        count = sweep.positions(length + sweep.stride - 1, size)
+        assert isinstance(count, int)
+        last_starts_in_padding = (count - 1) * sweep.stride >= length + sweep.before
+        return count - 1 if last_starts_in_padding else count

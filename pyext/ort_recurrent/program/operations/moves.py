@@ -1,0 +1,212 @@
+"""Operations that move elements of any type, or that read shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import onnx_ir as ir
+
+from ort_recurrent.graph.symbols import Int, new_size
+from ort_recurrent.program.instructions import (
+    FLOAT,
+    INT64,
+    Operands,
+    Operation,
+    Shape,
+    UnknownShape,
+    from_front,
+    shape_of,
+)
+
+END = 2**63 - 1  # as a Slice's end: past the last element; -END is before the first
+
+
+def with_size(shape: Shape, axis: int, *sizes: Int) -> Shape:
+    """Return the shape with ``sizes`` in the place of one axis."""
+    if not 0 <= axis < len(shape):
+        raise IndexError(axis)
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def groups_of(integers: Sequence[int], width: int) -> list[tuple[int, ...]]:
+    if len(integers) % width:
+        raise ValueError(f"{len(integers)} numbers do not make groups of {width}")
+    return [tuple(integers[i : i + width]) for i in range(0, len(integers), width)]
+
+
+@dataclass(frozen=True)
+class AlongAxis(Operation):
+    axis: int
+
+    def for_rank(self, rank: int) -> Self:
+        return replace(self, axis=from_front(self.axis, rank))
+
+
+@dataclass(frozen=True)
+class OverAxes(Operation):
+    axes: tuple[int, ...]
+
+    @classmethod
+    def decode(cls, name: str, integers: Sequence[int], alpha: float, beta: float) -> Self:
+        return cls(tuple(integers))
+
+    def for_rank(self, rank: int) -> Self:
+        return replace(self, axes=tuple(from_front(axis, rank) for axis in self.axes))
+
+    def check_axes(self, rank: int) -> None:
+        if len(set(self.axes) & set(range(rank))) != len(self.axes):
+            raise IndexError(self.axes)
+
+
+@dataclass(frozen=True)
+class ShapeOf(Operation):
+    @property
+    def name(self) -> str:
+        return "Shape"
+
+    def result_type(self, operands: Operands) -> ir.DataType:
+        return INT64
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return (len(shape_of(operands[0])),)
+
+
+@dataclass(frozen=True)
+class Range(Operation):
+    def result_shape(self, operands: Operands) -> Shape:
+        return (new_size(),)
+
+
+@dataclass(frozen=True)
+class Slice(AlongAxis):
+    start: int
+    end: int
+    step: int = 1
+
+    def indices(self, size: int) -> range:
+        """Return what it picks from an axis of that size, with ONNX's clamping."""
+        start = max(self.start, -size)  # going backwards, Python would pick nothing instead
+        return range(size)[start : self.end : self.step]
+
+    def result_shape(self, operands: Operands) -> Shape:
+        shape = shape_of(operands[0])
+        size, has_fixed_bounds = shape[self.axis], not any(operands[1:])
+        if has_fixed_bounds and isinstance(size, int):
+            size = len(self.indices(size))
+        elif has_fixed_bounds and (self.start, self.end) == (0, END) and self.step > 0:
+            size = (size + self.step - 1) // self.step
+        elif not (has_fixed_bounds and self.start == self.step == -1 and self.end <= -END):
+            size = new_size()
+        return with_size(shape, self.axis, size)
+
+
+@dataclass(frozen=True)
+class Transpose(OverAxes):
+    def result_shape(self, operands: Operands) -> Shape:
+        shape = shape_of(operands[0])
+        if sorted(self.axes) != list(range(len(shape))):
+            raise IndexError(self.axes)
+        return tuple(shape[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class Squeeze(OverAxes):
+    def result_shape(self, operands: Operands) -> Shape:
+        shape = shape_of(operands[0])
+        self.check_axes(len(shape))
+        return tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
+
+
+@dataclass(frozen=True)
+class Unsqueeze(OverAxes):
+    def for_rank(self, rank: int) -> Self:
+        return super().for_rank(rank + len(self.axes))
+
+    def result_shape(self, operands: Operands) -> Shape:
+        shape = list(shape_of(operands[0]))
+        self.check_axes(len(shape) + len(self.axes))
+        for axis in sorted(self.axes):
+            shape.insert(axis, 1)
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class Concat(AlongAxis):
+    def result_shape(self, operands: Operands) -> Shape:
+        shapes = [shape_of(piece) for piece in operands]
+        shapes = [shape for shape in shapes if 0 not in shape] or shapes
+        # A piece that turns out to be empty need not agree with the rest. A fixed one is not empty.
+        fixed = [shape for shape in shapes if all(isinstance(size, int) for size in shape)]
+        columns = zip(*(fixed or shapes), strict=True)
+        common = tuple(sizes[0] if len(set(sizes)) == 1 else new_size() for sizes in columns)
+        return with_size(common, self.axis, sum(shape[self.axis] for shape in shapes))
+
+
+class PadMode(IntEnum):
+    CONSTANT = 0
+    REFLECT = 1
+    EDGE = 2
+    WRAP = 3
+
+
+class Border(NamedTuple):
+    axis: int
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class Pad(Operation):
+    mode: PadMode
+    borders: tuple[Border, ...]
+
+    @classmethod
+    def decode(cls, name: str, integers: Sequence[int], alpha: float, beta: float) -> Self:
+        return cls(PadMode(integers[0]), tuple(map(Border._make, groups_of(integers[1:], 3))))
+
+    def for_rank(self, rank: int) -> Self:
+        borders = (border._replace(axis=from_front(border.axis, rank)) for border in self.borders)
+        return replace(self, borders=tuple(borders))
+
+    def result_shape(self, operands: Operands) -> Shape:
+        shape = shape_of(operands[0])
+        for axis, before, after in self.borders:
+            shape = with_size(shape, axis, shape[axis] + before + after)
+        return shape
+
+
+def window_count(length: Int, size: Int, stride: int, dilation: int) -> Int:
+    """Return how many whole windows fit."""
+    return (length - (size - 1) * dilation - 1) // stride + 1
+
+
+@dataclass(frozen=True)
+class Window(AlongAxis):
+    size: int
+    stride: int = 1
+    dilation: int = 1
+
+    def result_shape(self, operands: Operands) -> Shape:
+        shape = shape_of(operands[0])
+        count = window_count(shape[self.axis], self.size, self.stride, self.dilation)
+        return (*with_size(shape, self.axis, count), self.size)
+
+
+@dataclass(frozen=True)
+class Gather(AlongAxis):
+    def result_shape(self, operands: Operands) -> Shape:
+        return with_size(shape_of(operands[0]), self.axis, *shape_of(operands[1]))
+
+
+@dataclass(frozen=True)
+class Choose(Operation):
+    def result_type(self, operands: Operands) -> ir.DataType:
+        types = {register.type for register in operands[1:] if register}
+        return types.pop() if len(types) == 1 else FLOAT
+
+    def result_shape(self, operands: Operands) -> Shape:
+        first, second = shape_of(operands[1]), shape_of(operands[2])
+        if len(first) != len(second):
+            raise UnknownShape
+        return tuple(a if a == b else new_size() for a, b in zip(first, second, strict=True))
