@@ -1,26 +1,131 @@
-"""The LSTM, GRU and RNN cases of ONNX's own backend suite."""
-
-import importlib
+"""ONNX's own node tests: of the ops that we replace, and of each op that we compile."""
 
 import numpy as np
+import onnx
 import pytest
-from onnx.backend.test.case import node
+from onnx import helper
 
-from helpers import assert_close, enabled
+import ort_recurrent
+from graphs import ops_in
+from helpers import GATES, assert_close, declare, enabled, stock
+from internals import LOOP_OPS, STEP_OPS, compile_step_ops_in_loops
+from node_cases import ORT_ERRORS, Case, naming, node_cases
 
-for name in ("lstm", "gru", "rnn"):
-    # Importing a module builds its cases; `collect_testcases` would build every op's.
-    importlib.import_module(f"{node.__name__}.{name}")
-CASES = {case.name: case for case in node._NodeTestCases}
+# The others are ORT's or ours, and have no node tests.
+COMPILED_OPS = sorted(op for op in LOOP_OPS | STEP_OPS if onnx.defs.has(op))
+# ONNX's cases for these are of kinds that we decline: casts to or from other floating types, a
+# shape that is scanned or a result that never varies, wide kernels, and scattered indices.
+MOSTLY_DECLINED = {
+    "Cast",
+    "CastLike",
+    "ConstantOfShape",
+    "Conv",
+    "ConvTranspose",
+    "Pad",
+    "ScatterND",
+}
 
 
-def test_the_suite_has_each_op():
-    assert {case.model.graph.node[0].op_type for case in CASES.values()} >= {"LSTM", "GRU", "RNN"}
+def cases_of(op):
+    return [case for case in node_cases() if case.ops == {op}]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_case(name):
-    case = CASES[name]
-    for inputs, expected in case.data_sets:
-        feeds = {v.name: np.asarray(x) for v, x in zip(case.model.graph.input, inputs, strict=True)}
-        assert_close(enabled(case.model).run(None, feeds), expected)
+@pytest.mark.parametrize("op", GATES)
+def test_replaced_op(op):
+    assert cases_of(op)
+    for case in cases_of(op):
+        assert_close(enabled(case.model).run(None, case.feeds), case.expected)
+
+
+def in_one_step_scan(case):
+    """Return the case as the body of a Scan over its inputs, each with a time axis of one."""
+    body = onnx.GraphProto()
+    body.CopyFrom(case.model.graph)
+    feeds = {f"all_{name}": value[None] for name, value in case.feeds.items()}
+    inputs = [declare(name, value.dtype, value.shape) for name, value in feeds.items()]
+    # A Scan needs something to scan, even if the node reads constants alone.
+    feeds["clock"] = np.zeros((1, 1), np.float32)
+    inputs.append(declare("clock", shape=[1, 1]))
+    body.input.append(declare("tick", shape=[1]))
+    outputs = [
+        declare(f"all_{value.name}", array.dtype)
+        for value, array in zip(body.output, case.expected, strict=True)
+    ]
+    scan = helper.make_node(
+        "Scan",
+        list(feeds),
+        [value.name for value in outputs],
+        body=body,
+        num_scan_inputs=len(feeds),
+    )
+    opset = max(9, case.model.opset_import[0].version)  # before that, Scan has a batch axis
+    model = helper.make_model(
+        helper.make_graph([scan], "scan", inputs, outputs),
+        opset_imports=[helper.make_opsetid("", opset)],
+        ir_version=case.model.ir_version,
+    )
+    return Case(case.name, model, feeds, [array[None] for array in case.expected])
+
+
+def compiles_and_agrees(case):
+    """Return whether the Scan was compiled. If it was, it must give stock ORT's answers."""
+    scanned = in_one_step_scan(case)
+    rewritten = ort_recurrent.rewrite(scanned.model)
+    if "TensorIterator" not in ops_in(rewritten):
+        return False
+    try:
+        expected = stock(scanned.model).run(None, scanned.feeds)
+    except ORT_ERRORS:
+        expected = scanned.expected
+    actual = enabled(rewritten).run(None, scanned.feeds)
+    assert [array.dtype for array in actual] == [array.dtype for array in expected]
+    with naming(case):
+        assert_close(actual, expected)
+    return True
+
+
+def is_valid(case):
+    try:
+        onnx.checker.check_model(case.model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False  # it needs an opset that ORT does not have yet
+    return True
+
+
+def in_float32(case):
+    """Some ops have their cases in double, which is not compiled."""
+    if case.ops & {"Cast", "CastLike"}:
+        return case
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    for value in (*model.graph.input, *model.graph.output):
+        if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+
+    def narrowed(array):
+        return array.astype(np.float32) if array.dtype == np.float64 else array
+
+    feeds = {name: narrowed(array) for name, array in case.feeds.items()}
+    return Case(case.name, model, feeds, [narrowed(array) for array in case.expected])
+
+
+@pytest.mark.parametrize("op", COMPILED_OPS)
+def test_compiled_op(op, monkeypatch):
+    if op in STEP_OPS:
+        compile_step_ops_in_loops(monkeypatch)
+    cases = [in_float32(case) for case in cases_of(op) if is_valid(case)]
+    if not cases:
+        pytest.skip("ONNX has no case for an opset that this ORT loads")
+    at_run_time = sum(map(compiles_and_agrees, cases))
+    as_constants = sum(compiles_and_agrees(case.with_parameters_constant()) for case in cases)
+    if op in MOSTLY_DECLINED:
+        return
+    in_float = [case for case in cases if has_register_types(case)]
+    assert as_constants >= max(1, len(in_float) / 2)
+    if all(array.dtype == np.float32 for case in cases for array in case.feeds.values()):
+        assert at_run_time > 0 or op in STEP_OPS
+
+
+def has_register_types(case):
+    first = next(iter(case.feeds.values()))
+    return {first.dtype.name, case.expected[0].dtype.name} <= {"float32", "bool"}
