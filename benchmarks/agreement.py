@@ -3,8 +3,8 @@
 Speech is synthesised with eSpeak NG. Agreement is the share of the float model's labels that stay.
 """
 
-import argparse
 import itertools
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,15 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 import ort_recurrent
 import runtimes
-from ort_recurrent.precision import WEIGHT_TYPES
-from ort_recurrent.timing import time_in_turns
-from runtimes import print_header, print_row
+from report import Figures, Table, section
+from runtimes import WEIGHT_TYPES
+from settings import ROOT, CannotRun, Settings
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
+sys.path.append(str(ROOT / "examples"))
 from audio import RATE, read_audio
 
 VOICES = ["en-us+m1", "en+f2", "en-us+m3", "en+f4", "de+m2", "fr+f1", "es+m7"]
@@ -51,7 +50,10 @@ def conversations() -> Iterator[np.ndarray]:
             yield clip[None, None, : 10 * RATE]
 
 
-def speech_sets(name: str) -> dict[str, list[runtimes.Feeds]]:
+def speech_sets(feeds: runtimes.Feeds) -> dict[str, list[runtimes.Feeds]]:
+    if not shutil.which("espeak-ng"):
+        raise CannotRun("espeak-ng is not installed")
+    (name,) = feeds
     clips, rng = list(conversations()), np.random.default_rng(1)
     noisy = [
         c + rng.normal(0, c.std() / 10 ** (NOISE_DECIBELS / 20), c.shape).astype(np.float32)
@@ -76,57 +78,35 @@ def text_sets(feeds: runtimes.Feeds) -> dict[str, list[runtimes.Feeds]]:
     }
 
 
-def report(folder: Path, keep_float: list[str]) -> None:
-    model, feeds = onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))
-    sets = text_sets(feeds) if "char_inputs" in feeds else speech_sets(next(iter(feeds)))
-    models = {"stock": model} | {w: ort_recurrent.rewrite(model, weights=w) for w in WEIGHT_TYPES}
-    if kept := [each.node for each in ort_recurrent.explain(model) if each.node in keep_float]:
-        models[f"int8 but {', '.join(kept)}"] = ort_recurrent.rewrite(
-            model, weights="int8", keep_float=kept
-        )
-
-    def call(name: str, inputs: runtimes.Feeds) -> runtimes.Call:
-        return (runtimes.stock if name == "stock" else runtimes.enabled)(models[name], inputs, 1)
-
-    def labels(name: str, cases: list[runtimes.Feeds]) -> np.ndarray:
-        inputs: dict[str, np.ndarray] = {}
-        run = call(name, inputs)
-        return np.stack([inputs.update(case) or run()[-1].argmax(-1).ravel() for case in cases])
-
-    expected = {kind: labels("stock", cases) for kind, cases in sets.items()}
-    times = time_in_turns({name: call(name, feeds) for name in models}, seconds=1)
-    print(f"\n{folder.name}, {len(sets['clean'])} inputs of each kind\n")
-    print_header(
-        "weights",
-        "speed-up",
-        "MB",
-        *(f"{kind}: {what}" for kind in sets for what in ("mean", "worst")),
-    )
-    for name in list(models)[1:]:
-        shares = [
-            np.mean(labels(name, cases) == expected[kind], axis=1) for kind, cases in sets.items()
-        ]
-        cells = (f"{value:.2%}" for share in shares for value in (share.mean(), share.min()))
-        print_row(
-            name,
-            f"{times['stock'].median / times[name].median:.2f}",
-            f"{models[name].ByteSize() / 1e6:.1f}",
-            *cells,
-        )
+INPUT_MAKERS = {"pyannote-segmentation": speech_sets, "tashkeel": text_sets}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "folders", type=Path, nargs="+", help="pyannote's and tashkeel's, with inputs.npz"
-    )
-    parser.add_argument(
-        "--keep-float", nargs="+", default=[], metavar="NODE", help="also try int8 without these"
-    )
-    arguments = parser.parse_args()
-    for folder in arguments.folders:
-        report(folder, arguments.keep_float)
+def measure(folder: Path, effort: float) -> Table:
+    model, feeds = runtimes.load_case(folder)
+    sets = INPUT_MAKERS[folder.name](feeds)
+    models = {weights: ort_recurrent.rewrite(model, weights=weights) for weights in WEIGHT_TYPES}
+    sessions = {"ORT": runtimes.stock_session(model, 1)}
+    sessions |= {weights: runtimes.our_session(model, 1, weights) for weights in WEIGHT_TYPES}
+
+    def labels(name: str, kind: str) -> np.ndarray:
+        scores = [sessions[name].run(None, inputs)[-1] for inputs in sets[kind]]
+        return np.stack([each.argmax(-1).ravel() for each in scores])
+
+    expected = {kind: labels("ORT", kind) for kind in sets}
+    calls = {name: runtimes.calling(session, feeds) for name, session in sessions.items()}
+    times = runtimes.medians(calls, 1, 0.3 * effort)
+    columns = [f"{kind}: {what}" for kind in sets for what in ("mean", "worst")]
+    title = f"`{folder.name}`, on {len(sets['clean'])} inputs of each kind"
+    table = Table(title, "weights", "speed-up", "MB", *columns)
+    for weights in WEIGHT_TYPES:
+        shares = [np.mean(labels(weights, kind) == expected[kind], axis=1) for kind in sets]
+        cells = [f"{value:.2%}" for share in shares for value in (share.mean(), share.min())]
+        megabytes = models[weights].ByteSize() / 1e6
+        table.add(weights, f"{times['ORT'] / times[weights]:.2f}", f"{megabytes:.1f}", *cells)
+    return table
 
 
-if __name__ == "__main__":
-    main()
+def run(settings: Settings) -> Figures:
+    folders = [folder for name in INPUT_MAKERS for folder in settings.folders(f"models/{name}")]
+    tables = [measure(folder, settings.effort) for folder in folders]
+    return {"agreement": section("agreement", tables)}

@@ -4,6 +4,7 @@ It is the cost of a call, plus the input projection at the FMA peak, plus for ea
 of its products at that peak and of reading R from the caches that hold it. Linux only.
 """
 
+import functools
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -24,19 +25,23 @@ class Machine:
     bandwidths: tuple[float, ...]  # L1, L2, L3
 
     def __str__(self) -> str:
-        rates = ", ".join(f"L{i} {rate / 1e9:.0f}" for i, rate in enumerate(self.bandwidths, 1))
-        return f"{self.flops / 1e9:.0f} GFLOP/s; {rates} GB/s"
+        l1, l2, l3 = (f"{rate / 1e9:.0f}" for rate in self.bandwidths)
+        return f"{self.flops / 1e9:.0f} GFLOP/s, and {l1}, {l2} and {l3} GB/s from L1, L2 and L3"
+
+    def read_seconds(self, size: int) -> float:
+        """Return the time to read so many bytes, with as many as fit in each faster cache."""
+        held = np.diff([0, *(min(size, cache) for cache in self.cache_bytes), size])
+        return float(np.sum(held / self.bandwidths))
 
     def seconds(self, shape: Shape) -> float:
         """Return the limit, less the cost of a call."""
         width = GATES[shape.op] * shape.hidden
         per_weight = 2 * shape.batch / self.flops
-        size = 4 * width * shape.hidden
-        held = np.diff([0, *(min(size, cache) for cache in self.cache_bytes), size])
-        step = max(per_weight * width * shape.hidden, float(np.sum(held / self.bandwidths)))
+        step = max(per_weight * width * shape.hidden, self.read_seconds(4 * width * shape.hidden))
         return shape.directions * shape.steps * (per_weight * width * shape.inputs + step)
 
 
+@functools.cache
 def measure_machine() -> Machine:
     def output(*command: object) -> str:
         return subprocess.check_output([str(part) for part in command], text=True)

@@ -1,31 +1,30 @@
 """Time the graph pass on models of growing size."""
 
-import sys
 import time
-from pathlib import Path
+
+import onnx
 
 import ort_recurrent
-from ort_recurrent.model_files import nodes_in
-from runtimes import print_header, print_row
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from growing_models import GROWING_MODELS
+from from_tests import GROWING_MODELS
+from report import Figures, Table, section
+from settings import Settings
 
 
-def main() -> None:
-    print_header("model", "nodes", "seconds", "ms a node")
+def count_nodes(graph: onnx.GraphProto) -> int:
+    bodies = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+    return len(graph.node) + sum(map(count_nodes, bodies))
+
+
+def run(settings: Settings) -> Figures:
+    table = Table("The time of `rewrite`", "model", "nodes", "seconds", "ms a node")
     for make in GROWING_MODELS:
-        for count in (100, 400):
+        name = make.__name__.replace("_", " ")
+        if not settings.wants(name):
+            continue
+        ort_recurrent.rewrite(make(4))  # loads the modules
+        for count in (50, 200):
             model, start = make(count), time.perf_counter()
             ort_recurrent.rewrite(model)
-            seconds, nodes = time.perf_counter() - start, len(list(nodes_in(model)))
-            print_row(
-                make.__name__.replace("_", " "),
-                nodes,
-                f"{seconds:.1f}",
-                f"{1000 * seconds / nodes:.2f}",
-            )
-
-
-if __name__ == "__main__":
-    main()
+            seconds, nodes = time.perf_counter() - start, count_nodes(model.graph)
+            table.add(name, nodes, f"{seconds:.2f}", f"{1000 * seconds / nodes:.2f}")
+    return {"rewriting": section("rewriting", [table])}

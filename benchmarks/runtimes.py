@@ -1,21 +1,39 @@
-"""Each runtime as a function of no arguments that runs a model and returns its outputs."""
+"""Stock ORT and ours as functions of no arguments, and races between such functions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from statistics import geometric_mean
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 import ort_recurrent
 from ort_recurrent.timing import time_in_turns
-from shapes import Shape
 
 Feeds = Mapping[str, np.ndarray]
 Call = Callable[[], Sequence[Any]]
+# Takes the inputs by name, and returns the outputs in order. The next run may overwrite them.
+Runner = Callable[[Feeds], Sequence[np.ndarray]]
 
-ort.set_default_logger_severity(3)
+ORT_ERRORS = (
+    ort_state.Fail,
+    ort_state.InvalidArgument,
+    ort_state.InvalidGraph,
+    ort_state.NotImplemented,
+    ort_state.RuntimeException,
+)
+# How long a thread pool is given to stop spinning before another runtime's turn.
+PAUSE_SECONDS = 0.06
+
+WEIGHT_TYPES = ("float32", "float16", "bfloat16", "int8")
+
+ort.set_default_logger_severity(4)
+
+
+def load_case(folder: Path) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    return onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))
 
 
 def options(threads: int) -> ort.SessionOptions:
@@ -24,13 +42,27 @@ def options(threads: int) -> ort.SessionOptions:
     return made
 
 
+def stock_session(model: onnx.ModelProto, threads: int) -> ort.InferenceSession:
+    return ort.InferenceSession(model.SerializeToString(), options(threads))
+
+
+def our_session(model: onnx.ModelProto, threads: int, weights: Any = None) -> ort.InferenceSession:
+    data = model.SerializeToString()
+    return ort_recurrent.InferenceSession(data, options(threads), weights=weights)
+
+
+def running(session: ort.InferenceSession) -> Runner:
+    names = [output.name for output in session.get_outputs()]
+    return lambda feeds: session.run(names, feeds)
+
+
 def calling(session: ort.InferenceSession, feeds: Feeds) -> Call:
     names = [output.name for output in session.get_outputs()]
     return lambda: session.run(names, feeds)
 
 
 def stock(model: onnx.ModelProto, feeds: Feeds, threads: int) -> Call:
-    return calling(ort.InferenceSession(model.SerializeToString(), options(threads)), feeds)
+    return calling(stock_session(model, threads), feeds)
 
 
 def enabled(model: onnx.ModelProto, feeds: Feeds, threads: int) -> Call:
@@ -39,85 +71,71 @@ def enabled(model: onnx.ModelProto, feeds: Feeds, threads: int) -> Call:
 
 
 def rewritten(model: onnx.ModelProto, feeds: Feeds, threads: int, weights: Any = None) -> Call:
-    data = model.SerializeToString()
-    return calling(ort_recurrent.InferenceSession(data, options(threads), weights=weights), feeds)
+    return calling(our_session(model, threads, weights), feeds)
 
 
-def openvino(model: onnx.ModelProto, feeds: Feeds, threads: int) -> Call:
-    import openvino as ov
-
-    core = ov.Core()
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-    }
-    read = core.read_model(model.SerializeToString())
-    read.reshape({name: value.shape for name, value in feeds.items()})
-    request = core.compile_model(read, "CPU", settings).create_infer_request()
-    return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+def intermediates(model: onnx.ModelProto, feeds: Feeds, names: Sequence[str]) -> Sequence[Any]:
+    """Return what stock ORT computes for these values of the main graph."""
+    exposed = onnx.ModelProto()
+    exposed.CopyFrom(model)
+    del exposed.graph.output[:]
+    exposed.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    return stock(exposed, {value.name: feeds[value.name] for value in model.graph.input}, 1)()
 
 
-def pytorch(shape: Shape, threads: int) -> Call:
-    import torch
-
-    torch.set_num_threads(threads)
-    torch.set_grad_enabled(False)
-    layer = getattr(torch.nn, shape.op)(
-        shape.inputs, shape.hidden, bidirectional=shape.directions == 2
-    )
-    orders = ("iofc", "ifco") if shape.op == "LSTM" else ("zrh", "rzh")
-    for d, suffix in enumerate(["l0", "l0_reverse"][: shape.directions]):
-        w, r, b = (shape.weights[name][d] for name in "WRB")
-        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        for name, value in zip(names, (w, r, *np.split(b, 2)), strict=True):
-            converted = torch.from_numpy(ort_recurrent.convert_gates(value, *orders))
-            getattr(layer, f"{name}_{suffix}").copy_(converted)
-    x, *states = (torch.from_numpy(value) for value in shape.feeds.values())
-    state = tuple(states) if shape.op == "LSTM" else states[0]
-
-    def call() -> Sequence[Any]:
-        final = layer(x, state)[1]
-        # Only the final states have ONNX's layout; a copy of Y would be unfair to PyTorch.
-        return [None, *(final if shape.op == "LSTM" else [final])]
-
-    return call
+def agree(outputs: Sequence[Any], reference: Sequence[Any], tolerance: float) -> bool:
+    """The tolerance is absolute plus relative. An output that is None is not compared."""
+    for output, expected in zip(outputs, reference, strict=True):
+        if output is None:
+            continue
+        output, expected = np.asarray(output), np.asarray(expected)
+        if output.shape != expected.shape:
+            return False
+        if not np.allclose(output, expected, tolerance, tolerance, equal_nan=True):
+            return False
+    return True
 
 
-def largest_difference(outputs: Sequence[Any], reference: Sequence[np.ndarray]) -> float:
-    pairs = [(np.asarray(a), b) for a, b in zip(outputs, reference, strict=True) if a is not None]
-    return max(float(np.max(np.abs(a - b) / (1 + np.abs(b)), initial=0)) for a, b in pairs)
-
-
-def race(
-    calls: Mapping[str, Call],
-    threads: int,
-    seconds: float,
-    tolerance: float = 1e-4,
-    rounds: int = 9,
+def medians(
+    calls: Mapping[str, Callable[[], object]], threads: int, seconds: float, rounds: int = 5
 ) -> dict[str, float]:
-    """Check that every call agrees with the first, then return the seconds that each takes."""
-    reference = next(iter(calls.values()))()
-    for name, call in calls.items():
-        difference = largest_difference(call(), reference)
-        if not difference <= tolerance:
-            raise SystemExit(f"{name} is {difference:.2g} away from {next(iter(calls))}")
-    timings = time_in_turns(calls, seconds=seconds, rounds=rounds, pause=0.06 if threads > 1 else 0)
+    pause = PAUSE_SECONDS if threads > 1 else 0
+    timings = time_in_turns(calls, seconds=seconds, rounds=rounds, pause=pause)
     return {name: timing.median for name, timing in timings.items()}
 
 
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(str(cell) for cell in cells) + " |", flush=True)
+def race(
+    calls: Mapping[str, Call], threads: int, seconds: float, tolerance: float = 1e-4
+) -> dict[str, float]:
+    """Check that every call agrees with the first, then return the seconds that each takes."""
+    check_agreement(calls, tolerance)
+    return medians(calls, threads, seconds)
 
 
-def print_header(*cells: str) -> None:
-    print_row(*cells)
-    print_row("---", *["--:"] * (len(cells) - 1))
+def check_agreement(calls: Mapping[str, Call], tolerance: float) -> None:
+    first, *others = calls
+    reference = calls[first]()
+    for name in others:
+        if not agree(calls[name](), reference, tolerance):
+            raise AssertionError(f"{name} is more than {tolerance} away from {first}")
 
 
-def micros(seconds: float) -> str:
-    return f"{seconds * 1e6:.{1 if seconds < 1e-4 else 0}f}"
+def over_stock(times: dict[str, float]) -> float:
+    return times["ORT"] / times["ours"]
 
 
-def summary(ratios: Sequence[float]) -> str:
-    return f"geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
+def over_fastest(times: dict[str, float]) -> float:
+    return min(time for name, time in times.items() if name != "ours") / times["ours"]
+
+
+def quick_speedup(
+    theirs: Call, ours: Call, threads: int, effort: float, tolerance: float = 1e-4
+) -> float:
+    """For sweeps over many cases: one short turn each, and a closer look unless we clearly win."""
+    calls = {"stock ORT": theirs, "ours": ours}
+    check_agreement(calls, tolerance)
+    times = medians(calls, threads, 0.01 * effort, rounds=1)
+    if times["stock ORT"] < 1.05 * times["ours"]:
+        is_long = times["ours"] > 0.02
+        times = medians(calls, threads, 0.06 * effort, rounds=2 if is_long else 5)
+    return times["stock ORT"] / times["ours"]

@@ -1,0 +1,44 @@
+"""Exported `Loop` and `Scan` models against stock ORT, whether or not the graph pass takes them."""
+
+import onnx
+
+import generated
+import ort_recurrent
+import runtimes
+from report import Figures, Table, headline, micros, section, summary
+from settings import Settings
+
+WIDTHS = (64, 256, 1024)
+
+
+def has_loop(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in ("Loop", "Scan") for node in model.graph.node)
+
+
+def measure(
+    title: str, cases: dict[str, generated.Case], effort: float
+) -> tuple[Table, list[float]]:
+    table = Table(title, "model", "ORT", "ours", "speed-up", "a loop stays")
+    ratios = []
+    for name, (model, feeds) in cases.items():
+        calls = {
+            "ORT": runtimes.stock(model, feeds, 1),
+            "ours": runtimes.rewritten(model, feeds, 1),
+        }
+        times = runtimes.race(calls, 1, 0.1 * effort, tolerance=2e-3)
+        ratios.append(runtimes.over_stock(times))
+        stays = "yes" if has_loop(ort_recurrent.rewrite(model)) else ""
+        table.add(name, *map(micros, times.values()), f"{ratios[-1]:.2f}", stays)
+    return table, ratios
+
+
+def run(settings: Settings) -> Figures:
+    cases = {f.name: runtimes.load_case(f) for f in settings.folders("cases/exports/*")}
+    cases = {name: case for name, case in cases.items() if has_loop(case[0])}
+    if not cases:
+        return {}
+    exports, ratios = measure("Small exports, in µs on one thread", cases, settings.effort)
+    exports.note(f"Over stock: {summary(ratios)}.")
+    wide = {f"GRU Scan, H={width}": generated.gru_scan(width) for width in WIDTHS}
+    widths, _ = measure("One loop of 50 steps, as it widens", wide, settings.effort)
+    return {"loops": section("loops", [exports, widths]), "headline-loops": headline(ratios)}
