@@ -26,7 +26,9 @@ class TensorList(list):
 def _declare(name, data, with_shape):
     if isinstance(data, TensorList):
         return helper.make_tensor_sequence_value_info(name, data.element_type, None)
-    return declare(name, data.dtype, data.shape if with_shape else None)
+    # ORT's Concat passes over an empty operand of any shape, but its shape inference does not.
+    shape = data.shape if data.size else [None] * data.ndim
+    return declare(name, data.dtype, shape if with_shape else None)
 
 
 def _element_type(output):

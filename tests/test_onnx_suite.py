@@ -68,10 +68,12 @@ def in_one_step_scan(case):
 
 
 def compiles_and_agrees(case):
-    """Return whether the Scan was compiled. If it was, it must give stock ORT's answers."""
+    """Return whether the Scan was compiled. It must give stock ORT's answers, or say why not."""
     scanned = in_one_step_scan(case)
     rewritten = ort_recurrent.rewrite(scanned.model)
     if "TensorIterator" not in ops_in(rewritten):
+        (decision,) = ort_recurrent.explain(scanned.model)
+        assert decision.reason, f"{case.name} is left as it is, without a reason"
         return False
     try:
         expected = stock(scanned.model).run(None, scanned.feeds)
