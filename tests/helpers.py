@@ -11,7 +11,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ort_recurrent
-from ort_recurrent.signatures import INPUTS
+from ort_recurrent.base.signatures import INPUTS
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"

@@ -1,8 +1,8 @@
 """All that the checks against ONNX's node tests need from inside the package."""
 
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.analysis.symbols import AllPositive, Expr
-from ort_recurrent.passes.normalize import normalize
+from ort_recurrent.editing.normalize import normalize
+from ort_recurrent.graph.symbols import AllPositive, Expr
 from ort_recurrent.program.lowerings import LOWERINGS
 from ort_recurrent.program.step_lowerings import STEP_LOWERINGS
 

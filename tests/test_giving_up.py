@@ -6,10 +6,10 @@ import pytest
 import ort_recurrent
 from graphs import Graph, check_rewrite
 from helpers import assert_close, rewritten, stock
-from ort_recurrent import state_metadata
 from ort_recurrent.analysis import shapes
-from ort_recurrent.bugs import InternalErrorWarning
-from ort_recurrent.passes import schemas
+from ort_recurrent.base import state_metadata
+from ort_recurrent.base.bugs import InternalErrorWarning
+from ort_recurrent.editing import schemas
 from ort_recurrent.program.lowerings import LOWERINGS
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import ort_recurrent.program
-from ort_recurrent.nodes import Declined, all_nodes, attributes_of
+from ort_recurrent.graph.nodes import Declined, all_nodes, attributes_of
 from ort_recurrent.program.decoding import decode, is_program
 from ort_recurrent.program.encoding import encode
 from ort_recurrent.program.printer import program_text

@@ -21,7 +21,7 @@ from helpers import (
     run,
     standard_model,
 )
-from ort_recurrent.bugs import InternalErrorWarning
+from ort_recurrent.base.bugs import InternalErrorWarning
 
 
 def with_gru(g, x, *extra, directions=1, **attributes):
@@ -274,7 +274,7 @@ def test_a_model_that_ort_has_optimised(tmp_path, options):
 
 def test_a_failing_pass_leaves_the_model_as_it_was(monkeypatch):
     g, model = simple()
-    monkeypatch.setattr("ort_recurrent.rewriter.absorb_layouts", lambda editor: 1 / 0)
+    monkeypatch.setattr("ort_recurrent.transforms.rewriter.absorb_layouts", lambda editor: 1 / 0)
     with pytest.warns(InternalErrorWarning):
         assert ort_recurrent.rewrite(model) == model
         assert "ZeroDivisionError" in ort_recurrent.explain(model)[0].reason

@@ -156,7 +156,7 @@ options = ort.SessionOptions()
 options.use_per_session_threads = False
 options.optimized_model_filepath = sys.argv[2]
 ort_recurrent.InferenceSession(sys.argv[1], options)
-from ort_recurrent.probe_options import probe_options
+from ort_recurrent.base.probe_options import probe_options
 ort.InferenceSession(sys.argv[1], probe_options())
 """
 
@@ -203,7 +203,7 @@ def test_errors_are_orts_own(model):
 
 
 def test_a_rewritten_model_that_does_not_load_costs_nothing(monkeypatch):
-    monkeypatch.setattr("ort_recurrent.editor.FORMAT_VERSION", 99)
+    monkeypatch.setattr("ort_recurrent.editing.editor.FORMAT_VERSION", 99)
     with pytest.warns(UserWarning, match="left the model as it is"):
         session = ort_recurrent.InferenceSession(MODEL)
     assert_close(session.run(None, FEEDS), EXPECTED)

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 import ort_recurrent
 from graphs import ops_in
 from helpers import ROOT, SANITIZED, assert_close, enabled, load_arrays
-from ort_recurrent.signatures import INPUTS
+from ort_recurrent.base.signatures import INPUTS
 
 STORED = sorted(ROOT.glob("tests/stored/v*/*.onnx"))
 ODD_INTEGERS = [-1, 0, 1, 2, 3, 7, -2, 100, 2**31, 2**40, -(2**40), 2**63 - 1, -(2**63)]

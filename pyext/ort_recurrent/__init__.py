@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from ort_recurrent import kernels
 from ort_recurrent._core import cpu_target
-from ort_recurrent.gates import convert_gates
-from ort_recurrent.library import enable, get_library_path
+from ort_recurrent.base.gates import convert_gates
+from ort_recurrent.runtime.library import enable, get_library_path
 
 if TYPE_CHECKING:
-    from ort_recurrent.rewriter import explain, rewrite
-    from ort_recurrent.session import InferenceSession
-    from ort_recurrent.stream import Stream
-    from ort_recurrent.streamable import make_streamable
+    from ort_recurrent.runtime.session import InferenceSession
+    from ort_recurrent.runtime.stream import Stream
+    from ort_recurrent.transforms.rewriter import explain, rewrite
+    from ort_recurrent.transforms.streamable import make_streamable
 
 __all__ = [
     "InferenceSession",
@@ -29,11 +29,11 @@ __all__ = [
 
 # Imported on first use: `onnx` takes a second to load, and `enable` does not need it.
 _MODULE_OF = {
-    "InferenceSession": "session",
-    "Stream": "stream",
-    "explain": "rewriter",
-    "make_streamable": "streamable",
-    "rewrite": "rewriter",
+    "InferenceSession": "runtime.session",
+    "Stream": "runtime.stream",
+    "explain": "transforms.rewriter",
+    "make_streamable": "transforms.streamable",
+    "rewrite": "transforms.rewriter",
 }
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ort_recurrent import _core
-from ort_recurrent.precision import WeightType, check_weight_type, shrink
-from ort_recurrent.signatures import INPUTS, MATRICES
+from ort_recurrent.base.precision import WeightType, check_weight_type, shrink
+from ort_recurrent.base.signatures import INPUTS, MATRICES
 
 __all__ = ["GRU", "LSTM", "RNN"]
 

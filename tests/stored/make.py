@@ -11,8 +11,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import ort_recurrent
 from graphs import Graph, gru_step, lstm_step
 from helpers import STANDARD_INPUTS, declare, enabled, random_tensors, standard_model
-from ort_recurrent.precision import WEIGHT_TYPES
-from ort_recurrent.signatures import FORMAT_VERSION
+from ort_recurrent.base.precision import WEIGHT_TYPES
+from ort_recurrent.base.signatures import FORMAT_VERSION
 
 
 def standard(op, steps, **attributes):

@@ -19,7 +19,7 @@ from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import Array, Shape
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.shapes import RESHAPES, product
-from ort_recurrent.nodes import Declined, attribute, op_of, operand, operands, optional_input
+from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, operands, optional_input
 
 
 @dataclass(eq=False)

@@ -5,8 +5,15 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import INTEGERS, Fact, Shape
+from ort_recurrent.graph.nodes import (
+    Declined,
+    attribute,
+    describe,
+    made_by,
+    operand,
+    optional_input,
+)
 from ort_recurrent.graph.symbols import Int, is_size
-from ort_recurrent.nodes import Declined, attribute, describe, made_by, operand, optional_input
 
 FactOf = Callable[[ir.Value], Fact]
 

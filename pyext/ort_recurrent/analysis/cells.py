@@ -29,8 +29,8 @@ from ort_recurrent.analysis.algebra import (
     times,
 )
 from ort_recurrent.analysis.fact import Array
-from ort_recurrent.nodes import Declined
-from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.graph.nodes import Declined
+from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 
 _USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 

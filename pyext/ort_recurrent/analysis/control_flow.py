@@ -11,8 +11,16 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Fact, constant_fact, object_array
 from ort_recurrent.analysis.trip_count import trip_count
+from ort_recurrent.graph.nodes import (
+    Declined,
+    attribute,
+    made_by,
+    op_of,
+    operand,
+    operands,
+    subgraphs,
+)
 from ort_recurrent.graph.symbols import Expr, Int, is_older, is_size, new_size
-from ort_recurrent.nodes import Declined, attribute, made_by, op_of, operand, operands, subgraphs
 
 if TYPE_CHECKING:
     from ort_recurrent.analysis.facts import Facts

@@ -23,8 +23,8 @@ from ort_recurrent.analysis.fact import (
     object_array,
     stored_fact,
 )
-from ort_recurrent.graph.symbols import Expr, Int, new_integer, new_size, sizes_in
-from ort_recurrent.nodes import (
+from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.graph.nodes import (
     Declined,
     is_standard,
     op_of,
@@ -33,8 +33,8 @@ from ort_recurrent.nodes import (
     optional_input,
     subgraphs,
 )
-from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
-from ort_recurrent.signatures import DOMAIN
+from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.graph.symbols import Expr, Int, new_integer, new_size, sizes_in
 
 
 def _declared(value: ir.Value) -> Fact:

@@ -6,8 +6,8 @@ from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Shape
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.shapes import BROADCASTING, REDUCTIONS, UNARY, product
+from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, operands
 from ort_recurrent.graph.symbols import is_size
-from ort_recurrent.nodes import Declined, attribute, op_of, operand, operands
 
 _ANY_SHAPE = {
     *(UNARY - {"Clip"}),

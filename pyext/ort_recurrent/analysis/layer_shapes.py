@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import Shape
+from ort_recurrent.graph.nodes import Declined, attribute, describe, operand, optional_input
 from ort_recurrent.graph.symbols import Int, is_size, new_size
-from ort_recurrent.nodes import Declined, attribute, describe, operand, optional_input
 
 if TYPE_CHECKING:
     from ort_recurrent.analysis.facts import Facts

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.graph.nodes import Declined, op_of, operand
 from ort_recurrent.graph.symbols import Int
-from ort_recurrent.nodes import Declined, op_of, operand
 
 
 @dataclass(frozen=True)

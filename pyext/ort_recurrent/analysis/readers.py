@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ort_recurrent import layouts
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.nodes import attribute, op_of
+from ort_recurrent.graph import layouts
+from ort_recurrent.graph.nodes import attribute, op_of
 
 
 def _fed_by_shape(facts: Facts, measure: ir.Node) -> set[ir.Node | None]:

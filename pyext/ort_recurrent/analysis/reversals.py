@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.nodes import Declined, attribute, op_of, operand
+from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Fact, Shape
 from ort_recurrent.analysis.layer_shapes import LAYER_RULES, Rule, first_shape, unknown_sizes
+from ort_recurrent.graph.nodes import Declined, attribute, describe, operand, operands
 from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
-from ort_recurrent.nodes import Declined, attribute, describe, operand, operands
 
 if TYPE_CHECKING:
     from ort_recurrent.analysis.facts import Facts

@@ -8,8 +8,8 @@ from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.shapes import BROADCASTING, REDUCTIONS, RESHAPES, UNARY, product
 from ort_recurrent.analysis.values import MOVES
+from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, optional_input, subgraphs
 from ort_recurrent.graph.symbols import AllPositive, Expr, Int, exact_quotient
-from ort_recurrent.nodes import Declined, attribute, op_of, operand, optional_input, subgraphs
 
 _ALONG_AN_AXIS = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Concat", "Split"), 0),

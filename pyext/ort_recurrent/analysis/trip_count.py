@@ -5,8 +5,15 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from ort_recurrent.analysis.shapes import COMPARISONS
+from ort_recurrent.graph.nodes import (
+    Declined,
+    attribute,
+    made_by,
+    operand,
+    operands,
+    optional_input,
+)
 from ort_recurrent.graph.symbols import AllPositive, Expr, Int, as_linear, is_older
-from ort_recurrent.nodes import Declined, attribute, made_by, operand, operands, optional_input
 
 if TYPE_CHECKING:
     from ort_recurrent.analysis.facts import Facts

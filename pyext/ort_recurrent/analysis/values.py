@@ -13,9 +13,9 @@ import onnxruntime as ort
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Array, object_array, stored_fact
 from ort_recurrent.analysis.shapes import BROADCASTING, COMPARISONS, REDUCTIONS, RESHAPES, UNARY
+from ort_recurrent.base.probe_options import probe_options
+from ort_recurrent.graph.nodes import Declined, attribute, describe, operand, operands
 from ort_recurrent.graph.symbols import AllPositive, Expr, exact_quotient, is_size
-from ort_recurrent.nodes import Declined, attribute, describe, operand, operands
-from ort_recurrent.probe_options import probe_options
 
 if TYPE_CHECKING:
     from ort_recurrent.analysis.facts import Facts

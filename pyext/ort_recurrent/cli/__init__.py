@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ort_recurrent.base.precision import WEIGHT_TYPES
 from ort_recurrent.cli import bench, inspect, optimize
 from ort_recurrent.cli.terminal import error_text, plain, silence_libraries
-from ort_recurrent.precision import WEIGHT_TYPES
 
 
 def _dimension(text: str) -> tuple[str, int]:

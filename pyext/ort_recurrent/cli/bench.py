@@ -13,13 +13,13 @@ import ort_recurrent
 from ort_recurrent.cli.comparison import largest_error
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
+from ort_recurrent.cli.timing import time_in_turns
 from ort_recurrent.cli.trial import run_original, stock_session
-from ort_recurrent.model_files import load_model
-from ort_recurrent.rewriter import recurrent_node_names, rewrite
-from ort_recurrent.session import InferenceSession
-from ort_recurrent.stream import Stream
-from ort_recurrent.stream_model import Arrays
-from ort_recurrent.timing import time_in_turns
+from ort_recurrent.graph.model_files import load_model
+from ort_recurrent.runtime.session import InferenceSession
+from ort_recurrent.runtime.stream import Stream
+from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.transforms.rewriter import recurrent_node_names, rewrite
 
 _RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM", "Loop", "Scan")
 _PROFILED_RUNS = 4

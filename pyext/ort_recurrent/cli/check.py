@@ -11,7 +11,7 @@ from ort_recurrent.cli.exposed_state import exposed_pairs, first_state
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.terminal import say, shapes_text
 from ort_recurrent.cli.trial import run_original
-from ort_recurrent.session import UnchangedSession
+from ort_recurrent.runtime.session import UnchangedSession
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 
 import onnx
 
-from ort_recurrent.model_files import graphs_in
+from ort_recurrent.graph.model_files import graphs_in
 
 _COMPARISONS = ("Equal", "GreaterOrEqual", "LessOrEqual", "Greater", "Less")
 _KEEP_THE_VALUE = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")

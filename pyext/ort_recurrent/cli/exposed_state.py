@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import onnxruntime as ort
 
-from ort_recurrent.state_metadata import read_pairs
-from ort_recurrent.stream import Stream
-from ort_recurrent.stream_model import Arrays
+from ort_recurrent.base.state_metadata import read_pairs
+from ort_recurrent.runtime.stream import Stream
+from ort_recurrent.runtime.stream_model import Arrays
 
 
 def exposed_pairs(session: ort.InferenceSession, original_feeds: Arrays) -> dict[str, str]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from ort_recurrent.base.state_metadata import name_stem
 from ort_recurrent.cli.given_inputs import GivenInputs
-from ort_recurrent.state_metadata import name_stem
-from ort_recurrent.stream_model import Arrays
+from ort_recurrent.runtime.stream_model import Arrays
 
 Outputs = dict[str, Any]
 

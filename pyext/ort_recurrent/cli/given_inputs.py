@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from ort_recurrent.stream_model import Arrays, dtype_of
+from ort_recurrent.runtime.stream_model import Arrays, dtype_of
 
 
 @dataclass(frozen=True)

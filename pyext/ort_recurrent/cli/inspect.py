@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from ort_recurrent.cli.terminal import print_decisions, print_json, working
-from ort_recurrent.rewriter import explain
+from ort_recurrent.transforms.rewriter import explain
 
 
 def run(arguments: argparse.Namespace) -> None:

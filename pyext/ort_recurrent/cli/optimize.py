@@ -10,9 +10,9 @@ import onnx
 
 from ort_recurrent.cli.check import Check, check, print_check
 from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
-from ort_recurrent.model_files import external_files, load_model, save_atomically
-from ort_recurrent.rewriter import run_passes
-from ort_recurrent.streamable import make_streamable
+from ort_recurrent.graph.model_files import external_files, load_model, save_atomically
+from ort_recurrent.transforms.rewriter import run_passes
+from ort_recurrent.transforms.streamable import make_streamable
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2, "int8": 1e-1}
 _ROUNDED_TO_16_BITS: dict[int, str] = {

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ort_recurrent.editor import Decision
-from ort_recurrent.plain_text import escaped
+from ort_recurrent.base.plain_text import escaped
+from ort_recurrent.editing.editor import Decision
 
 
 def plain(text: str) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent import layouts
 from ort_recurrent.analysis.readers import joined_on_features
-from ort_recurrent.editor import Editor
-from ort_recurrent.nodes import Declined, ancestors, is_used
-from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph import layouts
+from ort_recurrent.graph.nodes import Declined, ancestors, is_used
+from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 
 _SHARED = ("X", "lengths", "mask")
 

@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.picks import PickedAxis, picks_of
-from ort_recurrent.editor import Decision, Editor
-from ort_recurrent.nodes import (
+from ort_recurrent.editing.editor import Decision, Editor
+from ort_recurrent.graph.nodes import (
     Declined,
     all_graphs,
     ancestors,
@@ -23,8 +23,8 @@ from ort_recurrent.nodes import (
     reads,
     subgraphs,
 )
-from ort_recurrent.passes.lift_chain import Step, chain_recurrence
 from ort_recurrent.passes.loops import emit_compiled, emit_if_one_cell
+from ort_recurrent.recurrence.lift_chain import Step, chain_recurrence
 
 _FEWEST_STEPS = 3
 _READS_SIZES = ("ConstantOfShape", "Expand", "Flatten", "Reshape", "Shape")

@@ -11,11 +11,11 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import INTEGERS, Array
-from ort_recurrent.editor import Editor, sweep
-from ort_recurrent.nodes import Declined, all_graphs, is_used, op_of, operands, reads
+from ort_recurrent.editing.editor import Editor, sweep
+from ort_recurrent.graph.nodes import Declined, all_graphs, is_used, op_of, operands, reads
+from ort_recurrent.graph.recurrent_node import is_recurrent
 from ort_recurrent.program.compiler import Compiler, SizePlaces, measurable_sizes
 from ort_recurrent.program.step_lowerings import STEP_LOWERINGS
-from ort_recurrent.recurrent_node import is_recurrent
 
 # ORT does larger work than this as well as a program does, and on all of its threads.
 _MAX_ELEMENTS = 1 << 15

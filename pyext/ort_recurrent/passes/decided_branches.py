@@ -6,8 +6,8 @@ PyTorch writes `squeeze(axis)` as an If on that axis's size.
 import onnx_ir as ir
 
 from ort_recurrent.analysis.control_flow import decided_branch
-from ort_recurrent.editor import Editor, graph_of
-from ort_recurrent.nodes import nodes_in_loops
+from ort_recurrent.editing.editor import Editor, graph_of
+from ort_recurrent.graph.nodes import nodes_in_loops
 
 
 def inline_decided_branches(editor: Editor) -> None:

@@ -5,13 +5,13 @@ import contextlib
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent import layouts
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.algebra import Algebra, row_layout
 from ort_recurrent.analysis.cells import Cell, find_cells
 from ort_recurrent.analysis.shapes import product
-from ort_recurrent.editor import Editor, sweep
-from ort_recurrent.nodes import (
+from ort_recurrent.editing.editor import Editor, sweep
+from ort_recurrent.graph import layouts
+from ort_recurrent.graph.nodes import (
     Declined,
     ancestors,
     is_used,
@@ -21,7 +21,7 @@ from ort_recurrent.nodes import (
     reads,
     sole_reader,
 )
-from ort_recurrent.recurrent_node import RecurrentNode
+from ort_recurrent.graph.recurrent_node import RecurrentNode
 
 
 def recognise_flat_cells(editor: Editor, graph: ir.Graph) -> bool:

@@ -4,8 +4,8 @@ import contextlib
 
 import onnx_ir as ir
 
-from ort_recurrent.editor import Decision, Editor
-from ort_recurrent.nodes import (
+from ort_recurrent.editing.editor import Decision, Editor
+from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
     describe,
@@ -14,14 +14,14 @@ from ort_recurrent.nodes import (
     subgraphs,
     why_set_aside,
 )
-from ort_recurrent.passes.emit_iterator import emit_iterator
-from ort_recurrent.passes.emit_sequence import emit_sequence
+from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.passes.flat_cells import recognise_flat_cells
-from ort_recurrent.passes.fold_ports import fold_ports
-from ort_recurrent.passes.lift_loop import lift_loop
-from ort_recurrent.passes.lift_scan import lift_scan
-from ort_recurrent.recurrence import Recurrence
-from ort_recurrent.recurrent_node import RecurrentNode
+from ort_recurrent.recurrence.emit_iterator import emit_iterator
+from ort_recurrent.recurrence.emit_sequence import emit_sequence
+from ort_recurrent.recurrence.fold_ports import fold_ports
+from ort_recurrent.recurrence.form import Recurrence
+from ort_recurrent.recurrence.lift_loop import lift_loop
+from ort_recurrent.recurrence.lift_scan import lift_scan
 
 
 def rewrite_loops(editor: Editor) -> None:

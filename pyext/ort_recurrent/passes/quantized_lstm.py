@@ -4,12 +4,19 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import Array
-from ort_recurrent.editor import Editor
-from ort_recurrent.nodes import Declined, all_nodes, attributes_of, label, op_of, optional_input
+from ort_recurrent.base.precision import shrink
+from ort_recurrent.base.signatures import INPUTS
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.nodes import (
+    Declined,
+    all_nodes,
+    attributes_of,
+    label,
+    op_of,
+    optional_input,
+)
+from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.passes.standard_nodes import replace_standard
-from ort_recurrent.precision import shrink
-from ort_recurrent.recurrent_node import RecurrentNode
-from ort_recurrent.signatures import INPUTS
 
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 

@@ -8,8 +8,8 @@ these, and the loop's exit, may as well be computed from the input reshaped to a
 import onnx_ir as ir
 
 from ort_recurrent.analysis.shapes import COMPARISONS
-from ort_recurrent.editor import Editor
-from ort_recurrent.nodes import all_nodes, attribute, made_by, op_of, operands
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.nodes import all_nodes, attribute, made_by, op_of, operands
 
 _ELEMENTWISE = (*COMPARISONS, "Add", "And", "Cast", "Div", "Identity", "Mul", "Neg", "Not", "Sub")
 

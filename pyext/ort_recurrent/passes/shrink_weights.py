@@ -10,13 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import Array
-from ort_recurrent.editor import Editor
-from ort_recurrent.nodes import all_nodes, describe, label
-from ort_recurrent.precision import PrecisionError, WeightType, shrink
+from ort_recurrent.base.precision import PrecisionError, WeightType, shrink
+from ort_recurrent.base.signatures import INPUTS, MATRICES
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.nodes import all_nodes, describe, label
+from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.program.compiler import reissue_program
 from ort_recurrent.program.stored import Instruction, Program, Register, is_program
-from ort_recurrent.recurrent_node import RecurrentNode, is_recurrent
-from ort_recurrent.signatures import INPUTS, MATRICES
 
 _LINEAR_OPERANDS = ("X", "W", "B", "W_scale")
 

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent import _core, layouts
+from ort_recurrent import _core
 from ort_recurrent.analysis.fact import Array
-from ort_recurrent.editor import Decision, Editor
-from ort_recurrent.gates import convert_gates
-from ort_recurrent.nodes import Declined, all_nodes, is_used, label, op_of
-from ort_recurrent.recurrent_node import RecurrentNode
-from ort_recurrent.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
+from ort_recurrent.base.gates import convert_gates
+from ort_recurrent.base.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
+from ort_recurrent.editing.editor import Decision, Editor
+from ort_recurrent.graph import layouts
+from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, label, op_of
+from ort_recurrent.graph.recurrent_node import RecurrentNode
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from ort_recurrent.editor import Editor
-from ort_recurrent.nodes import attributes_of, nodes_in_loops, op_of
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.nodes import attributes_of, nodes_in_loops, op_of
 
 _PLAIN_ACTIVATIONS = (
     "Elu",

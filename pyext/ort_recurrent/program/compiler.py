@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import INTEGERS, Array, Fact
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.editor import Editor
+from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.nodes import Declined, describe, op_of
 from ort_recurrent.graph.symbols import Int
-from ort_recurrent.nodes import Declined, describe, op_of
 from ort_recurrent.program.stored import Instruction, Program, Register
-from ort_recurrent.signatures import DOMAIN
 
 MAX_RANK = 8
 MAX_INSTRUCTIONS = 65536

@@ -6,8 +6,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION
+from ort_recurrent.graph.nodes import Declined, attributes_of, describe
 from ort_recurrent.graph.symbols import Int
-from ort_recurrent.nodes import Declined, attributes_of, describe
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import BOOL, FLOAT, INT64, Array, Operation, Register
 from ort_recurrent.program.operations import convolutions, moves, resizing, sums
@@ -22,7 +23,6 @@ from ort_recurrent.program.ports import (
     SlicedInput,
     StateOutput,
 )
-from ort_recurrent.signatures import DOMAIN, FORMAT_VERSION
 
 Sizes = Sequence[Int | None] | None
 

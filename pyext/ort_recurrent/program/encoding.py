@@ -5,10 +5,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ort_recurrent.base.signatures import FORMAT_VERSION
 from ort_recurrent.program.instructions import FLOAT, Array, Register
 from ort_recurrent.program.operations.sums import Recurrent
 from ort_recurrent.program.ports import ConcatenatedOutput, Program, StateOutput
-from ort_recurrent.signatures import FORMAT_VERSION
 
 Numbers = dict[Register, int]
 

@@ -15,8 +15,8 @@ import onnx_ir as ir
 from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS, Array
 from ort_recurrent.analysis.shapes import COMPARISONS
-from ort_recurrent.graph.symbols import Int, is_size
-from ort_recurrent.nodes import (
+from ort_recurrent.base.signatures import DOMAIN, INPUTS
+from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
     describe,
@@ -25,10 +25,10 @@ from ort_recurrent.nodes import (
     operands,
     optional_input,
 )
+from ort_recurrent.graph.recurrent_node import RecurrentNode
+from ort_recurrent.graph.symbols import Int, is_size
 from ort_recurrent.program.compiler import Compiler, Lowering
 from ort_recurrent.program.stored import Instruction, Register
-from ort_recurrent.recurrent_node import RecurrentNode
-from ort_recurrent.signatures import DOMAIN, INPUTS
 
 LOWERINGS: dict[str, Lowering] = {}
 _LARGEST = float(np.finfo(np.float32).max)

@@ -4,7 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis import arguments as args
-from ort_recurrent.nodes import Declined, attribute, describe, operand, operands, optional_input
+from ort_recurrent.graph.nodes import (
+    Declined,
+    attribute,
+    describe,
+    operand,
+    operands,
+    optional_input,
+)
 from ort_recurrent.program.compiler import Compiler, Lowering
 from ort_recurrent.program.lowerings import LOWERINGS, floats, linear
 from ort_recurrent.program.stored import Register

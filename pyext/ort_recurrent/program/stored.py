@@ -12,8 +12,8 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import Array
-from ort_recurrent.nodes import operand
-from ort_recurrent.signatures import DOMAIN, FORMAT_VERSION, INPUTS
+from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, INPUTS
+from ort_recurrent.graph.nodes import operand
 
 
 def is_program(node: ir.Node) -> bool:

@@ -1,0 +1,1 @@
+"""What every layer shares and that needs no `onnx`: names, weight types, metadata, messages."""

@@ -1,0 +1,226 @@
+"""Changing a model's graphs while keeping names unique and facts current."""
+
+import contextlib
+import dataclasses
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.analysis.fact import Array, constant_fact
+from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, INPUTS
+from ort_recurrent.graph.nodes import Declined, all_graphs, is_used, label, subgraphs, values_in
+from ort_recurrent.graph.recurrent_node import RecurrentNode
+
+Operand = ir.Value | Array | None
+
+
+@dataclasses.dataclass
+class Decision:
+    """What becomes of one recurrent node, loop or spelled-out cell."""
+
+    node: str
+    op: str
+    sizes: dict[str, int | None] = dataclasses.field(default_factory=dict)
+    becomes: str | None = None
+    reason: str | None = None  # why it stays
+
+    def __str__(self) -> str:
+        outcome = f"becomes {self.becomes}" if self.becomes else f"stays: {self.reason}"
+        return f"{self.op} {self.node!r} {outcome}"
+
+
+class Editor:
+    """New nodes do nothing until `replace` puts one to use, so a pass may give up half way."""
+
+    def __init__(self, model: ir.Model, keeps_every_state: bool = False) -> None:
+        self.model = model
+        self.keeps_every_state = keeps_every_state  # for a model that is to be streamed
+        self.facts = Facts(model)
+        self.changed = False
+        self.decisions: list[Decision] = []
+        # For each op of ours that this rewrite made, the decisions that led to it.
+        self.made: dict[ir.Node, list[Decision]] = {}
+        self._names: dict[str, int] = {}
+        self._copies: dict[tuple[ir.Graph, str, tuple[int, ...], int], ir.Value] = {}
+        for graph in all_graphs(model.graph):
+            self._names |= {item.name or "": 0 for item in (*values_in(graph), *graph)}
+
+    def fresh_name(self, hint: str) -> str:
+        name = hint
+        while name in self._names:
+            self._names[hint] += 1
+            name = f"{hint}_{self._names[hint]}"
+        self._names[name] = 0
+        return name
+
+    def constant(self, graph: ir.Graph, array: Array, hint: str = "constant") -> ir.Value:
+        """Return an initializer of ``graph``; equal arrays share one, as shared weights did."""
+        array = np.asarray(array, order="C")
+        data = array.reshape(-1).view(np.uint8)
+        key = graph, array.dtype.name, array.shape, zlib.crc32(data.data)
+        value = self._copies.get(key)
+        if value is not None and value.is_initializer():
+            known = np.asarray(self.facts.constant(value)).reshape(-1)
+            if np.array_equal(known.view(np.uint8), data):
+                return value
+        name = self.fresh_name(hint)
+        value = self._copies[key] = ir.Value(name=name, const_value=ir.tensor(array, name=name))
+        graph.register_initializer(value)
+        self.facts.set(value, constant_fact(array))
+        return value
+
+    def add_node(
+        self,
+        before: ir.Node,
+        op: str,
+        inputs: Sequence[Operand],
+        attributes: Mapping[str, Any] | None = None,
+        *,
+        outputs: int = 1,
+        domain: str = "",
+    ) -> ir.Node:
+        graph = graph_of(before)
+        values = [
+            v if v is None or isinstance(v, ir.Value) else self.constant(graph, v) for v in inputs
+        ]
+        given = {k: v for k, v in (attributes or {}).items() if not (isinstance(v, list) and not v)}
+        name = self.fresh_name(f"{label(before)}/{op}")
+        results = [ir.Value(name=self.fresh_name(f"{name}:{i}")) for i in range(outputs)]
+        node = ir.node(op, values, given, domain=domain, outputs=results, name=name)
+        graph.insert_before(before, node)
+        self.facts.add_node(node)
+        return node
+
+    def add(self, before: ir.Node, op: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        """Add a standard node with one output. ``axes`` goes wherever the model's opset has it."""
+        if self.facts.opset < {"Range": 11, "Expand": 8, "Where": 9}.get(op, 1):
+            raise Declined(f"it needs a {op} node, which opset {self.facts.opset} lacks")
+        if op in ("Squeeze", "Unsqueeze") and self.facts.opset >= 13:
+            inputs = (*inputs, np.array(attributes.pop("axes"), np.int64))
+        if op == "Slice" and self.facts.opset >= 10:
+            inputs = (
+                *inputs,
+                *(np.array(attributes.pop(k), np.int64) for k in ("starts", "ends", "axes")),
+            )
+        return self.add_node(before, op, inputs, attributes).outputs[0]
+
+    def as_scalar(self, before: ir.Node, value: ir.Value) -> ir.Value:
+        return self.add(before, "Reshape", value, np.array([], np.int64))
+
+    def add_recurrent(self, before: ir.Node, recurrent: RecurrentNode) -> dict[str, ir.Value]:
+        """Add one of our sequence or cell ops, and return its outputs by name."""
+        inputs = [recurrent.inputs.get(name) for name in INPUTS[recurrent.op]]
+        while inputs[-1] is None:
+            inputs.pop()
+        for i, (name, given) in enumerate(zip(INPUTS[recurrent.op], inputs, strict=False)):
+            if isinstance(given, np.ndarray):
+                inputs[i] = self.constant(graph_of(before), given, f"{label(before)}/{name}")
+        attributes = recurrent.attributes | {"format_version": FORMAT_VERSION}
+        names = recurrent.output_names
+        node = self.add_node(
+            before, recurrent.op, inputs, attributes, outputs=len(names), domain=DOMAIN
+        )
+        return dict(zip(names, node.outputs, strict=True))
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Give ``new`` the readers of ``old`` and, if it can take it, the name."""
+        self.changed = True
+        producer, graph = old.producer(), old.graph
+        assert producer is not None and graph is not None
+        # An input, an outer value or one already in use must keep its own name.
+        is_free = new.producer() is not None and new.graph is graph and not is_used(new)
+        if old.is_graph_output() and not is_free:
+            new, is_free = self.add(producer, "Identity", new), True
+        if is_free and old.name:
+            new.name, old.name = old.name, self.fresh_name(f"{old.name}/replaced")
+            if old.is_graph_output():
+                new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+                new.metadata_props.update(old.metadata_props)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def reissue(
+        self, node: ir.Node, recurrent: RecurrentNode, targets: Mapping[str, ir.Value] | None = None
+    ) -> ir.Node:
+        """Replace one of our ops by ``recurrent``, whose outputs stand in for ``targets``."""
+        targets = targets or dict(zip(recurrent.output_names, node.outputs, strict=True))
+        outputs = self.add_recurrent(node, recurrent)
+        for name, old in targets.items():
+            if is_used(old):
+                self.replace(old, outputs[name])
+        new = outputs["Ho"].producer()
+        assert new is not None
+        self.succeed(new, node)
+        return new
+
+    def succeed(self, new: ir.Node | None, *old: ir.Node, decision: Decision | None = None) -> None:
+        """Record that ``new`` has replaced ``old``, and give it the name of the first of those."""
+        assert new is not None
+        if old and old[0].name:
+            new.name, old[0].name = old[0].name, self.fresh_name(f"{old[0].name}/replaced")
+            new.doc_string = old[0].doc_string
+            new.metadata_props.update(old[0].metadata_props)
+        decisions = [each for node in old for each in self.made.pop(node, [])]
+        self.made[new] = decisions + ([decision] if decision else [])
+        # A cell that goes on into a program has still become that cell.
+        for each in self.made[new]:
+            if each is decision or new.op_type.endswith("Sequence"):
+                each.becomes = new.op_type
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Changes that only clear the way for others are no reason to hand back another model."""
+        changed, self.changed = self.changed, False
+        yield
+        if self.changed:
+            self.tidy()
+            self.facts.refresh()
+        self.changed = changed
+
+    @contextlib.contextmanager
+    def deciding(self, name: str, op: str) -> Iterator[Decision]:
+        """Record a decision, with the reason if the block gives up."""
+        decision = Decision(name, op)
+        self.decisions.append(decision)
+        try:
+            yield decision
+        except Declined as declined:
+            decision.reason = str(declined)
+
+    def tidy(self) -> None:
+        """Sort the nodes, and remove those and the initializers that nothing uses."""
+        self.model.graph.sort()
+        sweep(self.model.graph)
+        self.made = {node: each for node, each in self.made.items() if node.graph is not None}
+
+
+def graph_of(node: ir.Node) -> ir.Graph:
+    assert node.graph is not None
+    return node.graph
+
+
+def _disconnect(node: ir.Node) -> None:
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+    for graph in subgraphs(node):
+        for inner in graph:
+            _disconnect(inner)
+        graph.remove(list(graph))
+
+
+def sweep(graph: ir.Graph) -> None:
+    unused = []
+    for node in reversed(list(graph)):
+        if any(map(is_used, node.outputs)):
+            for inner in subgraphs(node):
+                sweep(inner)
+        else:
+            _disconnect(node)
+            unused.append(node)
+    graph.remove(unused)  # all at once, since each call goes through the graph's outputs
+    for name, value in list(graph.initializers.items()):
+        if not is_used(value) and not value.is_graph_input():
+            del graph.initializers[name]

@@ -1,0 +1,151 @@
+"""A recurrent node of any form, with its inputs by name, to read, change and write back."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.analysis.fact import Array, Fact
+from ort_recurrent.base.signatures import DOMAIN, INPUTS
+from ort_recurrent.graph import layouts
+from ort_recurrent.graph.nodes import Declined, attributes_of, why_set_aside
+from ort_recurrent.graph.symbols import Int, new_size
+
+if TYPE_CHECKING:
+    from ort_recurrent.analysis.facts import Facts
+
+_DEFAULT_LAYOUTS = {
+    "Sequence": {"x": "NTI", "state": "NDH", "y": "NDTH", "mask": "NT"},
+    "Cell": {"x": "NI", "state": "NH"},
+    0: {"x": "TNI", "state": "DNH", "y": "TDNH"},
+    1: {"x": "NTI", "state": "NDH", "y": "NTDH"},
+}
+INPUT_LAYOUTS = {"X": "x", "H0": "state", "C0": "state", "mask": "mask"}
+OUTPUT_LAYOUTS = {"Y": "y", "Ho": "final_state", "Co": "final_state"}
+
+
+def is_recurrent(node: ir.Node) -> bool:
+    if why_set_aside(node):
+        return False
+    return node.op_type in INPUTS and node.domain == (DOMAIN if len(node.op_type) > 4 else "")
+
+
+@dataclass
+class RecurrentNode:
+    kind: str  # LSTM, GRU or RNN
+    form: str  # Sequence, Cell, or empty for a standard node
+    inputs: dict[str, ir.Value | Array]  # an array becomes a new initializer
+    attributes: dict[str, Any]
+
+    @classmethod
+    def read(cls, node: ir.Node) -> "RecurrentNode":
+        kind = "LSTM" if node.op_type.startswith("LSTM") else node.op_type[:3]
+        named = zip(INPUTS[node.op_type], node.inputs, strict=False)
+        inputs: dict[str, ir.Value | Array] = {k: v for k, v in named if v is not None}
+        return cls(kind, node.op_type.removeprefix(kind), inputs, attributes_of(node))
+
+    @property
+    def op(self) -> str:
+        return self.kind + self.form
+
+    @property
+    def output_names(self) -> list[str]:
+        return ["Y", "Ho", "Co"][self.form == "Cell" : 2 + (self.kind == "LSTM")]
+
+    @property
+    def direction(self) -> str:
+        return str(self.attributes.get("direction", "forward")).lower()
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.direction == "bidirectional" else 1
+
+    def value(self, name: str) -> ir.Value | None:
+        given = self.inputs.get(name)
+        return given if isinstance(given, ir.Value) else None
+
+    def array(self, facts: "Facts", name: str) -> Array | None:
+        """Return an input's value, if it is there and constant."""
+        given = self.inputs.get(name)
+        return given if isinstance(given, np.ndarray) else facts.constant(given)
+
+    def shape(self, facts: "Facts", name: str) -> tuple[Int, ...] | None:
+        given = self.inputs.get(name)
+        return (
+            facts(given).shape
+            if isinstance(given, ir.Value)
+            else None
+            if given is None
+            else given.shape
+        )
+
+    def layout(self, of: str) -> str:
+        """Return the layout of "x", "state", "mask", "y" or "final_state"."""
+        defaults = _DEFAULT_LAYOUTS.get(self.form or self.attributes.get("layout", 0))
+        if defaults is None:
+            raise Declined("it is not valid: layout must be 0 or 1")
+        default = self.layout("state") if of == "final_state" else defaults[of]
+        return str(self.attributes.get(f"{of}_layout", default))
+
+    def sizes(self, facts: "Facts") -> dict[str, Int]:
+        """Return T, D, N, I, H, and S, which is the size of h."""
+
+        def size(name: str, letter: str) -> Int:
+            layout = self.layout(INPUT_LAYOUTS[name])
+            found = layouts.sizes_in(layout, self.shape(facts, name))
+            unknown = facts.size_for((self.value(name), layout.find(letter)))
+            return found.get(letter, unknown) if letter in layout else 1
+
+        def last(name: str) -> Int:
+            return (self.shape(facts, name) or (self.attributes.get("hidden_size") or new_size(),))[
+                -1
+            ]
+
+        rows = size("X", "N")
+        if self.attributes.get("broadcast_rows"):
+            (rows,) = facts.broadcast(
+                *((size(name, "N"),) for name in INPUT_LAYOUTS if name in self.inputs)
+            )
+        hidden = last("projection" if "projection" in self.inputs else "R")
+        state = last("R") if "projection" in self.inputs else hidden
+        return {
+            "T": size("X", "T"),
+            "D": self.directions,
+            "N": rows,
+            "I": size("X", "I"),
+            "H": hidden,
+            "S": state,
+        }
+
+    def output_sizes(self, facts: "Facts", name: str) -> dict[str, Int]:
+        sizes = self.sizes(facts)
+        first = {"Ho": "H0", "Co": "C0"}.get(name, "")
+        given = layouts.sizes_in(self.layout("state"), self.shape(facts, first)).get("N")
+        if (
+            self.form == "Sequence"
+            and self.attributes.get("broadcast_rows")
+            and first in self.inputs
+            and given != sizes["N"]
+        ):
+            # With no steps, a state keeps the rows that it came with.
+            sizes["N"] = facts.size_for((self.value(first), sizes["N"], sizes["T"]))
+        return sizes | {"H": sizes["H" if name in ("C0", "Co") else "S"]}
+
+    def output_facts(self, facts: "Facts") -> list[Fact]:
+        x = self.value("X")
+        return [
+            Fact(
+                None if x is None else facts(x).dtype,
+                layouts.shape_for(
+                    self.layout(OUTPUT_LAYOUTS[name]), self.output_sizes(facts, name)
+                ),
+            )
+            for name in self.output_names
+        ]
+
+    def summary(self, facts: "Facts") -> dict[str, int | None]:
+        """Return the sizes that `explain` shows; None for one that is free."""
+        return {
+            k: v if isinstance(v, int) else None for k, v in self.sizes(facts).items() if k != "S"
+        }

@@ -1,0 +1,167 @@
+"""The one form that Loop, Scan and unrolled chains are lifted to: port maps and a body."""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ort_recurrent.analysis.fact import Array, Fact
+from ort_recurrent.analysis.failures import may_fail
+from ort_recurrent.editing.editor import Editor, graph_of
+from ort_recurrent.graph.nodes import (
+    Declined,
+    ancestors,
+    describe,
+    is_standard,
+    is_used,
+    op_of,
+    operand,
+    reads,
+    subgraphs,
+)
+
+_RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
+
+
+@dataclass
+class Sliced:
+    """Step k sees ``inner`` as entry k of ``outer`` on ``axis``, whose size is the step count."""
+
+    outer: ir.Value
+    inner: ir.Value
+    axis: int = 0
+    reverse: bool = False
+    keeps_axis: bool = False
+    is_counter: bool = False  # its entries are the loop's own count, not data
+
+
+@dataclass
+class State:
+    initial: ir.Value
+    inner: ir.Value
+    next: ir.Value
+    final: ir.Value | None  # the outer value that the last step's `next` stands for
+
+
+@dataclass
+class Stacked:
+    """``result`` is each step's ``inner``, joined along ``axis``."""
+
+    inner: ir.Value
+    result: ir.Value
+    axis: int = 0
+    reverse: bool = False
+    adds_axis: bool = True
+
+
+@dataclass
+class Recurrence:
+    editor: Editor
+    anchor: ir.Node  # new nodes go before it
+    nodes: list[ir.Node]  # the body, in order
+    slices: list[Sliced] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    stacked: list[Stacked] = field(default_factory=list)
+    # Further (old, new) values to swap, once the recurrence has its op.
+    replacements: list[tuple[ir.Value, ir.Value]] = field(default_factory=list)
+    varying: set[ir.Value] = field(default_factory=set)
+    takes_a_step: bool = False  # whether it is proved to
+    _hoisted: dict[ir.Value, ir.Value] = field(default_factory=dict)
+
+    def mark_varying(self, ports: list[ir.Value]) -> None:
+        """Find the values that differ from step to step, given those that enter the body."""
+        self.varying = set(ports)
+        for node in self.nodes:
+            is_pure = not (
+                not is_standard(node)
+                or subgraphs(node)
+                or node.op_type.startswith("Random")
+                or node.op_type in _RANDOM
+            )
+            if not is_pure or not self.varying.isdisjoint(reads(node)):
+                self.varying.update(v for v in node.outputs if self.editor.facts(v).load is None)
+
+    def outside(self, value: ir.Value) -> ir.Value:
+        """Return an outer value for one that is the same in every step."""
+        found = self.outside_or_array(value)
+        return (
+            found
+            if isinstance(found, ir.Value)
+            else self.editor.constant(graph_of(self.anchor), found)
+        )
+
+    def outside_or_array(self, value: ir.Value) -> ir.Value | Array:
+        facts = self.editor.facts
+        value = facts.source(value)
+        if (constant := facts.constant(value)) is not None:
+            return constant
+        if not any(value.graph is body for body in subgraphs(self.anchor)):
+            return value
+        node = value.producer()
+        if node is None or value in self.varying:
+            raise Declined(f"{value.name!r} cannot be computed before the first step")
+        if not self.takes_a_step and may_fail(facts, node):
+            raise Declined(f"{describe(node)} could fail before a loop that takes no steps")
+        if value not in self._hoisted:
+            inputs = [None if v is None else self.outside_or_array(v) for v in node.inputs]
+            copy = self.editor.add_node(
+                self.anchor, node.op_type, inputs, node.attributes, outputs=len(node.outputs)
+            )
+            self._hoisted |= dict(zip(node.outputs, copy.outputs, strict=True))
+        return self._hoisted[value]
+
+    def keep_fallible_work_inside(self) -> None:
+        """Count as the steps' own work what they all share, if it could fail without them."""
+        if self.takes_a_step or not subgraphs(self.anchor):
+            return
+        facts, (body,) = self.editor.facts, subgraphs(self.anchor)
+        used = [value for node in self.nodes for value in reads(node)]
+        used += [port.inner for port in self.stacked] + [state.next for state in self.states]
+
+        def needs_no_work(value: ir.Value) -> bool:
+            fact = facts(value)
+            is_known = fact.load or (fact.symbolic is not None and not fact.is_opaque)
+            return bool(is_known) or value.graph is not body or value in self.varying
+
+        shared, kept = ancestors(used, needs_no_work), []
+        for node in filter(shared.__contains__, body):
+            # A program plans with the shapes of an empty input, which lacks every entry.
+            if op_of(node) in ("Gather", "Squeeze") and facts(operand(node)).size is None:
+                continue
+            if may_fail(facts, node) or not self.varying.isdisjoint(reads(node)):
+                self.varying.update(node.outputs)
+                kept.append(node)
+        self.nodes = kept + self.nodes
+
+    def placeholder(self, like: ir.Value) -> ir.Value:
+        """Return a value for new outer nodes to read, until a result of the op replaces it."""
+        value = self.editor.add_node(self.anchor, "Identity", [None]).outputs[0]
+        self.editor.facts.set(value, Fact(self.editor.facts(like).dtype))
+        return value
+
+    def prune(self) -> None:
+        """Drop the outputs that nothing reads and the states that they do not depend on."""
+        self.stacked = [port for port in self.stacked if is_used(port.result)]
+        ports = {port.inner for port in self.slices} | {state.inner for state in self.states}
+        live = [state for state in self.states if is_used(state.final)]
+        while True:
+            roots = [port.inner for port in self.stacked] + [state.next for state in live]
+            nodes = ancestors(roots, lambda value: value in ports or value not in self.varying)
+            read = {*roots, *(value for node in nodes for value in reads(node))}
+            more = [state for state in self.states if state.inner in read and state not in live]
+            if not more:
+                break
+            live += more
+        self.states = [state for state in self.states if state in live]
+        self.nodes = [node for node in self.nodes if node in nodes]
+        self.slices = [port for port in self.slices if port.inner in read] or self.slices[:1]
+        if not roots:
+            raise Declined(f"nothing reads what {describe(self.anchor)} computes")
+
+    def commit(self, results: list[tuple[ir.Value, ir.Value]]) -> None:
+        """Put the op's results, as (old, new) pairs, in the place of the loop's."""
+        for old, new in results:
+            if is_used(old):
+                self.editor.replace(old, new)
+        for old, new in self.replacements:
+            if is_used(old):
+                self.editor.replace(old, new)

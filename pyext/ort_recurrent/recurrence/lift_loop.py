@@ -1,0 +1,318 @@
+"""Lift a counted Loop.
+
+Reads indexed by a counter become sliced inputs. Scan outputs, and carried values that only collect
+results (a sequence, a buffer written by ScatterND, a growing Concat), become stacked outputs.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.analysis import arguments as args
+from ort_recurrent.analysis.fact import INTEGERS
+from ort_recurrent.analysis.shapes import RESHAPES
+from ort_recurrent.analysis.trip_count import trip_count
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.nodes import (
+    Declined,
+    attribute,
+    is_used,
+    made_by,
+    op_of,
+    operand,
+    operands,
+    optional_input,
+    reads,
+)
+from ort_recurrent.graph.symbols import (
+    Expr,
+    Int,
+    Quotient,
+    as_linear,
+    is_older,
+    is_size,
+    ordered_terms,
+)
+from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
+
+
+def lift_loop(editor: Editor, node: ir.Node) -> Recurrence:
+    return _Lifter(editor, node).recurrence
+
+
+class _Lifter:
+    def __init__(self, editor: Editor, node: ir.Node) -> None:
+        self.facts, self.node = editor.facts, node
+        self.add = functools.partial(editor.add, node)
+        if node not in self.facts.loops:
+            raise Declined("it is not a valid Loop")
+        self.loop, self.steps = self.facts.loops[node], trip_count(self.facts, node)
+        body: ir.Graph = attribute(node, "body")
+        self.recurrence = r = Recurrence(editor, node, list(body))
+        r.takes_a_step = is_size(self.steps - 1)
+        carried = body.inputs[2:]
+        r.mark_varying([body.inputs[0], *(v for v in carried if v not in self.facts.carried_from)])
+
+        self.ranges: dict[tuple[Int, Int, int], ir.Value] = {}
+        self.counted = [body.inputs[0], *self.loop.counters, *(v for n in body for v in n.outputs)]
+        for i, inner in enumerate(carried):
+            self._lift_carried(
+                State(operand(node, i + 2), inner, body.outputs[i + 1], node.outputs[i])
+            )
+        for inner, result in zip(
+            body.outputs[1 + len(carried) :], node.outputs[len(carried) :], strict=True
+        ):
+            r.stacked.append(Stacked(inner, result))
+        for inner_node in body:
+            self._lift_read(inner_node)
+        self._lift_counters()
+
+    def _integer(self, value: Int) -> ir.Value | np.ndarray[Any, Any]:
+        """Return an outer int64 scalar with a symbolic value."""
+        if isinstance(value, int):
+            return np.array(value, np.int64)
+        terms = [
+            functools.reduce(
+                functools.partial(self.add, "Mul"),
+                [
+                    *map(self._symbol, symbols),
+                    *[np.array(factor, np.int64)] * (factor != 1 or not symbols),
+                ],
+            )
+            for symbols, factor in ordered_terms(value)
+        ]
+        return functools.reduce(functools.partial(self.add, "Add"), terms)
+
+    def _symbol(self, symbol: int | Quotient) -> Any:
+        wanted = Expr(frozenset({((symbol,), 1)}))
+        for value in reads(self.node):
+            fact = self.facts(value)
+            if fact.dtype in INTEGERS and fact.scalar == wanted:
+                scalar = self.recurrence.editor.as_scalar(self.node, value) if fact.rank else value
+                is_wide = fact.dtype == ir.DataType.INT64
+                return scalar if is_wide else self.add("Cast", scalar, to=int(ir.DataType.INT64))
+            if fact.shape is not None and wanted in fact.shape:
+                return self.add(
+                    "Gather", self.add("Shape", value), np.array(fact.shape.index(wanted), np.int64)
+                )
+        raise Declined("its count of steps cannot be computed before it runs")
+
+    def _progression(self, index: Any) -> tuple[int, Int] | None:
+        """Return (a, b) if the index is a * iteration + b."""
+        linear = as_linear(index, self.loop.iteration) if isinstance(index, Expr) else None
+        return linear if linear and linear[0] and is_older(linear[1], self.loop.iteration) else None
+
+    def _indices(self, slope: int, first: Int) -> ir.Value:
+        bounds = first, first + slope * self.steps, slope
+        if bounds not in self.ranges:
+            # ORT turns a Gather straight from a Range into a Slice, which treats indices that are
+            # negative or out of range differently. The Reshape keeps them apart.
+            indices = self.add("Range", *map(self._integer, bounds))
+            self.ranges[bounds] = self.add("Reshape", indices, np.array([-1], np.int64))
+        return self.ranges[bounds]
+
+    def _order(self, index: Any, size: Int) -> bool | None:
+        """Return whether the index runs backwards, if it visits each of ``size`` entries once."""
+        orders = {(1, 0): False, (1, -size): False, (-1, size - 1): True, (-1, -1): True}
+        return orders.get(self._progression(index)) if size == self.steps else None  # type: ignore[arg-type]
+
+    def _lift_read(self, node: ir.Node) -> None:
+        facts, op, r = self.facts, op_of(node), self.recurrence
+        if op not in ("Gather", "SequenceAt", "Slice") or operand(node) in r.varying:
+            return
+        data, inner = operand(node), node.outputs[0]
+        if inner not in r.varying or facts(inner).symbolic is not None:
+            return
+        if op == "SequenceAt":
+            data, axis, keeps_axis = args.unbound_tensor(facts, facts.source(data))
+            index = facts(operand(node, 1)).scalar
+        elif op == "Gather":
+            axis, indices = args.axis_of(facts, node), facts(operand(node, 1))
+            index, keeps_axis = (
+                indices.scalar if indices.rank in (0, 1) else None,
+                indices.rank == 1,
+            )
+        else:
+            (axis, index, _, _), *others = args.slices(facts, node)
+            if others or args.shape_of(facts, inner)[axis] != 1:
+                return
+            keeps_axis = True
+        progression = self._progression(index)
+        if progression is None:
+            return
+        outer = r.outside(data)
+        reverse = self._order(index, args.shape_of(facts, data)[axis])
+        if reverse is None:
+            # This also fails, as the loop would, if the steps run past the end.
+            outer = self.add("Gather", outer, self._indices(*progression), axis=axis)
+        r.slices.append(Sliced(outer, inner, axis, bool(reverse), keeps_axis))
+
+    def _lift_counters(self) -> None:
+        """A counter that is used as data is read from a Range, as is the count if nothing is."""
+        r = self.recurrence
+        reached = {port.inner for port in r.slices}
+        candidates = [
+            (value, progression)
+            for value in self.counted
+            if self.facts(value).dtype in INTEGERS
+            and self.facts(value).rank in (0, 1)
+            and value not in reached
+            and (progression := self._progression(self.facts(value).scalar))
+        ]
+        ports = [
+            Sliced(value, value, keeps_axis=self.facts(value).rank == 1, is_counter=True)
+            for value, _ in candidates
+        ]
+        r.slices += ports
+        r.prune()
+        for port, (_, (slope, first)) in zip(ports, candidates, strict=True):
+            if any(port is kept for kept in r.slices):
+                port.is_counter = isinstance(first, int) and abs(first) < 2**22 and abs(slope) == 1
+                port.outer = self._indices(slope, first)
+
+    def _lift_carried(self, state: State) -> None:
+        r, final = self.recurrence, state.final
+        assert final is not None
+        if state.inner in self.facts.carried_from:
+            r.replacements.append((final, state.initial))
+        elif state.inner in self.loop.counters:
+            if is_used(final):
+                r.replacements.append((final, self._final_count(state)))
+        elif not (
+            self._lift_sequence(state) or self._lift_buffer(state) or self._lift_concat(state)
+        ):
+            r.states.append(state)
+
+    def _final_count(self, state: State) -> ir.Value:
+        steps = self._integer(self.steps)
+        if not is_size(self.steps):
+            zero = np.array(0, np.int64)
+            steps = self.add("Size", self.add("Range", zero, steps, zero + 1))
+        total = self.add("Mul", steps, np.array(self.loop.counters[state.inner][1], np.int64))
+        return self.add(
+            "Add",
+            state.initial,
+            self.add("Cast", total, to=int(self.facts(state.initial).dtype or 0)),
+        )
+
+    def _only_collects(self, state: State, update: ir.Node, *harmless: ir.Node) -> bool:
+        """Return whether the body only updates the collection and takes its shape."""
+        pending, others = [state.inner, update.outputs[0]], []
+        while pending:
+            value = pending.pop()
+            if value.is_graph_output() and value is not state.next:
+                return False
+            for reader in value.consumers():
+                if self.facts.source(reader.outputs[0]) is self.facts.source(value):
+                    pending.append(reader.outputs[0])
+                elif reader is not update and reader not in harmless and op_of(reader) != "Shape":
+                    others.append(reader)
+        return not others and list(update.graph.outputs).count(state.next) == 1  # type: ignore[union-attr]
+
+    def _update(self, state: State, op: str) -> ir.Node | None:
+        update = made_by(self.facts.source(state.next), op)
+        is_own = update is not None and any(
+            self.facts.source(v) is state.inner for v in operands(update)
+        )
+        return update if is_own else None
+
+    def _lift_sequence(self, state: State) -> bool:
+        insert = self._update(state, "SequenceInsert")
+        if insert is None or state.final is None:
+            return False
+        position = optional_input(insert, 2)
+        at_front = position is not None and self.facts(position).scalar == 0
+        at_back = position is None or self.facts(position).scalar == self.loop.iteration
+        if not made_by(self.facts.source(state.initial), "SequenceEmpty") or not (
+            at_front or at_back
+        ):
+            raise Declined(
+                "it collects results in a sequence that does not start empty and grow at one end"
+            )
+        joins = state.final.consumers()
+        if (
+            not self._only_collects(state, insert)
+            or state.final.is_graph_output()
+            or any(
+                op_of(join) != "ConcatFromSequence" or join.graph is not self.node.graph
+                for join in joins
+            )
+        ):
+            raise Declined("its sequence of results is used for more than ConcatFromSequence")
+        for join in joins:
+            adds_axis = bool(attribute(join, "new_axis", 0))
+            axis = args.positive_axis(
+                attribute(join, "axis"),
+                len(args.shape_of(self.facts, operand(insert, 1))) + adds_axis,
+            )
+            self.recurrence.stacked.append(
+                Stacked(operand(insert, 1), join.outputs[0], axis, at_front, adds_axis)
+            )
+        return True
+
+    def _lift_buffer(self, state: State) -> bool:
+        facts, scatter = self.facts, self._update(state, "ScatterND")
+        if (
+            scatter is None
+            or state.final is None
+            or attribute(scatter, "reduction", "none") != "none"
+        ):
+            return False
+        axis, index, adds_axis = self._written_entry(operand(scatter, 1), state.initial)
+        reverse = self._order(index, args.shape_of(facts, state.initial)[axis])
+        # Until a step writes its entry, that entry is still the first buffer's.
+        own_reads = [
+            reader
+            for reader in self.recurrence.nodes
+            if op_of(reader) == "Gather"
+            and facts.source(operand(reader)) is state.inner
+            and args.axis_of(facts, reader) == axis
+            and facts(operand(reader, 1)).rank == 0
+            and facts(operand(reader, 1)).scalar == index
+        ]
+        if reverse is None or not self._only_collects(state, scatter, *own_reads):
+            raise Declined("it is not known to write each entry of its buffer once, in order")
+        self.recurrence.slices += [
+            Sliced(state.initial, read.outputs[0], axis, reverse) for read in own_reads
+        ]
+        updates = operand(scatter, 2)
+        self.recurrence.stacked.append(Stacked(updates, state.final, axis, reverse, adds_axis))
+        return True
+
+    def _written_entry(self, indices: ir.Value, buffer: ir.Value) -> tuple[int, Any, bool]:
+        """Return the axis and the index of ``y[t]`` or ``y[:, t]``, and whether the updates lack
+        that axis. For any other indices, the index is None."""
+        facts = self.facts
+        rows, pairs = args.shape_of(facts, buffer)[0], made_by(indices, "Concat")
+        if facts(indices).rank in (1, 2):
+            return 0, facts(indices).scalar, facts(indices).rank == 1
+        if pairs is None or [facts(v).shape for v in pairs.inputs if v] != [(rows, 1, 1)] * 2:
+            return 0, None, False
+        # Reshapes keep the order of the rows' numbers.
+        row = facts.source(operand(pairs))
+        while (move := row.producer()) and op_of(move) in RESHAPES:
+            row = facts.source(operand(move))
+        counts = made_by(row, "Range")
+        is_every_row = counts is not None and args.count_of_range(facts, counts) == rows
+        is_column = is_every_row and args.axis_of(facts, pairs) == 2
+        return (1, facts(operand(pairs, 1)).uniform, False) if is_column else (0, None, False)
+
+    def _lift_concat(self, state: State) -> bool:
+        facts, r, concat = self.facts, self.recurrence, self._update(state, "Concat")
+        if concat is None or state.final is None:
+            return False
+        pieces, axis = operands(concat), args.axis_of(facts, concat)
+        reverse = facts.source(pieces[0]) is not state.inner
+        if len(pieces) != 2 or not self._only_collects(state, concat) or pieces[0] is pieces[1]:
+            raise Declined(f"its state {state.inner.name!r} grows with each step")
+        piece, result = pieces[0 if reverse else 1], state.final
+        if not isinstance(args.shape_of(facts, piece)[axis], int):
+            raise Declined(f"the pieces of {state.inner.name!r} may differ in size")
+        if args.shape_of(facts, state.initial)[axis] != 0 and is_used(result):
+            result = r.placeholder(piece)
+            joined = [result, state.initial] if reverse else [state.initial, result]
+            r.replacements.append((state.final, self.add("Concat", *joined, axis=axis)))
+        r.stacked.append(Stacked(piece, result, axis, reverse, adds_axis=False))
+        return True

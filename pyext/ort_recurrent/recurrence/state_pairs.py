@@ -1,0 +1,132 @@
+"""Find the model's inputs that are state, and the outputs that hold their next values.
+
+An input is paired with an output of its shape if, through nodes that only move values, every state
+that it starts ends up there.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.analysis.values import MOVES
+from ort_recurrent.base.state_metadata import StatePair, names_match
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph import layouts
+from ort_recurrent.graph.nodes import all_nodes, ancestors, op_of, operand, operands, subgraphs
+from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.program.stored import Program, is_program
+
+_MOVES = {*MOVES, "Cast", "ScatterND"}
+
+
+def carried_states(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value, str]]:
+    """Yield each initial state of one of our ops, with its final state and its layout, if any."""
+    if is_recurrent(node) and node.domain:
+        own = RecurrentNode.read(node)
+        outputs = dict(zip(own.output_names, node.outputs, strict=True))
+        for name in "HC":
+            if (initial := own.value(f"{name}0")) is not None:
+                yield initial, outputs[f"{name}o"], own.layout("state")
+    elif is_program(node):
+        for (kind, register, _), final in zip(
+            Program.decode(node).outputs, node.outputs, strict=True
+        ):
+            if kind == "state":
+                yield register.value, final, ""
+
+
+def _origin(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and op_of(node) in _MOVES - {"Concat"}:
+        value = operand(node)
+    return value
+
+
+def _destinations(value: ir.Value, after_branch: dict[ir.Value, ir.Value]) -> set[ir.Value]:
+    reached, pending = {value}, [value]
+    while pending:
+        value = pending.pop()
+        later = [v for node in value.consumers() if op_of(node) in _MOVES for v in node.outputs]
+        later += [after_branch[value]] if value in after_branch else []
+        pending += set(later) - reached
+        reached.update(later)
+    return reached
+
+
+def _could_be_alike(facts: Facts, a: ir.Value, b: ir.Value) -> bool:
+    first, second = facts(a).shape, facts(b).shape
+    if first is None or second is None:
+        return facts(a).dtype == facts(b).dtype
+    fixed = (
+        (p, q)
+        for p, q in zip(first, second, strict=False)
+        if isinstance(p, int) and isinstance(q, int)
+    )
+    return (
+        facts(a).dtype == facts(b).dtype
+        and len(first) == len(second)
+        and all(p == q for p, q in fixed)
+    )
+
+
+def _is_rival(facts: Facts, state: ir.Value, output: ir.Value, finals: set[ir.Value]) -> bool:
+    """Return whether the output may be the real next state, adjusted after the cell."""
+    if not _could_be_alike(facts, state, output):
+        return False
+    if names_match(state.name or "", output.name or ""):
+        return True
+    nodes = ancestors([output], finals.__contains__)
+    return any(state in operands(node) and op_of(node) not in ("Shape", *_MOVES) for node in nodes)
+
+
+def _is_doubtful(
+    facts: Facts, state: ir.Value, output: ir.Value, others: set[ir.Value], finals: set[ir.Value]
+) -> bool:
+    """Return whether the graph leaves it open that one of the other outputs is the next state."""
+    if names_match(state.name or "", output.name or ""):
+        return False
+    computed = [other for other in others if _origin(other) not in finals]
+    return any(_could_be_alike(facts, state, other) for other in computed)
+
+
+def _batch_axis(facts: Facts, state: ir.Value, initial: ir.Value, layout: str) -> int | None:
+    if "N" in layout and initial is state:
+        return layout.index("N")
+    rows, shape = (
+        layouts.sizes_in(layout, facts(initial).shape).get("N", 1),
+        facts(state).shape or (),
+    )
+    return shape.index(rows) if not isinstance(rows, int) and rows in shape else None
+
+
+def find_state_pairs(editor: Editor) -> dict[str, StatePair]:
+    graph, facts = editor.model.graph, editor.facts
+    nodes = list(all_nodes(graph))
+    after_branch = {
+        inner: outer
+        for node in nodes
+        if op_of(node) == "If"
+        for branch in subgraphs(node)
+        for inner, outer in zip(branch.outputs, node.outputs, strict=False)
+    }
+    candidates: defaultdict[ir.Value, list[ir.Value]] = defaultdict(lambda: list(graph.outputs))
+    axes: defaultdict[ir.Value, set[int | None]] = defaultdict(set)
+    for initial, final, layout in (state for node in nodes for state in carried_states(node)):
+        state = _origin(initial)
+        if state.graph is graph and state.is_graph_input():
+            reached = _destinations(final, after_branch)
+            candidates[state] = [
+                v for v in candidates[state] if v in reached and _could_be_alike(facts, state, v)
+            ]
+            axes[state].add(_batch_axis(facts, state, initial, layout))
+    unclaimed = set(graph.outputs) - {found[0] for found in candidates.values() if len(found) == 1}
+    finals = {value for node in nodes if any(carried_states(node)) for value in node.outputs}
+    pairs = {}
+    for state, outputs in candidates.items():
+        if len(outputs) != 1 or any(_is_rival(facts, state, v, finals) for v in unclaimed):
+            continue
+        axis = axes[state].pop() if len(axes[state]) == 1 else None
+        is_doubtful = _is_doubtful(facts, state, outputs[0], unclaimed, finals)
+        pairs[state.name or ""] = StatePair(outputs[0].name or "", axis, is_doubtful)
+    return pairs

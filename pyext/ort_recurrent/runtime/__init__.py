@@ -1,0 +1,1 @@
+"""Running models: the op library, sessions and streams. Importing it needs no `onnx`."""

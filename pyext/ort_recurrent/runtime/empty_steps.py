@@ -1,0 +1,115 @@
+"""Steps with an empty input: whether they have no frames, and what they then return.
+
+Such a step cannot just be run: ORT's own GRU aborts the process if it has no steps, and many
+Reshapes fail. So it is tried with one and with two entries along the empty axes.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ort_recurrent.runtime.library import replaces_standard_ops
+from ort_recurrent.runtime.stream_model import Arrays, StreamModel
+from ort_recurrent.runtime.stream_setup import UnclearState
+
+StateSource = Callable[[Mapping[str, Any]], tuple[Arrays, dict[str, str]]]
+
+
+def empty_axes(inputs: Mapping[str, Any]) -> frozenset[tuple[str, int]]:
+    found: set[tuple[str, int]] = set()
+    for name, value in inputs.items():
+        found.update((name, axis) for axis, size in enumerate(np.shape(value)) if size == 0)
+    return frozenset(found)
+
+
+class EmptyStep:
+    def __init__(
+        self, model: StreamModel, inputs: Mapping[str, Any], state_for: StateSource
+    ) -> None:
+        self._model = model
+        self._inputs = inputs
+        self.has_trials = True
+        try:
+            self._state, self._pairs = state_for(self._filled(1))
+            self._one = model.run_trial(self._filled(1) | self._state)
+            self._two = model.run_trial(self._filled(2) | self._state)
+        except UnclearState:
+            raise
+        except Exception:
+            self.has_trials = False  # the model takes certain sizes only
+
+    def lacks_frames(self) -> bool:
+        """Return whether it is the frames that are empty, and not just a side input."""
+        tensors = [value for value in self._inputs.values() if np.ndim(value)]
+        if not any(np.size(value) for value in tensors):
+            return True
+        if not self.has_trials:
+            return self._first_input_is_empty()
+        if self._entries_are_steps():
+            return True
+        return self._first_input_is_empty() and bool(self._growing_outputs())
+
+    def outputs(self) -> dict[str, Any]:
+        """Return the outputs for no frames, without any that the model cannot compute."""
+        if not self.has_trials:
+            return {}
+        results = {}
+        if replaces_standard_ops(self._model.session.get_session_options()):
+            with contextlib.suppress(Exception):
+                results = self._model.run_trial({**self._inputs, **self._state})
+        # A Loop of no steps forgets the sizes of its outputs' other axes.
+        for name in self._growing_outputs():
+            one, two = self._one[name], self._two[name]
+            shape = np.where(np.equal(one.shape, two.shape), one.shape, 0)
+            results[name] = np.zeros(shape, one.dtype)
+        return {name: value for name, value in results.items() if name not in self._pairs.values()}
+
+    def _filled(self, count: int) -> dict[str, Any]:
+        """Return the inputs with ``count`` entries along each empty axis."""
+        filled = dict(self._inputs)
+        for name, value in self._inputs.items():
+            if not isinstance(value, np.ndarray):
+                continue
+            if value.size == 0:
+                shape = [size or count for size in value.shape]
+                # Zero is the safest index, but as a sample it may leave the state where it is.
+                filled[name] = np.full(shape, 0.5 if value.dtype.kind == "f" else 0, value.dtype)
+            elif value.dtype.kind == "i" and value.ndim == 1 and not value.any():
+                filled[name] = np.full_like(value, count)  # these may be the rows' lengths
+        return filled
+
+    def _entries_are_steps(self) -> bool:
+        """Only along time do two entries take the state where two steps of one entry do."""
+        once = self._state_in(self._one)
+        together = self._state_in(self._two)
+        if _are_close(once, together):
+            return False
+        try:
+            twice = self._state_in(self._model.run_trial(self._filled(1) | once))
+        except Exception:
+            return False
+        return _are_close(twice, together)
+
+    def _state_in(self, results: Mapping[str, Any]) -> Arrays:
+        return {name: results[output] for name, output in self._pairs.items()}
+
+    def _growing_outputs(self) -> list[str]:
+        arrays = [name for name, value in self._one.items() if isinstance(value, np.ndarray)]
+        return [name for name in arrays if self._one[name].shape != self._two[name].shape]
+
+    def _first_input_is_empty(self) -> bool:
+        """Lengths and settings, which have fewer than two axes, do not count as first."""
+        values = [self._inputs[name] for name in self._model.ports if name in self._inputs]
+        first = max(values, key=lambda value: min(np.ndim(value), 2))
+        return np.size(first) == 0
+
+
+def _are_close(first: Arrays, second: Arrays) -> bool:
+    for name, value in first.items():
+        if value.shape != second[name].shape:
+            return False
+        if value.dtype.kind in "biuf" and not np.allclose(value, second[name], 1e-3, 1e-5):
+            return False
+    return True

@@ -1,0 +1,78 @@
+"""Finding the op library and registering it with ONNX Runtime."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnxruntime as ort
+
+CPU = "CPUExecutionProvider"
+# The CPU wheel lists it first, but it takes no ordinary node.
+_AZURE = "AzureExecutionProvider"
+
+_FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+_REPLACE_STANDARD = "ort_recurrent.replace_standard"
+# The library sets this to "all" or "own", for the ops that it added.
+_REGISTERED = "ort_recurrent.registered"
+
+_enabled: weakref.WeakSet[ort.SessionOptions] = weakref.WeakSet()
+_enabling = threading.Lock()
+
+
+def get_library_path() -> str:
+    """Return the path of the op library, which a host in any language can register."""
+    return str(Path(__file__).parents[1] / _FILE_NAME)
+
+
+def config_entry(options: ort.SessionOptions, key: str) -> str | None:
+    """Return a session config entry, or None if it is not set."""
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return None
+
+
+def replaces_standard_ops(options: ort.SessionOptions) -> bool:
+    return config_entry(options, _REGISTERED) == "all"
+
+
+def runs_on_cpu(providers: Iterable[str]) -> bool:
+    """Return whether, of the providers that a session really has, the CPU chooses nodes first."""
+    return next((name for name in providers if name != _AZURE), CPU) == CPU
+
+
+def enable(
+    options: ort.SessionOptions | None = None, *, replace_standard: bool = True
+) -> ort.SessionOptions:
+    """Register the op library on ``options``, or on new ones, and return them.
+
+    Sessions made with them have the ops of the domain ``ort_recurrent``, and run the standard
+    LSTM, GRU and RNN on our kernels unless ``replace_standard`` is false. It is safe to repeat;
+    the first call decides about the standard ops.
+    """
+    if options is None:
+        options = ort.SessionOptions()
+    with _enabling:
+        if replaces_standard_ops(options) and not replace_standard:
+            raise ValueError("these options already replace the standard ops; start from new ones")
+        if options not in _enabled:
+            _register(options, replace_standard)
+            _enabled.add(options)
+    return options
+
+
+def _register(options: ort.SessionOptions, replace_standard: bool) -> None:
+    if config_entry(options, _REGISTERED):
+        # Options that were taken from a session have its config entries, but not its ops.
+        from ort_recurrent.runtime.session_options import (
+            has_op,
+        )  # slow to import, and rarely needed
+
+        if has_op(options, "ort_recurrent", "RNNCell"):
+            return
+        options.add_session_config_entry(_REGISTERED, "")
+    elif not replace_standard:
+        options.add_session_config_entry(_REPLACE_STANDARD, "0")
+    options.register_custom_ops_library(get_library_path())

@@ -1,0 +1,195 @@
+"""Running a model a frame at a time, with its state kept between calls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import ArrayLike
+
+from ort_recurrent.runtime.bound_step import BoundStep
+from ort_recurrent.runtime.empty_steps import EmptyStep, empty_axes
+from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
+from ort_recurrent.runtime.stream_setup import first_state, given_pairs, state_names
+
+
+class Stream:
+    """Keeps a session's state between steps. A session may serve many streams, on many threads;
+    one stream is for one thread at a time. A copy shares the session and has its own state.
+
+    ``state`` maps output names to input names. Without it, the state is the inputs that the first
+    step leaves out. It starts at zero, or at ``initial``, by input name. ``batch_axis``, for all
+    states or by input name, is where `reset` finds their rows.
+    """
+
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        state: Mapping[str, str] | None = None,
+        *,
+        initial: Mapping[str, ArrayLike] | None = None,
+        batch_axis: int | Mapping[str, int] | None = None,
+    ) -> None:
+        self._model = StreamModel(session)
+        self._batch_axis = batch_axis
+        self._initial = self._model.checked_state(initial or {})
+        # The output that feeds each state input, or None until the first step has found them.
+        self._pairs = None if state is None else given_pairs(self._model, state)
+
+        self._values = copies_of(self._initial)  # stale while a bound step holds the state
+        self._has_started = False  # until then, the values are only those that the caller gave
+        self._is_at_start = True  # if so, the next step may choose another batch size
+        self._sized_for: dict[str, Any] | None = None  # the input shapes that sized the state
+
+        self._last_shapes: dict[str, Any] | None = None
+        self._bound: BoundStep | None = None
+        self._lacks_frames: dict[frozenset[tuple[str, int]], bool] = {}  # by the empty axes
+
+    def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run one frame or chunk, and return the outputs that are not state.
+
+        If it fails or has no frames, the state stays as it was.
+        """
+        if self._bound is not None:
+            outputs = self._bound.try_step(inputs)
+            if outputs is not None:
+                return outputs
+            self._unbind()
+        inputs = self._checked_inputs(inputs)
+        if empty_axes(inputs):
+            outputs = self._try_step_without_frames(inputs)
+            if outputs is not None:
+                return outputs
+        return self._plain_step(inputs)
+
+    def reset(self, rows: int | Sequence[int] | ArrayLike | None = None) -> None:
+        """Return to the initial state: in all rows, or in those that indices or a mask choose.
+
+        After all rows are reset, the next step may have another batch size.
+        """
+        if rows is not None:
+            self._reset_rows(np.asarray(rows) if np.size(rows) else np.zeros(0, int))
+            return
+        self._unbind()
+        zeros = {}
+        if self._has_started:
+            zeros = {name: np.zeros_like(value) for name, value in self._values.items()}
+        self._values = zeros | copies_of(self._initial)
+        self._is_at_start = True
+
+    @property
+    def state(self) -> Arrays:
+        """A copy of the state, by input name. Assign one, to any stream, to restore it."""
+        return copies_of(self._current())
+
+    @state.setter
+    def state(self, state: Mapping[str, ArrayLike]) -> None:
+        restored = self._model.checked_state(state)
+        if not restored:
+            self.reset()
+            return
+        if self._has_started and restored.keys() != self._values.keys():
+            raise ValueError(
+                f"the state must hold {list(self._values)}, but holds {list(restored)}"
+            )
+        self._unbind()
+        self._values = copies_of(self._initial) | restored
+        self._is_at_start = False
+        self._sized_for = None
+
+    def __copy__(self) -> "Stream":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._unbind()
+        twin._values = self.state
+        twin._lacks_frames = dict(self._lacks_frames)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stream":
+        return self.__copy__()  # a session cannot be copied, and need not be
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Stream cannot be pickled, as its session cannot; pickle its .state")
+
+    def _current(self) -> Arrays:
+        return self._values if self._bound is None else self._bound.state
+
+    def _unbind(self) -> None:
+        self._values = self._current()
+        self._bound = None
+        self._last_shapes = None
+
+    def _checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        checked = {}
+        for name, value in inputs.items():
+            if name not in self._model.ports or name in (self._pairs or {}):
+                raise ValueError(f"{name!r} is state, or is not an input of the model")
+            checked[name] = value.numpy() if isinstance(value, ort.OrtValue) else value
+        return checked
+
+    def _state_for(self, inputs: Mapping[str, Any]) -> tuple[Arrays, dict[str, str]]:
+        """Return the state that a step with these inputs starts from, and its pairs."""
+        may_resize = self._is_at_start and _shapes_of(inputs) != self._sized_for
+        if self._has_started and not may_resize:
+            assert self._pairs is not None
+            return self._values, self._pairs
+        given = self._given_state()
+        names = state_names(self._model, inputs, given, self._pairs)
+        return first_state(self._model, names, inputs, copies_of(given), self._pairs or {})
+
+    def _given_state(self) -> Arrays:
+        return self._initial if self._is_at_start else self._values
+
+    def _plain_step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        state, pairs = self._state_for(inputs)
+        results = self._model.run({**inputs, **state})
+        new_state = {}
+        for name, old in state.items():
+            new = np.array(results[pairs[name]], old.dtype, order="C")
+            if new.shape != old.shape:
+                raise ValueError(
+                    f"the state {name!r} has shape {old.shape}, but this step makes it "
+                    f"{new.shape}; call reset() to change the batch"
+                )
+            new_state[name] = new
+        outputs = {name: value for name, value in results.items() if name not in pairs.values()}
+
+        shapes = _shapes_of(inputs)
+        if self._is_at_start:
+            self._sized_for = shapes
+        self._values, self._pairs = new_state, pairs
+        self._has_started, self._is_at_start = True, False
+        tensors = [*inputs.values(), *results.values()]
+        if shapes == self._last_shapes and BoundStep.can_hold(self._model, tensors):
+            self._bound = BoundStep(self._model.session, inputs, outputs, new_state, pairs)
+        self._last_shapes = shapes
+        return outputs
+
+    def _try_step_without_frames(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return None if the step has frames after all, and only a side input is empty."""
+        if not self._has_started:
+            state_names(self._model, inputs, self._given_state(), self._pairs)  # refuses bad steps
+        axes = empty_axes(inputs)
+        if self._lacks_frames.get(axes) is False:
+            return None
+        step = EmptyStep(self._model, inputs, self._state_for)
+        lacks_frames = self._lacks_frames.get(axes) or step.lacks_frames()
+        if step.has_trials:
+            self._lacks_frames[axes] = lacks_frames
+        return step.outputs() if lacks_frames else None
+
+    def _reset_rows(self, rows: np.ndarray[Any, Any]) -> None:
+        changes = []  # all are worked out first, so that a wrong row changes no state
+        for name, value in self._current().items():
+            axis = self._model.batch_axis(name, value, self._batch_axis)
+            chosen: tuple[Any, ...] = (*[slice(None)] * axis, rows)
+            initial = self._initial.get(name, np.zeros((), value.dtype))
+            changes.append((value, chosen, np.broadcast_to(initial, value.shape)[chosen]))
+        for value, chosen, initial_rows in changes:
+            value[chosen] = initial_rows
+
+
+def _shapes_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: (np.shape(value), getattr(value, "dtype", None)) for name, value in inputs.items()
+    }

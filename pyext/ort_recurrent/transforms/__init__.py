@@ -1,0 +1,1 @@
+"""Whole models in, whole models out: `rewrite` and `make_streamable`."""

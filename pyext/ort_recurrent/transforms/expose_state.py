@@ -1,0 +1,221 @@
+"""Make a whole-sequence model's hidden state into inputs and outputs.
+
+Each state becomes an input and an output. One that does not start at zero also gets a flag, which
+is false at first: the model then takes its own initial state, so every input starts at zero.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.analysis import arguments as args
+from ort_recurrent.analysis.fact import Fact, Shape
+from ort_recurrent.base.state_metadata import StatePair
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph import layouts
+from ort_recurrent.graph.nodes import Declined, attribute, is_used, op_of
+from ort_recurrent.graph.recurrent_node import RecurrentNode
+from ort_recurrent.graph.symbols import Expr, exact_quotient, new_size
+from ort_recurrent.passes.loops import lift
+from ort_recurrent.program.compiler import reissue_program
+from ort_recurrent.program.stored import Program, Register, is_program
+
+
+class StateExposer:
+    def __init__(self, editor: Editor) -> None:
+        self.editor, self.facts, self.graph = editor, editor.facts, editor.model.graph
+        self.pairs: dict[str, StatePair] = {}
+        self.dim_names = {
+            dim: declared.value
+            for value in self.graph.inputs
+            for dim, declared in zip(self.facts(value).shape or (), value.shape or (), strict=False)
+            if isinstance(declared, ir.SymbolicDim)
+        }
+        self.leading_sizes = {1}.union(
+            *((self.facts(v).shape or ())[:2] for v in self.graph.inputs)
+        )
+        self.count = 0
+
+    def expose(self, node: ir.Node, row_order: ir.Value | None) -> None:
+        """``row_order`` is the permutation, if any, that this chunk's rows went through."""
+        if op_of(node) in ("Loop", "Scan") or is_program(node):
+            if row_order is not None:
+                raise Declined("its rows are sorted anew in each chunk")
+            (self._expose_program if is_program(node) else self._expose_loop)(node)
+        else:
+            self._expose_sequence(node, row_order)
+
+    def _name_of(self, dim: Expr) -> str | None:
+        """Rows may be a multiple of the batch, as they are in a model with sub-bands."""
+        for size, name in self.dim_names.items():
+            if isinstance(size, Expr) and isinstance(times := exact_quotient(dim, size), int):
+                return name if times == 1 or name is None else f"{times}*{name}"
+        return None
+
+    def _declare(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
+        dims = [dim if isinstance(dim, int) else self._name_of(dim) for dim in shape]
+        return ir.Value(
+            name=self.editor.fresh_name(name), type=ir.TensorType(dtype), shape=ir.Shape(dims)
+        )
+
+    def _add_input(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
+        value = self._declare(name, dtype, shape)
+        self.graph.inputs.append(value)
+        self.facts.add_input(value, Fact(dtype, shape))
+        return value
+
+    def _add_output(self, state: ir.Value, final: ir.Value, batch_axis: int | None) -> None:
+        producer = final.producer()
+        assert producer is not None
+        if final.is_graph_output():
+            final = self.editor.add(producer, "Identity", final)
+        final.name = self.editor.fresh_name(f"{state.name}_out")
+        final.type, final.shape = state.type, state.shape and state.shape.copy()
+        self.graph.outputs.append(final)
+        # Rows that the model makes for itself, such as sub-bands, are not the caller's to reset.
+        is_batch = batch_axis is not None and self._is_batch(state, batch_axis)
+        self.pairs[state.name or ""] = StatePair(final.name, batch_axis if is_batch else None)
+
+    def _is_batch(self, state: ir.Value, axis: int) -> bool:
+        rows = args.shape_of(self.facts, state)[axis]
+        return isinstance(rows, Expr) or rows in self.leading_sizes
+
+    def _open(
+        self,
+        node: ir.Node,
+        own: ir.Value | None,
+        fact: Fact,
+        batch_axis: int | None,
+        row_order: ir.Value | None = None,
+    ) -> tuple[ir.Value, Callable[[ir.Value], None]]:
+        """Return the value that a state now starts from, and what to call with its final value."""
+        if fact.dtype is None or fact.shape is None:
+            raise Declined("the type or the rank of its state is not known")
+        if batch_axis is None:
+            free = [i for i, dim in enumerate(fact.shape) if not isinstance(dim, int)]
+            batch_axis = free[0] if len(free) == 1 else None
+        name, add = f"state_{self.count}", self.editor.add
+        self.count += 1
+
+        def reorder(value: ir.Value, order: ir.Value | None) -> ir.Value:
+            return value if order is None else add(node, "Gather", value, order, axis=batch_axis)
+
+        state, flag = self._add_input(name, fact.dtype, fact.shape), None
+        start = reorder(state, row_order)
+        if own is not None and self.facts(own).uniform != 0:
+            flag = self._add_input(f"{name}_started", ir.DataType.BOOL, fact.shape)
+            start = add(node, "Where", reorder(flag, row_order), start, own)
+
+        def finish(final: ir.Value) -> None:
+            anchor = final.producer()
+            assert anchor is not None
+            if fact.dtype == ir.DataType.BOOL and is_program(anchor):
+                final = add(anchor, "Cast", final, to=int(fact.dtype))  # programs return floats
+            if row_order is not None:
+                count = add(anchor, "Shape", row_order)
+                inverse = self.editor.add_node(
+                    anchor, "TopK", [row_order, count], {"largest": 0}, outputs=2
+                )
+                final = add(anchor, "Gather", final, inverse.outputs[1], axis=batch_axis)
+            self._add_output(state, final, batch_axis)
+            if flag is not None:
+                self._add_output(
+                    flag,
+                    add(anchor, "Expand", np.array(True), add(anchor, "Shape", final)),
+                    batch_axis,
+                )
+            # A caller may still leave out the model's own initial state, and have it start at zero.
+            source = own and self.facts.source(own)
+            if source and source.is_graph_input() and not source.is_initializer():
+                self.pairs.setdefault(source.name or "", self.pairs[state.name or ""])
+
+        return start, finish
+
+    def _expose_sequence(self, node: ir.Node, row_order: ir.Value | None) -> None:
+        own, facts = RecurrentNode.read(node), self.facts
+        if own.attributes.get("masked_output") == "previous":
+            if "H0" in own.inputs:
+                raise Declined(
+                    "its masked steps repeat an output that it does not keep; "
+                    "start from the original model"
+                )
+            own.attributes["masked_output"] = "state"  # the same, when both start at zero
+        layout = own.layout("state")
+        if "N" not in layout and own.sizes(facts)["N"] != 1:
+            raise Declined("the layout of its state has no rows")
+        old_layout, finishes = own.layout("final_state"), {}
+        for name in own.output_names[1:]:
+            first = f"{name[0]}0"
+            shape = layouts.shape_for(layout, own.output_sizes(facts, first))
+            fact = Fact(facts(node.outputs[0]).dtype, shape)
+            axis = layout.index("N") if "N" in layout else None
+            own.inputs[first], finishes[name] = self._open(
+                node, own.value(first), fact, axis, row_order
+            )
+        own.attributes |= {"empty_rows": "initial", "final_state_layout": layout}
+        outputs = self.editor.add_recurrent(node, own)
+        for name, old in zip(own.output_names, node.outputs, strict=True):
+            if is_used(old):
+                new = outputs[name]
+                self.editor.replace(
+                    old, new if name == "Y" else _relaid(self.editor, node, new, layout, old_layout)
+                )
+        for name, finish in finishes.items():
+            finish(outputs[name])
+        self.editor.succeed(outputs["Y"].producer(), node)
+
+    def _steady(self, initial: ir.Value, final: ir.Value | None) -> Fact:
+        """Return a state's fact, with any axis left free that the steps may broadcast."""
+        before = args.shape_of(self.facts, initial)
+        after = (self.facts(final).shape if final else None) or before
+        if final is None and self.facts(initial).load is not None:
+            after = tuple(new_size() if dim == 1 else dim for dim in before)
+        pairs = zip(before, after, strict=True)
+        return Fact(self.facts(initial).dtype, tuple(b if a == 1 else a for a, b in pairs))
+
+    def _expose_program(self, node: ir.Node) -> None:
+        program, finishes = Program.decode(node), []
+        finals = {
+            r: v
+            for (kind, r, _), v in zip(program.outputs, node.outputs, strict=True)
+            if kind == "state"
+        }
+        for merged, _ in program.back_edges:
+            initial = merged.value
+            start, finish = self._open(
+                node, initial, self._steady(initial, finals.get(merged)), None
+            )
+            merged.source = Register.of(start).source
+            program.outputs.append(("state", merged, ()))
+            finishes.append(finish)
+        new = reissue_program(self.editor, node, program)
+        for finish, final in zip(finishes, new.outputs[len(node.outputs) :], strict=True):
+            finish(final)
+
+    def _expose_loop(self, node: ir.Node) -> None:
+        carried = attribute(node, "body").inputs
+        for state in lift(self.editor, node).states:
+            assert state.final is not None
+            start, finish = self._open(
+                node, state.initial, self._steady(state.initial, state.final), None
+            )
+            node.replace_input_with(list(carried).index(state.inner), start)
+            finish(state.final)
+        self.editor.changed = True
+
+
+def _relaid(editor: Editor, before: ir.Node, value: ir.Value, layout: str, wanted: str) -> ir.Value:
+    """Return a final state in the layout that its readers had asked for."""
+    if layout == wanted:
+        return value
+    letters = layouts.axes_of(layout)
+    order = sorted(range(len(letters)), key=lambda i: wanted.find(letters[i]))
+    sizes = layouts.sizes_in(layout, editor.facts(value).shape)
+    shape = [dim if isinstance(dim, int) else -1 for dim in layouts.shape_for(wanted, sizes)]
+    return editor.add(
+        before,
+        "Reshape",
+        editor.add(before, "Transpose", value, perm=order),
+        np.array(shape, np.int64),
+    )
