@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ort_recurrent import _core
+import ort_recurrent._core as _core
 from ort_recurrent.base.precision import WeightType, check_weight_type, shrink
 from ort_recurrent.base.signatures import INPUTS, MATRICES
 

@@ -4,6 +4,7 @@ DOMAIN = "ort_recurrent"
 FORMAT_VERSION = 1
 
 GATE_COUNT = {"LSTM": 4, "GRU": 3, "RNN": 1}
+QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 MATRICES = ("W", "R", "projection")
 
 _STANDARD = ("X", "W", "R", "B", "lengths", "H0", "C0", "P")

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-import ort_recurrent
+from ort_recurrent._core import cpu_target
 from ort_recurrent.cli.comparison import largest_error
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
@@ -110,7 +110,7 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "model": str(arguments.model),
         "inputs": trial.shapes,
         "threads": arguments.threads,
-        "cpu_target": ort_recurrent.cpu_target(),
+        "cpu_target": cpu_target(),
         "streaming": bool(pairs),
         "state": pairs,
         **{name: {"median_us": t.median * 1e6, "p99_us": t.p99 * 1e6} for name, t in times.items()},

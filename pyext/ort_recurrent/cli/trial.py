@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
+from ort_recurrent.base.providers import CPU
 from ort_recurrent.base.state_metadata import read_pairs
 from ort_recurrent.cli.branches import Branch, unreached_branches
 from ort_recurrent.cli.child_process import ChildError, call_in_child
@@ -16,10 +17,9 @@ from ort_recurrent.cli.frames import Outputs, find_pairs, make_frames, run_frame
 from ort_recurrent.cli.given_inputs import GivenInputs, read_inputs
 from ort_recurrent.cli.trial_inputs import input_ports, working_inputs
 from ort_recurrent.graph.model_files import load_model
-from ort_recurrent.runtime.library import CPU
 from ort_recurrent.runtime.session import UnchangedSession
-from ort_recurrent.runtime.session_options import register_extensions
 from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.transforms.session_options import register_extensions
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Changing a model's graphs while keeping names unique and facts current."""
 
 import contextlib
-import dataclasses
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,25 +11,11 @@ import onnx_ir as ir
 from ort_recurrent.analysis.fact import Array, constant_fact
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, INPUTS
+from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.graph.nodes import Declined, all_graphs, is_used, label, subgraphs, values_in
-from ort_recurrent.graph.recurrent_node import RecurrentNode
+from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 
 Operand = ir.Value | Array | None
-
-
-@dataclasses.dataclass
-class Decision:
-    """What becomes of one recurrent node, loop or spelled-out cell."""
-
-    node: str
-    op: str
-    sizes: dict[str, int | None] = dataclasses.field(default_factory=dict)
-    becomes: str | None = None
-    reason: str | None = None  # why it stays
-
-    def __str__(self) -> str:
-        outcome = f"becomes {self.becomes}" if self.becomes else f"stays: {self.reason}"
-        return f"{self.op} {self.node!r} {outcome}"
 
 
 class Editor:
@@ -44,10 +29,18 @@ class Editor:
         self.decisions: list[Decision] = []
         # For each op of ours that this rewrite made, the decisions that led to it.
         self.made: dict[ir.Node, list[Decision]] = {}
+        # What was added since the graph was last tidied.
+        self._new_nodes: list[ir.Node] = []
+        self._new_constants: list[ir.Value] = []
+        self._is_tidy = False
         self._names: dict[str, int] = {}
         self._copies: dict[tuple[ir.Graph, str, tuple[int, ...], int], ir.Value] = {}
         for graph in all_graphs(model.graph):
             self._names |= {item.name or "": 0 for item in (*values_in(graph), *graph)}
+
+    def made_recurrent_ops(self) -> list[ir.Node]:
+        """Return the sequence and cell ops that this rewrite has made."""
+        return [node for node in self.made if is_recurrent(node)]
 
     def fresh_name(self, hint: str) -> str:
         name = hint
@@ -70,6 +63,7 @@ class Editor:
         name = self.fresh_name(hint)
         value = self._copies[key] = ir.Value(name=name, const_value=ir.tensor(array, name=name))
         graph.register_initializer(value)
+        self._new_constants.append(value)
         self.facts.set(value, constant_fact(array))
         return value
 
@@ -92,6 +86,7 @@ class Editor:
         results = [ir.Value(name=self.fresh_name(f"{name}:{i}")) for i in range(outputs)]
         node = ir.node(op, values, given, domain=domain, outputs=results, name=name)
         graph.insert_before(before, node)
+        self._new_nodes.append(node)
         self.facts.add_node(node)
         return node
 
@@ -126,9 +121,13 @@ class Editor:
         )
         return dict(zip(names, node.outputs, strict=True))
 
+    def note_change(self) -> None:
+        """Call after changing the graph other than through the editor."""
+        self.changed, self._is_tidy = True, False
+
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Give ``new`` the readers of ``old`` and, if it can take it, the name."""
-        self.changed = True
+        self.note_change()
         producer, graph = old.producer(), old.graph
         assert producer is not None and graph is not None
         # An input, an outer value or one already in use must keep its own name.
@@ -171,14 +170,19 @@ class Editor:
                 each.becomes = new.op_type
 
     @contextlib.contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Changes that only clear the way for others are no reason to hand back another model."""
-        changed, self.changed = self.changed, False
-        yield
-        if self.changed:
-            self.tidy()
-            self.facts.refresh()
-        self.changed = changed
+    def drafting(self) -> Iterator[None]:
+        """Take out again all that the block adds. Its facts stay, for a query to report."""
+        nodes, constants = len(self._new_nodes), len(self._new_constants)
+        try:
+            yield
+        finally:
+            for node in reversed(self._new_nodes[nodes:]):
+                _disconnect(node)
+                graph_of(node).remove(node)
+            for value in self._new_constants[constants:]:
+                assert value.graph is not None and value.name is not None
+                del value.graph.initializers[value.name]
+            del self._new_nodes[nodes:], self._new_constants[constants:]
 
     @contextlib.contextmanager
     def deciding(self, name: str, op: str) -> Iterator[Decision]:
@@ -191,7 +195,13 @@ class Editor:
             decision.reason = str(declined)
 
     def tidy(self) -> None:
-        """Sort the nodes, and remove those and the initializers that nothing uses."""
+        """Sort the nodes, and remove those and the initializers that nothing uses.
+
+        The runner does this after each pass.
+        """
+        if self._is_tidy and not self._new_nodes and not self._new_constants:
+            return
+        self._is_tidy, self._new_nodes, self._new_constants = True, [], []
         self.model.graph.sort()
         sweep(self.model.graph)
         self.made = {node: each for node, each in self.made.items() if node.graph is not None}

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import Array, Fact
-from ort_recurrent.base.signatures import DOMAIN, INPUTS
+from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT, INPUTS
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import Declined, attributes_of, why_set_aside
 from ort_recurrent.graph.symbols import Int, new_size
@@ -23,12 +23,15 @@ _DEFAULT_LAYOUTS = {
 }
 INPUT_LAYOUTS = {"X": "x", "H0": "state", "C0": "state", "mask": "mask"}
 OUTPUT_LAYOUTS = {"Y": "y", "Ho": "final_state", "Co": "final_state"}
+FINAL_STATES = {"H0": "Ho", "C0": "Co"}
 
 
 def is_recurrent(node: ir.Node) -> bool:
-    if why_set_aside(node):
+    """Return whether the node is a standard LSTM, GRU or RNN, or our sequence or cell op."""
+    if why_set_aside(node) or node.op_type not in INPUTS:
         return False
-    return node.op_type in INPUTS and node.domain == (DOMAIN if len(node.op_type) > 4 else "")
+    is_standard_op = node.op_type in GATE_COUNT
+    return node.domain == ("" if is_standard_op else DOMAIN)
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""The graph passes, one to a file. `rewriter` gives their order."""
+"""The graph passes, one to a file. `order` lists them, and `editing.runner` runs them."""

@@ -22,20 +22,20 @@ from ort_recurrent.graph.recurrent_node import (
     INPUT_LAYOUTS,
     OUTPUT_LAYOUTS,
     RecurrentNode,
-    is_recurrent,
 )
 from ort_recurrent.graph.symbols import Int
 
 Option = tuple[str, ir.Value]
 
 
-def absorb_layouts(editor: Editor) -> None:
-    nodes = [node for node in editor.made if is_recurrent(node)]
-    editor.facts.refresh()
-    # Outputs first: a node between two of ours is then gone, and not merely bypassed.
-    for absorb in (_absorb_outputs, _absorb_inputs):
-        nodes = [absorb(editor, node) for node in nodes]
-        editor.tidy()
+def absorb_input_layouts(editor: Editor) -> None:
+    for node in editor.made_recurrent_ops():
+        _absorb_inputs(editor, node)
+
+
+def absorb_output_layouts(editor: Editor) -> None:
+    for node in editor.made_recurrent_ops():
+        _absorb_outputs(editor, node)
 
 
 def _earlier(facts: Facts, value: ir.Value, layout: str) -> Iterator[Option]:
@@ -117,7 +117,7 @@ def _furthest(options: Mapping[str, list[Option]]) -> tuple[str, dict[str, ir.Va
     return layout, {name: own[layout] for name, own in by_layout.items()}
 
 
-def _absorb_inputs(editor: Editor, node: ir.Node) -> ir.Node:
+def _absorb_inputs(editor: Editor, node: ir.Node) -> None:
     own = RecurrentNode.read(node)
     own.attributes["final_state_layout"] = own.layout("final_state")
     for of in dict.fromkeys(INPUT_LAYOUTS.values()):
@@ -132,10 +132,11 @@ def _absorb_inputs(editor: Editor, node: ir.Node) -> ir.Node:
             if of != "state" or own.directions == 1 or "D" in layout:
                 own.attributes[f"{of}_layout"] = layout
                 own.inputs |= values
-    return editor.reissue(node, own)
+    if own.inputs != RecurrentNode.read(node).inputs:
+        editor.reissue(node, own)
 
 
-def _absorb_outputs(editor: Editor, node: ir.Node) -> ir.Node:
+def _absorb_outputs(editor: Editor, node: ir.Node) -> None:
     own = RecurrentNode.read(node)
     targets = dict(zip(own.output_names, node.outputs, strict=True))
     if own.directions == 2:
@@ -154,4 +155,5 @@ def _absorb_outputs(editor: Editor, node: ir.Node) -> ir.Node:
         if options:
             own.attributes[f"{of}_layout"], values = _furthest(options)
             targets |= values
-    return editor.reissue(node, own, targets)
+    if list(targets.values()) != list(node.outputs):
+        editor.reissue(node, own, targets)

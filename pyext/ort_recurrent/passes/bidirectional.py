@@ -12,18 +12,16 @@ from ort_recurrent.analysis.readers import joined_on_features
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import Declined, ancestors, is_used
-from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.graph.recurrent_node import RecurrentNode
 
 _SHARED = ("X", "lengths", "mask")
 
 
-def merge_directions(editor: Editor) -> bool:
-    """Return whether any pair was merged."""
-    count = len(editor.made)
+def merge_directions(editor: Editor) -> None:
     groups: defaultdict[tuple[Any, ...], dict[str, list[ir.Node]]] = defaultdict(
         lambda: {"forward": [], "reverse": []}
     )
-    for node in filter(is_recurrent, editor.made):
+    for node in editor.made_recurrent_ops():
         own = RecurrentNode.read(node)
         if own.form == "Sequence" and own.directions == 1:
             shared = [(value := own.value(name)) and editor.facts.source(value) for name in _SHARED]
@@ -33,8 +31,6 @@ def merge_directions(editor: Editor) -> bool:
             with contextlib.suppress(Declined):
                 if forward in editor.made and reverse in editor.made:
                     _merge(editor, forward, reverse)
-    editor.tidy()
-    return len(editor.made) < count
 
 
 def _without_direction(layout: str) -> str:

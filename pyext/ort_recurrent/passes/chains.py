@@ -13,7 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.picks import PickedAxis, picks_of
-from ort_recurrent.editing.editor import Decision, Editor
+from ort_recurrent.editing.decisions import Decision
+from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.nodes import (
     Declined,
     all_graphs,
@@ -23,7 +24,7 @@ from ort_recurrent.graph.nodes import (
     reads,
     subgraphs,
 )
-from ort_recurrent.passes.loops import emit_compiled, emit_if_one_cell
+from ort_recurrent.recurrence.emit import emit_compiled, emit_if_one_cell
 from ort_recurrent.recurrence.lift_chain import Step, chain_recurrence
 
 _FEWEST_STEPS = 3
@@ -31,13 +32,8 @@ _READS_SIZES = ("ConstantOfShape", "Expand", "Flatten", "Reshape", "Shape")
 
 
 def rewrite_chains(editor: Editor) -> None:
-    count = len(editor.made)
     for graph in list(all_graphs(editor.model.graph)):
         _Chains(editor, graph).rewrite_all()
-    if len(editor.made) != count:
-        editor.tidy()
-        editor.facts.refresh()
-    editor.tidy()
 
 
 class _Chains:

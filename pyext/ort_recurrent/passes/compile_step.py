@@ -32,7 +32,6 @@ def compile_steps(editor: Editor) -> None:
                 planner.compile(region)
         graph.sort()
         sweep(graph)
-    editor.tidy()
 
 
 class _Planner:

@@ -11,10 +11,9 @@ from ort_recurrent.graph.nodes import nodes_in_loops
 
 
 def inline_decided_branches(editor: Editor) -> None:
-    with editor.preparing():
-        for node in nodes_in_loops(editor.model.graph):
-            if (branch := decided_branch(editor.facts, node)) is not None:
-                _inline(editor, node, branch)
+    for node in nodes_in_loops(editor.model.graph):
+        if (branch := decided_branch(editor.facts, node)) is not None:
+            _inline(editor, node, branch)
 
 
 def _inline(editor: Editor, node: ir.Node, branch: ir.Graph) -> None:

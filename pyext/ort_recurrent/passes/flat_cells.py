@@ -9,10 +9,11 @@ from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.algebra import Algebra, row_layout
 from ort_recurrent.analysis.cells import Cell, find_cells
 from ort_recurrent.analysis.shapes import product
-from ort_recurrent.editing.editor import Editor, sweep
+from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import (
     Declined,
+    all_graphs,
     ancestors,
     is_used,
     label,
@@ -24,7 +25,12 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 
 
-def recognise_flat_cells(editor: Editor, graph: ir.Graph) -> bool:
+def rewrite_flat_cells(editor: Editor) -> None:
+    for graph in list(all_graphs(editor.model.graph)):
+        replace_cells_in(editor, graph)
+
+
+def replace_cells_in(editor: Editor, graph: ir.Graph) -> bool:
     """Return whether any was found."""
     algebra, found = Algebra(editor.facts), False
     for node in list(graph):
@@ -38,9 +44,6 @@ def recognise_flat_cells(editor: Editor, graph: ir.Graph) -> bool:
                     _replace(editor, algebra, last, cell)
                     found = True
                     break
-    if found:
-        graph.sort()
-        sweep(graph)
     return found
 
 

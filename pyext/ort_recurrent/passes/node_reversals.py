@@ -14,15 +14,12 @@ from ort_recurrent.analysis.reversals import reversal_of
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import is_used, made_by, operand
-from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.graph.recurrent_node import RecurrentNode
 
 
-def fold_node_reversals(editor: Editor) -> bool:
-    """Return whether any was folded."""
-    nodes = [node for node in editor.made if is_recurrent(node)]
-    folded = [node for node in nodes if _fold(editor, node)]
-    editor.tidy()
-    return bool(folded)
+def fold_node_reversals(editor: Editor) -> None:
+    for node in editor.made_recurrent_ops():
+        _fold(editor, node)
 
 
 def _uncast(facts: Facts, lengths: ir.Value) -> ir.Value | tuple[int, ...]:
@@ -49,23 +46,22 @@ def _reverses(facts: Facts, node: ir.Node | None, layout: str, lengths: ir.Value
     )
 
 
-def _fold(editor: Editor, node: ir.Node) -> bool:
+def _fold(editor: Editor, node: ir.Node) -> None:
     own, facts = RecurrentNode.read(node), editor.facts
     x, lengths = own.value("X"), own.value("lengths")
     if own.form != "Sequence" or own.directions != 1 or "mask" in own.inputs or x is None:
-        return False
+        return
     before = x.producer()
     after, is_all = next(reader_chain(facts, node.outputs[0]), (None, False))
     if before is None or not _reverses(facts, before, own.layout("x"), lengths):
-        return False
+        return
     targets = dict(zip(own.output_names, node.outputs, strict=True))
     if after is not None and is_all and _reverses(facts, after, own.layout("y"), lengths):
         targets["Y"] = after.outputs[0]
     elif is_used(targets["Y"]) and lengths is not None:
-        return False
+        return
     elif is_used(targets["Y"]):
         own.attributes["reverse_y"] = 1 - own.attributes.get("reverse_y", 0)
     own.inputs["X"] = operand(before)
     own.attributes["direction"] = "forward" if own.direction == "reverse" else "reverse"
     editor.reissue(node, own, targets)
-    return True

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.fact import Array
 from ort_recurrent.base.precision import shrink
-from ort_recurrent.base.signatures import INPUTS
+from ort_recurrent.base.signatures import INPUTS, QUANTIZED_LSTM
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.nodes import (
     Declined,
@@ -17,8 +17,6 @@ from ort_recurrent.graph.nodes import (
 )
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.passes.standard_nodes import replace_standard
-
-QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 
 
 def rewrite_quantized_lstms(editor: Editor, wanted: bool) -> None:

@@ -15,10 +15,9 @@ _ELEMENTWISE = (*COMPARISONS, "Add", "And", "Cast", "Div", "Identity", "Mul", "N
 
 
 def pin_scalar_bounds(editor: Editor) -> None:
-    with editor.preparing():
-        for node in list(all_nodes(editor.model.graph)):
-            if op_of(node) == "Loop":
-                _pin(editor, node)
+    for node in list(all_nodes(editor.model.graph)):
+        if op_of(node) == "Loop":
+            _pin(editor, node)
 
 
 def _pin(editor: Editor, loop: ir.Node) -> None:
@@ -42,7 +41,7 @@ def _pin(editor: Editor, loop: ir.Node) -> None:
     for index, value in enumerate(loop.inputs[:2]):
         if value is not None and (new := pinned(value, is_enforced=True)) is not value:
             loop.replace_input_with(index, new)
-            editor.changed = True
+            editor.note_change()
     # The body may never run, so it proves nothing about an input that only it reads.
     goes_on = body.outputs[0]
     if (new := pinned(goes_on, is_enforced=False)) is not goes_on and new.graph is body:

@@ -39,7 +39,6 @@ def shrink_weights(editor: Editor, weights: WeightType, keep_float: Collection[s
     for node in nodes:
         if names[node].isdisjoint(keep_float):
             (_shrink_recurrent if is_recurrent(node) else _shrink_program)(editor, node, weights)
-    editor.tidy()
 
 
 def _smaller(

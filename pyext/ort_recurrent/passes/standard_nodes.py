@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent import _core
+from ort_recurrent._core import check_attributes
 from ort_recurrent.analysis.fact import Array
 from ort_recurrent.base.gates import convert_gates
 from ort_recurrent.base.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
-from ort_recurrent.editing.editor import Decision, Editor
-from ort_recurrent.graph import layouts
+from ort_recurrent.editing.decisions import Decision
+from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, label, op_of
 from ort_recurrent.graph.recurrent_node import RecurrentNode
+from ort_recurrent.recurrence.needless_inputs import drop_needless_inputs
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -51,7 +52,7 @@ def _check_attributes_and_weights(editor: Editor, standard: RecurrentNode) -> No
     for name in sorted(standard.attributes.keys() - STANDARD_ATTRIBUTES):
         raise Declined(f"it has the unknown attribute {name!r}")
     try:
-        _core.check_attributes(standard.kind, standard.attributes)
+        check_attributes(standard.kind, standard.attributes)
     except ValueError as error:
         raise Declined(f"it is not valid: {error}") from None
     sizes = standard.sizes(editor.facts)
@@ -120,29 +121,6 @@ def _as_cell(editor: Editor, own: RecurrentNode) -> RecurrentNode | None:
     attributes["x_layout"] = own.layout("x").replace("T", "1")
     inputs = {k: v[0] if isinstance(v, np.ndarray) else v for k, v in own.inputs.items()}
     return RecurrentNode(own.kind, "Cell", inputs, attributes)
-
-
-def drop_needless_inputs(editor: Editor, own: RecurrentNode) -> None:
-    """Leave out zero states and full lengths, where their shapes are proved right."""
-    facts = editor.facts
-    lengths = own.value("lengths")
-    sizes = own.sizes(facts)
-    if lengths is not None and (facts(lengths).shape, facts(lengths).uniform) == (
-        (sizes["N"],),
-        sizes["T"],
-    ):
-        del own.inputs["lengths"]
-    for name in ("H0", "C0"):
-        state = own.value(name)
-        if state is None or facts(state).uniform != 0:
-            continue
-        rest = RecurrentNode(
-            own.kind, own.form, {k: v for k, v in own.inputs.items() if k != name}, own.attributes
-        )
-        if facts(state).shape == layouts.shape_for(
-            own.layout("state"), rest.output_sizes(facts, name)
-        ):
-            del own.inputs[name]
 
 
 def replace_standard(

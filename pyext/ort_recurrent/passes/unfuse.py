@@ -18,10 +18,9 @@ _PLAIN_ACTIVATIONS = (
 
 
 def unfuse(editor: Editor) -> None:
-    with editor.preparing():
-        for node in nodes_in_loops(editor.model.graph):
-            if (result := _spelled_out(editor, node)) is not None:
-                editor.replace(node.outputs[0], result)
+    for node in nodes_in_loops(editor.model.graph):
+        if (result := _spelled_out(editor, node)) is not None:
+            editor.replace(node.outputs[0], result)
 
 
 def _spelled_out(editor: Editor, node: ir.Node) -> ir.Value | None:

@@ -14,8 +14,8 @@ from ort_recurrent.analysis.shapes import product
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import Declined, is_used, made_by, operand, operands
 from ort_recurrent.graph.recurrent_node import RecurrentNode
-from ort_recurrent.passes.standard_nodes import drop_needless_inputs
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
+from ort_recurrent.recurrence.needless_inputs import drop_needless_inputs
 
 
 def emit_sequence(r: Recurrence) -> ir.Node:

@@ -5,36 +5,19 @@ that it starts ends up there.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.values import MOVES
+from ort_recurrent.base.signatures import DOMAIN
 from ort_recurrent.base.state_metadata import StatePair, names_match
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import all_nodes, ancestors, op_of, operand, operands, subgraphs
-from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
-from ort_recurrent.program.stored import Program, is_program
+from ort_recurrent.recurrence.ports import ports_of
 
 _MOVES = {*MOVES, "Cast", "ScatterND"}
-
-
-def carried_states(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value, str]]:
-    """Yield each initial state of one of our ops, with its final state and its layout, if any."""
-    if is_recurrent(node) and node.domain:
-        own = RecurrentNode.read(node)
-        outputs = dict(zip(own.output_names, node.outputs, strict=True))
-        for name in "HC":
-            if (initial := own.value(f"{name}0")) is not None:
-                yield initial, outputs[f"{name}o"], own.layout("state")
-    elif is_program(node):
-        for (kind, register, _), final in zip(
-            Program.decode(node).outputs, node.outputs, strict=True
-        ):
-            if kind == "state":
-                yield register.value, final, ""
 
 
 def _origin(value: ir.Value) -> ir.Value:
@@ -112,16 +95,18 @@ def find_state_pairs(editor: Editor) -> dict[str, StatePair]:
     }
     candidates: defaultdict[ir.Value, list[ir.Value]] = defaultdict(lambda: list(graph.outputs))
     axes: defaultdict[ir.Value, set[int | None]] = defaultdict(set)
-    for initial, final, layout in (state for node in nodes for state in carried_states(node)):
-        state = _origin(initial)
-        if state.graph is graph and state.is_graph_input():
-            reached = _destinations(final, after_branch)
+    ports = {node: ports_of(editor, node) for node in nodes if node.domain == DOMAIN}
+    states = {node: each.states for node, each in ports.items() if each and each.states}
+    for carried in (carried for each in states.values() for carried in each):
+        state = _origin(carried.initial)
+        if carried.final is not None and state.graph is graph and state.is_graph_input():
+            reached = _destinations(carried.final, after_branch)
             candidates[state] = [
                 v for v in candidates[state] if v in reached and _could_be_alike(facts, state, v)
             ]
-            axes[state].add(_batch_axis(facts, state, initial, layout))
+            axes[state].add(_batch_axis(facts, state, carried.initial, carried.layout))
     unclaimed = set(graph.outputs) - {found[0] for found in candidates.values() if len(found) == 1}
-    finals = {value for node in nodes if any(carried_states(node)) for value in node.outputs}
+    finals = {value for node in states for value in node.outputs}
     pairs = {}
     for state, outputs in candidates.items():
         if len(outputs) != 1 or any(_is_rival(facts, state, v, finals) for v in unclaimed):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from ort_recurrent.runtime.library import runs_on_cpu
+from ort_recurrent.base.providers import runs_on_cpu
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
 
 

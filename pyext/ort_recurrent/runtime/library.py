@@ -3,14 +3,9 @@
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
 from pathlib import Path
 
 import onnxruntime as ort
-
-CPU = "CPUExecutionProvider"
-# The CPU wheel lists it first, but it takes no ordinary node.
-_AZURE = "AzureExecutionProvider"
 
 _FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _REPLACE_STANDARD = "ort_recurrent.replace_standard"
@@ -38,11 +33,6 @@ def replaces_standard_ops(options: ort.SessionOptions) -> bool:
     return config_entry(options, _REGISTERED) == "all"
 
 
-def runs_on_cpu(providers: Iterable[str]) -> bool:
-    """Return whether, of the providers that a session really has, the CPU chooses nodes first."""
-    return next((name for name in providers if name != _AZURE), CPU) == CPU
-
-
 def enable(
     options: ort.SessionOptions | None = None, *, replace_standard: bool = True
 ) -> ort.SessionOptions:
@@ -66,7 +56,7 @@ def enable(
 def _register(options: ort.SessionOptions, replace_standard: bool) -> None:
     if config_entry(options, _REGISTERED):
         # Options that were taken from a session have its config entries, but not its ops.
-        from ort_recurrent.runtime.session_options import (
+        from ort_recurrent.transforms.session_options import (
             has_op,
         )  # slow to import, and rarely needed
 

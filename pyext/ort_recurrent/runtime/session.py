@@ -1,4 +1,10 @@
-"""A drop-in for ORT's InferenceSession that rewrites the model in memory."""
+"""A drop-in for ORT's InferenceSession that rewrites the model in memory.
+
+`onnx` takes a second to load, and running a model needs none of it. So whatever reads or rewrites
+one is imported only where that happens.
+"""
+
+from __future__ import annotations
 
 import functools
 import os
@@ -6,49 +12,20 @@ import tempfile
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
 import onnxruntime as ort
 
+from ort_recurrent.base.log import log_unchanged
 from ort_recurrent.base.plain_text import escaped
 from ort_recurrent.base.precision import WeightType, check_weight_type
-from ort_recurrent.graph.model_files import (
-    ModelLike,
-    external_locations,
-    initializer_names,
-    load_external_data,
-    parse_model,
-    save_with_external_data,
-    serialize,
-)
-from ort_recurrent.runtime.library import CPU, config_entry, enable, runs_on_cpu
-from ort_recurrent.runtime.session_options import (
-    DATA_FOLDER,
-    check_opset,
-    copy_of,
-    discard_profile,
-    register_extensions,
-    supplies_weights,
-)
-from ort_recurrent.transforms.rewriter import log_unchanged, run_passes
+from ort_recurrent.base.providers import CPU
+from ort_recurrent.runtime.library import config_entry, enable
 
-_SUPPLIED_WEIGHTS = "the options supply weights of their own"
+if TYPE_CHECKING:
+    import onnx
 
-
-class _Obstacle(Exception):
-    """Why a model must not be rewritten."""
-
-
-def _check_providers(providers: Sequence[Any] | None, options: ort.SessionOptions) -> None:
-    names = [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
-    if not names and options.has_providers():
-        raise _Obstacle("the options choose the providers")
-    # ORT drops a provider that it lacks. Those of plugins are listed only with their devices.
-    available = {*ort.get_available_providers(), *(d.ep_name for d in ort.get_ep_devices())}
-    present = [name for name in names if name in available]
-    if not runs_on_cpu(present):
-        raise _Obstacle(f"a provider other than the CPU comes first in {present}")
+    from ort_recurrent.graph.model_files import ModelLike
 
 
 class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
@@ -62,14 +39,19 @@ class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         options = enable(options)
-        if isinstance(model, onnx.ModelProto):
-            check_opset(model)
-            register_extensions(model, options)
-            model = serialize(model) or self._saved(model)
+        if not isinstance(model, str | os.PathLike | bytes):
+            model = self._loadable(model, options)
         super().__init__(model, options, providers, **kwargs)
 
-    def _saved(self, model: onnx.ModelProto) -> Path:
-        """Past 2 GB, ORT needs files. They last as long as the session, which may reload them."""
+    def _loadable(self, model: onnx.ModelProto, options: ort.SessionOptions) -> bytes | Path:
+        from ort_recurrent.graph.model_files import save_with_external_data, serialize
+        from ort_recurrent.transforms.session_options import check_opset, register_extensions
+
+        check_opset(model)
+        register_extensions(model, options)
+        if data := serialize(model):
+            return data
+        # Past 2 GB, ORT needs files. They last as long as the session, which may reload them.
         self._folder = tempfile.TemporaryDirectory(
             prefix="ort_recurrent.", ignore_cleanup_errors=True
         )
@@ -98,9 +80,14 @@ class InferenceSession(UnchangedSession):
         keep_float: Collection[str] = (),
         **kwargs: Any,
     ) -> None:
+        from onnx import ModelProto
+
+        from ort_recurrent.transforms.for_session import Obstacle, rewrite_for_session
+        from ort_recurrent.transforms.session_options import DATA_FOLDER
+
         check_weight_type(weights)
         given = kwargs.pop("path_or_bytes", model)  # ORT's name for it
-        if not isinstance(given, str | os.PathLike | bytes | onnx.ModelProto):
+        if not isinstance(given, str | os.PathLike | bytes | ModelProto):
             raise TypeError(f"Unable to load from type '{type(given)}'")
         options = enable(sess_options)
         load = functools.partial(
@@ -111,56 +98,26 @@ class InferenceSession(UnchangedSession):
             **kwargs,
         )
         try:
-            original, unchecked = _read(given, options, providers, sess_options is not None)
-            outcome = run_passes(original, weights, keep_float)
-            del original
-            if outcome.model is None:
-                load(model=given)  # the pass has logged why
-                return
-            if not _load_rewritten(load, outcome.model, given):
-                return
-            if unchecked and supplies_weights(self.get_session_options(), unchecked, ()):
-                discard_profile(self)
-                raise _Obstacle(_SUPPLIED_WEIGHTS)
+            rewritten = rewrite_for_session(
+                given,
+                options,
+                providers,
+                are_callers_options=sess_options is not None,
+                data_folder=config_entry(options, DATA_FOLDER),
+                weights=weights,
+                keep_float=keep_float,
+            )
+            if rewritten is None:
+                load(model=given)
+            elif _load_rewritten(load, rewritten.model, given):
+                rewritten.check_against(self)
             return
-        except _Obstacle as obstacle:
+        except Obstacle as obstacle:
             reason = str(obstacle)
         load(model=given)
         log_unchanged(reason)
         if weights:
             warnings.warn(escaped(f"weights={weights!r} has no effect: {reason}"), stacklevel=2)
-
-
-def _read(
-    given: ModelLike,
-    options: ort.SessionOptions,
-    providers: Sequence[Any] | None,
-    are_callers_options: bool,
-) -> tuple[onnx.ModelProto, set[str]]:
-    """Return the model to rewrite, and the initializers that the options may yet replace."""
-    try:
-        model = parse_model(given)
-        files = external_locations(model)
-    except (OSError, ValueError) as error:
-        raise _Obstacle(error) from None  # ORT may know the format, and has its own errors if not
-    check_opset(model)
-    register_extensions(model, options)
-    _check_providers(providers, options)
-
-    unchecked = set()
-    if options.enable_profiling and not files:
-        # Copying these options would open a profile, so wait for the session's own copy.
-        unchecked = initializer_names(model)
-    elif are_callers_options and supplies_weights(
-        copy_of(options), initializer_names(model), files
-    ):
-        raise _Obstacle(_SUPPLIED_WEIGHTS)
-
-    try:
-        load_external_data(model, given, config_entry(options, DATA_FOLDER))
-    except ValueError as error:
-        raise _Obstacle(error) from None
-    return model, unchecked
 
 
 def _load_rewritten(

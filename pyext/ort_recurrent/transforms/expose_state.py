@@ -14,12 +14,12 @@ from ort_recurrent.analysis.fact import Fact, Shape
 from ort_recurrent.base.state_metadata import StatePair
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
-from ort_recurrent.graph.nodes import Declined, attribute, is_used, op_of
+from ort_recurrent.graph.nodes import Declined, is_used, op_of
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.graph.symbols import Expr, exact_quotient, new_size
-from ort_recurrent.passes.loops import lift
 from ort_recurrent.program.compiler import reissue_program
 from ort_recurrent.program.stored import Program, Register, is_program
+from ort_recurrent.recurrence.ports import ports_of
 
 
 class StateExposer:
@@ -194,15 +194,16 @@ class StateExposer:
             finish(final)
 
     def _expose_loop(self, node: ir.Node) -> None:
-        carried = attribute(node, "body").inputs
-        for state in lift(self.editor, node).states:
+        ports = ports_of(self.editor, node)
+        assert ports is not None
+        for state in ports.states:
             assert state.final is not None
             start, finish = self._open(
                 node, state.initial, self._steady(state.initial, state.final), None
             )
-            node.replace_input_with(list(carried).index(state.inner), start)
+            node.replace_input_with(state.input_index, start)
             finish(state.final)
-        self.editor.changed = True
+        self.editor.note_change()
 
 
 def _relaid(editor: Editor, before: ir.Node, value: ir.Value, layout: str, wanted: str) -> ir.Value:

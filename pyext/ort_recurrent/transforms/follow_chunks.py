@@ -33,11 +33,7 @@ from ort_recurrent.graph.nodes import (
 )
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.graph.symbols import Expr
-from ort_recurrent.passes.loops import lift
-from ort_recurrent.program.stored import Program, is_program
-from ort_recurrent.recurrence.stepped_ports import sliced_inputs, step_count, whole_inputs
-
-_BACKWARDS = "it runs backwards, so it looks ahead"
+from ort_recurrent.recurrence.ports import Ports, ports_of
 
 
 class NotStreamable(ValueError):
@@ -150,13 +146,14 @@ class ChunkProof:
             raise Declined(
                 f"it depends, through {positional[0].name!r}, on a step's position or on the length"
             )
+        ports = ports_of(self.editor, node, self._measures)
         if ended and (
-            timed or sliced_inputs(self.editor, node) or any(map(self._spans_time, node.outputs))
+            timed or (ports and ports.stepped) or any(map(self._spans_time, node.outputs))
         ):
             raise Declined("it reads how the sequence ends, so it looks ahead")
         if ended or self._takes_last_step(node):
             self.endings.update(node.outputs)
-        elif ports := sliced_inputs(self.editor, node):
+        elif ports and ports.stepped:
             self._visit_recurrence(node, ports, data)
         elif is_recurrent(node):
             self._visit_within_frames(node, data)
@@ -238,18 +235,16 @@ class ChunkProof:
                 raise Declined("its steps are merged with another axis")
             self.timed[value] = TimeAxis(axis, before)
 
-    def _visit_recurrence(
-        self, node: ir.Node, ports: list[tuple[ir.Value, int]], data: set[ir.Value]
-    ) -> None:
-        if is_recurrent(node) and step_count(self.editor, node) != self.steps:
+    def _visit_recurrence(self, node: ir.Node, ports: Ports, data: set[ir.Value]) -> None:
+        if is_recurrent(node) and ports.steps != self.steps:
             return self._visit_within_frames(node, data)
-        stepped = {value for value, axis in ports if self.timed.get(value) == TimeAxis(axis)}
-        if any(value not in stepped and self.facts(value).fill is None for value, _ in ports):
+        stepped = {p.value for p in ports.stepped if self.timed.get(p.value) == TimeAxis(p.axis)}
+        if any(p.value not in stepped and self.facts(p.value).fill is None for p in ports.stepped):
             raise Declined("it steps through something other than the frames")
-        whole = whole_inputs(self.editor, node, self._measures)
-        if not stepped >= data & self.timed.keys() or not whole.isdisjoint(self.timed):
+        if not stepped >= data & self.timed.keys() or not ports.whole.isdisjoint(self.timed):
             raise Declined("each step sees the whole sequence, so it looks ahead")
-        for value in self._stacked_outputs(node):
+        self._check_steps(node, ports)
+        for value in (port.value for port in ports.stacked):
             axis = time_axis_in(self.facts, value, self.steps)
             if args.shape_of(self.facts, value)[axis] == self.steps:
                 self.timed[value] = TimeAxis(axis)
@@ -269,34 +264,19 @@ class ChunkProof:
             raise Declined("its rows are chosen anew in each chunk")
         self.recurrences[node] = order
 
-    def _stacked_outputs(self, node: ir.Node) -> list[ir.Value]:
+    def _check_steps(self, node: ir.Node, ports: Ports) -> None:
+        """Check that a recurrence takes the same steps in chunks as it does over the whole."""
+        if not ports.runs_forwards:
+            raise Declined("it runs backwards, so it looks ahead")
         if is_recurrent(node):
-            own = RecurrentNode.read(node)
-            if own.direction != "forward" or own.attributes.get("reverse_y"):
-                raise Declined(_BACKWARDS)
-            if own.array(self.facts, "lengths") is not None:
+            if RecurrentNode.read(node).array(self.facts, "lengths") is not None:
                 raise Declined("its constant lengths would start again in each chunk")
             if not node.domain:
                 raise Declined("it could not be rewritten")
-            return [node.outputs[0]]
-        if is_program(node):
-            program = Program.decode(node)
-            ports = {
-                v: rest
-                for (kind, _, rest), v in zip(program.outputs, node.outputs, strict=True)
-                if kind == "concatenated"
-            }
-            if any(rest[1:5] != (0, -1, 1, 1) for _, rest in program.sliced) or any(
-                rest[1] < 0 for rest in ports.values()
-            ):
-                raise Declined(_BACKWARDS)
-            return list(ports)
-        r = lift(self.editor, node)
-        if any(port.reverse for port in (*r.slices, *r.stacked)):  # type: ignore[attr-defined]
-            raise Declined(_BACKWARDS)
-        used = whole_inputs(self.editor, node, self._measures)
-        if any(depends_on_length(self.facts, value, self.steps) for value in used):
-            raise Declined("its steps depend on the length")
-        if any(port.result.producer() is not node or not port.adds_axis for port in r.stacked):
-            raise Declined("it stays a loop, and collects its results other than as scan outputs")
-        return [port.result for port in r.stacked]
+        elif op_of(node) in ("Loop", "Scan"):
+            if any(depends_on_length(self.facts, value, self.steps) for value in ports.whole):
+                raise Declined("its steps depend on the length")
+            if any(p.value.producer() is not node or not p.adds_axis for p in ports.stacked):
+                raise Declined(
+                    "it stays a loop, and collects its results other than as scan outputs"
+                )

@@ -7,13 +7,14 @@ import onnx
 import onnx_ir as ir
 
 from ort_recurrent.base.precision import WeightType, check_weight_type
+from ort_recurrent.base.signatures import QUANTIZED_LSTM
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.normalize import normalize
 from ort_recurrent.graph.model_files import ModelLike, load_model
-from ort_recurrent.graph.nodes import Declined, describe
+from ort_recurrent.graph.nodes import Declined, describe, op_of
 from ort_recurrent.graph.symbols import Expr, Int, new_size
+from ort_recurrent.recurrence.ports import ports_of
 from ort_recurrent.recurrence.state_pairs import find_state_pairs
-from ort_recurrent.recurrence.stepped_ports import step_count
 from ort_recurrent.transforms.expose_state import StateExposer
 from ort_recurrent.transforms.follow_chunks import ChunkProof, NotStreamable, blaming
 from ort_recurrent.transforms.rewriter import finish, restructure
@@ -56,7 +57,6 @@ def _with_exposed_state(
             "the model could be streamed along several axes; give all but time a fixed size"
         )
     editor = proofs[0].editor
-    editor.tidy()
     exposer = StateExposer(editor)
     for node, row_order in proofs[0].recurrences.items():
         with blaming(node):
@@ -89,8 +89,16 @@ def _time_axes(editor: Editor) -> list[tuple[int, int]]:
     counts: dict[Int, ir.Node] = {}
     for node in list(graph):
         with blaming(node):
-            if (steps := step_count(editor, node)) is not None:
-                counts.setdefault(steps, node)
+            if op_of(node) == QUANTIZED_LSTM:
+                raise Declined(
+                    "it takes one scale from all steps of a call, so chunks would round "
+                    "differently; with weights='int8' each step has its own"
+                )
+            ports = ports_of(editor, node)
+            if ports is not None and ports.stepped:
+                if ports.steps is None:
+                    raise Declined(f"the rank of {ports.stepped[0].value.name!r} is not known")
+                counts.setdefault(ports.steps, node)
     if found := [axes[steps] for steps in counts if steps in axes]:
         return found
     if not counts:

@@ -12,8 +12,8 @@ from onnx import helper
 from onnxruntime.capi import _pybind_state as ort_core
 
 from ort_recurrent.base.probe_options import FATAL_ONLY, probe_options
+from ort_recurrent.base.providers import CPU
 from ort_recurrent.graph.model_files import nodes_in
-from ort_recurrent.runtime.library import CPU
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 

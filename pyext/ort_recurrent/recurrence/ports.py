@@ -1,0 +1,170 @@
+"""A recurrence as seen from outside. `ports_of` is the one way to ask, whatever kind of node it is:
+a standard node, a sequence or cell op, a TensorIterator, or a Loop or Scan that can be lifted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ort_recurrent.base.signatures import INPUTS
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.nodes import attribute, op_of, reads
+from ort_recurrent.graph.recurrent_node import (
+    FINAL_STATES,
+    INPUT_LAYOUTS,
+    RecurrentNode,
+    is_recurrent,
+)
+from ort_recurrent.graph.symbols import Int
+from ort_recurrent.program.decoding import decode, is_program
+from ort_recurrent.program.instructions import Register
+from ort_recurrent.program.ports import ConcatenatedOutput, StateOutput
+from ort_recurrent.recurrence.form import Recurrence
+from ort_recurrent.recurrence.lift import lift
+
+# Whether a node takes only sizes from a value that it reads.
+OnlyMeasures = Callable[[ir.Node, ir.Value], bool]
+
+
+@dataclass(frozen=True)
+class SteppedInput:
+    value: ir.Value
+    axis: int
+    in_order: bool  # step k sees entry k, and no other
+
+
+@dataclass(frozen=True)
+class CarriedState:
+    input_index: int  # of the node's input that is its first value
+    initial: ir.Value
+    final: ir.Value | None  # None if the node does not return it
+    layout: str = ""  # only the sequence and cell ops say what its axes are
+
+
+@dataclass(frozen=True)
+class StackedOutput:
+    value: ir.Value
+    in_order: bool  # step k gives entry k
+    adds_axis: bool = True
+
+
+@dataclass(frozen=True)
+class Ports:
+    stepped: list[SteppedInput]  # none for a cell, or for a program that runs once
+    states: list[CarriedState]  # but for those that start at zero, without an input
+    stacked: list[StackedOutput]
+    # What is read other than a step at a time. One tensor may be here and in `stepped` too.
+    whole: set[ir.Value]
+    steps: Int | None
+
+    @property
+    def runs_forwards(self) -> bool:
+        inputs_in_order = all(port.in_order for port in self.stepped)
+        return inputs_in_order and all(port.in_order for port in self.stacked)
+
+
+def ports_of(
+    editor: Editor, node: ir.Node, only_measures: OnlyMeasures = lambda node, value: False
+) -> Ports | None:
+    """Return None for a node that is no recurrence. The graph stays as it is.
+
+    Raises Declined for a loop that cannot be lifted.
+    """
+    if is_recurrent(node):
+        return _of_recurrent_op(editor, node)
+    if is_program(node):
+        return _of_program(editor, node)
+    if op_of(node) in ("Loop", "Scan"):
+        with editor.drafting():
+            return _of_loop(lift(editor, node), only_measures)
+    return None
+
+
+def _step_count(editor: Editor, stepped: list[SteppedInput]) -> Int | None:
+    shape = editor.facts(stepped[0].value).shape if stepped else None
+    if shape is None or not -len(shape) <= stepped[0].axis < len(shape):
+        return None
+    return shape[stepped[0].axis]
+
+
+def _of_recurrent_op(editor: Editor, node: ir.Node) -> Ports:
+    recurrent = RecurrentNode.read(node)
+    outputs = dict(zip(recurrent.output_names, node.outputs, strict=False))
+    is_forward = recurrent.direction == "forward"
+    stepped, states, whole = [], [], set()
+    for index, (name, value) in enumerate(zip(INPUTS[node.op_type], node.inputs, strict=False)):
+        if value is None:
+            continue
+        if name not in ("X", "mask"):
+            whole.add(value)
+        elif "T" in (layout := recurrent.layout(INPUT_LAYOUTS[name])):
+            stepped.append(SteppedInput(value, layout.index("T"), is_forward))
+        if name in FINAL_STATES:
+            final = outputs.get(FINAL_STATES[name])
+            states.append(CarriedState(index, value, final, recurrent.layout("state")))
+    in_order = is_forward and not recurrent.attributes.get("reverse_y")
+    stacked = [StackedOutput(outputs["Y"], in_order)] if "Y" in outputs else []
+    return Ports(stepped, states, stacked, whole, _step_count(editor, stepped))
+
+
+def _of_program(editor: Editor, node: ir.Node) -> Ports:
+    program = decode(node)
+
+    def source(register: Register) -> ir.Value:
+        assert isinstance(register.source, ir.Value)
+        return register.source
+
+    stepped = []
+    for port in program.sliced_inputs:
+        is_whole_axis = port.start == 0 and port.end == -1
+        in_order = is_whole_axis and port.stride == 1 and port.part_size == 1
+        stepped.append(SteppedInput(source(port.register), port.axis, in_order))
+    finals, stacked = {}, []
+    for output, value in zip(program.outputs, node.outputs, strict=True):
+        if isinstance(output, StateOutput):
+            finals[output.register] = value
+        elif isinstance(output, ConcatenatedOutput):
+            stacked.append(StackedOutput(value, output.stride > 0, output.adds_axis))
+    states = []
+    for edge in program.back_edges:
+        initial = source(edge.state)
+        states.append(CarriedState(node.inputs.index(initial), initial, finals.get(edge.state)))
+    sliced = {port.register for port in program.sliced_inputs}
+    whole = {source(register) for register in program.inputs() if register not in sliced}
+    return Ports(stepped, states, stacked, whole, _step_count(editor, stepped))
+
+
+def _of_loop(recurrence: Recurrence, only_measures: OnlyMeasures) -> Ports:
+    # A body's carried inputs are in the same places as the node's.
+    body_inputs = list(attribute(recurrence.anchor, "body").inputs)
+    stepped = [SteppedInput(port.outer, port.axis, not port.reverse) for port in recurrence.slices]
+    return Ports(
+        stepped,
+        [CarriedState(body_inputs.index(s.inner), s.initial, s.final) for s in recurrence.states],
+        [StackedOutput(p.result, not p.reverse, p.adds_axis) for p in recurrence.stacked],
+        _shared_by_steps(recurrence, only_measures),
+        _step_count(recurrence.editor, stepped),
+    )
+
+
+def _shared_by_steps(recurrence: Recurrence, only_measures: OnlyMeasures) -> set[ir.Value]:
+    """Return the values that are the same in every step, and those that they are made from."""
+
+    def data_of(node: ir.Node) -> list[ir.Value]:
+        return [value for value in reads(node) if not only_measures(node, value)]
+
+    body = attribute(recurrence.anchor, "body")
+    pending = [value for node in recurrence.nodes for value in data_of(node)]
+    pending += [value for state in recurrence.states for value in (state.initial, state.next)]
+    pending += [port.inner for port in recurrence.stacked]
+    found: set[ir.Value] = set()
+    while pending:
+        value = pending.pop()
+        if value in found or value in recurrence.varying:
+            continue
+        found.add(value)
+        pending.append(recurrence.editor.facts.source(value))
+        if (producer := value.producer()) and producer.graph is body:
+            pending += data_of(producer)
+    return found
