@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-import ort_recurrent._core as _core
+from ort_recurrent._core import Layer as CoreLayer
 from ort_recurrent.base.precision import WeightType, check_weight_type, shrink
 from ort_recurrent.base.signatures import INPUTS, MATRICES
 
@@ -77,7 +77,7 @@ class _Layer:
         if np.asarray(tensors["W"]).shape[:-2] == (2,):
             settings.setdefault("direction", "bidirectional")
         try:
-            self._layer = _core.Layer(self._op, settings, [arrays.get(n) for n in INPUTS[self._op]])
+            self._layer = CoreLayer(self._op, settings, [arrays.get(n) for n in INPUTS[self._op]])
         except ValueError as error:
             raise ValueError(f"{kind}: {error}") from None
 

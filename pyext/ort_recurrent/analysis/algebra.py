@@ -4,6 +4,10 @@ Exporters spell one formula in many ways, and all of them arrive at the same pol
 are taken over a range of columns, so it does not matter where the gates are split apart. Only
 row-shaped values have a meaning beyond themselves: those with a fixed last axis and at most one
 other that is not of size one.
+
+Take z = Sigmoid(x @ W), whose meaning is one *atom*: an Activation of a Product of the Leaf x. Then
+`z * h + (1 - z) * n` and `n + z * (h - n)` are both the polynomial z h - z n + n. And the second
+half of a Split of `x @ W` means the Product of x and the second half of W's columns.
 """
 
 import itertools
@@ -79,14 +83,16 @@ def add(terms: Iterable[tuple[Term, float]]) -> Poly:
     sums: defaultdict[Term, float] = defaultdict(float)
     for term, factor in terms:
         sums[term] += factor
-    # 6 * float32(1 / 6) is as near to one as float32 can say.
-    return frozenset(
-        (t, float(round(f)) if abs(abs(f) - 1) < 6e-8 else f) for t, f in sums.items() if f
-    )
+    return frozenset((term, _snapped(factor)) for term, factor in sums.items() if factor)
+
+
+def _snapped(factor: float) -> float:
+    """6 * float32(1 / 6) is as near to one as float32 can say."""
+    return float(round(factor)) if abs(abs(factor) - 1) < 6e-8 else factor
 
 
 def scaled(poly: Poly, factor: float) -> Poly:
-    return add((term, own * factor) for term, own in poly)
+    return add((term, old * factor) for term, old in poly)
 
 
 def minus(a: Poly, b: Poly) -> Poly:
@@ -94,20 +100,29 @@ def minus(a: Poly, b: Poly) -> Poly:
 
 
 def times(a: Poly, b: Poly) -> Poly:
-    return add(
-        (tuple(sorted(s + t, key=lambda atom: atom.serial)), f * g) for s, f in a for t, g in b
-    )
+    return add((_term(s + t), f * g) for s, f in a for t, g in b)
+
+
+def _term(atoms: Iterable[Atom]) -> Term:
+    return tuple(sorted(atoms, key=lambda atom: atom.serial))
 
 
 def of(*atoms: Atom) -> Poly:
-    return frozenset({(tuple(sorted(atoms, key=lambda atom: atom.serial)), 1.0)})
+    """Return the product of the atoms."""
+    return frozenset({(_term(atoms), 1.0)})
+
+
+def _as_number(poly: Poly) -> float | None:
+    factors = dict(poly)
+    return factors[()] if list(factors) == [()] else None
 
 
 def _is_ordinary(poly: Poly) -> bool:
-    return len(poly) <= _MAX_TERMS and all(
-        len(term) <= _MAX_DEGREE and (_SMALLEST_FACTOR if term else 0) <= abs(factor) <= _LARGEST
-        for term, factor in poly
-    )
+    for term, factor in poly:
+        is_tiny = bool(term) and abs(factor) < _SMALLEST_FACTOR
+        if len(term) > _MAX_DEGREE or is_tiny or not abs(factor) <= _LARGEST:
+            return False
+    return len(poly) <= _MAX_TERMS
 
 
 def _sum_without_cancelling(parts: list[Poly]) -> Poly | None:
@@ -118,7 +133,9 @@ def _sum_without_cancelling(parts: list[Poly]) -> Poly | None:
 
 
 def is_row_shaped(shape: Shape | None) -> bool:
-    return bool(shape) and isinstance(shape[-1], int) and sum(dim != 1 for dim in shape[:-1]) <= 1  # type: ignore[index]
+    if not shape or not isinstance(shape[-1], int):
+        return False
+    return sum(dim != 1 for dim in shape[:-1]) <= 1
 
 
 def row_layout(shape: Shape, last: str) -> list[str]:
@@ -261,7 +278,8 @@ class Algebra:
             return _sum_without_cancelling([a, *others])
         (b,) = others
         if op == "Div":
-            return scaled(a, 1 / dict(b)[()]) if dict(b).keys() == {()} else None
+            divisor = _as_number(b)
+            return scaled(a, 1 / divisor) if divisor else None
         if op == "Sub":
             return _sum_without_cancelling([a, scaled(b, -1)])
         # Zero times infinity is not zero. Only a masked step is skipped whatever it holds.
@@ -271,13 +289,14 @@ class Algebra:
         return self._atom((function, argument), Activation(function, argument))
 
     def _clip(self, node: ir.Node, x: Poly) -> Poly | None:
-        bounds = [
-            attribute(node, name)
-            if (value := optional_input(node, index)) is None
-            else self.facts(value).scalar
-            for index, name in ((1, "min"), (2, "max"))
-        ]
-        low, high = bounds
+        def bound(index: int, name: str) -> float | None:
+            value = optional_input(node, index)
+            found: float | None = (
+                attribute(node, name) if value is None else self.facts(value).scalar
+            )
+            return found
+
+        low, high = bound(1, "min"), bound(2, "max")
         # Hard sigmoids are written as a clip from zero, and nothing else here is.
         if low != 0 or high is None or not 0 < high < 1e6:
             return None

@@ -2,6 +2,10 @@
 
 The gate algebra says which activation is which gate, so their order and spelling do not matter.
 Every term must be accounted for: a formula that differs by an operand or a sign is no match.
+
+Say the new state means a h - a b + b, where a and b are activations. Split by a, that is
+a (h - b) + b: a GRU, with the update gate a and the candidate b. Each one's argument must then be
+affine in the same x and h, and its matrices and bias are that gate's rows of W, R and B.
 """
 
 import contextlib
@@ -66,6 +70,7 @@ def _split(poly: Poly, factor: Atom) -> tuple[Poly, Poly]:
 
 
 def _only_term(poly: Poly) -> tuple[Atom, ...]:
+    """Return the atoms of a polynomial that is just their product, and else nothing."""
     terms = [term for term, factor in poly if factor == 1]
     return terms[0] if len(terms) == len(poly) == 1 else ()
 
@@ -86,10 +91,10 @@ class _Matcher:
         affine, rest = _Affine(np.zeros(width)), []
         for term, factor in sorted(poly, key=lambda item: [atom.serial for atom in item[0]]):
             atom = term[0] if len(term) == 1 else None
-            if not term or (isinstance(atom, Vector) and len(atom.values) == width):
-                affine.bias = affine.bias + factor * (
-                    atom.values if isinstance(atom, Vector) else 1
-                )
+            if not term:
+                affine.bias = affine.bias + factor
+            elif isinstance(atom, Vector) and len(atom.values) == width:
+                affine.bias = affine.bias + factor * atom.values
             elif isinstance(atom, Product) and atom.matrix.shape[1] == width:
                 key = self.algebra(atom.operand)
                 matrix = atom.matrix if factor == 1 else factor * atom.matrix.astype(np.float64)
@@ -152,46 +157,66 @@ class _Matcher:
         if len(others) != 1 or self.previous not in (None, h):
             return
         candidate = self.affine(n.argument, self.width)
-        after = bool(candidate.rest)
-        for r in _activations(add(itertools.chain(candidate.rest, *candidate.matrices))):
-            gate = _Affine(candidate.bias, dict(candidate.matrices))
-            scaled, gate.rest = _split(candidate.rest, r)
-            inner = self.affine(scaled, self.width)
-            if after and (inner.rest or inner.matrices.keys() != {h} or h in gate.matrices):
+        for reset in _activations(add(itertools.chain(candidate.rest, *candidate.matrices))):
+            found = self._without_reset(candidate, reset, h)
+            if found is None or reset.function != z.function:
                 continue
-            if r.function != z.function or (
-                not after and (h in gate.matrices or times(of(r), h) not in gate.matrices)
-            ):
-                continue
-            gate.matrices[h] = inner.matrices[h] if after else gate.matrices.pop(times(of(r), h))
-            cell = self.cell(
-                "GRU", [update, self.affine(r.argument, self.width), gate], [z, n], others[0], h
-            )
-            if after:
+            gate, recurrent_bias = found
+            gates = [update, self.affine(reset.argument, self.width), gate]
+            cell = self.cell("GRU", gates, [z, n], others[0], h)
+            if recurrent_bias is not None:
                 cell.attributes["linear_before_reset"] = 1
-                cell.weights["B"] = np.concatenate([cell.weights["B"], inner.bias])
+                cell.weights["B"] = np.concatenate([cell.weights["B"], recurrent_bias])
             yield cell
 
+    def _without_reset(
+        self, candidate: _Affine, reset: Activation, h: Poly
+    ) -> tuple[_Affine, Array | None] | None:
+        """Return a GRU's candidate as if its reset gate were one, or None if that is not its gate.
+
+        If the gate scales `h @ R + b`, and not h, then b comes second.
+        """
+        if h in candidate.matrices:
+            return None
+        gate = _Affine(candidate.bias, dict(candidate.matrices))
+        if not candidate.rest:
+            reset_h = times(of(reset), h)
+            if reset_h not in gate.matrices:
+                return None
+            gate.matrices[h] = gate.matrices.pop(reset_h)
+            return gate, None
+        scaled_by_reset, gate.rest = _split(candidate.rest, reset)
+        from_h = self.affine(scaled_by_reset, self.width)
+        if from_h.rest or from_h.matrices.keys() != {h}:
+            return None
+        gate.matrices[h] = from_h.matrices[h]
+        return gate, from_h.bias
+
     def lstm(self, h_next: Poly) -> Iterator[Cell]:
+        """Match h_next = o squashed(c_next), or that times a projection."""
         term, projection = _only_term(h_next), None
         if len(term) == 1 and isinstance(term[0], Product):
             projection = term[0].matrix.T
             term = _only_term(self.algebra(term[0].operand))
+        factors = [atom for atom in term if isinstance(atom, Activation)]
+        if len(term) != 2 or len(factors) != 2:
+            return
         hidden = self.width if projection is None else projection.shape[1]
-        for o, squashed in itertools.permutations(term if len(term) == 2 else (), 2):
-            if not isinstance(o, Activation) or not isinstance(squashed, Activation):
-                continue
-            for f, i, g, c in self._cell_updates(squashed.argument):
-                if (f is not None and f.function != i.function) or i.function != o.function:
+        for o, squashed in itertools.permutations(factors):
+            c_next = squashed.argument
+            for f, i, g, c in self._cell_updates(c_next):
+                if len({(f or i).function, i.function, o.function}) > 1:
                     continue
                 with contextlib.suppress(Declined):
                     gates = [self.affine(gate.argument, hidden) for gate in (f or i, i, g, o)]
+                    forget_gate, input_gate, _, output_gate = gates
                     peepholes = [
-                        self._peephole(gates[k], seen)
-                        for k, seen in ((1, c), (3, squashed.argument), (0, c))
+                        self._peephole(input_gate, c),
+                        self._peephole(output_gate, c_next),
+                        self._peephole(forget_gate, c),
                     ]
-                    cell = self.cell("LSTM", gates, [i, g, squashed], *self.operands(gates[1]))
-                    cell.c, cell.c_next = c, squashed.argument
+                    cell = self.cell("LSTM", gates, [i, g, squashed], *self.operands(input_gate))
+                    cell.c, cell.c_next = c, c_next
                     if np.any(peepholes):
                         cell.weights["P"] = np.concatenate(peepholes)
                     if projection is not None:
@@ -228,32 +253,33 @@ class _Matcher:
 
     def cell_op(self, h_next: Poly) -> Iterator[Cell]:
         """The state may come from a cell op, which a standard node in a body has become."""
-        leaf, algebra = (_only_term(h_next) or [None])[0], self.algebra
-        node = leaf.value.producer() if isinstance(leaf, Leaf) else None
+        term, algebra = _only_term(h_next), self.algebra
+        node = term[0].value.producer() if term and isinstance(term[0], Leaf) else None
         if node is None or not is_recurrent(node) or h_next != algebra(node.outputs[0]):
             return
-        own = RecurrentNode.read(node)
-        x, h, c = (own.value(name) for name in ("X", "H0", "C0"))
+        cell_op = RecurrentNode.read(node)
+        x, h, c = (cell_op.value(name) for name in ("X", "H0", "C0"))
         weights = {
-            name: own.array(algebra.facts, name) for name in own.inputs.keys() - {"X", "H0", "C0"}
+            name: cell_op.array(algebra.facts, name)
+            for name in cell_op.inputs.keys() - {"X", "H0", "C0"}
         }
-        features_last = all(own.layout(of)[-1] in "IH" for of in ("x", "state", "final_state"))
+        features_last = all(cell_op.layout(of)[-1] in "IH" for of in ("x", "state", "final_state"))
         if (
-            own.form != "Cell"
+            cell_op.form != "Cell"
             or x is None
             or h is None
             or not features_last
-            or (own.kind == "LSTM" and c is None)
+            or (cell_op.kind == "LSTM" and c is None)
         ):
             return
         constants = {name: array for name, array in weights.items() if array is not None}
         attributes = {
             k: v
-            for k, v in own.attributes.items()
+            for k, v in cell_op.attributes.items()
             if not k.endswith("_layout") and k != "direction"
         }
         if len(constants) == len(weights) and algebra(h) == self.previous:
-            cell = Cell(own.kind, algebra(x), algebra(h), constants, attributes)
+            cell = Cell(cell_op.kind, algebra(x), algebra(h), constants, attributes)
             if c is not None:
                 cell.c, cell.c_next = algebra(c), algebra(node.outputs[1])
             yield cell
@@ -272,7 +298,10 @@ def find_cells(algebra: Algebra, state: ir.Value, previous: Poly | None = None) 
     if matcher.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16):
         return
     wide = np.float64 if matcher.dtype == ir.DataType.DOUBLE else np.float32
-    for match in (matcher.lstm, matcher.gru, *([matcher.rnn] if previous else [])):
+    matches = [matcher.lstm, matcher.gru]
+    if previous:
+        matches.append(matcher.rnn)
+    for match in matches:
         with contextlib.suppress(Declined):
             for cell in match(algebra(state)):
                 cell.weights = {

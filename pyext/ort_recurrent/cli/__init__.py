@@ -45,16 +45,16 @@ def _parser() -> argparse.ArgumentParser:
         "--version", action="version", version=importlib.metadata.version("ort-recurrent")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    own = {}
+    parsers = {}
     for module in (inspect, optimize, bench):
         name = module.__name__.rpartition(".")[2]
-        command = own[module] = commands.add_parser(
+        command = parsers[module] = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__
         )
         command.set_defaults(run=module.run)
         command.add_argument("model", type=Path, metavar="MODEL")
         command.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    for command in (own[optimize], own[bench]):
+    for command in (parsers[optimize], parsers[bench]):
         add = command.add_argument
         add("--inputs", type=Path, metavar="FILE.npz", help="inputs by name; others are generated")
         add(
@@ -81,14 +81,14 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NODE",
             help="leave this node out of --weights",
         )
-    add = own[optimize].add_argument
+    add = parsers[optimize].add_argument
     add("-o", "--output", type=Path, required=True, metavar="OUT")
     add(
         "--tolerance", type=_amount, help="the largest error to accept; the default suits --weights"
     )
     add("--streamable", action="store_true", help="expose the hidden state, to run in chunks")
     add("--no-check", action="store_true", help="write the model without running it")
-    add = own[bench].add_argument
+    add = parsers[bench].add_argument
     add("--threads", type=_count, default=1, help="ORT's intra-op threads; 0 for all (default 1)")
     add("--seconds", type=_amount, default=1.0, help="to time each side for (default 1)")
     return parser

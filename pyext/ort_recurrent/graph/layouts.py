@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ort_recurrent.analysis.shapes import product
+from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Int
 
 MAX_LETTERS = 6
@@ -18,6 +19,11 @@ def layout_of(axes: Sequence[str]) -> str:
     return "".join(axis if len(axis) == 1 else f"({axis})" for axis in axes)
 
 
+def check_length(layout: str) -> None:
+    if len("".join(axes_of(layout))) > MAX_LETTERS:
+        raise Declined("its tensors have too many axes")
+
+
 def shape_for(layout: str, sizes: Mapping[str, Int]) -> tuple[Int, ...]:
     return tuple(product(sizes.get(letter, 1) for letter in axis) for axis in axes_of(layout))
 
@@ -25,13 +31,16 @@ def shape_for(layout: str, sizes: Mapping[str, Int]) -> tuple[Int, ...]:
 def sizes_in(layout: str, shape: Sequence[Int] | None) -> dict[str, Int]:
     """Return the size of each axis of an input, or nothing if its shape does not fit."""
     axes = axes_of(layout)
-    return (
-        dict(zip(axes, shape, strict=True)) if shape is not None and len(shape) == len(axes) else {}
-    )
+    if shape is None or len(shape) != len(axes):
+        return {}
+    return dict(zip(axes, shape, strict=True))
 
 
 def reshaped(layout: str, sizes: Mapping[str, Int], shape: Sequence[Int]) -> str | None:
-    """Return the layout that has the same elements in the same order, but in ``shape``."""
+    """Return the layout that has the same elements in the same order, but in ``shape``.
+
+    With D of 2 and H of 8, "TNDH" reshaped to [T, N, 16] is "TN(DH)".
+    """
     letters = [letter for letter in "".join(axes_of(layout)) if letter != "1"]
     large = [letter for letter in letters if sizes[letter] != 1]
     axes = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -204,3 +204,11 @@ def as_linear(value: Int, symbol: Expr) -> tuple[int, Int] | None:
     slope = dict(_terms(value)).get(monomial, 0)
     rest = value - slope * symbol
     return None if symbols_in(rest) & symbols_in(symbol) else (slope, rest)
+
+
+def could_be_equal(first: Sequence[Int | None], second: Sequence[Int | None]) -> bool:
+    """Return whether two shapes agree in rank, and wherever both have a number."""
+    if len(first) != len(second):
+        return False
+    pairs = zip(first, second, strict=True)
+    return all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))

@@ -3,6 +3,9 @@
 A reshape is folded only if symbolic shapes prove that it moves nothing but axes of size one or, on
 an output, merges neighbouring axes. H0 and C0 share a layout, as do Ho and Co, so each pair moves
 together or not at all.
+
+PyTorch follows a bidirectional node with Transpose(0, 2, 1, 3) and Reshape(0, 0, -1). Those take
+Y's layout from "TDNH" to "TNDH" and then "TN(DH)", which the op can write itself.
 """
 
 import contextlib
@@ -25,7 +28,7 @@ from ort_recurrent.graph.recurrent_node import (
 )
 from ort_recurrent.graph.symbols import Int
 
-Option = tuple[str, ir.Value]
+Option = tuple[str, ir.Value]  # a value that the op could read or write, after its layout
 
 
 def absorb_input_layouts(editor: Editor) -> None:
@@ -54,12 +57,12 @@ def _earlier(facts: Facts, value: ir.Value, layout: str) -> Iterator[Option]:
                 layout = layouts.layout_of([axes[order.index(i)] for i in range(len(axes))])
             elif op_of(node) != "Identity":
                 sizes = layouts.sizes_in(layout, facts(value).shape)
-                fits = sizes and all(
-                    d == 1 for a, d in zip(axes, facts(value).shape or (), strict=True) if a == "1"
-                )
-                found = (
-                    layouts.reshaped(layout, sizes, args.shape_of(facts, earlier)) if fits else None
-                )
+                if not sizes:
+                    return
+                named = zip(axes, args.shape_of(facts, value), strict=True)
+                if any(letter == "1" and size != 1 for letter, size in named):
+                    return
+                found = layouts.reshaped(layout, sizes, args.shape_of(facts, earlier))
                 if found is None or "(" in found:
                     return
                 layout = found
@@ -72,7 +75,7 @@ def _later(
     """Yield each later value that the op could write instead, with its layout."""
     yield layout, value
     with contextlib.suppress(Declined):
-        for node, is_all in reader_chain(facts, value):
+        for node, is_only_use in reader_chain(facts, value):
             if op_of(node) == "Transpose":
                 axes = layouts.axes_of(layout)
                 layout = layouts.layout_of([axes[i] for i in args.permutation(facts, node)])
@@ -82,78 +85,82 @@ def _later(
                 layout = found
             else:
                 return
-            if is_all:
+            if is_only_use:
                 yield layout, node.outputs[0]
 
 
 def _directions_joined(facts: Facts, y: ir.Value, layout: str, sizes: Mapping[str, Int]) -> Option:
     """Look past each direction being picked out of Y and the two joined on their features."""
-    axes, ends = layouts.axes_of(layout), {}
+    unchanged = layout, y
+    results_of_readers = sum(len(node.outputs) for node in y.consumers())
+    if results_of_readers != 2 or sizes["D"] != 2 or y.is_graph_output():
+        return unchanged
+    axes = layouts.axes_of(layout)
+    furthest: dict[int, Option] = {}  # by direction
     for node in y.consumers():
-        for value, (picked, index) in picks_of(facts, node).items():
+        for value, (picked, direction) in picks_of(facts, node).items():
             if picked.source is y and axes[picked.axis] == "D":
-                own = layout.replace("D", "1" if picked.keeps_axis else "")
-                ends[index] = list(_later(facts, value, own, sizes))[-1]
-    picks = sum(len(node.outputs) for node in y.consumers())
-    if (
-        ends.keys() != {0, 1}
-        or picks != 2
-        or sizes["D"] != 2
-        or y.is_graph_output()
-        or ends[0][0] != ends[1][0]
-    ):
-        return layout, y
-    joined = joined_on_features([ends[0][1], ends[1][1]], ends[0][0])
-    return (layout, y) if joined is None else (ends[0][0].replace("H", "(DH)"), joined)
+                picked_layout = layout.replace("D", "1" if picked.keeps_axis else "")
+                furthest[direction] = list(_later(facts, value, picked_layout, sizes))[-1]
+    if furthest.keys() != {0, 1}:
+        return unchanged
+    (forward_layout, forward), (reverse_layout, reverse) = furthest[0], furthest[1]
+    joined = joined_on_features([forward, reverse], forward_layout)
+    if joined is None or forward_layout != reverse_layout:
+        return unchanged
+    return forward_layout.replace("H", "(DH)"), joined
 
 
 def _furthest(options: Mapping[str, list[Option]]) -> tuple[str, dict[str, ir.Value]]:
     """Return the last layout that every tensor can have, and the values that have it."""
-    by_layout = {name: dict(own) for name, own in options.items()}
-    first = next(iter(options.values()))
-    layout = next(
-        text for text, _ in reversed(first) if all(text in own for own in by_layout.values())
-    )
-    return layout, {name: own[layout] for name, own in by_layout.items()}
+    by_layout = {name: dict(choices) for name, choices in options.items()}
+    of_first_tensor = [layout for layout, _ in next(iter(options.values()))]
+    shared = [text for text in of_first_tensor if all(text in each for each in by_layout.values())]
+    return shared[-1], {name: choices[shared[-1]] for name, choices in by_layout.items()}
 
 
 def _absorb_inputs(editor: Editor, node: ir.Node) -> None:
-    own = RecurrentNode.read(node)
-    own.attributes["final_state_layout"] = own.layout("final_state")
+    recurrent = RecurrentNode.read(node)
+    recurrent.attributes["final_state_layout"] = recurrent.layout("final_state")
     for of in dict.fromkeys(INPUT_LAYOUTS.values()):
         options = {
-            name: list(_earlier(editor.facts, value, own.layout(of)))
+            name: list(_earlier(editor.facts, value, recurrent.layout(of)))
             for name, layout in INPUT_LAYOUTS.items()
-            if layout == of and (value := own.value(name)) is not None
+            if layout == of and (value := recurrent.value(name)) is not None
         }
         if options:
             layout, values = _furthest(options)
             # A state without D would pass for one direction of two.
-            if of != "state" or own.directions == 1 or "D" in layout:
-                own.attributes[f"{of}_layout"] = layout
-                own.inputs |= values
-    if own.inputs != RecurrentNode.read(node).inputs:
-        editor.reissue(node, own)
+            if of != "state" or recurrent.directions == 1 or "D" in layout:
+                recurrent.attributes[f"{of}_layout"] = layout
+                recurrent.inputs |= values
+    if recurrent.inputs != RecurrentNode.read(node).inputs:
+        editor.reissue(node, recurrent)
 
 
 def _absorb_outputs(editor: Editor, node: ir.Node) -> None:
-    own = RecurrentNode.read(node)
-    targets = dict(zip(own.output_names, node.outputs, strict=True))
-    if own.directions == 2:
-        sizes = own.output_sizes(editor.facts, "Y")
-        own.attributes["y_layout"], targets["Y"] = _directions_joined(
-            editor.facts, targets["Y"], own.layout("y"), sizes
+    recurrent = RecurrentNode.read(node)
+    targets = dict(zip(recurrent.output_names, node.outputs, strict=True))
+    if recurrent.directions == 2:
+        sizes = recurrent.output_sizes(editor.facts, "Y")
+        recurrent.attributes["y_layout"], targets["Y"] = _directions_joined(
+            editor.facts, targets["Y"], recurrent.layout("y"), sizes
         )
     for of in dict.fromkeys(OUTPUT_LAYOUTS.values()):
         options = {
             name: list(
-                _later(editor.facts, value, own.layout(of), own.output_sizes(editor.facts, name))
+                _later(
+                    editor.facts,
+                    value,
+                    recurrent.layout(of),
+                    recurrent.output_sizes(editor.facts, name),
+                )
             )
             for name, value in targets.items()
             if OUTPUT_LAYOUTS[name] == of and is_used(value)
         }
         if options:
-            own.attributes[f"{of}_layout"], values = _furthest(options)
+            recurrent.attributes[f"{of}_layout"], values = _furthest(options)
             targets |= values
     if list(targets.values()) != list(node.outputs):
-        editor.reissue(node, own, targets)
+        editor.reissue(node, recurrent, targets)

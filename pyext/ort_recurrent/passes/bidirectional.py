@@ -22,10 +22,12 @@ def merge_directions(editor: Editor) -> None:
         lambda: {"forward": [], "reverse": []}
     )
     for node in editor.made_recurrent_ops():
-        own = RecurrentNode.read(node)
-        if own.form == "Sequence" and own.directions == 1:
-            shared = [(value := own.value(name)) and editor.facts.source(value) for name in _SHARED]
-            groups[node.graph, node.op_type, *shared][own.direction].append(node)
+        recurrent = RecurrentNode.read(node)
+        if recurrent.form == "Sequence" and recurrent.directions == 1:
+            shared = [
+                (value := recurrent.value(name)) and editor.facts.source(value) for name in _SHARED
+            ]
+            groups[node.graph, node.op_type, *shared][recurrent.direction].append(node)
     for group in groups.values():
         for forward, reverse in itertools.product(*group.values()):
             with contextlib.suppress(Declined):
@@ -40,12 +42,17 @@ def _without_direction(layout: str) -> str:
 def _merged_inputs(editor: Editor, node: ir.Node, pair: list[RecurrentNode]) -> dict[str, Any]:
     facts, inputs = editor.facts, dict(pair[0].inputs)
     for name in inputs.keys() - set(_SHARED):
-        shapes = {own.shape(facts, name) for own in pair}
+        shapes = {recurrent.shape(facts, name) for recurrent in pair}
         if len(shapes) > 1 or None in shapes:
             raise Declined("the directions differ in size")
-        arrays = [array for own in pair if (array := own.array(facts, name)) is not None]
+        arrays = [
+            array for recurrent in pair if (array := recurrent.array(facts, name)) is not None
+        ]
         if name in ("H0", "C0"):
-            parts = [editor.add(node, "Unsqueeze", own.inputs[name], axes=[0]) for own in pair]
+            parts = [
+                editor.add(node, "Unsqueeze", recurrent.inputs[name], axes=[0])
+                for recurrent in pair
+            ]
             inputs[name] = editor.add(node, "Concat", *parts, axis=0)
         elif len(arrays) == 2 and arrays[0].dtype == arrays[1].dtype:
             inputs[name] = np.concatenate(arrays)
@@ -54,16 +61,20 @@ def _merged_inputs(editor: Editor, node: ir.Node, pair: list[RecurrentNode]) -> 
     return inputs
 
 
+def _settings(recurrent: RecurrentNode) -> dict[str, Any]:
+    """Return the attributes that two directions must share, with default layouts spelled out."""
+    settings = {name: value for name, value in recurrent.attributes.items() if name != "direction"}
+    return settings | {f"{of}_layout": recurrent.layout(of) for of in ("y", "state", "final_state")}
+
+
 def _merge(editor: Editor, forward: ir.Node, reverse: ir.Node) -> None:
     pair = [RecurrentNode.read(node) for node in (forward, reverse)]
-    first, second = (
-        {k: v for k, v in own.attributes.items() if k != "direction"}
-        | {f"{of}_layout": own.layout(of) for of in ("y", "state", "final_state")}
-        for own in pair
-    )
+    first, second = map(_settings, pair)
     if first != second or pair[0].inputs.keys() != pair[1].inputs.keys():
         raise Declined("the directions differ")
-    states = [value for own in pair for name in ("H0", "C0") if (value := own.value(name))]
+    states = [
+        value for recurrent in pair for name in ("H0", "C0") if (value := recurrent.value(name))
+    ]
     if states and not ancestors(states).isdisjoint((forward, reverse)):
         raise Declined("one direction starts from the other's result")
 
@@ -71,13 +82,14 @@ def _merge(editor: Editor, forward: ir.Node, reverse: ir.Node) -> None:
     attributes = first | {"direction": "bidirectional"}
     for of in ("y", "state", "final_state"):
         attributes[f"{of}_layout"] = "D" + _without_direction(first[f"{of}_layout"])
-        if len("".join(layouts.axes_of(attributes[f"{of}_layout"]))) > layouts.MAX_LETTERS:
-            raise Declined("its tensors have too many axes")
+        layouts.check_length(attributes[f"{of}_layout"])
     joined = joined_on_features([forward.outputs[0], reverse.outputs[0]], first["y_layout"])
     if joined is not None:
         attributes["y_layout"] = _without_direction(first["y_layout"]).replace("H", "(DH)")
-    own = RecurrentNode(pair[0].kind, "Sequence", _merged_inputs(editor, forward, pair), attributes)
-    outputs = editor.add_recurrent(forward, own)
+    recurrent = RecurrentNode(
+        pair[0].kind, "Sequence", _merged_inputs(editor, forward, pair), attributes
+    )
+    outputs = editor.add_recurrent(forward, recurrent)
     for index, new in enumerate(outputs.values()):
         if index == 0 and joined is not None:
             editor.replace(joined, new)

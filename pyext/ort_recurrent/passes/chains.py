@@ -1,13 +1,21 @@
 """Find a recurrence that was unrolled: one body, repeated on consecutive entries of a tensor.
 
-The last two steps give the body and its states. Earlier steps join for as long as they are the same
-graph, node for node; a first step that an exporter simplified stays as it is.
+    h1 = Tanh(x[0] @ W)              the exporter dropped `+ zeros @ R`
+    h2 = Tanh(x[1] @ W + h1 @ R)
+    h3 = Tanh(x[2] @ W + h2 @ R)
+    h4 = Tanh(x[3] @ W + h3 @ R)
+
+x[0] to x[3] are *picks* of one axis, and the same value in two steps, such as h3 and h4, are
+*twins*. The last two picks lead to the twins of the last two steps. Walking back from h4 and h3
+side by side comes to h3 and h2. There h3, which is a twin in the earlier step, is read by the later
+one: so it is the old value of a state, and h4 the new one. That gives the body. Earlier steps then
+join for as long as they are the same graph, node for node. Here h2's does, and h1's stays as it is.
 """
 
 import contextlib
 import heapq
 from collections import defaultdict
-from collections.abc import Container, Hashable
+from collections.abc import Collection, Container, Hashable
 
 import numpy as np
 import onnx_ir as ir
@@ -34,6 +42,12 @@ _READS_SIZES = ("ConstantOfShape", "Expand", "Flatten", "Reshape", "Shape")
 def rewrite_chains(editor: Editor) -> None:
     for graph in list(all_graphs(editor.model.graph)):
         _Chains(editor, graph).rewrite_all()
+
+
+def _producers(steps: list[Step], values: Collection[ir.Value]) -> set[ir.Node]:
+    """Return the nodes that make the twins of ``values``, in any of the steps."""
+    twins = [step[value] for step in steps for value in values if value in step]
+    return {node for twin in twins if (node := twin.producer()) is not None}
 
 
 class _Chains:
@@ -136,23 +150,22 @@ class _Chains:
         """Return the last step's values with their twins in the one before, and its old states."""
         pending = self._twins(before, last)
         step: Step = {}
-        seen: set[ir.Value] = set()
+        made_by_earlier_step: set[ir.Value] = set()
         states: set[ir.Value] = set()
         while pending:
-            b = max(pending, key=self._position)
-            step[b] = a = pending.pop(b)
-            if b in seen:
-                states.add(b)
+            later = max(pending, key=self._position)
+            earlier = step[later] = pending.pop(later)
+            if later in made_by_earlier_step:
+                states.add(later)
                 continue
-            seen.add(a)
-            for earlier_input, later_input in self._inputs_if_alike(a, b, stride):
-                if (
-                    step.get(later_input, pending.setdefault(later_input, earlier_input))
-                    is not earlier_input
-                ):
-                    raise Declined("the steps are wired differently")
+            made_by_earlier_step.add(earlier)
+            for earlier_input, later_input in self._inputs_if_alike(earlier, later, stride):
                 if later_input in step:
-                    del pending[later_input]
+                    twin = step[later_input]
+                else:
+                    twin = pending.setdefault(later_input, earlier_input)
+                if twin is not earlier_input:
+                    raise Declined("the steps are wired differently")
         return step, states
 
     def _inputs_if_alike(
@@ -174,42 +187,49 @@ class _Chains:
         if not updates:
             raise Declined("no state is carried")
         body = sorted(previous.keys() - states, key=self._position)
-        steps: list[Step] = [{value: value for value in previous}]
-        with contextlib.suppress(Declined):
-            while True:
-                seeds = {new: steps[-1][old] for old, new in updates.items()}
-                step = self._match_step(body, previous, seeds, stride * len(steps))
-                if not step.keys() >= states or any(step[old] is steps[-1][old] for old in states):
-                    break
-                if not self._has_like_shapes(step):
-                    break
-                steps.append(step)
+        steps = self._matching_steps(body, previous, updates, stride)
         if len(steps) < _FEWEST_STEPS:
             raise Declined("it has too few steps")
-        slices = {
-            value: self.picks[value]
-            for value in body
-            if self._is_slice(value, previous[value], stride)
-        }
-        inside = {
-            node for step in steps for v in body if v in step and (node := step[v].producer())
-        }
-        computed = inside - {v.producer() for step in steps for s in slices if (v := step.get(s))}
-        r = chain_recurrence(self.editor, body, slices, updates, steps[::-1], inside, stride)
-        entering = [v for node in r.nodes for v in reads(node) if v not in r.varying]
-        entering += [
-            *(steps[-1][old] for old in updates),
-            *(picked.source for picked, _ in slices.values()),
-        ]
+        slices = {v: self.picks[v] for v in body if self._is_slice(v, previous[v], stride)}
+        inside = _producers(steps, body)
+        computed = inside - _producers(steps, slices)
+        recurrence = chain_recurrence(
+            self.editor, body, slices, updates, steps[::-1], inside, stride
+        )
+
+        entering = [v for n in recurrence.nodes for v in reads(n) if v not in recurrence.varying]
+        entering += [steps[-1][old] for old in updates]
+        entering += [picked.source for picked, _ in slices.values()]
         start = min(self.order.get(node, 0) for node in computed)
         if not ancestors(entering, lambda v: 0 <= self._position(v) < start).isdisjoint(computed):
             raise Declined("the steps feed each other through more than their states")
-        decision = Decision(label(r.anchor), "unrolled chain")
-        if not emit_if_one_cell(r, decision):
-            emit_compiled(r, decision)
+
+        decision = Decision(label(recurrence.anchor), "unrolled chain")
+        if not emit_if_one_cell(recurrence, decision):
+            emit_compiled(recurrence, decision)
         self.editor.decisions.append(decision)
         for node in computed:
             self.order.pop(node, None)
+
+    def _matching_steps(
+        self, body: list[ir.Value], previous: Step, updates: Step, stride: int
+    ) -> list[Step]:
+        """Return the steps that are all the same graph, last first."""
+        steps: list[Step] = [{value: value for value in previous}]
+        while True:
+            # A step's new states are the old ones of the step after it.
+            following = steps[-1]
+            seeds = {new: following[old] for old, new in updates.items()}
+            try:
+                step = self._match_step(body, previous, seeds, stride * len(steps))
+            except Declined:
+                return steps
+            moves_every_state = all(
+                old in step and step[old] is not following[old] for old in updates
+            )
+            if not moves_every_state or not self._has_like_shapes(step):
+                return steps
+            steps.append(step)
 
     def _has_like_shapes(self, step: Step) -> bool:
         """The body is compiled with the last step's shapes, so a step must have them too. Only a
@@ -232,26 +252,34 @@ class _Chains:
         """Return the step that computes ``seeds``, with whatever else of the body it has."""
         step = dict(seeds)
 
-        def wiring(a: ir.Value, b: ir.Value) -> Step:
-            node, differing = b.producer(), self._inputs_if_alike(a, b, shift)
-            if self._is_slice(b, a, shift) or node is None:
+        def twins_of_inputs(twin: ir.Value, value: ir.Value) -> Step:
+            """Raises Declined unless ``twin`` is made as ``value`` is, from twins of its inputs."""
+            node, differing = value.producer(), self._inputs_if_alike(twin, value, shift)
+            if self._is_slice(value, twin, shift) or node is None:
                 return {}
-            wired = {q: p for p, q in differing}
-            if wired.keys() != varying.keys() & set(reads(node)) or any(
-                wired[q] is not p or not self._is_same(step.get(q, p), p) for p, q in differing
-            ):
+            found = {later: earlier for earlier, later in differing}
+            if found.keys() != varying.keys() & set(reads(node)):
                 raise Declined("the steps are wired differently")
-            return wired
+            for earlier, later in differing:
+                if found[later] is not earlier or not self._is_same(
+                    step.get(later, earlier), earlier
+                ):
+                    raise Declined("the steps are wired differently")
+            return found
 
-        for b in reversed(body):
-            if b in step:
-                step |= wiring(step[b], b)
+        for value in reversed(body):
+            if value in step:
+                step |= twins_of_inputs(step[value], value)
         # What no state depends on, such as an output, is found from its inputs.
-        for b in (value for value in body if value not in step):
-            known = [step[v] for v in reads(b.producer()) if v in step]  # type: ignore[arg-type]
-            for a in (value for v in known[:1] for node in v.consumers() for value in node.outputs):
+        for value in body:
+            producer = value.producer()
+            if value in step or producer is None:
+                continue
+            known = [step[each] for each in reads(producer) if each in step]
+            readers = known[0].consumers() if known else ()
+            for candidate in (output for node in readers for output in node.outputs):
                 with contextlib.suppress(Declined):
-                    if wiring(a, b).keys() <= step.keys():
-                        step[b] = a
+                    if twins_of_inputs(candidate, value).keys() <= step.keys():
+                        step[value] = candidate
                         break
         return step

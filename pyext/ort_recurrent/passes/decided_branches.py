@@ -17,11 +17,9 @@ def inline_decided_branches(editor: Editor) -> None:
 
 
 def _inline(editor: Editor, node: ir.Node, branch: ir.Graph) -> None:
-    results, moved, constants = (
-        list(branch.outputs),
-        list(branch),
-        list(branch.initializers.values()),
-    )
+    results = list(branch.outputs)
+    moved = list(branch)
+    constants = list(branch.initializers.values())
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(moved)

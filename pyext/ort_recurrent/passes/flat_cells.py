@@ -61,12 +61,11 @@ def _replace(editor: Editor, algebra: Algebra, node: ir.Node, cell: Cell) -> Non
     values = {name: algebra.value_of[poly] for name, poly in meanings.items() if poly is not None}
     values["Ho"] = node.outputs[0]
     widths = {"X": cell.weights["W"].shape[1], "H0": cell.weights["R"].shape[1]}
-    if any(
-        algebra.width(v) != widths.get(k, cell.attributes["hidden_size"])
-        for k, v in values.items()
-        if k != "Ho"
-    ):
-        raise Declined("an operand of the cell is broadcast along its rows")
+    for name, value in values.items():
+        if name != "Ho" and algebra.width(value) != widths.get(
+            name, cell.attributes["hidden_size"]
+        ):
+            raise Declined("an operand of the cell is broadcast along its rows")
     targets = {name: values.pop(name) for name in ("Ho", "Co") if name in values}
     _check_dataflow(node, list(values.values()), targets.get("Co"))
 
@@ -93,10 +92,10 @@ def _replace(editor: Editor, algebra: Algebra, node: ir.Node, cell: Cell) -> Non
         raise Declined("a constant adds rows")
     if len(distinct) > 1:
         attributes["broadcast_rows"] = 1
-    own = RecurrentNode(cell.kind, "Cell", {**values, **cell.weights}, attributes)
+    cell_op = RecurrentNode(cell.kind, "Cell", {**values, **cell.weights}, attributes)
     with editor.deciding(label(node), f"spelled-out {cell.kind}") as decision:
-        decision.sizes = own.summary(facts)
-        outputs = editor.add_recurrent(node, own)
+        decision.sizes = cell_op.summary(facts)
+        outputs = editor.add_recurrent(node, cell_op)
         for name, old in targets.items():
             editor.replace(old, outputs[name])
         editor.succeed(outputs["Ho"].producer(), node, decision=decision)

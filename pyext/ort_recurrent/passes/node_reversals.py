@@ -47,21 +47,30 @@ def _reverses(facts: Facts, node: ir.Node | None, layout: str, lengths: ir.Value
 
 
 def _fold(editor: Editor, node: ir.Node) -> None:
-    own, facts = RecurrentNode.read(node), editor.facts
-    x, lengths = own.value("X"), own.value("lengths")
-    if own.form != "Sequence" or own.directions != 1 or "mask" in own.inputs or x is None:
+    recurrent, facts = RecurrentNode.read(node), editor.facts
+    x, lengths = recurrent.value("X"), recurrent.value("lengths")
+    if (
+        recurrent.form != "Sequence"
+        or recurrent.directions != 1
+        or "mask" in recurrent.inputs
+        or x is None
+    ):
         return
     before = x.producer()
-    after, is_all = next(reader_chain(facts, node.outputs[0]), (None, False))
-    if before is None or not _reverses(facts, before, own.layout("x"), lengths):
+    after, is_only_use = next(reader_chain(facts, node.outputs[0]), (None, False))
+    if before is None or not _reverses(facts, before, recurrent.layout("x"), lengths):
         return
-    targets = dict(zip(own.output_names, node.outputs, strict=True))
-    if after is not None and is_all and _reverses(facts, after, own.layout("y"), lengths):
+    targets = dict(zip(recurrent.output_names, node.outputs, strict=True))
+    if (
+        after is not None
+        and is_only_use
+        and _reverses(facts, after, recurrent.layout("y"), lengths)
+    ):
         targets["Y"] = after.outputs[0]
     elif is_used(targets["Y"]) and lengths is not None:
         return
     elif is_used(targets["Y"]):
-        own.attributes["reverse_y"] = 1 - own.attributes.get("reverse_y", 0)
-    own.inputs["X"] = operand(before)
-    own.attributes["direction"] = "forward" if own.direction == "reverse" else "reverse"
-    editor.reissue(node, own, targets)
+        recurrent.attributes["reverse_y"] = 1 - recurrent.attributes.get("reverse_y", 0)
+    recurrent.inputs["X"] = operand(before)
+    recurrent.attributes["direction"] = "forward" if recurrent.direction == "reverse" else "reverse"
+    editor.reissue(node, recurrent, targets)

@@ -15,8 +15,9 @@ from ort_recurrent.base.gates import convert_gates
 from ort_recurrent.base.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
 from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor
-from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, label, op_of
+from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, label, op_of, operands
 from ort_recurrent.graph.recurrent_node import RecurrentNode
+from ort_recurrent.graph.symbols import could_be_equal
 from ort_recurrent.recurrence.needless_inputs import drop_needless_inputs
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -35,9 +36,8 @@ def _check_types(editor: Editor, node: ir.Node, standard: RecurrentNode) -> None
     """Our ops accept more than ONNX's schema does, and an invalid model must stay an error."""
     values = {name: standard.value(name) for name in standard.inputs}
     types = {name: editor.facts(value).dtype for name, value in values.items() if value is not None}
-    if len(values) < sum(value is not None for value in node.inputs) or not values.keys() >= set(
-        "XWR"
-    ):
+    has_too_many = len(operands(node)) > len(values)
+    if has_too_many or not values.keys() >= {"X", "W", "R"}:
         raise Declined("it is not valid: it has the wrong number of inputs")
     if types.pop("lengths", None) not in (None, ir.DataType.INT32):
         raise Declined("it is not valid: sequence_lens must be int32")
@@ -61,13 +61,7 @@ def _check_attributes_and_weights(editor: Editor, standard: RecurrentNode) -> No
     expected = {"R": (d, width, h), "W": (d, width, None), "B": (d, 2 * width), "P": (d, 3 * h)}
     for name, wanted in expected.items():
         shape = standard.shape(editor.facts, name)
-        if shape is not None and (
-            len(shape) != len(wanted)
-            or any(
-                isinstance(a, int) and isinstance(b, int) and a != b
-                for a, b in zip(shape, wanted, strict=True)
-            )
-        ):
+        if shape is not None and not could_be_equal(shape, wanted):
             raise Declined(f"it is not valid: {name} has the wrong shape, {list(shape)}")
 
 
@@ -90,37 +84,41 @@ def _merged_bias(bias: Array, linear_before_reset: bool) -> Array:
     w, r = np.split(bias.astype(np.float64 if bias.dtype == np.float64 else np.float32), 2, axis=1)
     if not linear_before_reset:
         return np.asarray(w + r)
-    n = w.shape[1] // 3 * 2
+    n = w.shape[1] // 3 * 2  # where the candidate's biases start, which stay apart
     return np.concatenate([(w + r)[:, :n], w[:, n:], r[:, n:]], axis=1)
 
 
-def _convert_weights(editor: Editor, own: RecurrentNode) -> None:
-    names = (name for name in ("W", "R", "B", "P", "W_scale", "R_scale") if name in own.inputs)
-    arrays: dict[str, Array | None] = {name: own.array(editor.facts, name) for name in names}
+def _convert_weights(editor: Editor, recurrent: RecurrentNode) -> None:
+    names = (
+        name for name in ("W", "R", "B", "P", "W_scale", "R_scale") if name in recurrent.inputs
+    )
+    arrays: dict[str, Array | None] = {name: recurrent.array(editor.facts, name) for name in names}
     constants = {name: array for name, array in arrays.items() if array is not None}
     if "B" in constants:
         constants["B"] = _merged_bias(
-            constants["B"], bool(own.attributes.get("linear_before_reset"))
+            constants["B"], bool(recurrent.attributes.get("linear_before_reset"))
         )
     elif "B" in arrays:
-        own.attributes["split_bias"] = 1
-    if own.kind == "LSTM" and len(constants) < len(arrays):
-        own.attributes["gate_order"] = "iofc"
-    elif own.kind == "LSTM":
+        recurrent.attributes["split_bias"] = 1
+    if recurrent.kind == "LSTM" and len(constants) < len(arrays):
+        recurrent.attributes["gate_order"] = "iofc"
+    elif recurrent.kind == "LSTM":
         constants |= {k: convert_gates(v, "iofc", axis=1) for k, v in constants.items() if k != "P"}
-    own.inputs |= constants
+    recurrent.inputs |= constants
 
 
-def _as_cell(editor: Editor, own: RecurrentNode) -> RecurrentNode | None:
-    weights = own.inputs.keys() - {"X", "H0", "C0"}
-    if own.sizes(editor.facts)["T"] != 1 or own.directions != 1:
+def _as_cell(editor: Editor, recurrent: RecurrentNode) -> RecurrentNode | None:
+    weights = recurrent.inputs.keys() - {"X", "H0", "C0"}
+    if recurrent.sizes(editor.facts)["T"] != 1 or recurrent.directions != 1:
         return None
-    if not all(isinstance(own.inputs[name], np.ndarray) for name in weights):
+    if not all(isinstance(recurrent.inputs[name], np.ndarray) for name in weights):
         return None
-    attributes = {k: v for k, v in own.attributes.items() if k not in ("direction", "y_layout")}
-    attributes["x_layout"] = own.layout("x").replace("T", "1")
-    inputs = {k: v[0] if isinstance(v, np.ndarray) else v for k, v in own.inputs.items()}
-    return RecurrentNode(own.kind, "Cell", inputs, attributes)
+    attributes = {
+        k: v for k, v in recurrent.attributes.items() if k not in ("direction", "y_layout")
+    }
+    attributes["x_layout"] = recurrent.layout("x").replace("T", "1")
+    inputs = {k: v[0] if isinstance(v, np.ndarray) else v for k, v in recurrent.inputs.items()}
+    return RecurrentNode(recurrent.kind, "Cell", inputs, attributes)
 
 
 def replace_standard(
@@ -131,10 +129,12 @@ def replace_standard(
     decision.sizes = standard.summary(editor.facts)
     if len(node.outputs) > len(standard.output_names):
         raise Declined("it is not valid: it has too many outputs")
-    own = RecurrentNode(standard.kind, "Sequence", dict(standard.inputs), _attributes(standard))
-    _convert_weights(editor, own)
-    drop_needless_inputs(editor, own)
-    outputs = editor.add_recurrent(node, _as_cell(editor, own) or own)
+    recurrent = RecurrentNode(
+        standard.kind, "Sequence", dict(standard.inputs), _attributes(standard)
+    )
+    _convert_weights(editor, recurrent)
+    drop_needless_inputs(editor, recurrent)
+    outputs = editor.add_recurrent(node, _as_cell(editor, recurrent) or recurrent)
     new = outputs["Ho"].producer()
     old = dict(zip(standard.output_names, node.outputs, strict=False))
     for name in reversed(old):
@@ -142,7 +142,7 @@ def replace_standard(
             continue
         if name not in outputs:
             outputs[name] = editor.add(
-                node, "Unsqueeze", outputs["Ho"], axes=[own.layout("y").index("T")]
+                node, "Unsqueeze", outputs["Ho"], axes=[recurrent.layout("y").index("T")]
             )
         editor.replace(old[name], outputs[name])
     editor.succeed(new, node, decision=decision)

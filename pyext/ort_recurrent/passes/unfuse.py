@@ -26,14 +26,17 @@ def unfuse(editor: Editor) -> None:
 def _spelled_out(editor: Editor, node: ir.Node) -> ir.Value | None:
     op, attributes = op_of(node), attributes_of(node)
     if op == "com.microsoft.FusedGemm" and attributes.get("activation") in _PLAIN_ACTIVATIONS:
-        own = {
+        parameters = {
             k.removeprefix("activation_"): v
             for k, v in attributes.items()
             if k.startswith("activation_")
         }
         product = {k: v for k, v in attributes.items() if not k.startswith("activation")}
         return editor.add(
-            node, attributes["activation"], editor.add(node, "Gemm", *node.inputs, **product), **own
+            node,
+            attributes["activation"],
+            editor.add(node, "Gemm", *node.inputs, **product),
+            **parameters,
         )
     if op == "com.microsoft.QuickGelu" and attributes.get("alpha") == 1:
         return editor.add(node, "Mul", node.inputs[0], editor.add(node, "Sigmoid", node.inputs[0]))

@@ -1,4 +1,9 @@
-"""Replace a recurrence whose body is one cell, masked or not, by a sequence op."""
+"""Replace a recurrence whose body is one cell, masked or not, by a sequence op.
+
+A masked body is read twice: `live` is the algebra in which the mask holds, and `dead` the one in
+which it does not. With h2 = Where(mask, tanh(x @ W + h @ R), h), the live meaning of h2 must be a
+cell, and its dead meaning must be h itself.
+"""
 
 from typing import Any
 
@@ -14,21 +19,29 @@ from ort_recurrent.analysis.shapes import product
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import Declined, is_used, made_by, operand, operands
 from ort_recurrent.graph.recurrent_node import RecurrentNode
+from ort_recurrent.graph.symbols import Int
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 from ort_recurrent.recurrence.needless_inputs import drop_needless_inputs
 
 
-def emit_sequence(r: Recurrence) -> ir.Node:
+def emit_sequence(recurrence: Recurrence) -> ir.Node:
     """Return the new op, or raise Declined with the graph as good as it was."""
-    facts = r.editor.facts
-    ports = {(facts.source(p.outer), p.axis, p.reverse): p for p in reversed(r.slices)}
+    facts = recurrence.editor.facts
+    ports = {(facts.source(p.outer), p.axis, p.reverse): p for p in reversed(recurrence.slices)}
     masks = [p for p in ports.values() if facts(p.inner).dtype == ir.DataType.BOOL]
     inputs = [p for p in ports.values() if facts(p.inner).dtype != ir.DataType.BOOL]
-    if len(inputs) != 1 or len(masks) > 1 or len(r.stacked) > 1 or len(r.states) > 3:
+    if (
+        len(inputs) != 1
+        or len(masks) > 1
+        or len(recurrence.stacked) > 1
+        or len(recurrence.states) > 3
+    ):
         raise Declined("it has more ports than a cell")
     x, mask = inputs[0], masks[0] if masks else None
-    leaves = {p.inner: ports[facts.source(p.outer), p.axis, p.reverse].inner for p in r.slices}
-    leaves |= {state.inner: state.inner for state in r.states}
+    leaves = {
+        p.inner: ports[facts.source(p.outer), p.axis, p.reverse].inner for p in recurrence.slices
+    }
+    leaves |= {state.inner: state.inner for state in recurrence.states}
 
     def assuming(live: bool) -> Algebra:
         assumed = {inner: live for inner, same in leaves.items() if mask and same is mask.inner}
@@ -37,17 +50,17 @@ def emit_sequence(r: Recurrence) -> ir.Node:
     for projected in (False, True):
         live, port = assuming(True), x
         if projected:
-            port = _undo_projection(r, x, live)
-        for h in r.states:
+            port = _undo_projection(recurrence, x, live)
+        for h in recurrence.states:
             for cell in find_cells(live, h.next, live(h.inner)):
                 if cell.x == live(port.inner):
-                    return _emit(r, cell, h, port, mask, live, assuming(False))
+                    return _emit(recurrence, cell, h, port, mask, live, assuming(False))
     raise Declined("its body is not one cell")
 
 
-def _undo_projection(r: Recurrence, port: Sliced, algebra: Algebra) -> Sliced:
+def _undo_projection(recurrence: Recurrence, port: Sliced, algebra: Algebra) -> Sliced:
     """Return the port for x, if the loop reads x @ W + b, computed for all steps beforehand."""
-    facts, value, bias = r.editor.facts, port.outer, None
+    facts, value, bias = recurrence.editor.facts, port.outer, None
     width = algebra.width(port.inner)
     if add := made_by(value, "Add"):
         value, other = sorted(operands(add), key=lambda v: facts(v).load is not None)
@@ -106,20 +119,53 @@ def _masked_output(
     facts: Facts, y: Stacked | None, h: State, extra: list[State], live: Algebra, dead: Algebra
 ) -> str:
     """Return what a masked step outputs. Only the previous output may need a state of its own."""
-    held = ZERO if y is None else dead(y.inner)
-    if not extra and held in (ZERO, dead(h.inner)):
-        return "zero" if held == ZERO else "state"
+    output = ZERO if y is None else dead(y.inner)
+    if not extra and output == ZERO:
+        return "zero"
+    if not extra and output == dead(h.inner):
+        return "state"
     if len(extra) == 1 and not is_used(extra[0].final) and facts(extra[0].initial).uniform == 0:
-        (previous,) = extra
-        if held == dead(previous.next) == dead(previous.inner) and live(previous.next) == live(
-            h.next
-        ):
+        previous = extra[0]
+        is_repeated = output == dead(previous.next) == dead(previous.inner)
+        if is_repeated and live(previous.next) == live(h.next):
             return "previous"
     raise Declined("its masked steps output something else")
 
 
+def _output_layout(facts: Facts, y: Stacked) -> str:
+    shape = args.shape_of(facts, y.inner)
+    letters = row_layout(shape, "H")
+    if not y.adds_axis and letters[y.axis] == "N" and shape[y.axis] == 1:
+        letters[y.axis] = "1"
+    return _with_time(letters, y.axis, has_axis=not y.adds_axis)
+
+
+def _state_layout(facts: Facts, states: list[State]) -> str:
+    found = {layouts.layout_of(row_layout(args.shape_of(facts, s.inner), "H")) for s in states}
+    if len(found) > 1:
+        raise Declined("h and c differ in rank")
+    return found.pop()
+
+
+def _broadcasts_rows(
+    facts: Facts, seen: list[ir.Value], mask: Sliced | None, unseen: list[ir.Value]
+) -> bool:
+    """Return whether the values that the op sees may differ in their number of rows."""
+
+    def rows_of(value: ir.Value) -> Int:
+        return product(args.shape_of(facts, value)[:-1])
+
+    counts = {rows_of(value) for value in seen}
+    if mask:
+        counts.add(product(args.shape_of(facts, mask.inner)))
+    rows = facts.broadcast(*[(count,) for count in counts])
+    if facts.broadcast(rows, *[(rows_of(value),) for value in unseen]) != rows:
+        raise Declined("a value from outside adds rows")
+    return len(counts) > 1
+
+
 def _emit(
-    r: Recurrence,
+    recurrence: Recurrence,
     cell: Cell,
     h: State,
     x: Sliced,
@@ -127,43 +173,32 @@ def _emit(
     live: Algebra,
     dead: Algebra,
 ) -> ir.Node:
-    facts, y = r.editor.facts, r.stacked[0] if r.stacked else None
-    cells = [s for s in r.states if (live(s.inner), live(s.next)) == (cell.c, cell.c_next)]
-    states = dict(zip("HC", [h, *cells], strict=False))
-    extra = [state for state in r.states if state not in states.values()]
-    if (
-        len(states) != 1 + (cell.kind == "LSTM")
-        or (extra and not mask)
-        or (y and live(y.inner) != live(h.next))
-    ):
+    editor, facts = recurrence.editor, recurrence.editor.facts
+    y = recurrence.stacked[0] if recurrence.stacked else None
+    states = {"H": h}
+    for state in recurrence.states:
+        if live(state.inner) == cell.c and live(state.next) == cell.c_next:
+            states.setdefault("C", state)
+    extra = [state for state in recurrence.states if state not in states.values()]
+    lacks_c = cell.kind == "LSTM" and "C" not in states
+    if lacks_c or (extra and not mask) or (y and live(y.inner) != live(h.next)):
         raise Declined("it keeps or returns more than a cell does")
     if "C" in states and live.width(states["C"].inner) != cell.weights["W"].shape[0] // 4:
         raise Declined("its cell state is broadcast")
-    state_layouts = {
-        layouts.layout_of(row_layout(args.shape_of(facts, s.inner), "H")) for s in states.values()
-    }
-    if len(state_layouts) > 1:
-        raise Declined("h and c differ in rank")
 
     inputs: dict[str, ir.Value | Array] = {name: w[np.newaxis] for name, w in cell.weights.items()}
-    inputs |= {"X": x.outer} | {f"{name}0": state.initial for name, state in states.items()}
+    inputs["X"] = x.outer
+    inputs |= {f"{name}0": state.initial for name, state in states.items()}
     attributes: dict[str, Any] = cell.attributes | {
         "direction": "reverse" if x.reverse else "forward",
         "empty_rows": "initial",
         "x_layout": _input_layout(facts, x, "I"),
-        "state_layout": state_layouts.pop(),
+        "state_layout": _state_layout(facts, list(states.values())),
     }
     if y:
-        letters = row_layout(args.shape_of(facts, y.inner), "H")
         if live.width(y.inner) != live.width(h.inner):
             raise Declined("its output is broadcast")
-        if (
-            not y.adds_axis
-            and letters[y.axis] == "N"
-            and args.shape_of(facts, y.inner)[y.axis] == 1
-        ):
-            letters[y.axis] = "1"
-        attributes["y_layout"] = _with_time(letters, y.axis, not y.adds_axis)
+        attributes["y_layout"] = _output_layout(facts, y)
         if y.reverse != x.reverse:
             attributes["reverse_y"] = 1
     if mask:
@@ -172,37 +207,28 @@ def _emit(
         inputs["mask"] = mask.outer
         attributes["mask_layout"] = _input_layout(facts, mask, "")
         attributes["masked_output"] = _masked_output(facts, y, h, extra, live, dead)
-        if extra and r.editor.keeps_every_state and facts(h.initial).uniform != 0:
+        if extra and editor.keeps_every_state and facts(h.initial).uniform != 0:
             raise Declined("its previous output must stay a state of its own")
-    if any(
-        len("".join(layouts.axes_of(v))) > layouts.MAX_LETTERS
-        for k, v in attributes.items()
-        if k.endswith("_layout")
-    ):
-        raise Declined("its tensors have too many axes")
+    for name, layout in attributes.items():
+        if name.endswith("_layout"):
+            layouts.check_length(layout)
 
-    rows = {
-        product(args.shape_of(facts, v)[:-1])
-        for v in (x.inner, *(s.initial for s in states.values()))
-    }
-    if mask:
-        rows.add(product(args.shape_of(facts, mask.inner)))
-    attributes.pop("broadcast_rows", None)
-    if len(rows) > 1:
-        attributes["broadcast_rows"] = 1
-    # A value that the op never sees must not add rows of its own.
-    unseen = [state.initial for state in extra] + [
-        v for v in live.visited() | dead.visited() if v not in r.varying and v.graph
+    seen = [x.inner] + [state.initial for state in states.values()]
+    unseen = [state.initial for state in extra]
+    unseen += [
+        v for v in live.visited() | dead.visited() if v.graph and v not in recurrence.varying
     ]
-    seen = facts.broadcast(*((count,) for count in rows))
-    if facts.broadcast(seen, *((product(args.shape_of(facts, v)[:-1]),) for v in unseen)) != seen:
-        raise Declined("a value from outside adds rows")
+    attributes.pop("broadcast_rows", None)
+    if _broadcasts_rows(facts, seen, mask, unseen):
+        attributes["broadcast_rows"] = 1
 
-    own = RecurrentNode(cell.kind, "Sequence", inputs, attributes)
-    drop_needless_inputs(r.editor, own)
-    outputs = r.editor.add_recurrent(r.anchor, own)
+    sequence_op = RecurrentNode(cell.kind, "Sequence", inputs, attributes)
+    drop_needless_inputs(editor, sequence_op)
+    outputs = editor.add_recurrent(recurrence.anchor, sequence_op)
     results = [(s.final, outputs[f"{name}o"]) for name, s in states.items() if s.final is not None]
-    r.commit(results + ([(y.result, outputs["Y"])] if y else []))
+    if y:
+        results.append((y.result, outputs["Y"]))
+    recurrence.commit(results)
     new = outputs["Ho"].producer()
     assert new is not None
     return new

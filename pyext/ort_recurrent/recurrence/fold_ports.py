@@ -49,12 +49,12 @@ def _fold_input(facts: Facts, port: Sliced) -> None:
 def _fold_output(facts: Facts, port: Stacked) -> None:
     one_entry = port.adds_axis or args.shape_of(facts, port.inner)[port.axis] == 1
     axis, reverse = port.axis, port.reverse
-    for node, is_all in reader_chain(facts, port.result):
+    for node, is_only_use in reader_chain(facts, port.result):
         if one_entry and reversal_of(facts, node) == Reversal(axis):
             reverse = not reverse
         elif op_of(node) == "Transpose" and port.adds_axis and _moves_only(facts, node, axis):
             axis = args.permutation(facts, node).index(axis)
         elif op_of(node) != "Identity":
             return
-        if is_all:
+        if is_only_use:
             port.result, port.axis, port.reverse = node.outputs[0], axis, reverse

@@ -1,4 +1,14 @@
-"""The one form that Loop, Scan and unrolled chains are lifted to: port maps and a body."""
+"""The one form that Loop, Scan and unrolled chains are lifted to: ports and a body.
+
+    h = h0                      State(initial=h0, inner=h, next=h2, final=h_last)
+    for t in range(len(xs)):
+        x = xs[t]               Sliced(outer=xs, inner=x)
+        h2 = tanh(x + h @ R)    the body's nodes
+        ys[t] = h = h2          Stacked(inner=h2, result=ys)
+
+An *outer* value lies in the graph around the loop, and an *inner* one is what a single step sees.
+A value is *varying* if it may differ from step to step, as x, h and h2 do and R does not.
+"""
 
 from dataclasses import dataclass, field
 
@@ -20,6 +30,12 @@ from ort_recurrent.graph.nodes import (
 )
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
+
+
+def _is_repeatable(node: ir.Node) -> bool:
+    """Return whether the same inputs are known to give the same results."""
+    is_random = node.op_type.startswith("Random") or node.op_type in _RANDOM
+    return is_standard(node) and not subgraphs(node) and not is_random
 
 
 @dataclass
@@ -71,23 +87,15 @@ class Recurrence:
         """Find the values that differ from step to step, given those that enter the body."""
         self.varying = set(ports)
         for node in self.nodes:
-            is_pure = not (
-                not is_standard(node)
-                or subgraphs(node)
-                or node.op_type.startswith("Random")
-                or node.op_type in _RANDOM
-            )
-            if not is_pure or not self.varying.isdisjoint(reads(node)):
+            if not _is_repeatable(node) or not self.varying.isdisjoint(reads(node)):
                 self.varying.update(v for v in node.outputs if self.editor.facts(v).load is None)
 
     def outside(self, value: ir.Value) -> ir.Value:
         """Return an outer value for one that is the same in every step."""
         found = self.outside_or_array(value)
-        return (
-            found
-            if isinstance(found, ir.Value)
-            else self.editor.constant(graph_of(self.anchor), found)
-        )
+        if isinstance(found, ir.Value):
+            return found
+        return self.editor.constant(graph_of(self.anchor), found)
 
     def outside_or_array(self, value: ir.Value) -> ir.Value | Array:
         facts = self.editor.facts
@@ -159,9 +167,6 @@ class Recurrence:
 
     def commit(self, results: list[tuple[ir.Value, ir.Value]]) -> None:
         """Put the op's results, as (old, new) pairs, in the place of the loop's."""
-        for old, new in results:
-            if is_used(old):
-                self.editor.replace(old, new)
-        for old, new in self.replacements:
+        for old, new in results + self.replacements:
             if is_used(old):
                 self.editor.replace(old, new)

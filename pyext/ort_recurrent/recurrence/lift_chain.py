@@ -24,8 +24,8 @@ def chain_recurrence(
     """``body`` is the last step, in order. ``updates`` maps its old states to its new ones.
     ``inside`` holds the nodes of all steps."""
     nodes = list(dict.fromkeys(node for v in body if v not in slices and (node := v.producer())))
-    r = Recurrence(editor, nodes[-1], nodes)
-    r.mark_varying([*slices, *updates])
+    recurrence = Recurrence(editor, nodes[-1], nodes)
+    recurrence.mark_varying([*slices, *updates])
     initial = [steps[0][old] for old in updates]
 
     for inner, (picked, last) in slices.items():
@@ -33,8 +33,8 @@ def chain_recurrence(
         outer = picked.source
         if args.shape_of(editor.facts, outer)[picked.axis] != len(steps):
             indices = np.arange(first, first + len(steps), dtype=np.int64)
-            outer = editor.add(r.anchor, "Gather", outer, indices, axis=picked.axis)
-        r.slices.append(Sliced(outer, inner, picked.axis, stride < 0, picked.keeps_axis))
+            outer = editor.add(recurrence.anchor, "Gather", outer, indices, axis=picked.axis)
+        recurrence.slices.append(Sliced(outer, inner, picked.axis, stride < 0, picked.keeps_axis))
 
     # Values that depend on no state are still right where they are.
     stateful = set(updates)
@@ -44,44 +44,55 @@ def chain_recurrence(
     finals: dict[ir.Value, ir.Value] = {}
     for value in (value for value in body if value in stateful):
         twins = [step.get(value) for step in steps]
-        wanted = _lift_concats(r, value, twins, inside)
+        wanted = _lift_concats(recurrence, value, twins, inside)
         if value in updates.values() and len(steps) - 1 in wanted:
             wanted.remove(len(steps) - 1)
             finals[value] = value
         if wanted:
-            _lift_entries(r, value, {index: twins[index] for index in wanted})
-    r.states = [
+            _lift_entries(recurrence, value, {index: twins[index] for index in wanted})
+    recurrence.states = [
         State(first, old, new, finals.pop(new, None))
         for first, (old, new) in zip(initial, updates.items(), strict=True)
     ]
-    r.prune()
-    return r
+    recurrence.prune()
+    return recurrence
+
+
+def _run_of(twins: list[ir.Value | None], pieces: list[ir.Value | None]) -> tuple[int, bool] | None:
+    """Return where all the twins lie side by side among the pieces, and whether last to first."""
+    last = pieces.index(twins[-1])
+    if pieces[last : last + len(twins)] == twins[::-1]:
+        return last, True
+    start = last + 1 - len(twins)
+    if start >= 0 and pieces[start : last + 1] == twins:
+        return start, False
+    return None
 
 
 def _lift_concats(
-    r: Recurrence, value: ir.Value, twins: list[ir.Value | None], inside: set[ir.Node]
+    recurrence: Recurrence, value: ir.Value, twins: list[ir.Value | None], inside: set[ir.Node]
 ) -> list[int]:
     """Stack the value for each Concat that joins its twins; return the steps still wanted."""
     served = set(inside)
-    for concat in (
-        node for node in value.consumers() if op_of(node) == "Concat" and node not in inside
-    ):
-        pieces = list(concat.inputs)
-        reverse = pieces[pieces.index(value) + 1 :][:1] == twins[-2:-1]
-        start = pieces.index(value) - (0 if reverse else len(twins) - 1)
-        if start < 0 or pieces[start : start + len(twins)] != twins[:: -1 if reverse else 1]:
+    for concat in value.consumers():
+        if op_of(concat) != "Concat" or concat in inside:
             continue
-        axis, result = args.axis_of(r.editor.facts, concat), concat.outputs[0]
+        pieces = list(concat.inputs)
+        found = _run_of(twins, pieces)
+        if found is None:
+            continue
+        start, reverse = found
+        axis, result = args.axis_of(recurrence.editor.facts, concat), concat.outputs[0]
         others = pieces[:start] + pieces[start + len(twins) :]
-        if concat.graph is not r.anchor.graph or any(piece in twins for piece in others):
+        if concat.graph is not recurrence.anchor.graph or any(piece in twins for piece in others):
             continue
         if others:
-            result = r.placeholder(value)
+            result = recurrence.placeholder(value)
             pieces[start : start + len(twins)] = [result]
-            r.replacements.append(
-                (concat.outputs[0], r.editor.add(concat, "Concat", *pieces, axis=axis))
+            recurrence.replacements.append(
+                (concat.outputs[0], recurrence.editor.add(concat, "Concat", *pieces, axis=axis))
             )
-        r.stacked.append(Stacked(value, result, axis, reverse, adds_axis=False))
+        recurrence.stacked.append(Stacked(value, result, axis, reverse, adds_axis=False))
         served.add(concat)
     return [
         index
@@ -90,11 +101,18 @@ def _lift_concats(
     ]
 
 
-def _lift_entries(r: Recurrence, value: ir.Value, wanted: dict[int, ir.Value | None]) -> None:
-    stacked = r.placeholder(value)
-    r.stacked.append(Stacked(value, stacked))
+def _lift_entries(
+    recurrence: Recurrence, value: ir.Value, wanted: dict[int, ir.Value | None]
+) -> None:
+    stacked = recurrence.placeholder(value)
+    recurrence.stacked.append(Stacked(value, stacked))
     for index, twin in wanted.items():
         if twin is not None:
-            r.replacements.append(
-                (twin, r.editor.add(r.anchor, "Gather", stacked, np.array(index, np.int64)))
+            recurrence.replacements.append(
+                (
+                    twin,
+                    recurrence.editor.add(
+                        recurrence.anchor, "Gather", stacked, np.array(index, np.int64)
+                    ),
+                )
             )

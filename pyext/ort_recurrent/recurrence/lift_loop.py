@@ -2,6 +2,10 @@
 
 Reads indexed by a counter become sliced inputs. Scan outputs, and carried values that only collect
 results (a sequence, a buffer written by ScatterND, a growing Concat), become stacked outputs.
+
+The facts give each index as a * iteration + b. In a loop of T steps over xs of T entries, xs[i] is
+a port on xs itself and xs[T - 1 - i] the same backwards. Any other, such as xs[2 * i + 1], is a
+port on Gather(xs, Range(1, 2 * T + 1, 2)), which is computed before the loop.
 """
 
 import functools
@@ -14,7 +18,7 @@ from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.fact import INTEGERS
 from ort_recurrent.analysis.shapes import RESHAPES
 from ort_recurrent.analysis.trip_count import trip_count
-from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.editor import Editor, graph_of
 from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
@@ -50,10 +54,12 @@ class _Lifter:
             raise Declined("it is not a valid Loop")
         self.loop, self.steps = self.facts.loops[node], trip_count(self.facts, node)
         body: ir.Graph = attribute(node, "body")
-        self.recurrence = r = Recurrence(editor, node, list(body))
-        r.takes_a_step = is_size(self.steps - 1)
+        self.recurrence = recurrence = Recurrence(editor, node, list(body))
+        recurrence.takes_a_step = is_size(self.steps - 1)
         carried = body.inputs[2:]
-        r.mark_varying([body.inputs[0], *(v for v in carried if v not in self.facts.carried_from)])
+        recurrence.mark_varying(
+            [body.inputs[0], *(v for v in carried if v not in self.facts.carried_from)]
+        )
 
         self.ranges: dict[tuple[Int, Int, int], ir.Value] = {}
         self.counted = [body.inputs[0], *self.loop.counters, *(v for n in body for v in n.outputs)]
@@ -64,7 +70,7 @@ class _Lifter:
         for inner, result in zip(
             body.outputs[1 + len(carried) :], node.outputs[len(carried) :], strict=True
         ):
-            r.stacked.append(Stacked(inner, result))
+            recurrence.stacked.append(Stacked(inner, result))
         for inner_node in body:
             self._lift_read(inner_node)
         self._lift_counters()
@@ -73,17 +79,14 @@ class _Lifter:
         """Return an outer int64 scalar with a symbolic value."""
         if isinstance(value, int):
             return np.array(value, np.int64)
-        terms = [
-            functools.reduce(
-                functools.partial(self.add, "Mul"),
-                [
-                    *map(self._symbol, symbols),
-                    *[np.array(factor, np.int64)] * (factor != 1 or not symbols),
-                ],
-            )
-            for symbols, factor in ordered_terms(value)
-        ]
-        return functools.reduce(functools.partial(self.add, "Add"), terms)
+        terms = []
+        for symbols, number in ordered_terms(value):
+            factors = [self._symbol(symbol) for symbol in symbols]
+            if number != 1 or not factors:
+                factors.append(np.array(number, np.int64))
+            terms.append(functools.reduce(functools.partial(self.add, "Mul"), factors))
+        total: ir.Value = functools.reduce(functools.partial(self.add, "Add"), terms)
+        return total
 
     def _symbol(self, symbol: int | Quotient) -> Any:
         wanted = Expr(frozenset({((symbol,), 1)}))
@@ -113,27 +116,33 @@ class _Lifter:
             self.ranges[bounds] = self.add("Reshape", indices, np.array([-1], np.int64))
         return self.ranges[bounds]
 
-    def _order(self, index: Any, size: Int) -> bool | None:
+    def _runs_backwards(self, index: Any, size: Int) -> bool | None:
         """Return whether the index runs backwards, if it visits each of ``size`` entries once."""
-        orders = {(1, 0): False, (1, -size): False, (-1, size - 1): True, (-1, -1): True}
-        return orders.get(self._progression(index)) if size == self.steps else None  # type: ignore[arg-type]
+        progression = self._progression(index)
+        if progression is None or size != self.steps:
+            return None
+        slope, first = progression
+        if slope == 1 and first in (0, -size):
+            return False
+        if slope == -1 and first in (size - 1, -1):
+            return True
+        return None
 
     def _lift_read(self, node: ir.Node) -> None:
-        facts, op, r = self.facts, op_of(node), self.recurrence
-        if op not in ("Gather", "SequenceAt", "Slice") or operand(node) in r.varying:
+        """Make a sliced input of a node that reads one entry, chosen by the step's number."""
+        facts, op, recurrence = self.facts, op_of(node), self.recurrence
+        if op not in ("Gather", "SequenceAt", "Slice") or operand(node) in recurrence.varying:
             return
         data, inner = operand(node), node.outputs[0]
-        if inner not in r.varying or facts(inner).symbolic is not None:
+        if inner not in recurrence.varying or facts(inner).symbolic is not None:
             return
         if op == "SequenceAt":
             data, axis, keeps_axis = args.unbound_tensor(facts, facts.source(data))
             index = facts(operand(node, 1)).scalar
         elif op == "Gather":
             axis, indices = args.axis_of(facts, node), facts(operand(node, 1))
-            index, keeps_axis = (
-                indices.scalar if indices.rank in (0, 1) else None,
-                indices.rank == 1,
-            )
+            index = indices.scalar if indices.rank in (0, 1) else None
+            keeps_axis = indices.rank == 1
         else:
             (axis, index, _, _), *others = args.slices(facts, node)
             if others or args.shape_of(facts, inner)[axis] != 1:
@@ -142,17 +151,17 @@ class _Lifter:
         progression = self._progression(index)
         if progression is None:
             return
-        outer = r.outside(data)
-        reverse = self._order(index, args.shape_of(facts, data)[axis])
+        outer = recurrence.outside(data)
+        reverse = self._runs_backwards(index, args.shape_of(facts, data)[axis])
         if reverse is None:
             # This also fails, as the loop would, if the steps run past the end.
             outer = self.add("Gather", outer, self._indices(*progression), axis=axis)
-        r.slices.append(Sliced(outer, inner, axis, bool(reverse), keeps_axis))
+        recurrence.slices.append(Sliced(outer, inner, axis, bool(reverse), keeps_axis))
 
     def _lift_counters(self) -> None:
         """A counter that is used as data is read from a Range, as is the count if nothing is."""
-        r = self.recurrence
-        reached = {port.inner for port in r.slices}
+        recurrence = self.recurrence
+        reached = {port.inner for port in recurrence.slices}
         candidates = [
             (value, progression)
             for value in self.counted
@@ -165,25 +174,25 @@ class _Lifter:
             Sliced(value, value, keeps_axis=self.facts(value).rank == 1, is_counter=True)
             for value, _ in candidates
         ]
-        r.slices += ports
-        r.prune()
+        recurrence.slices += ports
+        recurrence.prune()
         for port, (_, (slope, first)) in zip(ports, candidates, strict=True):
-            if any(port is kept for kept in r.slices):
+            if any(port is kept for kept in recurrence.slices):
                 port.is_counter = isinstance(first, int) and abs(first) < 2**22 and abs(slope) == 1
                 port.outer = self._indices(slope, first)
 
     def _lift_carried(self, state: State) -> None:
-        r, final = self.recurrence, state.final
+        recurrence, final = self.recurrence, state.final
         assert final is not None
         if state.inner in self.facts.carried_from:
-            r.replacements.append((final, state.initial))
+            recurrence.replacements.append((final, state.initial))
         elif state.inner in self.loop.counters:
             if is_used(final):
-                r.replacements.append((final, self._final_count(state)))
+                recurrence.replacements.append((final, self._final_count(state)))
         elif not (
             self._lift_sequence(state) or self._lift_buffer(state) or self._lift_concat(state)
         ):
-            r.states.append(state)
+            recurrence.states.append(state)
 
     def _final_count(self, state: State) -> ir.Value:
         steps = self._integer(self.steps)
@@ -209,14 +218,14 @@ class _Lifter:
                     pending.append(reader.outputs[0])
                 elif reader is not update and reader not in harmless and op_of(reader) != "Shape":
                     others.append(reader)
-        return not others and list(update.graph.outputs).count(state.next) == 1  # type: ignore[union-attr]
+        return not others and list(graph_of(update).outputs).count(state.next) == 1
 
     def _update(self, state: State, op: str) -> ir.Node | None:
+        """Return the ``op`` node, if any, that makes the state's next value from its last."""
         update = made_by(self.facts.source(state.next), op)
-        is_own = update is not None and any(
-            self.facts.source(v) is state.inner for v in operands(update)
-        )
-        return update if is_own else None
+        if update is None or state.inner not in map(self.facts.source, operands(update)):
+            return None
+        return update
 
     def _lift_sequence(self, state: State) -> bool:
         insert = self._update(state, "SequenceInsert")
@@ -225,9 +234,8 @@ class _Lifter:
         position = optional_input(insert, 2)
         at_front = position is not None and self.facts(position).scalar == 0
         at_back = position is None or self.facts(position).scalar == self.loop.iteration
-        if not made_by(self.facts.source(state.initial), "SequenceEmpty") or not (
-            at_front or at_back
-        ):
+        starts_empty = made_by(self.facts.source(state.initial), "SequenceEmpty") is not None
+        if not starts_empty or not (at_front or at_back):
             raise Declined(
                 "it collects results in a sequence that does not start empty and grow at one end"
             )
@@ -261,9 +269,9 @@ class _Lifter:
         ):
             return False
         axis, index, adds_axis = self._written_entry(operand(scatter, 1), state.initial)
-        reverse = self._order(index, args.shape_of(facts, state.initial)[axis])
+        reverse = self._runs_backwards(index, args.shape_of(facts, state.initial)[axis])
         # Until a step writes its entry, that entry is still the first buffer's.
-        own_reads = [
+        entry_reads = [
             reader
             for reader in self.recurrence.nodes
             if op_of(reader) == "Gather"
@@ -272,10 +280,10 @@ class _Lifter:
             and facts(operand(reader, 1)).rank == 0
             and facts(operand(reader, 1)).scalar == index
         ]
-        if reverse is None or not self._only_collects(state, scatter, *own_reads):
+        if reverse is None or not self._only_collects(state, scatter, *entry_reads):
             raise Declined("it is not known to write each entry of its buffer once, in order")
         self.recurrence.slices += [
-            Sliced(state.initial, read.outputs[0], axis, reverse) for read in own_reads
+            Sliced(state.initial, read.outputs[0], axis, reverse) for read in entry_reads
         ]
         updates = operand(scatter, 2)
         self.recurrence.stacked.append(Stacked(updates, state.final, axis, reverse, adds_axis))
@@ -300,7 +308,7 @@ class _Lifter:
         return (1, facts(operand(pairs, 1)).uniform, False) if is_column else (0, None, False)
 
     def _lift_concat(self, state: State) -> bool:
-        facts, r, concat = self.facts, self.recurrence, self._update(state, "Concat")
+        facts, recurrence, concat = self.facts, self.recurrence, self._update(state, "Concat")
         if concat is None or state.final is None:
             return False
         pieces, axis = operands(concat), args.axis_of(facts, concat)
@@ -311,8 +319,8 @@ class _Lifter:
         if not isinstance(args.shape_of(facts, piece)[axis], int):
             raise Declined(f"the pieces of {state.inner.name!r} may differ in size")
         if args.shape_of(facts, state.initial)[axis] != 0 and is_used(result):
-            result = r.placeholder(piece)
+            result = recurrence.placeholder(piece)
             joined = [result, state.initial] if reverse else [state.initial, result]
-            r.replacements.append((state.final, self.add("Concat", *joined, axis=axis)))
-        r.stacked.append(Stacked(piece, result, axis, reverse, adds_axis=False))
+            recurrence.replacements.append((state.final, self.add("Concat", *joined, axis=axis)))
+        recurrence.stacked.append(Stacked(piece, result, axis, reverse, adds_axis=False))
         return True

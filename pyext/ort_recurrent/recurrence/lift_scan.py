@@ -15,40 +15,39 @@ def lift_scan(editor: Editor, node: ir.Node) -> Recurrence:
         raise Declined("before opset 9, Scan has a batch axis of its own")
     body: ir.Graph = attribute(node, "body")
     inputs = operands(node)
-    count = len(inputs) - attribute(node, "num_scan_inputs")
-    r = Recurrence(editor, node, list(body))
-    r.mark_varying([value for value in body.inputs if value not in facts.carried_from])
+    state_count = len(inputs) - attribute(node, "num_scan_inputs")
+    recurrence = Recurrence(editor, node, list(body))
+    recurrence.mark_varying([value for value in body.inputs if value not in facts.carried_from])
 
-    def ports(kind: str, number: int) -> list[tuple[int, int]]:
-        axes, directions = (
-            attribute(node, f"scan_{kind}_{name}", [0] * number) for name in ("axes", "directions")
-        )
-        if not set(directions) <= {0, 1}:
-            raise Declined("it is not valid: a direction must be 0 or 1")
-        return list(zip(axes, directions, strict=True))
-
-    for i in range(count):
-        if body.inputs[i] in facts.carried_from:
-            r.replacements.append((node.outputs[i], inputs[i]))
+    for i in range(state_count):
+        if body.inputs[i] in facts.carried_from:  # the body hands it on unchanged
+            recurrence.replacements.append((node.outputs[i], inputs[i]))
         else:
-            r.states.append(State(inputs[i], body.inputs[i], body.outputs[i], node.outputs[i]))
-    for outer, inner, (axis, reverse) in zip(
-        inputs[count:], body.inputs[count:], ports("input", len(inputs) - count), strict=True
-    ):
-        r.slices.append(
-            Sliced(
-                outer,
-                inner,
-                args.positive_axis(axis, len(args.shape_of(facts, outer))),
-                bool(reverse),
-            )
-        )
-    r.takes_a_step = is_size(args.shape_of(facts, r.slices[0].outer)[r.slices[0].axis] - 1)
-    results = node.outputs[count:]
-    for inner, result, (axis, reverse) in zip(
-        body.outputs[count:], results, ports("output", len(results)), strict=True
-    ):
-        axis = args.positive_axis(axis, len(args.shape_of(facts, result))) if axis < 0 else axis
-        r.stacked.append(Stacked(inner, result, axis, bool(reverse)))
-    r.prune()
-    return r
+            state = State(inputs[i], body.inputs[i], body.outputs[i], node.outputs[i])
+            recurrence.states.append(state)
+
+    for i in range(state_count, len(inputs)):
+        axis, reverse = _walk(node, "input", i - state_count)
+        axis = args.positive_axis(axis, len(args.shape_of(facts, inputs[i])))
+        recurrence.slices.append(Sliced(inputs[i], body.inputs[i], axis, reverse))
+    first = recurrence.slices[0]
+    steps = args.shape_of(facts, first.outer)[first.axis]
+    recurrence.takes_a_step = is_size(steps - 1)
+
+    for i in range(state_count, len(node.outputs)):
+        axis, reverse = _walk(node, "output", i - state_count)
+        if axis < 0:
+            axis = args.positive_axis(axis, len(args.shape_of(facts, node.outputs[i])))
+        recurrence.stacked.append(Stacked(body.outputs[i], node.outputs[i], axis, reverse))
+    recurrence.prune()
+    return recurrence
+
+
+def _walk(scan: ir.Node, side: str, index: int) -> tuple[int, bool]:
+    """Return the axis of one scanned input or output, and whether it is walked backwards."""
+    axes = attribute(scan, f"scan_{side}_axes")
+    directions = attribute(scan, f"scan_{side}_directions")
+    direction = directions[index] if directions else 0
+    if direction not in (0, 1):
+        raise Declined("it is not valid: a direction must be 0 or 1")
+    return axes[index] if axes else 0, direction == 1

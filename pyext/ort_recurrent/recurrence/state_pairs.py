@@ -1,7 +1,8 @@
 """Find the model's inputs that are state, and the outputs that hold their next values.
 
 An input is paired with an output of its shape if, through nodes that only move values, every state
-that it starts ends up there.
+that it starts ends up there. With h, c = state[0], state[1] before an LSTM and
+new_state = stack(h2, c2) after it, both states start in `state` and reach `new_state`.
 """
 
 from collections import defaultdict
@@ -15,6 +16,7 @@ from ort_recurrent.base.state_metadata import StatePair, names_match
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import all_nodes, ancestors, op_of, operand, operands, subgraphs
+from ort_recurrent.graph.symbols import could_be_equal
 from ort_recurrent.recurrence.ports import ports_of
 
 _MOVES = {*MOVES, "Cast", "ScatterND"}
@@ -38,19 +40,10 @@ def _destinations(value: ir.Value, after_branch: dict[ir.Value, ir.Value]) -> se
 
 
 def _could_be_alike(facts: Facts, a: ir.Value, b: ir.Value) -> bool:
-    first, second = facts(a).shape, facts(b).shape
-    if first is None or second is None:
-        return facts(a).dtype == facts(b).dtype
-    fixed = (
-        (p, q)
-        for p, q in zip(first, second, strict=False)
-        if isinstance(p, int) and isinstance(q, int)
-    )
-    return (
-        facts(a).dtype == facts(b).dtype
-        and len(first) == len(second)
-        and all(p == q for p, q in fixed)
-    )
+    first, second = facts(a), facts(b)
+    if first.dtype != second.dtype:
+        return False
+    return first.shape is None or second.shape is None or could_be_equal(first.shape, second.shape)
 
 
 def _is_rival(facts: Facts, state: ir.Value, output: ir.Value, finals: set[ir.Value]) -> bool:
@@ -76,10 +69,8 @@ def _is_doubtful(
 def _batch_axis(facts: Facts, state: ir.Value, initial: ir.Value, layout: str) -> int | None:
     if "N" in layout and initial is state:
         return layout.index("N")
-    rows, shape = (
-        layouts.sizes_in(layout, facts(initial).shape).get("N", 1),
-        facts(state).shape or (),
-    )
+    rows = layouts.sizes_in(layout, facts(initial).shape).get("N", 1)
+    shape = facts(state).shape or ()
     return shape.index(rows) if not isinstance(rows, int) and rows in shape else None
 
 
