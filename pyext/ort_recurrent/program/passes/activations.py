@@ -1,0 +1,36 @@
+"""Cheaper instructions for what exporters spell out element by element."""
+
+import numpy as np
+
+from ort_recurrent.program.instructions import FLOAT, Instruction, Register
+from ort_recurrent.program.passes.patterns import either_order, operands_of, scalar_beside
+from ort_recurrent.program.passes.rewriter import Rewriter
+
+
+def square_by_multiplying(b: Rewriter, instruction: Instruction) -> Register | None:
+    match operands_of(instruction.result, "Pow"):
+        case [x, exponent] if x.type == FLOAT and scalar_beside(exponent, x) == 2:
+            return b.elementwise("Mul", x, x)
+    return None
+
+
+def fuse_prelu(b: Rewriter, instruction: Instruction) -> Register | None:
+    """Where(x > 0, x, slope * x), or the same with >=, < or <=."""
+    if instruction.operation.name != "Where" or instruction.result.type != FLOAT:
+        return None
+    condition, if_true, if_false = instruction.reads
+    comparison = condition.operation.name if condition.operation else None
+    if comparison in ("Greater", "GreaterOrEqual"):
+        x, scaled = if_true, if_false
+    elif comparison in ("Less", "LessOrEqual"):
+        x, scaled = if_false, if_true
+    else:
+        return None
+    compared, limit = operands_of(condition, comparison)
+    if compared is not x or scalar_beside(limit, x) != 0:
+        return None
+    for factor, slope in either_order(scaled, "Mul"):
+        # The forms differ in the side that 0 takes, which matters only if slope * 0 is NaN.
+        if factor is x and slope.constant is not None and np.isfinite(slope.constant).all():
+            return b.elementwise("PRelu", x, slope)
+    return None

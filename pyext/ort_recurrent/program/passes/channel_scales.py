@@ -1,0 +1,106 @@
+"""Fold a constant scale and shift of each channel, such as a BatchNorm, into the product before."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ort_recurrent.program.instructions import Array, Instruction, Operation, Register, Shape
+from ort_recurrent.program.operations.convolutions import ConvTranspose
+from ort_recurrent.program.operations.elementwise import Elementwise
+from ort_recurrent.program.operations.sums import Linear
+from ort_recurrent.program.passes.constants import FEW_ELEMENTS
+from ort_recurrent.program.passes.patterns import float_product
+from ort_recurrent.program.passes.rewriter import Rewriter
+
+_ONE, _ZERO = np.ones(()), np.zeros(())
+
+
+class _Line(NamedTuple):
+    """x * scale + shift."""
+
+    x: Register
+    scale: Array
+    shift: Array
+
+
+def fold_channel_scales(b: Rewriter, instruction: Instruction) -> Register | None:
+    with np.errstate(all="ignore"):
+        line = _as_line(instruction)
+        return _fold(b, line) if line and b.has_one_reader(line.x) else None
+
+
+def _as_line(instruction: Instruction) -> _Line | None:
+    operation = instruction.operation
+    variables = [each for each in instruction.reads if each.float_constant is None]
+    if not isinstance(operation, Elementwise) or len(variables) != 1:
+        return None
+    (x,) = variables
+    if not float_product(x.instruction):
+        return None
+    # None marks the place of x.
+    operands = [
+        None if each is x else np.asarray(each.constant, float) for each in instruction.reads
+    ]
+    match operation.name, *operands:
+        case ("Add", None, np.ndarray() as shift) | ("Add", np.ndarray() as shift, None):
+            return _Line(x, _ONE, shift)
+        case ("Sub", None, np.ndarray() as amount):
+            return _Line(x, _ONE, -amount)
+        case ("Mul", None, np.ndarray() as scale) | ("Mul", np.ndarray() as scale, None):
+            return _Line(x, scale, _ZERO)
+        case ("Div", None, np.ndarray() as divisor):
+            return _Line(x, 1 / divisor, _ZERO)
+        case ("MulAdd", None, np.ndarray() as scale, np.ndarray() as shift):
+            return _Line(x, scale, shift)
+        case ("Affine", None):
+            return _Line(x, np.array(operation.alpha), np.array(operation.beta))
+    return None
+
+
+def _for_each_channel(values: Array, shape: Shape, axis: int) -> Array | None:
+    """Return one value for each channel, if the values vary along no other axis."""
+    channels = shape[axis]
+    if values.ndim > len(shape) or not isinstance(channels, int):
+        return None
+    aligned = (1,) * (len(shape) - values.ndim) + values.shape
+    if aligned[axis] != values.size or values.size not in (1, channels):
+        return None
+    return np.broadcast_to(values.reshape(-1), channels)
+
+
+def _fold(b: Rewriter, line: _Line) -> Register | None:
+    product, operation = float_product(line.x.instruction), line.x.operation
+    assert product and operation and line.x.shape
+    axis = -1 if isinstance(operation, Linear) else 1
+    scale = _for_each_channel(line.scale, line.x.shape, axis)
+    shift = _for_each_channel(line.shift, line.x.shape, axis)
+    if scale is None or shift is None:
+        return None
+
+    weights: Register | Array = product.weights
+    if (scale != 1).any():
+        if not b.has_one_reader(product.weights):
+            return None  # the model would hold both
+        weights = _scaled_weights(operation, product.values, scale)
+        # A new zero would turn an infinite input into NaN.
+        if not np.isfinite(weights).all() or ((weights == 0) != (product.values == 0)).any():
+            return None
+    if product.bias is None and not shift.any():
+        return b.apply(operation, product.x, weights)
+
+    replaces_bias = product.bias is not None and b.has_one_reader(product.bias)
+    if not replaces_bias and len(shift) > max(line.shift.size, FEW_ELEMENTS):
+        return None
+    old_bias = _ZERO if product.bias is None else np.asarray(product.bias.constant)
+    bias = (old_bias * scale + shift).astype(np.float32)
+    return b.apply(operation, product.x, weights, bias) if np.isfinite(bias).all() else None
+
+
+def _scaled_weights(operation: Operation, weights: Array, scale: Array) -> Array:
+    if isinstance(operation, ConvTranspose):  # [groups * inputs, outputs, ...]
+        groups = operation.groups
+        grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
+        scaled = grouped * scale.reshape(groups, 1, -1, 1)
+    else:
+        scaled = weights.reshape(len(weights), -1) * scale[:, None]
+    return np.asarray(scaled.reshape(weights.shape), np.float32)
