@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -263,3 +264,21 @@ def test_bytes_with_external_data_in_a_named_folder(tmp_path):
 def test_weights_that_have_no_effect_say_so(gpu_build):
     with pytest.warns(UserWarning, match="weights='int8' has no effect: a provider other"):
         ort_recurrent.InferenceSession(MODEL, providers=gpu_build, weights="int8")
+
+
+def test_a_rewritten_model_streams_without_onnx(tmp_path):
+    path = tmp_path / "frames.onnx"
+    onnx.save(
+        ort_recurrent.make_streamable(Path(__file__).parents[1] / "examples/tagger.onnx"), path
+    )
+    script = """
+import importlib, pkgutil, sys
+sys.modules["onnx"] = sys.modules["onnx_ir"] = None  # importing them now fails
+import numpy as np
+from ort_recurrent import Stream, runtime
+for module in pkgutil.iter_modules(runtime.__path__, "ort_recurrent.runtime."):
+    importlib.import_module(module.name)
+stream = Stream(runtime.session.UnchangedSession(sys.argv[1]))
+print(len(stream.step({"features": np.ones((3, 1, 16), np.float32)})["scores"]))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == "3"
