@@ -25,7 +25,8 @@ include_directories(csrc)
 include(cmake/headers.cmake)
 include(cmake/kernels.cmake)
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/rnn/*.cc csrc/iterator/*.cc)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
+     csrc/base/*.cc csrc/linear/*.cc csrc/rnn/*.cc csrc/program/*.cc)
 add_library(core STATIC ${core_sources})
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC kernels Threads::Threads)

@@ -48,7 +48,7 @@ class ArrayOutputs final : public Outputs {
  public:
   explicit ArrayOutputs(py::dtype dtype) : dtype_(std::move(dtype)) {}
 
-  void* Allocate(size_t, Dims dims) override {
+  void* Allocate(size_t, DataType, Dims dims) override {
     const py::gil_scoped_acquire gil;
     return arrays.emplace_back(dtype_, std::vector<py::ssize_t>(dims.begin(), dims.end()))
         .mutable_data();

@@ -23,13 +23,13 @@ def run_iterator(inputs, outputs, constants=(), threads=1, **attributes):
     fixed = {names[i]: arrays.pop(names[i]) for i in constants}
     results = [f"o{i}" for i in range(outputs)]
     attributes = {name: value for name, value in attributes.items() if value != []}
-    node = helper.make_node(
-        "TensorIterator", names, results, "iterator", domain="ort_recurrent", **attributes
-    )
+    op = "TypedTensorIterator" if "output_types" in attributes else "TensorIterator"
+    node = helper.make_node(op, names, results, "iterator", domain="ort_recurrent", **attributes)
+    types = map(helper.tensor_dtype_to_np_dtype, attributes.get("output_types", [1] * outputs))
     declared = [declare(name, value.dtype) for name, value in arrays.items()]
-    return enabled(make_model([node], declared, list(map(declare, results)), fixed), threads).run(
-        None, arrays
-    )
+    return enabled(
+        make_model([node], declared, list(map(declare, results, types)), fixed), threads
+    ).run(None, arrays)
 
 
 def floats(*shape, seed=0):

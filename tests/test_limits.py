@@ -31,7 +31,7 @@ def expanded_to(size):
 
 
 def more_scratch_than_there_is():
-    return expanded_to(450_000_000)
+    return expanded_to(900_000_000)
 
 
 def more_scratch_than_the_limit():

@@ -170,7 +170,7 @@ HUGE = 1 << 40
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"format_version": 2}, "upgrade"),
+        ({"format_version": 3}, "upgrade"),
         (program(("Launch", [0])), "no such instruction"),
         (program(("Add", [0, 2])), "no earlier register 2"),
         (program(("Add", [0, -1])), "no earlier register -1"),

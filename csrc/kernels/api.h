@@ -122,37 +122,9 @@ struct CellKernels {
   void (*pack)(const T* weights, size_t columns, size_t stride, size_t depth, T* strip);
 };
 
-// ---- Float32 arrays -----------------------------------------------------------------------------
-
-struct MapOperand {
-  const float* data;
-  ptrdiff_t row_stride;
-  bool one_per_row;  // broadcast along the row
-};
-
-// An element-wise function over [rows][columns]. Reads and writes whole vectors, so it overruns.
-struct Map {
-  float* out;  // contiguous
-  size_t rows;
-  size_t columns;
-  MapOperand in[3];
-  float alpha;
-  float beta;
-};
-
-struct MapKernel {
-  const char* name;
-  size_t arity;
-  void (*run)(const Map&);
-};
-
-// Folds each row of [rows][columns] to one value.
-struct ReduceKernel {
-  const char* name;
-  void (*run)(const float* in, size_t rows, size_t columns, float* out);
-};
-
 // ---- One instruction set ------------------------------------------------------------------------
+
+struct ArrayKernels;  // in arrays.h
 
 struct Target {
   CellKernels<float> f32;
@@ -163,8 +135,7 @@ struct Target {
   void (*from_bfloat16)(const uint16_t* in, size_t count, float* out);
   void (*to_float16)(const float* in, size_t count, uint16_t* out);
   void (*to_bfloat16)(const float* in, size_t count, uint16_t* out);
-  const MapKernel* maps;  // both lists end with a null name
-  const ReduceKernel* reductions;
+  const ArrayKernels* arrays;
 };
 
 }  // namespace ort_recurrent::kernels

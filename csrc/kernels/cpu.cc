@@ -4,7 +4,6 @@
 #include <cctype>
 #include <cstdlib>
 #include <stdexcept>
-#include <thread>
 
 #if defined(__x86_64__)
 // Xbyak's detection alone. The compilers' own finds nothing on CPUs of vendors that it does not
@@ -96,9 +95,7 @@ const Cpu& ThisCpu() {
     const std::vector<Candidate> candidates = Candidates();
     const Candidate chosen = Choose(candidates);
     const Target* narrow = chosen.target->f32.lanes > 8 ? candidates[1].target : chosen.target;
-    return Cpu{chosen.name,   chosen.target,
-               narrow,        CacheBytes(1),
-               CacheBytes(2), std::max<size_t>(1, std::thread::hardware_concurrency())};
+    return Cpu{chosen.name, chosen.target, narrow, CacheBytes(1), CacheBytes(2)};
   }();
   return cpu;
 }

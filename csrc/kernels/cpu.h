@@ -14,7 +14,6 @@ struct Cpu {
   const Target* narrow_target;  // with 256-bit vectors, if `target` has wider ones
   size_t l1_bytes;
   size_t l2_bytes;
-  size_t cores;
 };
 
 // Read once. Throws std::invalid_argument if ORT_RECURRENT_TARGET names no instruction set.

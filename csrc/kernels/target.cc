@@ -1,6 +1,5 @@
 // The table of kernels for one instruction set. CMake compiles this file once for each, with that
 // set's flags and with ORT_RECURRENT_TABLE naming the table.
-#include "kernels/arrays-inl.h"
 #include "kernels/convert-inl.h"
 #include "kernels/gates-inl.h"
 #include "kernels/int8-inl.h"
@@ -29,6 +28,8 @@ constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
 
 }  // namespace
 
+extern const ArrayKernels ORT_RECURRENT_ARRAY_TABLE;
+
 // A constant, so that no code of this instruction set runs when the library loads.
 extern const Target ORT_RECURRENT_TABLE;
 constinit const Target ORT_RECURRENT_TABLE = {
@@ -40,8 +41,7 @@ constinit const Target ORT_RECURRENT_TABLE = {
     Widen<hwy::bfloat16_t>,
     Narrow<hwy::float16_t>,
     Narrow<hwy::bfloat16_t>,
-    kMaps,
-    kReductions,
+    &ORT_RECURRENT_ARRAY_TABLE,
 };
 
 }  // namespace ort_recurrent::kernels

@@ -3,37 +3,10 @@
 #pragma once
 
 #include "kernels/product-inl.h"
+#include "kernels/transpose-inl.h"
 
 namespace ort_recurrent::kernels {
 namespace {
-
-// Transposes the 4 x 4 blocks that lie in each 128 bits of four vectors.
-template <class V>
-HWY_INLINE void TransposeBlocks(V (&v)[4]) {
-  const hn::DFromV<V> d;
-  const hn::Repartition<uint64_t, decltype(d)> pairs;
-  const auto a = hn::BitCast(pairs, hn::InterleaveLower(d, v[0], v[1])),
-             b = hn::BitCast(pairs, hn::InterleaveLower(d, v[2], v[3]));
-  const auto c = hn::BitCast(pairs, hn::InterleaveUpper(d, v[0], v[1])),
-             e = hn::BitCast(pairs, hn::InterleaveUpper(d, v[2], v[3]));
-  v[0] = hn::BitCast(d, hn::InterleaveLower(pairs, a, b));
-  v[1] = hn::BitCast(d, hn::InterleaveUpper(pairs, a, b));
-  v[2] = hn::BitCast(d, hn::InterleaveLower(pairs, c, e));
-  v[3] = hn::BitCast(d, hn::InterleaveUpper(pairs, c, e));
-}
-
-// Four values from each of the columns 0, 4, 8 and so on.
-template <class D>
-HWY_INLINE hn::Vec<D> LoadEveryFourthColumn(D d, const float* weights, size_t stride) {
-  if constexpr (hn::MaxLanes(D()) == 4) {
-    return hn::LoadU(d, weights);
-  } else {
-    const hn::Half<D> half;
-    return hn::Combine(d,
-                       LoadEveryFourthColumn(half, weights + hn::MaxLanes(half) * stride, stride),
-                       LoadEveryFourthColumn(half, weights, stride));
-  }
-}
 
 // Columns are `stride` apart.
 template <class T>
@@ -44,7 +17,7 @@ void PackStrip(const T* weights, size_t columns, size_t stride, size_t depth, T*
       Vec<T> v[4];
       ORT_RECURRENT_UNROLL
       for (size_t i = 0; i < 4; ++i)
-        v[i] = LoadEveryFourthColumn(Tag<T>(), weights + i * stride + k, stride);
+        v[i] = LoadEveryFourthColumn(Tag<T>(), weights + i * stride + k, ptrdiff_t(stride));
       TransposeBlocks(v);
       ORT_RECURRENT_UNROLL
       for (size_t i = 0; i < 4; ++i) hn::Store(v[i], Tag<T>(), strip + (k + i) * kLanes<T>);

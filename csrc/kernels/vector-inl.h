@@ -50,6 +50,23 @@ HWY_INLINE V Within(V x, double low, double high) {
   return AtMost(AtLeast(x, Splat<V>(low)), Splat<V>(high));
 }
 
+// The two ways to load and store floats, for code that is written once for both.
+struct WholeVectors {
+  HWY_INLINE Vec<float> operator()(const float* from) const {
+    return hn::LoadU(Tag<float>(), from);
+  }
+  HWY_INLINE void Store(Vec<float> v, float* to) const { hn::StoreU(v, Tag<float>(), to); }
+};
+
+struct FirstLanes {
+  size_t count;
+
+  HWY_INLINE Vec<float> operator()(const float* from) const {
+    return hn::LoadN(Tag<float>(), from, count);
+  }
+  HWY_INLINE void Store(Vec<float> v, float* to) const { hn::StoreN(v, Tag<float>(), to, count); }
+};
+
 // For functions that are too rare to deserve vector code.
 template <class V, class Function>
 HWY_INLINE V EachLane(V a, V b, Function function) {

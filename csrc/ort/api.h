@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "rnn/error.h"
+#include "base/error.h"
 
 namespace ort_recurrent::ort {
 

@@ -18,7 +18,9 @@ CustomOp::CustomOp(Schema schema) : OrtCustomOp{}, schema_(std::move(schema)) {
   GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
   GetVariadicInputMinArity = GetVariadicOutputMinArity = [](Self) { return 1; };
   GetVariadicInputHomogeneity = [](Self) { return 0; };
-  GetVariadicOutputHomogeneity = [](Self) { return 1; };
+  GetVariadicOutputHomogeneity = [](Self op) -> int {
+    return Of(op).outputs.back().type != ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  };
 
   CreateKernelV2 = [](Self op, const OrtApi*, const OrtKernelInfo* info, void** out) {
     const NodeInfo node(info);

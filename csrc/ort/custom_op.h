@@ -50,6 +50,6 @@ class CustomOp : public OrtCustomOp {
 std::vector<Schema> StandardSchemas();
 // Those of the domain ort_recurrent.
 std::vector<Schema> SequenceAndCellSchemas();
-Schema TensorIteratorSchema();
+std::vector<Schema> IteratorSchemas();
 
 }  // namespace ort_recurrent::ort

@@ -1,6 +1,6 @@
 // TensorIterator as an ORT op.
-#include "iterator/tensor_iterator.h"
 #include "ort/custom_op.h"
+#include "program/tensor_iterator.h"
 
 namespace ort_recurrent::ort {
 namespace {
@@ -19,27 +19,29 @@ class IteratorKernel final : public Kernel {
       : iterator_(node.attributes(), Constants(node), node.output_count()) {}
 
   void Compute(Call& call) const override {
-    std::vector<Tensor> inputs(iterator_.input_count());
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (iterator_.Needs(i)) inputs[i] = call.Input(i);
-    }
+    std::vector<Tensor> inputs;
+    inputs.reserve(iterator_.run_time_inputs().size());
+    for (const size_t input : iterator_.run_time_inputs()) inputs.push_back(call.Input(input));
     iterator_.Run(inputs, call, &call);
   }
 
  private:
-  iterator::TensorIterator iterator_;
+  program::TensorIterator iterator_;
 };
 
 }  // namespace
 
-// There is no shape function: the graph pass declares the outputs' shapes in the model.
-Schema TensorIteratorSchema() {
-  return {.name = "TensorIterator",
-          .make_kernel = [](const char*, const NodeInfo& node) -> std::unique_ptr<Kernel> {
-            return std::make_unique<IteratorKernel>(node);
-          },
-          .inputs = {{INPUT_OUTPUT_VARIADIC}},
-          .outputs = {{INPUT_OUTPUT_VARIADIC, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT}}};
+// A shape function could not leave a rank unknown, so there is none, and ORT takes the outputs'
+// types from the schema or from the model. Version 1 models need not declare them. Hence two names
+// for one kernel: with float32 outputs, and with those that the model declares.
+std::vector<Schema> IteratorSchemas() {
+  const auto make_kernel = [](const char*, const NodeInfo& node) -> std::unique_ptr<Kernel> {
+    return std::make_unique<IteratorKernel>(node);
+  };
+  const Parameter any{INPUT_OUTPUT_VARIADIC};
+  const Parameter floats{INPUT_OUTPUT_VARIADIC, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT};
+  return {{"TensorIterator", make_kernel, {any}, {floats}},
+          {"TypedTensorIterator", make_kernel, {any}, {any}}};
 }
 
 }  // namespace ort_recurrent::ort

@@ -115,13 +115,13 @@ Tensor Call::Input(size_t index) const {
   return Describe(value);
 }
 
-void* Call::Allocate(size_t index, Dims dims) {
+void* Call::Allocate(size_t index, DataType type, Dims dims) {
   if (index >= output_count_) return nullptr;
   OrtValue* value = nullptr;
   Check(api->KernelContext_GetOutput(context_, index, dims.data(), dims.size(), &value));
   const Tensor output = Describe(value);
-  if (output && output.type != output_type_) {
-    Fail("output ", index, " must be ", ToString(output_type_), ", but the model declares ",
+  if (output && output.type != type) {
+    Fail("output ", index, " must be ", ToString(type), ", but the model declares ",
          ToString(output.type));
   }
   return const_cast<void*>(output.data);

@@ -1,10 +1,10 @@
 // A node as ORT shows it to a kernel, at load and at run time, in the core's own terms.
 #pragma once
 
+#include "base/attributes.h"
+#include "base/tensor.h"
+#include "base/threads.h"
 #include "ort/api.h"
-#include "rnn/attributes.h"
-#include "rnn/tensor.h"
-#include "rnn/threads.h"
 
 namespace ort_recurrent::ort {
 
@@ -31,14 +31,12 @@ class Call final : public Outputs, public ThreadPool {
 
   Tensor Input(size_t index) const;
   // ORT allocates an output as the type that the model declares, which may be a lie.
-  void ExpectOutputs(DataType type) { output_type_ = type; }
-  void* Allocate(size_t index, Dims dims) override;
+  void* Allocate(size_t index, DataType type, Dims dims) override;
   void Run(size_t count, void (*task)(void*, size_t), void* context) override;
 
  private:
   OrtKernelContext* context_;
   size_t output_count_;
-  DataType output_type_ = DataType::kFloat32;
 };
 
 }  // namespace ort_recurrent::ort

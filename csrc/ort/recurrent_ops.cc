@@ -39,7 +39,6 @@ class RecurrentKernel final : public Kernel {
   void Compute(Call& call) const override {
     Inputs inputs;
     for (const size_t i : needed_) inputs[layer_.spec().op.inputs[i]] = call.Input(i);
-    call.ExpectOutputs(inputs[kX].type);
     layer_.Run(inputs, call, &call);
   }
 

@@ -45,7 +45,7 @@ std::optional<std::string> ConfigEntry(const OrtSessionOptions* options, const c
 
 std::vector<Schema> OwnSchemas() {
   std::vector<Schema> schemas = SequenceAndCellSchemas();
-  schemas.push_back(TensorIteratorSchema());
+  for (const Schema& schema : IteratorSchemas()) schemas.push_back(schema);
   return schemas;
 }
 

@@ -1,8 +1,8 @@
 // Runs a cell over a sequence: the one driver behind every recurrent op.
 #pragma once
 
+#include "base/threads.h"
 #include "rnn/schedule.h"
-#include "rnn/threads.h"
 
 namespace ort_recurrent {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/threads.h"
 #include "rnn/schedule.h"
-#include "rnn/threads.h"
 
 namespace ort_recurrent {
 

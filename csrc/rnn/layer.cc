@@ -182,7 +182,8 @@ void Layer::RunAs(const Inputs& inputs, Outputs& outputs, ThreadPool* pool) cons
     const Layout& layout = which == 0 ? spec_.y_layout : spec_.final_layout;
     const PerAxis strides = layout.Strides(sizes[which]);
     *targets[which] = {
-        static_cast<std::byte*>(outputs.Allocate(index, layout.ShapeOf(sizes[which]))), strides};
+        static_cast<std::byte*>(outputs.Allocate(index, s.type, layout.ShapeOf(sizes[which]))),
+        strides};
   }
   if (spec_.reverse_y && s.y.data && s.steps && s.rows) {
     s.y.data = s.y.At(s.steps - 1, 0, 0, SizeOf(s.type));

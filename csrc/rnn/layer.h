@@ -5,8 +5,8 @@
 #include <optional>
 #include <tuple>
 
+#include "base/threads.h"
 #include "rnn/sequence.h"
-#include "rnn/threads.h"
 
 namespace ort_recurrent {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "rnn/error.h"
+#include "base/error.h"
 
 namespace ort_recurrent {
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <string>
 
-#include "rnn/tensor.h"
+#include "base/tensor.h"
 
 namespace ort_recurrent {
 

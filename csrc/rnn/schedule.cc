@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "rnn/threads.h"
+#include "base/threads.h"
 
 namespace ort_recurrent {
 namespace {
@@ -47,7 +47,7 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
 
   Schedule plan;
   const double worth = double(directions) * (projection + recurrence) / double(kCyclesPerWorker);
-  plan.wanted = size_t(std::clamp(worth, 1.0, double(std::min(cpu.cores, kMaxWorkers))));
+  plan.wanted = size_t(std::clamp(worth, 1.0, double(MostWorkers())));
   const size_t workers = std::min(threads, plan.wanted);
   const size_t each = std::max<size_t>(1, workers / directions);
 

@@ -6,8 +6,8 @@
 #include <span>
 #include <string>
 
+#include "base/attributes.h"
 #include "kernels/api.h"
-#include "rnn/attributes.h"
 #include "rnn/layout.h"
 
 namespace ort_recurrent {

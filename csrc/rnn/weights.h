@@ -5,7 +5,7 @@
 #include <array>
 #include <vector>
 
-#include "rnn/matrix.h"
+#include "linear/matrix.h"
 #include "rnn/spec.h"
 
 namespace ort_recurrent {

@@ -151,8 +151,9 @@ class Worker {
   // Each part projects its own units, so their products never leave its core.
   void TakeSteps(const Chunk& chunk, TeamMember& team, size_t parts, bool project) {
     const bool two_products = matrices_->second.strip_count() > 0;
-    Step step{chunk.begin, job_.row_count, s_.projected ? s_.projected : ProjectionOf(chunk),
-              false};
+    const T* projected =
+        s_.projected ? s_.projected + job_.first_row * s_.projected_stride : ProjectionOf(chunk);
+    Step step{chunk.begin, job_.row_count, projected, false};
     for (; step.index < chunk.end; ++step.index) {
       step.rows = job_.RowsAt(step.index, step.rows);
       step.backwards = (step.index & 1) != s_.start_backwards;

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <random>
 
+#include "kernels/arrays.h"
+#include "program/tensor_iterator.h"
 #include "rnn/layer.h"
 #include "support.h"
 
@@ -126,7 +128,7 @@ void CheckLayer(const Case& c) {
 
   const auto run = [&](size_t threads) {
     Pool pool(threads);
-    OwnedOutputs outputs(type);
+    OwnedOutputs outputs;
     layer.Run(inputs, outputs, threads ? &pool : nullptr);
     return outputs.tensors[0];
   };
@@ -158,6 +160,7 @@ void CheckArrays() {
       {"Exp", std::exp},
       {"Log", std::log},
       {"Erf", std::erf},
+      {"Atan", std::atan},
       {"Tanh", std::tanh},
       {"Sigmoid", Sigmoid},
       {"Sqrt", std::sqrt},
@@ -165,10 +168,11 @@ void CheckArrays() {
       {"Softplus", [](double x) { return std::log1p(std::exp(x)); }}};
   std::vector<float> in(2048), out(in.size());
   for (size_t i = 0; i < in.size(); ++i) in[i] = i ? (float(i) - 1000) / 25 : NAN;
-  const kernels::Target& target = *kernels::ThisCpu().target;
-  for (const kernels::MapKernel* map = target.maps; map->name; ++map) {
+  const kernels::ArrayKernels& arrays = *kernels::ThisCpu().target->arrays;
+  void* const operands[] = {out.data(), in.data()};
+  for (const kernels::MapKernel* map = arrays.maps; map->name; ++map) {
     if (!functions.contains(map->name)) continue;
-    map->run({out.data(), 1, in.size(), {{in.data(), 0, false}}, 0, 0});
+    map->run({1, in.size(), 0, {}, 0, 0}, operands);
     size_t wrong = 0;
     for (size_t i = 0; i < in.size(); ++i) {
       const double exact = functions.at(map->name)(in[i]);
@@ -178,13 +182,63 @@ void CheckArrays() {
     }
     Expect(wrong == 0, map->name);
   }
-  const std::map<std::string, float> totals = {
-      {"ReduceSum", 28}, {"ReduceProd", 5040}, {"ReduceMax", 7}, {"ReduceMin", 1}};
-  const float row[32] = {3, 1, 2, 4, 5, 7, 6, 99};
-  for (const kernels::ReduceKernel* fold = target.reductions; fold->name; ++fold) {
-    fold->run(row, 1, 7, out.data());
-    Expect(out[0] == totals.at(fold->name), fold->name);
+  const std::map<std::string, float> totals = {{"ReduceSum", 28},
+                                               {"ReduceSumSquare", 140},
+                                               {"ReduceProd", 5040},
+                                               {"ReduceMax", 7},
+                                               {"ReduceMin", 1}};
+  std::ranges::copy(Floats{3, 1, 2, 4, 5, 7, 6, 99}, in.begin());
+  for (const kernels::FoldKernel* fold = arrays.folds; fold->name; ++fold) {
+    fold->along_rows({1, 7, 0, 0, 1}, operands);
+    Expect(out[0] == totals.at(fold->name), Join(fold->name, " along a row"));
+    out[0] = 0;
+    fold->across_taps({1, 1, 0, 0, {}, {}, {1, 0, 0}, {7, 1, 0}, 1, {}}, operands);
+    Expect(out[0] == totals.at(fold->name), Join(fold->name, " across taps"));
   }
+}
+
+// A padded convolution, a Relu, a depthwise one and a transposed result: large enough for blocks.
+void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length) {
+  const Values x(DataType::kFloat32, {rows, inputs, length}, 1);
+  const Values w(DataType::kFloat32, {outputs, inputs, 3}, 0.3),
+      v(DataType::kFloat32, {outputs, 1, 2}, 1);
+  const AttributeMap attributes = {
+      {"instructions", Strings{"Conv", "Relu", "Conv"}},
+      {"operands", Ints{2, 0, 1, 1, 3, 2, 4, 2}},
+      {"integers", Ints{6, 1, 0, 1, 1, 1, 1, 0, 6, outputs, 0, 1, 1, 0, 0}},
+      {"floats", Floats(6)},
+      {"last_outputs", Ints{0, 5}}};
+  const Tensor constants[] = {{}, w.tensor, v.tensor};
+  const program::TensorIterator iterator(AttributesOf(attributes), constants, 1);
+  const auto rectified = [&](int64_t n, int64_t m, int64_t t) {
+    double sum = 0;
+    for (int64_t c = 0; c < inputs; ++c) {
+      for (int64_t at = std::max<int64_t>(t - 1, 0); at < std::min(t + 2, length); ++at) {
+        sum += x.exact[size_t((n * inputs + c) * length + at)] *
+               w.exact[size_t((m * inputs + c) * 3 + at - t + 1)];
+      }
+    }
+    return std::max(sum, 0.0);
+  };
+  size_t wrong[2] = {};
+  const auto run = [&](size_t caller) {
+    Pool pool(1 + 2 * caller);
+    OwnedOutputs results;
+    Tensor given[] = {x.tensor};
+    iterator.Run(given, results, &pool);
+    const float* y = results.tensors[0].As<float>();
+    for (int64_t i = 0; i < rows * outputs * (length - 1); ++i) {
+      const int64_t t = i % (length - 1), m = i / (length - 1) % outputs,
+                    n = i / (length - 1) / outputs;
+      const double exact = rectified(n, m, t) * v.exact[size_t(2 * m)] +
+                           rectified(n, m, t + 1) * v.exact[size_t(2 * m + 1)];
+      wrong[caller] += !(std::fabs(y[i] - exact) < 1e-5);
+    }
+  };
+  std::thread other(run, 1);
+  run(0);
+  other.join();
+  Expect(wrong[0] + wrong[1] == 0, Join("convolutions of ", inputs, " to ", outputs, " channels"));
 }
 
 }  // namespace
@@ -209,6 +263,9 @@ int main() {
     }
   }
   CheckArrays();
+  CheckProgram(1, 3, 2, 37);
+  CheckProgram(2, 7, 19, 6);
+  CheckProgram(41, 9, 70, 33);
   std::printf("%s: %d of %d checks passed\n", kernels::ThisCpu().target_name, checks - failures,
               checks);
   return failures != 0;

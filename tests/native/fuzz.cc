@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "iterator/tensor_iterator.h"
+#include "program/tensor_iterator.h"
 #include "support.h"
 
 namespace ort_recurrent::testing {
@@ -32,6 +32,8 @@ class Fuzzer : public FuzzedDataProvider {
   }
 
   int64_t Size() { return Pick<int64_t>({2, 1, 3, 0, 4, 17}); }
+
+  int64_t Small() { return std::max(Usually(1 + Below(3)), -INT64_MAX); }
 
   OwnedTensor MakeTensor(DataType type, Ints dims) {
     if (Rarely()) type = DataType(Pick({1, 3, 6, 7, 9, 10, 11, 16, 0}));
@@ -148,7 +150,7 @@ class Fuzzer : public FuzzedDataProvider {
     std::array<bool, kInputCount> varying{};
     varying[Pick({kX, kW, kB})] = true;
     layer.PackConstants(inputs, varying);
-    OwnedOutputs outputs(inputs[kX].type);
+    OwnedOutputs outputs;
     layer.Run(inputs, outputs, &pool_);
   }
 
@@ -157,7 +159,7 @@ class Fuzzer : public FuzzedDataProvider {
     std::vector<OwnedTensor> tensors;
     const int64_t common = Size();
     const auto shape = [&] {
-      Ints dims(size_t(Below(4)), common);
+      Ints dims(size_t(Below(5)), common);
       for (int64_t& dim : dims) dim = Below(4) == 3 ? Size() : dim;
       return dims;
     };
@@ -183,6 +185,11 @@ class Fuzzer : public FuzzedDataProvider {
         MakeTensor(quantized ? DataType::kInt8 : DataType::kFloat32, {columns, common}));
     tensors.push_back(MakeTensor(DataType::kFloat32, {columns}));
 
+    const int64_t filters_at = int64_t(tensors.size()), groups = Pick<int64_t>({1, common, 2});
+    Ints filter_shape = {Below(2) ? common : groups * Size(), Below(2) ? 1 : common, 1 + Below(3)};
+    if (Below(2)) filter_shape.push_back(1 + Below(3));
+    tensors.push_back(MakeTensor(DataType::kFloat32, filter_shape));
+
     Ints live;
     for (size_t i = 0; i < data_inputs; ++i) live.push_back(int64_t(i));
     const auto any = [&] { return Usually(live[live.size() - 1 - size_t(Below(live.size()))]); };
@@ -191,14 +198,22 @@ class Fuzzer : public FuzzedDataProvider {
     Ints all_operands, all_integers;
     int64_t registers = int64_t(tensors.size());
     for (int64_t count = Below(10); count > 0; --count) {
-      std::string name = Pick({"Add", "Tanh", "Where", "Pow", "Log", "Slice", "Transpose",
-                               "Squeeze", "Unsqueeze", "Reshape", "Expand", "Concat", "Gather",
-                               "Linear", "MatMul", "ReduceMean", "ReduceMax", op.name});
+      std::string name =
+          Pick({"Add",       "Tanh",          "Where",     "Pow",        "Log",       "Slice",
+                "Transpose", "Squeeze",       "Unsqueeze", "Reshape",    "Expand",    "Concat",
+                "Gather",    "Linear",        "MatMul",    "ReduceMean", "ReduceMax", op.name,
+                "Relu",      "PRelu",         "Mod",       "Div",        "Less",      "Cast",
+                "Shape",     "Range",         "Choose",    "Pad",        "Window",    "LayerNorm",
+                "Conv",      "ConvTranspose", "MaxPool",   "AveragePool"});
+      const auto is_one_of = [&](std::initializer_list<std::string> names) {
+        return std::ranges::count(names, name) > 0;
+      };
       Ints operands = {any()}, integers;
       size_t results = 1;
-      if (name == "Where") operands = {any(), any(), any()};
-      if (name == "Add" || name == "Pow" || name == "Concat" || name == "Gather" ||
-          name == "MatMul")
+      if (is_one_of({"Where", "Range", "Choose"})) operands = {any(), any(), any()};
+      if (is_one_of({"Add", "Pow", "Concat", "Gather", "MatMul", "PRelu", "Mod", "Div", "Less"}))
+        operands.push_back(any());
+      while (is_one_of({"Slice", "Pad", "LayerNorm", "Reshape", "Concat"}) && Below(4) == 3)
         operands.push_back(any());
       if (name == "Linear")
         operands = {any(), Usually(linear_at), Usually(linear_at + 1),
@@ -206,11 +221,29 @@ class Fuzzer : public FuzzedDataProvider {
       if (name == "Slice")
         integers = {axis(), Usually(Below(7) - 3), Usually(Below(7) - 3),
                     Usually(Pick({1, -1, 2}))};
-      if (name == "Reshape" || name == "Expand") {
+      if (is_one_of({"Reshape", "Expand"})) {
         for (int64_t rank = Below(4); rank > 0; --rank) {
-          const bool literal = Below(2);
+          const int64_t kind = Pick({0, -1, -1, -2, -3});
           integers.insert(integers.end(),
-                          {Usually(-literal), literal ? Usually(Below(2) ? -1 : Size()) : axis()});
+                          {Usually(kind), kind == -1 ? Usually(Below(2) ? -1 : Size()) : axis()});
+        }
+      } else if (name == "Cast") {
+        integers = {Usually(Pick({7, 1, 6, 9}))};
+      } else if (name == "Pad") {
+        integers = {Usually(Below(4))};
+        for (int64_t more = Below(3); more > 0; --more) {
+          integers.insert(integers.end(), {axis(), Usually(Below(5) - 1), Usually(Below(5) - 1)});
+        }
+      } else if (name == "Window") {
+        integers = {axis(), Small(), Small(), Small()};
+      } else if (is_one_of({"Conv", "ConvTranspose", "MaxPool", "AveragePool"})) {
+        const bool pools = name.ends_with("Pool");
+        if (!pools) operands = {any(), Usually(filters_at), Usually(Below(2) ? -1 : linear_at + 1)};
+        integers = pools ? Ints{Below(2), Below(2)} : Ints{Usually(groups)};
+        integers.push_back(Usually(Pick({0, 0, 0, 1, 2})));
+        for (int axes = 0; axes < 2; ++axes) {
+          if (pools) integers.push_back(Small());
+          integers.insert(integers.end(), {Small(), Small(), Small() - 1, Usually(Below(4) - 1)});
         }
       } else if (name != "Slice") {
         for (int64_t more = Below(4); more > 0; --more) integers.push_back(axis());
@@ -232,9 +265,11 @@ class Fuzzer : public FuzzedDataProvider {
       while (results--) live.push_back(registers++);
     }
 
-    Ints sliced, edges;
+    Ints sliced, edges, keyed, input_types(tensors.size(), 1), output_types;
     for (int64_t i = 0; i < int64_t(data_inputs); ++i) {
-      const int64_t port = Below(3), back = Below(2);
+      const int64_t port = Below(4), back = Below(2);
+      if (Below(2)) input_types[size_t(i)] = Usually(int64_t(tensors[size_t(i)].type));
+      if (port == 3 && Below(2)) keyed.push_back(Usually(i));
       if (port == 1)
         sliced.insert(sliced.end(), {Usually(i), axis(), Usually(-back), Usually(back - 1),
                                      Usually(1 - 2 * back), Usually(1), Usually(Below(2))});
@@ -244,6 +279,7 @@ class Fuzzer : public FuzzedDataProvider {
     Ints concatenated, last, states;
     for (int64_t i = 0; i < int64_t(output_count); ++i) {
       const int64_t kind = Below(3);
+      output_types.push_back(Usually(Pick({1, 1, 1, 7, 6, 9})));
       if (kind == 0)
         concatenated.insert(concatenated.end(),
                             {Usually(i), any(), axis(), Usually(Pick({1, -1})), Usually(Below(2))});
@@ -252,7 +288,9 @@ class Fuzzer : public FuzzedDataProvider {
     }
     map.insert({{"instructions", names},
                 {"max_steps", int64_t{100}},  // an empty input may validly ask for billions
-
+                {"input_types", input_types},
+                {"output_types", output_types},
+                {"keyed_inputs", keyed},
                 {"operands", all_operands},
                 {"integers", all_integers},
                 {"floats", Floats(2 * names.size(), 1)},
@@ -264,12 +302,11 @@ class Fuzzer : public FuzzedDataProvider {
 
     std::vector<Tensor> constants(tensors.begin(), tensors.end());
     for (size_t i = 0; i < data_inputs; ++i) constants[i] = Below(3) == 2 ? constants[i] : Tensor{};
-    const iterator::TensorIterator program(AttributesOf(map), constants, output_count);
-    std::vector<Tensor> inputs(tensors.size());
-    for (size_t i = 0; i < inputs.size(); ++i)
-      inputs[i] = program.Needs(i) ? Tensor(tensors[i]) : Tensor{};
-    OwnedOutputs outputs(DataType::kFloat32);
-    program.Run(inputs, outputs, &pool_);
+    const program::TensorIterator iterator(AttributesOf(map), constants, output_count);
+    std::vector<Tensor> inputs;
+    for (const size_t input : iterator.run_time_inputs()) inputs.push_back(tensors[input]);
+    OwnedOutputs outputs;
+    iterator.Run(inputs, outputs, &pool_);
   }
 
  private:

@@ -5,9 +5,9 @@
 #include <thread>
 #include <vector>
 
-#include "rnn/attributes.h"
-#include "rnn/tensor.h"
-#include "rnn/threads.h"
+#include "base/attributes.h"
+#include "base/tensor.h"
+#include "base/threads.h"
 
 namespace ort_recurrent::testing {
 
@@ -32,16 +32,13 @@ struct OwnedTensor {
 };
 
 struct OwnedOutputs final : Outputs {
-  explicit OwnedOutputs(DataType element) : type(element) {}
-
-  void* Allocate(size_t index, Dims dims) override {
+  void* Allocate(size_t index, DataType type, Dims dims) override {
     double count = 1;
     for (const int64_t dim : dims) count *= double(dim);
     if (count > 1e6) throw std::bad_alloc();
     return (tensors[index] = {type, {dims.begin(), dims.end()}}).bytes.data();
   }
 
-  DataType type;
   std::map<size_t, OwnedTensor> tensors;
 };
 

@@ -1,7 +1,10 @@
 """The inputs of the recurrent ops, in order and under one set of names, and their attributes."""
 
 DOMAIN = "ort_recurrent"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+# A program's node has the second name if it has `output_types`. `Editor.add_node` sees to that.
+PROGRAM_OPS = ("TensorIterator", "TypedTensorIterator")
 
 GATE_COUNT = {"LSTM": 4, "GRU": 3, "RNN": 1}
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
@@ -33,4 +36,5 @@ ATTRIBUTES = STANDARD_ATTRIBUTES | {
 PROGRAM_ATTRIBUTES = {
     *("format_version", "max_steps", "instructions", "operands", "integers", "floats"),
     *("sliced_inputs", "back_edges", "concatenated_outputs", "last_outputs", "state_outputs"),
+    *("input_types", "output_types", "keyed_inputs", "empty_shapes"),
 }

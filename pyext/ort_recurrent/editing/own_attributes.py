@@ -7,7 +7,13 @@ import re
 
 import onnx
 
-from ort_recurrent.base.signatures import ATTRIBUTES, DOMAIN, FORMAT_VERSION, PROGRAM_ATTRIBUTES
+from ort_recurrent.base.signatures import (
+    ATTRIBUTES,
+    DOMAIN,
+    FORMAT_VERSION,
+    PROGRAM_ATTRIBUTES,
+    PROGRAM_OPS,
+)
 from ort_recurrent.graph.model_files import nodes_in
 
 
@@ -21,7 +27,7 @@ def check_own_attributes(model: onnx.ModelProto) -> None:
                 f"up to {FORMAT_VERSION}: upgrade ort-recurrent"
             )
         for name in given:
-            if node.op_type != "TensorIterator":
+            if node.op_type not in PROGRAM_OPS:
                 is_known = name in ATTRIBUTES
             elif instruction := re.fullmatch(r"i\d+_(.*)", name):
                 is_known = instruction[1] in ATTRIBUTES

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION
+from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, PROGRAM_OPS
 from ort_recurrent.graph.nodes import Declined, attributes_of, describe
 from ort_recurrent.graph.symbols import Int
 from ort_recurrent.program.builder import Builder
@@ -38,7 +38,7 @@ _CLASSES: dict[str, type[Operation]] = {
 
 
 def is_program(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) == (DOMAIN, "TensorIterator")
+    return node.domain == DOMAIN and node.op_type in PROGRAM_OPS
 
 
 def _declared_shape(value: ir.Value) -> Sizes:

@@ -1,0 +1,105 @@
+#include "base/memory.h"
+
+#include <atomic>
+#include <cstdint>
+#include <utility>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace ort_recurrent {
+namespace {
+
+constexpr std::align_val_t kAlignment{kCacheLine};
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kSlabBytes = 4 * kHugePage;
+constexpr size_t kSmallestInSlab = 64 << 10;
+#if defined(ORT_RECURRENT_SANITIZED)
+constexpr size_t kLargestKeptScratch = 0;  // a roomy old buffer would hide an overrun
+#else
+constexpr size_t kLargestKeptScratch = size_t{32} << 20;
+#endif
+
+// No lock, so a process may fork at any moment.
+struct ScratchShelf {
+  std::atomic<Buffer*> slots[32] = {};
+
+  ~ScratchShelf() {
+    for (auto& slot : slots) delete slot.exchange(nullptr);
+  }
+} shelf;
+
+}  // namespace
+
+// Large buffers are mapped afresh: memory that the heap has used before keeps its small pages.
+#if defined(MADV_HUGEPAGE) && !defined(ORT_RECURRENT_SANITIZED)
+#define ORT_RECURRENT_MAPS_HUGE_PAGES
+#endif
+
+Buffer::Buffer(size_t bytes) : size_(bytes) {
+#if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
+  if (bytes >= kHugePage) {
+    void* mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED)
+      throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
+    data_ = {reinterpret_cast<std::byte*>(RoundUp(reinterpret_cast<uintptr_t>(mapping), kHugePage)),
+             {mapping, bytes + kHugePage}};
+    madvise(data(), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+    return;
+  }
+#endif
+  data_ = {static_cast<std::byte*>(::operator new(bytes, kAlignment, std::nothrow)), {nullptr, 0}};
+  if (!data_) throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
+}
+
+void Buffer::Free::operator()(std::byte* data) const {
+#if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
+  if (mapping) return void(munmap(mapping, mapped_bytes));
+#endif
+  ::operator delete(data, kAlignment);
+}
+
+std::shared_ptr<std::byte> AllocateWeights(size_t bytes) {
+  // For each thread, so that there is no lock and one model's matrices lie together.
+  thread_local std::weak_ptr<Buffer> open_slab;
+  thread_local size_t used = 0;
+  if (bytes < kSmallestInSlab || bytes > kHugePage) {
+    const auto own = std::make_shared<Buffer>(bytes);
+    return {own, own->data()};
+  }
+  std::shared_ptr<Buffer> slab = open_slab.lock();
+  if (!slab || used + bytes > kSlabBytes) {
+    open_slab = slab = std::make_shared<Buffer>(kSlabBytes);
+    used = 0;
+  }
+  return {slab, slab->data() + std::exchange(used, used + RoundUp(bytes, kCacheLine))};
+}
+
+Scratch::Scratch(size_t bytes) {
+  if (bytes > kMaxScratchBytes) {
+    Fail("it needs ", bytes, " bytes of scratch memory, past the limit of ", kMaxScratchBytes);
+  }
+  for (auto& slot : shelf.slots) {
+    if (slot.load(std::memory_order_relaxed)) buffer_.reset(slot.exchange(nullptr));
+    if (buffer_) break;
+  }
+  if (!buffer_ || buffer_->size() < bytes) {
+    buffer_.reset();
+    buffer_ = std::make_unique<Buffer>(bytes);
+  }
+}
+
+Scratch::~Scratch() {
+  if (buffer_->size() > kLargestKeptScratch) return;
+  for (auto& slot : shelf.slots) {
+    Buffer* empty = nullptr;
+    if (slot.compare_exchange_strong(empty, buffer_.get())) {
+      static_cast<void>(buffer_.release());
+      return;
+    }
+  }
+}
+
+}  // namespace ort_recurrent

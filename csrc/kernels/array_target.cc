@@ -1,0 +1,14 @@
+// The kernels of programs for one instruction set. It is compiled as target.cc is.
+#include "kernels/contraction-inl.h"
+#include "kernels/folds-inl.h"
+#include "kernels/maps-inl.h"
+#include "kernels/transpose-inl.h"
+
+namespace ort_recurrent::kernels {
+
+extern const ArrayKernels ORT_RECURRENT_ARRAY_TABLE;
+constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
+    kMaps, kFolds, kIdentity, kInverseDeviation, Transpose<Tag<float>>, WeightedSum, Contract,
+};
+
+}  // namespace ort_recurrent::kernels

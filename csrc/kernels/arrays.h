@@ -1,0 +1,111 @@
+// The float32 kernels of programs. Each takes its geometry, which a plan works out once, and the
+// addresses of its operands, with the result first. Strides count elements. No kernel touches
+// memory outside its operands unless it says so.
+#pragma once
+
+#include "kernels/api.h"
+
+namespace ort_recurrent::kernels {
+
+using Operands = void* const*;
+
+// How an operand lies against a result of [rows][columns].
+struct Spread {
+  ptrdiff_t row_stride;
+  bool one_per_row;  // or else its columns are contiguous
+};
+
+// An activation that is cheap enough to apply to sums on their way out of the registers.
+struct Rectifier {
+  enum Kind : uint8_t { kNone, kRelu, kLeaky } kind = kNone;
+  float slope = 0;
+};
+
+// An element-wise function.
+struct Map {
+  size_t rows, columns;
+  ptrdiff_t out_stride;
+  Spread in[3];
+  float alpha, beta;
+};
+
+struct MapKernel {
+  const char* name;
+  size_t arity;
+  void (*run)(const Map&, Operands);
+};
+
+// out[row][column] = in[column][row], for at least four of each.
+struct Transposition {
+  size_t rows, columns;
+  ptrdiff_t out_stride, in_stride;
+};
+
+// Folds each contiguous row to one value.
+struct RowFold {
+  size_t rows, columns;
+  ptrdiff_t out_stride, in_stride;
+  float divisor;
+};
+
+// Folds shifted copies of x, the taps, element by element. The operands are out and x, and for a
+// weighted sum also the weights and a bias, which must be followed by slack.
+struct Stencil {
+  struct Taps {
+    size_t count;
+    ptrdiff_t x_stride, weight_stride;
+  };
+
+  size_t rows, columns;
+  ptrdiff_t out_stride, x_stride;
+  Spread weights, bias;  // `one_per_row` is the same for both
+  Taps outer, inner;
+  float divisor;
+  Rectifier rectifier;
+};
+
+struct FoldKernel {
+  const char* name;
+  void (*along_rows)(const RowFold&, Operands);
+  void (*across_taps)(const Stencil&, Operands);
+};
+
+// out[row][column] = addend + the sum over k of a[row, k] b[k][column]. Lists of offsets say where
+// each row and each k lie, so a may be a window on an image and neither side is ever gathered. A
+// sum is taken in one order whatever the other rows and columns are. Reads whole vectors of b.
+struct Contraction {
+  struct Row {
+    ptrdiff_t out, a, addend;
+  };
+  struct Term {
+    ptrdiff_t a, b;
+  };
+  enum Addend : uint8_t { kNone, kByColumn, kByRow, kSumsSoFar };
+
+  const Row* rows;
+  size_t row_count;
+  const Term* terms;
+  size_t depth;
+  size_t columns;
+  ptrdiff_t strip_stride;  // in b, from one vector of columns to the next
+  Addend addend;
+  Rectifier rectifier;
+};
+
+// The vectors of columns that one call computes.
+struct Strips {
+  size_t first, count;
+  bool backwards;
+};
+
+struct ArrayKernels {
+  const MapKernel* maps;  // both lists end with a null name
+  const FoldKernel* folds;
+  MapKernel identity;
+  MapKernel inverse_deviation;  // 1 / sqrt(x + alpha)
+  void (*transpose)(const Transposition&, Operands);
+  void (*weighted_sum)(const Stencil&, Operands);
+  void (*contract)(const Contraction&, Operands, Strips);
+};
+
+}  // namespace ort_recurrent::kernels

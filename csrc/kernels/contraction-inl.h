@@ -1,0 +1,165 @@
+// Products whose rows and terms are listed by offset: convolutions, and matrices as they lie.
+#pragma once
+
+#include "kernels/arrays.h"
+#include "kernels/product-inl.h"
+
+namespace ort_recurrent::kernels {
+namespace {
+
+HWY_INLINE Vec<float> Rectified(Vec<float> x, Rectifier rectifier) {
+  const Vec<float> zero = hn::Zero(Tag<float>());
+  if (rectifier.kind == Rectifier::kRelu) return AtLeast(x, zero);
+  return hn::IfThenElse(hn::Lt(x, zero), hn::Mul(x, hn::Set(Tag<float>(), rectifier.slope)), x);
+}
+
+// Beyond this, the rows' addresses do not fit in registers.
+constexpr size_t kMaxTileHeight = 8;
+
+// The sums, a vector of b for each strip and one broadcast must fit. A single row keeps no b.
+constexpr size_t TallestTile(size_t width) {
+  const size_t spare = HWY_REGISTERS - (HWY_NATIVE_FMA ? 1 : 2) - width;
+  return spare < width ? 1 : Least(kMaxTileHeight, spare / width);
+}
+
+// Tiles of one height, over some strips and a block of the depth.
+struct TileColumn {
+  float* out;
+  const float *a, *b, *addend;
+  const Contraction::Term *begin, *end;
+  ptrdiff_t strip_stride;
+  size_t last_lanes;  // of the last strip
+  Contraction::Addend addend_kind;
+  Rectifier rectifier;
+};
+
+template <size_t kRows, size_t kStrips>
+void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t tiles) {
+  const Tag<float> d;
+  constexpr size_t kL = kLanes<float>;
+  for (; tiles; --tiles, rows += kRows) {
+    Vec<float> sums[kRows][kStrips];
+    const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
+      ORT_RECURRENT_UNROLL
+      for (size_t r = 0; r < kRows; ++r) {
+        ORT_RECURRENT_UNROLL
+        for (size_t s = 0; s < kStrips; ++s) visit(sums[r][s], r, s);
+      }
+    };
+    for_each_sum([&](Vec<float>& sum, size_t, size_t)
+                     __attribute__((always_inline)) { sum = hn::Zero(d); });
+    const float* a[kRows];
+    ORT_RECURRENT_UNROLL
+    for (size_t r = 0; r < kRows; ++r) a[r] = t.a + rows[r].a;
+    for (const Contraction::Term* term = t.begin; term != t.end; ++term) {
+      Vec<float> b[kStrips];
+      ORT_RECURRENT_UNROLL
+      for (size_t s = 0; s < kStrips; ++s) {
+        b[s] = hn::LoadU(d, t.b + term->b + ptrdiff_t(s) * t.strip_stride);
+        if constexpr (kRows > 1) KeepInRegister(b[s]);
+      }
+      ORT_RECURRENT_UNROLL
+      for (size_t r = 0; r < kRows; ++r) {
+        const Vec<float> x = hn::Set(d, a[r][term->a]);
+        ORT_RECURRENT_UNROLL
+        for (size_t s = 0; s < kStrips; ++s) sums[r][s] = hn::MulAdd(x, b[s], sums[r][s]);
+      }
+    }
+
+    const FirstLanes last{t.last_lanes};
+    if (t.addend_kind == Contraction::kByRow) {
+      for_each_sum([&](Vec<float>& sum, size_t r, size_t) __attribute__((always_inline)) {
+        sum = hn::Add(sum, hn::Set(d, t.addend[rows[r].addend]));
+      });
+    } else if (t.addend_kind != Contraction::kNone) {
+      const bool resumes = t.addend_kind == Contraction::kSumsSoFar;
+      const float* const first = resumes ? t.out : t.addend;
+      const auto offset = resumes ? &Contraction::Row::out : &Contraction::Row::addend;
+      for_each_sum([&](Vec<float>& sum, size_t r, size_t s) __attribute__((always_inline)) {
+        const float* addend = first + rows[r].*offset + s * kL;
+        sum = hn::Add(sum, s + 1 < kStrips ? hn::LoadU(d, addend) : last(addend));
+      });
+    }
+    if (t.rectifier.kind == Rectifier::kRelu) {
+      for_each_sum([&](Vec<float>& sum, size_t, size_t) __attribute__((always_inline)) {
+        sum = Rectified(sum, {Rectifier::kRelu});
+      });
+    } else if (t.rectifier.kind == Rectifier::kLeaky) {
+      for_each_sum([&](Vec<float>& sum, size_t, size_t) __attribute__((always_inline)) {
+        sum = Rectified(sum, {Rectifier::kLeaky, t.rectifier.slope});
+      });
+    }
+    float* out[kRows];
+    ORT_RECURRENT_UNROLL
+    for (size_t r = 0; r < kRows; ++r) out[r] = t.out + rows[r].out;
+    for_each_sum([&](Vec<float>& sum, size_t r, size_t s) __attribute__((always_inline)) {
+      s + 1 < kStrips ? hn::StoreU(sum, d, out[r] + s * kL) : last.Store(sum, out[r] + s * kL);
+    });
+  }
+}
+
+// At (strips - 1) * kMaxTileHeight + rows - 1.
+template <class = std::make_index_sequence<kMaxTileWidth * kMaxTileHeight>>
+struct ContractionTiles;
+
+template <size_t... kIndex>
+struct ContractionTiles<std::index_sequence<kIndex...>> {
+  static constexpr void (*kRun[])(const TileColumn&, const Contraction::Row*, size_t) = {
+      &ContractTiles<Least(kIndex % kMaxTileHeight + 1, TallestTile(kIndex / kMaxTileHeight + 1)),
+                     kIndex / kMaxTileHeight + 1>...};
+};
+
+// All of the rows in one tile if they can be, so that b is read once.
+HWY_INLINE size_t WidestTile(size_t rows, size_t strips) {
+  const size_t usual = !kManyRegisters ? (strips % 3 && strips < 8 ? 2 : 3) : strips == 5 ? 5 : 4;
+  size_t width = kMaxTileWidth;
+  while (width > usual && TallestTile(width) < rows) --width;
+  return width;
+}
+
+HWY_INLINE void ContractRows(const TileColumn& column, const Contraction::Row* rows, size_t count,
+                             size_t width) {
+  const auto* const by_height = &ContractionTiles<>::kRun[(width - 1) * kMaxTileHeight];
+  const uint32_t tallest = uint32_t(TallestTile(width)), total = uint32_t(count);
+  if (total <= tallest) return by_height[total - 1](column, rows, 1);
+  const uint32_t tiles = (total + tallest - 1) / tallest;
+  const uint32_t height = total / tiles, taller = total % tiles;
+  if (taller) by_height[height](column, rows, taller);
+  by_height[height - 1](column, rows + taller * (height + 1), tiles - taller);
+}
+
+void Contract(const Contraction& c, Operands operands, Strips strips) {
+  // Enough rows to hide the fetching of b, and few enough to stay in the cache beside it.
+  constexpr size_t kRowsAtOnce = 96;
+  constexpr size_t kDepthBlock = FloatTiles<float, float>::kDepthBlock;
+  TileColumn column;
+  column.a = static_cast<const float*>(operands[1]);
+  column.strip_stride = c.strip_stride;
+  const float* addend = c.addend ? static_cast<const float*>(operands[3]) : nullptr;
+  for (size_t row = 0, rows; row < c.row_count; row += rows) {
+    rows = NextPiece(c.row_count - row, kRowsAtOnce);
+    const size_t widest = WidestTile(rows, strips.count);
+    for (size_t done = 0, width; done < strips.count; done += width) {
+      width = NextPiece(strips.count - done, widest);
+      const size_t strip = strips.first + (strips.backwards ? strips.count - done - width : done);
+      const size_t first_column = strip * kLanes<float>;
+      column.out = static_cast<float*>(operands[0]) + first_column;
+      column.b = static_cast<const float*>(operands[2]) + ptrdiff_t(strip) * c.strip_stride;
+      column.addend = addend + (c.addend == Contraction::kByColumn ? first_column : 0);
+      column.last_lanes = Least(kLanes<float>, c.columns - (strip + width - 1) * kLanes<float>);
+      size_t begin = 0;
+      do {
+        const size_t end = Least(c.depth, begin + kDepthBlock);
+        column.begin = c.terms + begin;
+        column.end = c.terms + end;
+        column.addend_kind = begin ? Contraction::kSumsSoFar : c.addend;
+        column.rectifier = end == c.depth ? c.rectifier : Rectifier{};
+        ContractRows(column, c.rows + row, rows, width);
+        begin = end;
+      } while (begin < c.depth);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ort_recurrent::kernels

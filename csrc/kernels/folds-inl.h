@@ -1,0 +1,201 @@
+// Reductions, pooling and depthwise convolution: everything that folds many values into each result
+// without sharing them between results.
+#pragma once
+
+#include "kernels/contraction-inl.h"
+#include "kernels/maps-inl.h"
+
+namespace ort_recurrent::kernels {
+namespace {
+
+// A fold starts from kNeutral, takes in a value with Take, and joins two partial results with Join.
+struct Summing {
+  static constexpr float kNeutral = 0;
+  static HWY_INLINE Floats Join(Floats a, Floats b) { return hn::Add(a, b); }
+  static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
+};
+
+struct SummingSquares : Summing {
+  static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return hn::MulAdd(x, x, total); }
+};
+
+struct SummingProducts : Summing {
+  static HWY_INLINE Floats Take(Floats total, Floats x, Floats weight) {
+    return hn::MulAdd(x, weight, total);
+  }
+};
+
+struct Multiplying {
+  static constexpr float kNeutral = 1;
+  static HWY_INLINE Floats Join(Floats a, Floats b) { return hn::Mul(a, b); }
+  static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
+};
+
+struct Maximising {
+  static constexpr float kNeutral = -INFINITY;
+  static HWY_INLINE Floats Join(Floats a, Floats b) { return Larger(a, b); }
+  static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
+};
+
+struct Minimising {
+  static constexpr float kNeutral = INFINITY;
+  static HWY_INLINE Floats Join(Floats a, Floats b) { return Smaller(a, b); }
+  static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
+};
+
+// Independent chains that hide the latency of a fold.
+constexpr size_t kChains = 4;
+// A chain restarts this often, which keeps the rounding error of a long sum small.
+constexpr size_t kChainLength = 128;
+
+template <class Fold>
+HWY_INLINE Floats FoldWholeVectors(const float* in, size_t count) {
+  const Floats nothing = Splat<Floats>(Fold::kNeutral);
+  const WholeVectors load;
+  Floats total = nothing;
+  size_t done = 0;
+  while (done + kChains <= count) {
+    Floats chains[kChains] = {nothing, nothing, nothing, nothing};
+    const size_t end = Least(count, done + kChains * kChainLength);
+    for (; done + kChains <= end; done += kChains) {
+      ORT_RECURRENT_UNROLL
+      for (size_t i = 0; i < kChains; ++i) {
+        chains[i] = Fold::Take(chains[i], load(in + (done + i) * kLanes<float>), nothing);
+      }
+    }
+    total = Fold::Join(
+        total, Fold::Join(Fold::Join(chains[0], chains[1]), Fold::Join(chains[2], chains[3])));
+  }
+  for (; done < count; ++done) total = Fold::Take(total, load(in + done * kLanes<float>), nothing);
+  return total;
+}
+
+template <class Fold>
+void FoldRows(const RowFold& given, Operands operands) {
+  const RowFold fold = given;  // a copy, which the stores cannot alias
+  const Tag<float> d;
+  constexpr size_t kL = kLanes<float>;
+  const Floats nothing = hn::Set(d, Fold::kNeutral);
+  const size_t rest = fold.columns % kL;
+  for (ptrdiff_t row = 0; row < ptrdiff_t(fold.rows); ++row) {
+    const float* in = static_cast<const float*>(operands[1]) + row * fold.in_stride;
+    Floats total = FoldWholeVectors<Fold>(in, fold.columns / kL);
+    if (rest) {
+      total = Fold::Take(total, hn::LoadNOr(nothing, d, in + fold.columns - rest, rest), nothing);
+    }
+    if constexpr (kL >= 16) total = Fold::Join(total, hn::Reverse(d, total));
+    if constexpr (kL >= 8) total = Fold::Join(total, hn::Reverse8(d, total));
+    total = Fold::Join(total, hn::Reverse4(d, total));
+    const float result = hn::GetLane(Fold::Join(total, hn::Reverse2(d, total)));
+    static_cast<float*>(operands[0])[row * fold.out_stride] =
+        fold.divisor == 1 ? result : result / fold.divisor;
+  }
+}
+
+enum class Weights { kNone, kByColumn, kByRow };
+
+template <class Fold, Weights kWeights>
+class StencilWalk {
+ public:
+  StencilWalk(const Stencil& stencil, Operands operands) : s_(stencil), operands_(operands) {}
+
+  HWY_INLINE void Run() const {
+    constexpr ptrdiff_t kL = kLanes<float>, kSide = kChains;
+    const ptrdiff_t rows = ptrdiff_t(s_.rows), columns = ptrdiff_t(s_.columns);
+    const ptrdiff_t whole = columns / kL * kL;
+    const FirstLanes rest{size_t(columns - whole)};
+    ptrdiff_t row = 0;
+    for (; row + kSide <= rows; row += kSide) {
+      for (ptrdiff_t c = 0; c < whole; c += kL) Vectors<kChains>(row, c, {1, 0}, WholeVectors());
+      if (rest.count) Vectors<kChains>(row, whole, {1, 0}, rest);
+    }
+    for (; row < rows; ++row) {
+      ptrdiff_t c = 0;
+      for (; c + kSide * kL <= whole; c += kSide * kL) {
+        Vectors<kChains>(row, c, {0, kL}, WholeVectors());
+      }
+      for (; c < whole; c += kL) Vectors<1>(row, c, {0, 0}, WholeVectors());
+      if (rest.count) Vectors<1>(row, whole, {0, 0}, rest);
+    }
+  }
+
+ private:
+  struct Apart {
+    ptrdiff_t rows, columns;
+  };
+
+  HWY_INLINE Floats Weight(size_t operand, ptrdiff_t at) const {
+    if constexpr (kWeights == Weights::kNone) return Splat<Floats>(0);
+    const float* weight = static_cast<const float*>(operands_[operand]) + at;
+    return kWeights == Weights::kByRow ? hn::Set(Tag<float>(), *weight) : WholeVectors()(weight);
+  }
+
+  // kCount vectors of results, side by side.
+  template <size_t kCount, class Lanes>
+  HWY_INLINE void Vectors(ptrdiff_t row, ptrdiff_t column, Apart apart, Lanes lanes) const {
+    const auto offset = [&](size_t i, ptrdiff_t row_stride, bool one_per_row) {
+      return (row + ptrdiff_t(i) * apart.rows) * row_stride +
+             (one_per_row ? 0 : column + ptrdiff_t(i) * apart.columns);
+    };
+    constexpr bool kByRow = kWeights == Weights::kByRow;
+    const float* const x = static_cast<const float*>(operands_[1]);
+    Floats totals[kCount], chains[kCount];
+    ORT_RECURRENT_UNROLL
+    for (size_t i = 0; i < kCount; ++i) {
+      totals[i] = kWeights == Weights::kNone ? Splat<Floats>(Fold::kNeutral)
+                                             : Weight(3, offset(i, s_.bias.row_stride, kByRow));
+    }
+    for (ptrdiff_t outer = 0; outer < ptrdiff_t(s_.outer.count); ++outer) {
+      for (ptrdiff_t inner = 0; inner < ptrdiff_t(s_.inner.count);) {
+        ORT_RECURRENT_UNROLL
+        for (size_t i = 0; i < kCount; ++i) chains[i] = Splat<Floats>(Fold::kNeutral);
+        const ptrdiff_t end = ptrdiff_t(Least(s_.inner.count, size_t(inner) + kChainLength));
+        for (; inner < end; ++inner) {
+          const float* tap = x + outer * s_.outer.x_stride + inner * s_.inner.x_stride;
+          const ptrdiff_t weight = outer * s_.outer.weight_stride + inner * s_.inner.weight_stride;
+          ORT_RECURRENT_UNROLL
+          for (size_t i = 0; i < kCount; ++i) {
+            chains[i] = Fold::Take(chains[i], lanes(tap + offset(i, s_.x_stride, false)),
+                                   Weight(2, weight + offset(i, s_.weights.row_stride, kByRow)));
+          }
+        }
+        ORT_RECURRENT_UNROLL
+        for (size_t i = 0; i < kCount; ++i) totals[i] = Fold::Join(totals[i], chains[i]);
+      }
+    }
+    ORT_RECURRENT_UNROLL
+    for (size_t i = 0; i < kCount; ++i) {
+      if (s_.divisor != 1) totals[i] = hn::Div(totals[i], Splat<Floats>(s_.divisor));
+      if (s_.rectifier.kind != Rectifier::kNone) totals[i] = Rectified(totals[i], s_.rectifier);
+      lanes.Store(totals[i], static_cast<float*>(operands_[0]) + offset(i, s_.out_stride, false));
+    }
+  }
+
+  const Stencil s_;  // a copy, which the stores cannot alias
+  const Operands operands_;
+};
+
+template <class Fold, Weights kWeights = Weights::kNone>
+void FoldTaps(const Stencil& stencil, Operands operands) {
+  StencilWalk<Fold, kWeights>(stencil, operands).Run();
+}
+
+void WeightedSum(const Stencil& stencil, Operands operands) {
+  if (stencil.weights.one_per_row)
+    return FoldTaps<SummingProducts, Weights::kByRow>(stencil, operands);
+  FoldTaps<SummingProducts, Weights::kByColumn>(stencil, operands);
+}
+
+template <class Fold>
+constexpr FoldKernel FoldOf(const char* name) {
+  return {name, FoldRows<Fold>, FoldTaps<Fold>};
+}
+
+constexpr FoldKernel kFolds[] = {
+    FoldOf<Summing>("ReduceSum"),      FoldOf<SummingSquares>("ReduceSumSquare"),
+    FoldOf<Multiplying>("ReduceProd"), FoldOf<Maximising>("ReduceMax"),
+    FoldOf<Minimising>("ReduceMin"),   {nullptr, nullptr, nullptr},
+};
+
+}  // namespace
+}  // namespace ort_recurrent::kernels

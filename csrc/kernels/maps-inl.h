@@ -1,0 +1,169 @@
+// The element-wise functions of programs. A new element-wise instruction on floats is one entry in
+// kMaps. Booleans are 0 and 1.
+#pragma once
+
+#include "kernels/activations-inl.h"
+#include "kernels/arrays.h"
+
+namespace ort_recurrent::kernels {
+namespace {
+
+// An element of each operand, and the instruction's two parameters.
+struct Elements {
+  Floats a, b, c, alpha, beta;
+};
+
+template <size_t kArity, class Function>
+void RunMap(const Map& given, Operands operands) {
+  const Map map = given;  // a copy, which the stores cannot alias
+  const Tag<float> d;
+  const Floats alpha = hn::Set(d, map.alpha), beta = hn::Set(d, map.beta);
+  const size_t rest = map.columns % kLanes<float>, whole = map.columns - rest;
+  float* const first_out = static_cast<float*>(operands[0]);
+  // An operand with one value for a row is read from a vector of it, at column 0 every time.
+  HWY_ALIGN float repeated[kArity][kLanes<float>];
+  const float* first_in[kArity];
+  size_t column_mask[kArity];
+  ORT_RECURRENT_UNROLL
+  for (size_t i = 0; i < kArity; ++i) {
+    first_in[i] = static_cast<const float*>(operands[1 + i]);
+    column_mask[i] = map.in[i].one_per_row ? 0 : ~size_t{0};
+  }
+  for (ptrdiff_t row = 0; row < ptrdiff_t(map.rows); ++row) {
+    float* const out = first_out + row * map.out_stride;
+    const float* in[kArity];
+    ORT_RECURRENT_UNROLL
+    for (size_t i = 0; i < kArity; ++i) {
+      in[i] = first_in[i] + row * map.in[i].row_stride;
+      if (!map.in[i].one_per_row) continue;
+      hn::Store(hn::Set(d, *in[i]), d, repeated[i]);
+      in[i] = repeated[i];
+    }
+    const auto result_at = [&](size_t column, auto load) __attribute__((always_inline)) {
+      Floats values[3] = {hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+      ORT_RECURRENT_UNROLL
+      for (size_t i = 0; i < kArity; ++i) values[i] = load(in[i] + (column & column_mask[i]));
+      return Function()(Elements{values[0], values[1], values[2], alpha, beta});
+    };
+    for (size_t column = 0; column < whole; column += kLanes<float>) {
+      hn::StoreU(result_at(column, WholeVectors()), d, out + column);
+    }
+    if (rest) hn::StoreN(result_at(whole, FirstLanes{rest}), d, out + whole, rest);
+  }
+}
+
+template <size_t kArity, class Function>
+constexpr MapKernel MapOf(const char* name, Function) {
+  return {name, kArity, RunMap<kArity, Function>};
+}
+
+template <ActivationKind kKind>
+constexpr MapKernel ActivationMap(const char* name) {
+  return MapOf<1>(name, [](const Elements& e) { return Activate(kKind, e.a, e.alpha, e.beta); });
+}
+
+HWY_INLINE Floats Truth(hn::Mask<Tag<float>> mask) {
+  return hn::IfThenElseZero(mask, Splat<Floats>(1));
+}
+
+HWY_INLINE auto IsTrue(Floats x) { return hn::Not(hn::Eq(x, Splat<Floats>(0))); }
+
+// NaN if either is.
+HWY_INLINE Floats Smaller(Floats a, Floats b) {
+  return hn::IfThenElse(hn::IsNaN(b), b, AtMost(a, b));
+}
+HWY_INLINE Floats Larger(Floats a, Floats b) {
+  return hn::IfThenElse(hn::IsNaN(b), b, AtLeast(a, b));
+}
+
+// Zero and NaN stay as they are.
+HWY_INLINE Floats Sign(Floats x) {
+  return hn::IfThenElse(hn::Gt(hn::Abs(x), Splat<Floats>(0)), hn::CopySign(Splat<Floats>(1), x), x);
+}
+
+HWY_INLINE Floats Log(Floats x) {
+  const Tag<float> d;
+  const Floats edge = hn::IfThenElse(hn::Eq(x, hn::Zero(d)), hn::Neg(hn::Inf(d)),
+                                     hn::IfThenElse(hn::Lt(x, hn::Zero(d)), hn::NaN(d), x));
+  return hn::IfThenElse(hn::And(hn::Gt(x, hn::Zero(d)), hn::IsFinite(x)), hn::Log(d, x), edge);
+}
+
+// Abramowitz and Stegun 7.1.26, and near zero the Taylor series, which keeps relative accuracy.
+HWY_INLINE Floats Erf(Floats x) {
+  const auto polynomial = [](Floats t, auto... coefficients) {
+    Floats sum = Splat<Floats>(0);
+    ((sum = hn::MulAdd(sum, t, Splat<Floats>(coefficients))), ...);
+    return sum;
+  };
+  const Floats one = Splat<Floats>(1), size = hn::Abs(x), square = hn::Mul(x, x);
+  const Floats t = hn::Div(one, hn::MulAdd(size, Splat<Floats>(0.3275911), one));
+  const Floats tail =
+      polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0);
+  const Floats far = hn::CopySign(hn::NegMulAdd(tail, Exp(hn::Neg(square)), one), x);
+  const Floats series =
+      polynomial(square, 1.0 / 9360, -1.0 / 1320, 1.0 / 216, -1.0 / 42, 0.1, -1.0 / 3, 1.0);
+  const Floats near = hn::Mul(hn::Mul(x, Splat<Floats>(1.1283791670955126)), series);
+  return hn::IfThenElse(hn::Lt(size, Splat<Floats>(0.6)), near, far);
+}
+
+using E = const Elements&;
+
+constexpr MapKernel kMaps[] = {
+    MapOf<2>("Add", [](E e) { return hn::Add(e.a, e.b); }),
+    MapOf<2>("Sub", [](E e) { return hn::Sub(e.a, e.b); }),
+    MapOf<2>("Mul", [](E e) { return hn::Mul(e.a, e.b); }),
+    MapOf<2>("Div", [](E e) { return hn::Div(e.a, e.b); }),
+    MapOf<2>("Min", [](E e) { return Smaller(e.a, e.b); }),
+    MapOf<2>("Max", [](E e) { return Larger(e.a, e.b); }),
+    MapOf<2>("Pow",
+             [](E e) { return EachLane(e.a, e.b, [](double a, double b) { return pow(a, b); }); }),
+    MapOf<2>("FMod",
+             [](E e) { return EachLane(e.a, e.b, [](double a, double b) { return fmod(a, b); }); }),
+    MapOf<2>("PRelu", [](E e) { return Activate(ActivationKind::kLeakyRelu, e.a, e.b, e.b); }),
+    MapOf<3>("MulAdd", [](E e) { return hn::MulAdd(e.a, e.b, e.c); }),
+    MapOf<3>("Clip", [](E e) { return AtMost(AtLeast(e.a, e.b), e.c); }),
+    MapOf<3>("Where", [](E e) { return hn::IfThenElse(IsTrue(e.a), e.b, e.c); }),
+    MapOf<2>("Less", [](E e) { return Truth(hn::Lt(e.a, e.b)); }),
+    MapOf<2>("LessOrEqual", [](E e) { return Truth(hn::Le(e.a, e.b)); }),
+    MapOf<2>("Greater", [](E e) { return Truth(hn::Gt(e.a, e.b)); }),
+    MapOf<2>("GreaterOrEqual", [](E e) { return Truth(hn::Ge(e.a, e.b)); }),
+    MapOf<2>("Equal", [](E e) { return Truth(hn::Eq(e.a, e.b)); }),
+    MapOf<2>("And", [](E e) { return Truth(hn::And(IsTrue(e.a), IsTrue(e.b))); }),
+    MapOf<2>("Or", [](E e) { return Truth(hn::Or(IsTrue(e.a), IsTrue(e.b))); }),
+    MapOf<2>("Xor", [](E e) { return Truth(hn::Xor(IsTrue(e.a), IsTrue(e.b))); }),
+    MapOf<1>("Not", [](E e) { return Truth(hn::Not(IsTrue(e.a))); }),
+    MapOf<1>("IsNonzero", [](E e) { return Truth(IsTrue(e.a)); }),
+    MapOf<1>("IsNaN", [](E e) { return Truth(hn::IsNaN(e.a)); }),
+    MapOf<1>("Neg", [](E e) { return hn::Neg(e.a); }),
+    MapOf<1>("Abs", [](E e) { return hn::Abs(e.a); }),
+    MapOf<1>("Sign", [](E e) { return Sign(e.a); }),
+    MapOf<1>("Floor", [](E e) { return hn::Floor(e.a); }),
+    MapOf<1>("Ceil", [](E e) { return hn::Ceil(e.a); }),
+    MapOf<1>("Round", [](E e) { return hn::Round(e.a); }),
+    MapOf<1>("Reciprocal", [](E e) { return hn::Div(Splat<Floats>(1), e.a); }),
+    MapOf<1>("Sqrt", [](E e) { return hn::Sqrt(e.a); }),
+    MapOf<1>("Exp", [](E e) { return Exp(e.a); }),
+    MapOf<1>("Log", [](E e) { return Log(e.a); }),
+    MapOf<1>("Erf", [](E e) { return Erf(e.a); }),
+    MapOf<1>("Sin", [](E e) { return EachLane(e.a, sin); }),
+    MapOf<1>("Cos", [](E e) { return EachLane(e.a, cos); }),
+    MapOf<1>("Atan", [](E e) { return hn::Atan(Tag<float>(), e.a); }),
+    ActivationMap<ActivationKind::kSigmoid>("Sigmoid"),
+    ActivationMap<ActivationKind::kTanh>("Tanh"),
+    ActivationMap<ActivationKind::kRelu>("Relu"),
+    ActivationMap<ActivationKind::kSoftsign>("Softsign"),
+    ActivationMap<ActivationKind::kSoftplus>("Softplus"),
+    ActivationMap<ActivationKind::kLeakyRelu>("LeakyRelu"),
+    ActivationMap<ActivationKind::kElu>("Elu"),
+    ActivationMap<ActivationKind::kHardSigmoid>("HardSigmoid"),
+    ActivationMap<ActivationKind::kAffine>("Affine"),
+    {nullptr, 0, nullptr},
+};
+
+constexpr MapKernel kIdentity = MapOf<1>("Identity", [](E e) { return e.a; });
+constexpr MapKernel kInverseDeviation = MapOf<1>("InverseDeviation", [](E e) {
+  return hn::Div(Splat<Floats>(1), hn::Sqrt(hn::Add(e.a, e.alpha)));
+});
+
+}  // namespace
+}  // namespace ort_recurrent::kernels

@@ -1,0 +1,70 @@
+// Transposing with vectors.
+#pragma once
+
+#include "kernels/arrays.h"
+#include "kernels/vector-inl.h"
+
+namespace ort_recurrent::kernels {
+namespace {
+
+// Transposes the 4 x 4 blocks that lie in each 128 bits of four vectors.
+template <class V>
+HWY_INLINE void TransposeBlocks(V (&v)[4]) {
+  const hn::DFromV<V> d;
+  const hn::Repartition<uint64_t, decltype(d)> pairs;
+  const auto a = hn::BitCast(pairs, hn::InterleaveLower(d, v[0], v[1])),
+             b = hn::BitCast(pairs, hn::InterleaveLower(d, v[2], v[3]));
+  const auto c = hn::BitCast(pairs, hn::InterleaveUpper(d, v[0], v[1])),
+             e = hn::BitCast(pairs, hn::InterleaveUpper(d, v[2], v[3]));
+  v[0] = hn::BitCast(d, hn::InterleaveLower(pairs, a, b));
+  v[1] = hn::BitCast(d, hn::InterleaveUpper(pairs, a, b));
+  v[2] = hn::BitCast(d, hn::InterleaveLower(pairs, c, e));
+  v[3] = hn::BitCast(d, hn::InterleaveUpper(pairs, c, e));
+}
+
+// Four values from each of the columns 0, 4, 8 and so on.
+template <class D>
+HWY_INLINE hn::Vec<D> LoadEveryFourthColumn(D d, const float* values, ptrdiff_t stride) {
+  if constexpr (hn::MaxLanes(D()) == 4) {
+    return hn::LoadU(d, values);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(
+        d, LoadEveryFourthColumn(half, values + ptrdiff_t(hn::MaxLanes(half)) * stride, stride),
+        LoadEveryFourthColumn(half, values, stride));
+  }
+}
+
+// At the edges a block steps back and writes some values twice.
+template <class D>
+void Transpose(const Transposition& given, Operands operands) {
+  constexpr size_t kWidth = hn::MaxLanes(D());
+  if constexpr (kWidth > 4) {
+    if (given.columns < kWidth) return Transpose<hn::Half<D>>(given, operands);
+  }
+  const Transposition t = given;  // a copy, which the stores cannot alias
+  float* const out = static_cast<float*>(operands[0]);
+  const float* const in = static_cast<const float*>(operands[1]);
+  // A band of rows uses up each cache line that it reads.
+  constexpr size_t kBand = 16;
+  for (size_t band = 0; band < t.rows; band += kBand) {
+    for (size_t next_column = 0; next_column < t.columns; next_column += kWidth) {
+      const ptrdiff_t column = ptrdiff_t(Least(next_column, t.columns - kWidth));
+      for (size_t next_row = band; next_row < Least(band + kBand, t.rows); next_row += 4) {
+        const ptrdiff_t row = ptrdiff_t(Least(next_row, t.rows - 4));
+        hn::Vec<D> v[4];
+        ORT_RECURRENT_UNROLL
+        for (ptrdiff_t i = 0; i < 4; ++i) {
+          v[i] = LoadEveryFourthColumn(D(), in + (column + i) * t.in_stride + row, t.in_stride);
+        }
+        TransposeBlocks(v);
+        ORT_RECURRENT_UNROLL
+        for (ptrdiff_t i = 0; i < 4; ++i)
+          hn::StoreU(v[i], D(), out + (row + i) * t.out_stride + column);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ort_recurrent::kernels

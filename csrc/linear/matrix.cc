@@ -1,0 +1,160 @@
+#include "linear/matrix.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace ort_recurrent {
+namespace {
+
+using kernels::StripFormat;
+
+bool IsExactly(DataType half, const MatrixSource& source, std::span<const ColumnRun> runs) {
+  constexpr size_t kAtOnce = 256;
+  uint16_t narrow[kAtOnce];
+  float back[kAtOnce];
+  for (const ColumnRun& run : runs) {
+    const float* values = static_cast<const float*>(source.data) + run.first * source.depth;
+    for (size_t i = 0, count = run.count * source.depth; i < count; i += kAtOnce) {
+      const size_t n = std::min(kAtOnce, count - i);
+      WriteValues(values + i, n, half, narrow, 1);
+      ReadValues(half, narrow, 1, n, back);
+      if (std::memcmp(values + i, back, n * sizeof(float)) != 0) return false;
+    }
+  }
+  return true;
+}
+
+// Weights that are exactly 16-bit values give the same bits in either width, so speed decides.
+// Widening costs a little more than reading float32 from L2, and far less than from beyond it.
+// Weights that came as 16 bits stay so unless they are tiny: a whole model of them may fit in L2.
+DataType StoredType(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use) {
+  const kernels::Cpu& cpu = kernels::ThisCpu();
+  const size_t bytes = runs.size() * cpu.target->f32.lanes * source.depth * sizeof(float);
+  if (use != MatrixUse::kConstant || !cpu.target->widens_in_hardware) return DataType::kFloat32;
+  if (IsHalf(source.type)) return bytes > 2 * cpu.l1_bytes ? source.type : DataType::kFloat32;
+  for (const DataType half : {DataType::kFloat16, DataType::kBFloat16}) {
+    if (bytes > cpu.l2_bytes / 4 * 3 && IsExactly(half, source, runs)) return half;
+  }
+  return DataType::kFloat32;
+}
+
+}  // namespace
+
+std::vector<ColumnRun> InterleavedRuns(size_t hidden, std::span<const size_t> blocks,
+                                       size_t lanes) {
+  std::vector<ColumnRun> runs;
+  runs.reserve(CeilDiv(hidden, lanes) * blocks.size());
+  for (size_t column = 0; column < hidden; column += lanes) {
+    for (const size_t block : blocks) {
+      runs.push_back({block * hidden + column, std::min(lanes, hidden - column)});
+    }
+  }
+  return runs;
+}
+
+template <class T>
+Matrix<T>::Matrix(const kernels::Target& target, const MatrixSource& source,
+                  std::span<const ColumnRun> runs, MatrixUse use)
+    : target_(&target), depth_(source.depth), strip_count_(runs.size()), use_(use) {
+  if (source.type == DataType::kInt8) {
+    PackInt8(source, runs);
+  } else if (use == MatrixUse::kFewSteps && source.type == kDataTypeOf<T>) {
+    Allocate(StripFormat::kUnpacked, sizeof(kernels::UnpackedStrip));
+    for (size_t s = 0; s < runs.size(); ++s) {
+      new (strips_.get() + s * strip_bytes_) kernels::UnpackedStrip{
+          static_cast<const T*>(source.data) + runs[s].first * depth_, runs[s].count};
+    }
+  } else {
+    PackFloats(source, runs, sizeof(T) == 4 ? StoredType(source, runs, use) : kDataTypeOf<T>);
+  }
+}
+
+template <class T>
+void Matrix<T>::Allocate(StripFormat format, size_t strip_bytes) {
+  format_ = format;
+  multiply_ = cell().multiply[size_t(format)];
+  strip_bytes_ =
+      format == StripFormat::kUnpacked ? strip_bytes : PaddedStride<std::byte>(strip_bytes);
+  const size_t size = CheckedProduct(strip_count_, strip_bytes_);
+  bytes_ = format == StripFormat::kUnpacked ? strip_count_ * lanes() * depth_ * sizeof(T) : size;
+  // It shares the cache with at least one more of its kind.
+  is_beyond_l2_ = bytes_ > kernels::ThisCpu().l2_bytes / 3;
+  if (use_ == MatrixUse::kConstant) {
+    strips_ = AllocateWeights(size);
+  } else {
+    const auto scratch = std::make_shared<Scratch>(size);
+    strips_ = {scratch, scratch->data()};
+  }
+}
+
+template <class T>
+void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs,
+                           DataType stored) {
+  const size_t values = CheckedProduct(depth_, lanes());
+  Allocate(stored == DataType::kFloat16    ? StripFormat::kFloat16
+           : stored == DataType::kBFloat16 ? StripFormat::kBFloat16
+                                           : StripFormat::kNative,
+           values * SizeOf(stored));
+  const Buffer widened(IsHalf(source.type) ? values * sizeof(T) : 0);
+  const Buffer wide_strip(IsHalf(stored) ? values * sizeof(T) : 0);
+  for (size_t s = 0; s < runs.size(); ++s) {
+    const void* columns =
+        static_cast<const std::byte*>(source.data) + runs[s].first * depth_ * SizeOf(source.type);
+    if (IsHalf(source.type)) {
+      ReadValues(source.type, columns, 1, runs[s].count * depth_,
+                 reinterpret_cast<T*>(widened.data()));
+      columns = widened.data();
+    }
+    std::byte* strip = strips_.get() + s * strip_bytes_;
+    T* packed = reinterpret_cast<T*>(IsHalf(stored) ? wide_strip.data() : strip);
+    cell().pack(static_cast<const T*>(columns), runs[s].count, depth_, depth_, packed);
+    if (IsHalf(stored)) WriteValues(packed, values, stored, strip, 1);
+  }
+}
+
+template <class T>
+void Matrix<T>::PackInt8(const MatrixSource& source, std::span<const ColumnRun> runs) {
+  if (depth_ > kMaxInt8Depth) {
+    Fail("int8 weights may have ", kMaxInt8Depth, " inputs at most, but have ", depth_);
+  }
+  const size_t lanes = cell().lanes;
+  Allocate(StripFormat::kInt8, (2 + CeilDiv(depth_, 4)) * 4 * lanes);
+  std::memset(strips_.get(), 0, bytes());
+  for (size_t s = 0; s < runs.size(); ++s) {
+    std::byte* strip = strips_.get() + s * strip_bytes_;
+    for (size_t c = 0; c < runs[s].count; ++c) {
+      const int8_t* column = static_cast<const int8_t*>(source.data) + (runs[s].first + c) * depth_;
+      int32_t sum = 0;
+      int8_t lowest = 0;
+      for (size_t k = 0; k < depth_; ++k) {
+        sum += column[k];
+        lowest = std::min(lowest, column[k]);
+      }
+      if (lowest == INT8_MIN) Fail("int8 weights must lie in [-127, 127], but one is -128");
+      std::memcpy(strip + 4 * c, source.scales + runs[s].first + c, 4);
+      std::memcpy(strip + 4 * (lanes + c), &sum, 4);
+      std::byte* quad = strip + 4 * (2 * lanes + c);
+      size_t k = 0;
+      for (; k + 4 <= depth_; k += 4) std::memcpy(quad + k * lanes, column + k, 4);
+      if (k < depth_) std::memcpy(quad + k * lanes, column + k, depth_ - k);
+    }
+  }
+}
+
+template <class T>
+const void* const* Matrix<T>::Prepare(const void* const* rows, size_t count, const void** prepared,
+                                      std::byte* scratch) const {
+  if (format_ != StripFormat::kInt8) return rows;
+  const auto quantize = target_->quantize_row;
+  for (size_t r = 0; r < count; ++r) {
+    auto* row = reinterpret_cast<kernels::QuantizedRow*>(scratch + r * prepared_row_bytes());
+    quantize(static_cast<const float*>(rows[r]), depth_, row);
+    prepared[r] = row;
+  }
+  return prepared;
+}
+
+template class Matrix<float>;
+template class Matrix<double>;
+
+}  // namespace ort_recurrent

@@ -1,0 +1,164 @@
+#include "program/builder.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "program/run/steps.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+constexpr size_t kMaxTasks = size_t{1} << 19;
+// Beyond this, a plan computes its constants in each call rather than keep them.
+constexpr size_t kMaxKnownBytes = size_t{64} << 20;
+
+template <class Kernel>
+const Kernel* FindKernel(const Kernel* list, const std::string& name) {
+  while (list->name && name != list->name) ++list;
+  return list->name ? list : nullptr;
+}
+
+void MakeConstant(Array& array) {
+  array.home = Array::kConstant;
+  array.owner = std::make_shared<const Buffer>(array.bytes() + kernels::kMaxVectorBytes);
+  array.data = array.owner->data();
+  std::memset(array.owner->data() + array.bytes(), 0, kernels::kMaxVectorBytes);
+}
+
+}  // namespace
+
+const kernels::MapKernel* FindMap(const std::string& name) {
+  return FindKernel(ArrayKernels().maps, name);
+}
+
+const kernels::FoldKernel* FindFold(const std::string& name) {
+  return FindKernel(ArrayKernels().folds, name);
+}
+
+size_t Builder::Add(Array array) {
+  work.arrays.push_back(std::move(array));
+  return work.arrays.size() - 1;
+}
+
+View Builder::Allocate(const Ints& shape, const Order& order, DataType type) {
+  Array array{.type = type, .count = CountOf(shape)};
+  if (array.count > kMaxKnownCount || known_bytes_ > kMaxKnownBytes)
+    array.changes = Changes::kByCall;
+  return View::Dense(Add(array), shape, order);
+}
+
+View Builder::Constant(const void* data, const Ints& shape, DataType type) {
+  const Array array{.home = Array::kConstant, .type = type, .count = CountOf(shape), .data = data};
+  return View::Dense(Add(array), shape, PlainOrder(shape.size()));
+}
+
+View Builder::Literal(const void* data, const Ints& shape, DataType type) {
+  const View view = Constant(nullptr, shape, type);
+  Array& array = work.arrays.back();
+  MakeConstant(array);
+  if (array.count) std::memcpy(array.owner->data(), data, array.bytes());
+  return view;
+}
+
+void Builder::Emit(Task task) {
+  const auto is_empty = [](const View& view) { return view.count() == 0; };
+  if (std::ranges::all_of(task.written(), is_empty)) return;
+  if (work.tasks.size() == kMaxTasks) Fail("it needs more than the limit of ", kMaxTasks, " tasks");
+  Changes changes = Changes::kNever;
+  for (const View& view : task.operands) changes = std::max(changes, ChangesOf(view));
+  for (const View& view : task.written()) {
+    work.arrays[view.array].changes = changes;
+    if (changes == Changes::kNever) known_bytes_ += size_t(view.count()) * SizeOf(TypeOf(view));
+  }
+  work.tasks.push_back(std::move(task));
+}
+
+void Builder::Copy(const Value& from, const View& to, Stage stage) {
+  for (const Value::Piece& piece : from.pieces) {
+    Emit({Copying{}, {PlaceOf(piece, to), piece.view}, to.rank(), 1, stage});
+  }
+}
+
+View Builder::Copied(const Value& value, const Order& order) {
+  const View copy = Allocate(value.shape, order, TypeOf(value));
+  Copy(value, copy);
+  return copy;
+}
+
+View Builder::Converted(const View& view, DataType type) {
+  if (TypeOf(view) == type) return view;
+  const View converted = Allocate(view.dims, MemoryOrder({&view, 1}), type);
+  Copy(view, converted);
+  return converted;
+}
+
+View Builder::Whole(Value& value) {
+  if (value.pieces.size() > 1) value = Copied(value, MemoryOrder({&value.Largest(), 1}));
+  return value.pieces[0].view;
+}
+
+View Builder::WithContiguous(const View& view, size_t axis) {
+  if (view.dims[axis] <= 1 || view.strides[axis] == 1) return view;
+  Order order = MemoryOrder({&view, 1});
+  std::erase(order, axis);
+  order.push_back(axis);
+  View distinct = view.WithoutRepeats();
+  distinct.dims[axis] = view.dims[axis];
+  return Copied(distinct, order).Broadcast(view.dims);
+}
+
+View Builder::Elementwise(Operation operation, std::vector<View> operands, DataType type) {
+  Ints shape;
+  for (const View& operand : operands) shape = BroadcastShape(shape, operand.dims);
+  for (View& operand : operands) operand = operand.Broadcast(shape);
+  // What changes least often is the cheapest to rearrange.
+  std::vector<View> by_weight = operands;
+  std::ranges::stable_sort(by_weight, std::greater(), [&](const View& view) {
+    return std::pair(ChangesOf(view), view.DistinctCount());
+  });
+  const Order order = MemoryOrder(by_weight);
+  const View out = Allocate(shape, order, type);
+
+  const auto inner =
+      std::find_if(order.rbegin(), order.rend(), [&](size_t a) { return shape[a] > 1; });
+  const bool uses_vectors = std::holds_alternative<Mapping>(operation) && inner != order.rend();
+  for (size_t i = 0; uses_vectors && i < operands.size(); ++i) {
+    const View operand = operands[i];
+    if (operand.strides[*inner] == 0 || operand.strides[*inner] == 1) continue;
+    const View copy = Copied(operand.WithoutRepeats(), order).Broadcast(shape);
+    std::ranges::replace(operands, operand, copy);
+  }
+  operands.insert(operands.begin(), out);
+  Emit({std::move(operation), std::move(operands), shape.size()});
+  return out;
+}
+
+View Builder::Map(const std::string& name, std::vector<View> operands, float alpha, float beta) {
+  return Elementwise(Mapping{FindMap(name), alpha, beta}, std::move(operands), DataType::kFloat32);
+}
+
+void Builder::FoldConstants() {
+  const auto first_new = work.tasks.begin() + ptrdiff_t(folded_tasks_);
+  const auto known = std::stable_partition(first_new, work.tasks.end(), [&](const Task& task) {
+    return ChangesOf(task.operands[0]) != Changes::kNever;
+  });
+  for (auto task = known; task != work.tasks.end(); ++task) {
+    for (const View& view : task->operands) {
+      if (work.ArrayOf(view).home == Array::kScratch) MakeConstant(work.arrays[view.array]);
+    }
+    RunOnConstants(*task, work);
+  }
+  work.tasks.erase(known, work.tasks.end());
+  folded_tasks_ = work.tasks.size();
+}
+
+const void* Builder::KnownData(const Value& value, DataType type) {
+  if (TypeOf(value) != type)
+    Fail("an operand must be ", ToString(type), ", but is ", ToString(TypeOf(value)));
+  const View copy = Copied(value, PlainOrder(value.rank()));
+  if (ChangesOf(copy) != Changes::kNever) Fail("an operand must be known before the program runs");
+  FoldConstants();
+  return work.ArrayOf(copy).data;
+}
+
+}  // namespace ort_recurrent::program

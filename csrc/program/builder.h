@@ -1,0 +1,71 @@
+// Collects the tasks of one step, and chooses how each result lies in memory. It knows nothing of
+// time, caches or threads: the passes in plan/ add those.
+#pragma once
+
+#include "program/task.h"
+#include "program/value.h"
+
+namespace ort_recurrent::program {
+
+// The most elements that a value may have and still be computed while planning.
+inline constexpr int64_t kMaxKnownCount = 1 << 16;
+
+class Builder {
+ public:
+  explicit Builder(bool batches_steps) : batches_steps(batches_steps) {}
+
+  // ---- Arrays
+  size_t Add(Array array);
+  View Allocate(const Ints& shape, const Order& order, DataType type = DataType::kFloat32);
+  // Memory that outlives the plan and ends in slack.
+  View Constant(const void* data, const Ints& shape, DataType type = DataType::kFloat32);
+  // A copy, which the plan keeps.
+  View Literal(const void* data, const Ints& shape, DataType type);
+  View Scalar(float value) { return Literal(&value, {}, DataType::kFloat32); }
+  DataType TypeOf(const Value& value) const { return work.ArrayOf(value.pieces[0].view).type; }
+  Changes ChangesOf(const View& view) const { return work.ArrayOf(view).changes; }
+
+  // ---- Tasks
+  // All of an array's writers must come before any of its readers.
+  void Emit(Task task);
+  void Copy(const Value& from, const View& to, Stage stage = Stage::kChunk);
+  View Copied(const Value& value, const Order& order);
+  View Converted(const View& view, DataType type);
+  // The value in one piece, as it then stays.
+  View Whole(Value& value);
+  // The view, or a copy that is contiguous along `axis`.
+  View WithContiguous(const View& view, size_t axis);
+  // Broadcasts the operands. The result lies as the largest does.
+  View Elementwise(Operation operation, std::vector<View> operands, DataType type);
+  View Map(const std::string& name, std::vector<View> operands, float alpha = 0, float beta = 0);
+
+  // ---- Values that never change
+  // Runs the tasks so far that compute such values, and leaves constants in their place.
+  void FoldConstants();
+  // The values, in plain order. Throws unless they never change.
+  template <class T>
+  std::vector<T> Known(Value& value);
+
+  // Whether the plan will run tasks for several steps at once.
+  const bool batches_steps;
+  Work work;
+
+ private:
+  const void* KnownData(const Value& value, DataType type);
+
+  size_t folded_tasks_ = 0;
+  size_t known_bytes_ = 0;
+};
+
+template <class T>
+std::vector<T> Builder::Known(Value& value) {
+  const DataType type = std::is_integral_v<T> ? DataType::kInt64 : DataType::kFloat32;
+  const T* data = static_cast<const T*>(KnownData(value, type));
+  return {data, data + CountOf(value.shape)};
+}
+
+// Null if there is none of that name.
+const kernels::MapKernel* FindMap(const std::string& name);
+const kernels::FoldKernel* FindFold(const std::string& name);
+
+}  // namespace ort_recurrent::program

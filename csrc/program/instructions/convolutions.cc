@@ -1,0 +1,190 @@
+// Conv and ConvTranspose. Each is windows on the input times the filters, with no gathered copy. A
+// transposed one is a plain one for each phase of its stride, so it computes nothing to discard.
+#include "program/instructions/filters.h"
+#include "program/instructions/sweeps.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+// The integers, which go on with four for each axis.
+enum : size_t { kGroups, kPadding, kFirstAxis };
+
+// A border of its own reads the filters again, so it needs rows to share them, or a long axis
+// beside which it is nothing. Otherwise a padded copy of the input is cheaper.
+constexpr int64_t kRowsForBorders = 8, kLengthForBorders = 256;
+constexpr size_t kMaxBorderParts = 9;
+
+class Convolution {
+ public:
+  explicit Convolution(Lowering& l)
+      : builder_(l.builder), filters_(l.Packed<Filters>()), x_(l.FloatOperand(0)) {
+    if (x_.rank() != filters_.rank || x_.shape[kChannels] != filters_.groups * filters_.inputs) {
+      Fail("its operand must have rank ", filters_.rank, " and ", filters_.groups * filters_.inputs,
+           " channels, but has shape ", ToString(x_.shape));
+    }
+    if (filters_.rank == 3) x_ = x_.WithAxis(kHeight);
+    shape_ = {x_.shape[0], filters_.groups * filters_.outputs, 1, 1};
+    sweeps_[kHeight] = {SweepOf({}, 1)};
+    if (filters_.rank == 4) ReadAxis(l, kHeight, kFirstAxis, filters_.height);
+    ReadAxis(l, kWidth, kFirstAxis + 4 * (filters_.rank - 3), filters_.width);
+  }
+
+  View Lower() {
+    by_channel_ = HasChannelLanes();
+    const View out = builder_.Allocate(shape_, by_channel_ ? kChannelsLast : kChannelsFirst);
+    if (out.count()) {
+      for (const size_t axis : {kHeight, kWidth}) MeetBorders(axis);
+      const View in = Input();
+      View weights = filters_.layout;
+      weights.array = builder_.Constant(filters_.values.get(), {filters_.count}).array;
+      const View bias =
+          builder_.Constant(filters_.biases.data(), {filters_.groups, filters_.outputs});
+      for (const Sweep& down : sweeps_[kHeight]) {
+        for (const Sweep& across : sweeps_[kWidth]) {
+          const View taps = weights.Narrowed(1, down.tap_start, down.taps, down.tap_step)
+                                .Narrowed(2, across.tap_start, across.taps, across.tap_step);
+          const View results = ResultsOf(out, down, across), windows = WindowsOn(in, down, across);
+          builder_.Emit(filters_.is_depthwise() ? DepthwiseTask(results, windows, taps, bias)
+                                                : ProductTask(results, windows, taps, bias));
+        }
+      }
+    }
+    return filters_.rank == 3 ? out.WithoutAxis(kHeight) : out;
+  }
+
+ private:
+  void ReadAxis(const Lowering& l, size_t axis, size_t first, int64_t taps) {
+    WindowAxis window = WindowAxis::Read(l, first, taps);
+    const int64_t size = x_.shape[axis];
+    if (l.instruction.name == "ConvTranspose") {
+      l.IntegerWithin(kPadding, 0, 0);
+      sweeps_[axis] = TransposedSweeps(window, size, shape_[axis]);
+    } else {
+      window.ApplyPadding(l, kPadding, size);
+      sweeps_[axis] = {SweepOf(window, size)};
+      shape_[axis] = sweeps_[axis][0].count;
+    }
+    for (Sweep& sweep : sweeps_[axis]) sweep = WithoutIdleTaps(sweep, size);
+  }
+
+  // The lanes run along the output channels, unless those are too few and W can serve.
+  bool HasChannelLanes() const {
+    const Sweep& across = sweeps_[kWidth][0];
+    if (filters_.is_depthwise()) {
+      return PrefersChannelLanes(x_, across.in_step, across.out_step, across.count);
+    }
+    if (across.in_step != 1 || across.out_step != 1 || filters_.outputs >= Lanes()) return true;
+    const int64_t vectors = (across.count + Lanes() - 1) / Lanes();
+    const double taps = double(across.taps * sweeps_[kHeight][0].taps);
+    const double transposing = x_.Largest().strides[kWidth] == 1 ? 0 : 0.4 * double(across.count);
+    // A change of layout is likely to cost the next task something too.
+    return double(filters_.outputs * vectors) * taps + transposing >
+           0.5 * double(across.count) * taps;
+  }
+
+  // Leaves sweeps that read only inside x_, by splitting them or by padding it.
+  void MeetBorders(size_t axis) {
+    std::vector<Sweep>& sweeps = sweeps_[axis];
+    const int64_t size = x_.shape[axis];
+    std::vector<Sweep> parts;
+    int64_t lowest = 0, highest = size - 1;
+    for (const Sweep& sweep : sweeps) {
+      for (const Sweep& part : SplitAtBorders(sweep, size)) parts.push_back(part);
+      if (sweep.taps == 0) continue;
+      lowest = std::min(lowest, sweep.lowest());
+      highest = std::max(highest, sweep.highest());
+    }
+    const int64_t border_rows = shape_[0] * shape_[kHeight + kWidth - axis];
+    const bool splits = (by_channel_ || axis != kWidth) &&
+                        parts.size() <= kMaxBorderParts * sweeps.size() &&
+                        (border_rows >= kRowsForBorders || shape_[axis] >= kLengthForBorders);
+    if (splits) {
+      sweeps = parts;
+    } else if (lowest < 0 || highest >= size) {
+      x_ = PadWith(x_, axis, -lowest, highest + 1 - size, builder_.Scalar(0));
+      for (Sweep& sweep : sweeps) sweep.in_start -= lowest;
+    }
+    // One window, as on a streaming model's cache, needs only the entries under its taps.
+    if (Sweep& only = sweeps[0]; sweeps.size() == 1 && only.count == 1 && only.taps > 0) {
+      x_ = x_.Narrowed(axis, only.in_start, only.taps, only.in_tap_step);
+      only.in_start = 0;
+      only.in_tap_step = 1;
+    }
+  }
+
+  View Input() {
+    // A product broadcasts single values of its input, so it takes any layout.
+    const bool takes_any = by_channel_ && !filters_.is_depthwise();
+    if (takes_any) return builder_.Whole(x_);
+    const Order& order = by_channel_ ? kChannelsLast : kChannelsFirst;
+    const bool lacks_slack = !filters_.is_depthwise() && shape_[kWidth] % Lanes() &&
+                             builder_.work.ArrayOf(x_.Largest()).home == Array::kPort;
+    if (x_.pieces.size() > 1 || lacks_slack) return builder_.Copied(x_, order);
+    return builder_.WithContiguous(x_.Largest(), order.back());
+  }
+
+  static Task DepthwiseTask(const View& out, const View& windows, const View& taps,
+                            const View& bias) {
+    const View weights = taps.WithoutAxis(5).WithoutAxis(4).WithoutAxis(3).WithAxis(1).WithAxis(1);
+    return {TapFolding{ArrayKernels().weighted_sum},
+            {out, windows, weights.Broadcast(windows.dims), bias.WithAxis(1).Broadcast(out.dims)},
+            out.rank()};
+  }
+
+  // The channels become groups, and a last axis runs through a group.
+  View Grouped(const View& view, int64_t each) const {
+    return view.Narrowed(kChannels, 0, filters_.groups, each)
+        .WithAxis(view.rank(), each, view.strides[kChannels]);
+  }
+
+  Task ProductTask(const View& results, const View& windows, const View& taps,
+                   const View& bias) const {
+    const View out = Grouped(results, filters_.outputs);  // [N, G, H, W, outputs]
+    const View x = Grouped(windows, filters_.inputs);     // [N, G, H, W, taps, taps, inputs]
+    const View addend = bias.WithAxis(1).WithAxis(1).Broadcast(out.dims);
+    const auto at_each_position = [&](View view) {
+      view = view.WithAxis(0, out.dims[0]);
+      return view.WithAxis(kHeight, out.dims[kHeight]).WithAxis(kWidth, out.dims[kWidth]);
+    };
+    const View weights = at_each_position(taps);  // [N, G, H, W, taps, taps, inputs, strips, lanes]
+    if (by_channel_) return {Contracting{}, {out, x, weights, addend}, 4};
+
+    // The outputs are the rows, and W the columns.
+    const Order swapped = {0, 1, 2, 4, 3};
+    const View a = weights.WithoutAxis(8).WithoutAxis(7).WithoutAxis(kWidth).WithAxis(
+        kWidth, filters_.outputs, 1);
+    const View b = x.WithoutAxis(kWidth)
+                       .WithAxis(kWidth, filters_.outputs)
+                       .WithAxis(x.rank(), x.dims[kWidth], 1);
+    return {Contracting{}, {out.Permuted(swapped), a, b, addend.Permuted(swapped)}, 4};
+  }
+
+  Builder& builder_;
+  const Filters& filters_;
+  Value x_;
+  Ints shape_;                    // of the result
+  std::vector<Sweep> sweeps_[4];  // by axis
+  bool by_channel_ = true;
+};
+
+void LoadConvolution(Instruction& instruction, const Attributes&,
+                     std::span<const Tensor> constants) {
+  if (instruction.integers.empty()) Fail("it lacks integer ", size_t{kGroups});
+  instruction.packed = std::make_shared<const Filters>(
+      ConstantOperand(instruction, 1, constants), ConstantOperand(instruction, 2, constants),
+      instruction.integers[kGroups], instruction.name == "ConvTranspose");
+  instruction.operands.resize(1);
+}
+
+void LowerConvolution(Lowering& l) { l.Define(Convolution(l).Lower()); }
+
+constexpr Opcode kOpcodes[] = {
+    {"Conv", 2, 3, LowerConvolution, true, LoadConvolution},
+    {"ConvTranspose", 2, 3, LowerConvolution, true, LoadConvolution},
+};
+
+}  // namespace
+
+std::optional<Opcode> ConvolutionOpcode(const std::string& name) { return FindIn(kOpcodes, name); }
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,110 @@
+// Concat and Pad. They only list their pieces; see value.h.
+#include <algorithm>
+
+#include "program/instructions/lowering.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+enum PadMode : int64_t { kConstant, kReflect, kEdge, kWrap };
+
+// Wrapping more often than this is no padding that anyone means.
+constexpr int64_t kMaxWraps = 1024;
+
+void LowerConcat(Lowering& l) {
+  std::vector<Value> values;
+  for (size_t i = 0; i < l.operand_count(); ++i) values.push_back(l.Operand(i));
+  // As in ORT, the shape of an empty piece does not matter unless all are empty.
+  const auto is_empty = [](const Value& value) { return CountOf(value.shape) == 0; };
+  if (!std::ranges::all_of(values, is_empty)) std::erase_if(values, is_empty);
+  const size_t axis = AxisOf(values[0].shape, l.Integer(0));
+  for (const Value& value : values) {
+    Ints expected = values[0].shape;
+    if (value.rank() == expected.size()) expected[axis] = value.shape[axis];
+    if (value.shape != expected) {
+      Fail("shapes ", ToString(values[0].shape), " and ", ToString(value.shape), " do not join");
+    }
+    if (l.builder.TypeOf(value) != l.builder.TypeOf(values[0])) Fail("its pieces differ in type");
+  }
+  l.Define(Value::Joined(values, axis));
+}
+
+Value PadFromItself(const Value& x, size_t axis, int64_t before, int64_t after, int64_t mode) {
+  const int64_t size = x.shape[axis];
+  const int64_t most = size == 0          ? 0
+                       : mode == kReflect ? size - 1
+                       : mode == kWrap    ? size * kMaxWraps
+                                          : INT64_MAX;
+  if (std::max(before, after) > most) {
+    Fail("axis ", axis, " of shape ", ToString(x.shape), " is too short to pad by ",
+         std::max(before, after));
+  }
+  std::vector<Value> parts;
+  if (mode == kReflect) {
+    parts = {x.Narrowed(axis, before, before, -1), x, x.Narrowed(axis, size - 2, after, -1)};
+  } else if (mode == kEdge) {
+    parts = {x.Narrowed(axis, 0, 1).Repeated(axis, before), x,
+             x.Narrowed(axis, size - 1, 1).Repeated(axis, after)};
+  } else {
+    parts.push_back(x.Narrowed(axis, size - before % size, before % size));
+    parts.insert(parts.end(), size_t(before / size + 1 + after / size), x);
+    parts.push_back(x.Narrowed(axis, 0, after % size));
+  }
+  return Value::Joined(parts, axis);
+}
+
+View FillOf(Lowering& l) {
+  const DataType type = l.builder.TypeOf(l.Operand(0));
+  constexpr int64_t kZero = 0;  // of either type
+  if (!l.Has(1)) return l.builder.Literal(&kZero, {}, type);
+  const View fill = l.Whole(1);
+  if (fill.count() != 1 || l.builder.TypeOf(fill) != type)
+    Fail("it must fill with one ", ToString(type));
+  return *fill.Reshaped({});
+}
+
+void LowerPad(Lowering& l) {
+  const int64_t mode = l.IntegerWithin(0, kConstant, kWrap);
+  if (l.instruction.integers.size() > 1 + 3 * kMaxRank)
+    Fail("it pads more axes than the limit on rank");
+  const View fill = FillOf(l);
+  Value x = l.Operand(0);
+  for (size_t i = 1; i < l.instruction.integers.size(); i += 3) {
+    const size_t axis = AxisOf(x.shape, l.Integer(i));
+    const int64_t before = l.IntegerWithin(i + 1, -INT32_MAX, INT32_MAX);
+    const int64_t after = l.IntegerWithin(i + 2, -INT32_MAX, INT32_MAX);
+    const int64_t cut = std::max<int64_t>(-before, 0);
+    const int64_t left = x.shape[axis] - cut + std::min<int64_t>(after, 0);
+    if (left < 0) Fail("it cuts more than axis ", axis, " of shape ", ToString(x.shape), " has");
+    x = x.Narrowed(axis, cut, left);
+    if (before <= 0 && after <= 0) continue;
+    // Each axis would multiply the pieces.
+    if (mode != kConstant && x.pieces.size() > 3) l.builder.Whole(x);
+    const int64_t first = std::max<int64_t>(before, 0), last = std::max<int64_t>(after, 0);
+    x = mode == kConstant ? PadWith(x, axis, first, last, fill)
+                          : PadFromItself(x, axis, first, last, mode);
+    CountOf(x.shape);
+  }
+  l.Define(x);
+}
+
+constexpr Opcode kOpcodes[] = {
+    {"Concat", 1, kManyOperands, LowerConcat},
+    {"Pad", 1, 2, LowerPad, true},
+};
+
+}  // namespace
+
+Value PadWith(const Value& value, size_t axis, int64_t before, int64_t after, const View& fill) {
+  const auto border = [&](int64_t size) {
+    Ints shape = value.shape;
+    shape[axis] = size;
+    return Value(fill.Broadcast(shape));
+  };
+  const Value parts[] = {border(before), value, border(after)};
+  return Value::Joined(parts, axis);
+}
+
+std::optional<Opcode> JoinOpcode(const std::string& name) { return FindIn(kOpcodes, name); }
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,71 @@
+// Instructions that count, and that pick by an index or a condition.
+#include <algorithm>
+
+#include "program/instructions/integers.h"
+#include "program/instructions/lowering.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+// The plan holds a range's values.
+constexpr uint64_t kMaxRangeCount = uint64_t{1} << 26;
+
+void LowerRange(Lowering& l) {
+  const int64_t start = l.KnownInteger(0), limit = l.KnownInteger(1), delta = l.KnownInteger(2);
+  if (delta == 0) Fail("its delta is 0");
+  const bool rises = delta > 0;
+  const uint64_t distance =
+      uint64_t(rises ? integers::Sub(limit, start) : integers::Sub(start, limit));
+  const uint64_t pace = uint64_t(rises ? delta : integers::Neg(delta));
+  const uint64_t count = (rises ? start < limit : start > limit) ? (distance - 1) / pace + 1 : 0;
+  if (count > kMaxRangeCount) Fail(count, " values are past the limit of ", kMaxRangeCount);
+  Ints values(count);
+  for (size_t i = 0; i < count; ++i)
+    values[i] = integers::Add(start, integers::Mul(int64_t(i), delta));
+  l.Define(l.builder.Literal(values.data(), {int64_t(count)}, DataType::kInt64));
+}
+
+void LowerGather(Lowering& l) {
+  const View table = l.Whole(0);
+  View indices = l.builder.Converted(l.Whole(1), DataType::kInt64);
+  const size_t axis = AxisOf(table.dims, l.Integer(0));
+
+  // The indices' axes take the place of the table's, in the shape and in memory.
+  View entry = table.WithoutAxis(axis);
+  for (size_t i = 0; i < indices.rank(); ++i) entry = entry.WithAxis(axis + i, indices.dims[i]);
+  Order order;
+  for (const size_t old : MemoryOrder({&table, 1})) {
+    for (size_t i = 0; old == axis && i < indices.rank(); ++i) order.push_back(axis + i);
+    if (old != axis) order.push_back(old < axis ? old : old + indices.rank() - 1);
+  }
+  const View out = l.builder.Allocate(entry.dims, order, l.builder.TypeOf(table));
+
+  for (size_t i = axis + 1; i < table.rank(); ++i) indices = indices.WithAxis(indices.rank());
+  entry = entry.WithAxis(entry.rank(), table.dims[axis], table.strides[axis]);
+  l.builder.Emit({Gathering{}, {out, entry, indices.Broadcast(out.dims)}, out.rank()});
+  l.Define(out);
+}
+
+size_t ChosenOperand(Lowering& l) {
+  const std::vector<float> condition = l.builder.Known<float>(l.Operand(0));
+  if (condition.size() != 1) Fail("its condition must be one value, but has ", condition.size());
+  return condition[0] != 0 ? 1 : 2;
+}
+
+void LowerChoose(Lowering& l) { l.Define(l.Operand(ChosenOperand(l))); }
+
+constexpr Opcode kOpcodes[] = {
+    {"Range", 3, 3, LowerRange},
+    {"Gather", 2, 2, LowerGather},
+    {.name = "Choose",
+     .least_operands = 3,
+     .most_operands = 3,
+     .lower = LowerChoose,
+     .choose = ChosenOperand},
+};
+
+}  // namespace
+
+std::optional<Opcode> LookupOpcode(const std::string& name) { return FindIn(kOpcodes, name); }
+
+}  // namespace ort_recurrent::program

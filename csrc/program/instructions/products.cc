@@ -1,0 +1,179 @@
+// Linear, whose matrix is packed when the model loads, and MatMul.
+#include <algorithm>
+
+#include "program/instructions/lowering.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+struct Dense {
+  Matrix<float> matrix;
+  std::vector<float> bias;  // padded to whole strips, or empty
+  int64_t columns;
+};
+
+// Rows lie in memory as those of `a` do, each with contiguous columns.
+View AllocateProduct(Builder& builder, const View& a, int64_t columns) {
+  const View rows = a.WithoutAxis(a.rank() - 1);
+  Order order = MemoryOrder({&rows, 1});
+  order.push_back(rows.rank());
+  return builder.Allocate(rows.WithAxis(rows.rank(), columns).dims, order);
+}
+
+// The view for every iteration of `loops`.
+View Looped(const View& view, Dims loops) {
+  Ints shape(loops.begin(), loops.end());
+  shape.insert(shape.end(), view.dims.begin(), view.dims.end());
+  return view.Broadcast(shape);
+}
+
+// Operands: x, then the constants: weights [outputs, inputs], a bias, and scales for int8.
+void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Tensor> constants) {
+  const Tensor weights = ConstantOperand(instruction, 1, constants);
+  const Tensor bias = ConstantOperand(instruction, 2, constants);
+  const Tensor scales = ConstantOperand(instruction, 3, constants);
+  const bool quantized = weights.type == DataType::kInt8;
+  if (weights.dims.size() != 2 || CountOf(weights.dims) == 0 ||
+      !(quantized || IsHalf(weights.type) || weights.type == DataType::kFloat32)) {
+    Fail("its weights must be a matrix of float32, float16, bfloat16 or int8, but are ",
+         ToString(weights.type), " of shape ", ToString(weights.dims));
+  }
+  for (const Tensor& vector : {bias, scales}) {
+    if (vector && (vector.type != DataType::kFloat32 ||
+                   !std::ranges::equal(vector.dims, weights.dims.first(1)))) {
+      Fail("its bias and scales must be float32 of shape [", weights.dims[0], "], but one is ",
+           ToString(vector.type), " of shape ", ToString(vector.dims));
+    }
+  }
+  if (quantized != bool(scales)) Fail("it must have scales if and only if its weights are int8");
+  const kernels::Target& target = *kernels::ThisCpu().target;
+  const size_t columns = size_t(weights.dims[0]), lanes = target.f32.lanes;
+  const MatrixSource source{weights.type, weights.data, static_cast<const float*>(scales.data),
+                            size_t(weights.dims[1])};
+  Dense dense{{target, source, InterleavedRuns(columns, kOneBlock, lanes), MatrixUse::kConstant},
+              {},
+              weights.dims[0]};
+  if (bias) {
+    dense.bias.resize(RoundUp(columns, lanes));
+    ReadValues(bias.type, bias.data, 1, columns, dense.bias.data());
+  }
+  instruction.packed = std::make_shared<const Dense>(std::move(dense));
+  instruction.operands.resize(1);
+}
+
+void LowerLinear(Lowering& l) {
+  const auto& [matrix, bias, columns] = l.Packed<Dense>();
+  const View x = l.WholeFloats(0);
+  const int64_t depth = int64_t(matrix.depth());
+  if (x.rank() == 0 || x.dims.back() != depth) {
+    Fail("its operand must have ", depth, " columns, but has shape ", ToString(x.dims));
+  }
+  const size_t loop_axes = x.rank() - 1;
+  if (!matrix.cached_strips()) {
+    return l.Define(MultiplyByMatrix(l.builder, x, matrix, bias).Narrowed(loop_axes, 0, columns));
+  }
+  // A contraction takes x in any layout, and writes no more than the columns.
+  const Dims loops = Dims(x.dims).first(loop_axes);
+  View strips =
+      l.builder.Constant(matrix.cached_strips(), {int64_t(matrix.bytes() / sizeof(float))});
+  strips.dims = {depth, int64_t(matrix.strip_count()), Lanes()};
+  strips.strides = {Lanes(), int64_t(matrix.strip_bytes() / sizeof(float)), 1};
+  const View out = AllocateProduct(l.builder, x, columns);
+  Task task{Contracting{}, {out, x, Looped(strips, loops)}, loop_axes};
+  if (!bias.empty())
+    task.operands.push_back(Looped(l.builder.Constant(bias.data(), {columns}), loops));
+  l.builder.Emit(std::move(task));
+  l.Define(out);
+}
+
+// b [..., depth, columns] as [..., depth, strips, lanes], each strip contiguous.
+View InStrips(Builder& builder, const View& b) {
+  const size_t last = b.rank() - 1;
+  const int64_t lanes = Lanes(), whole = b.dims[last] / lanes, rest = b.dims[last] % lanes;
+  const auto strips = [&](int64_t first, int64_t count, int64_t width) {
+    return b.Narrowed(last, first * lanes, count, lanes).WithAxis(last + 1, width, b.strides[last]);
+  };
+  Order order = PlainOrder(b.rank() + 1);
+  std::swap(order[last - 1], order[last]);
+  const View packed = builder.Allocate(strips(0, whole + (rest > 0), lanes).dims, order);
+  builder.Copy(strips(0, whole, lanes), packed.Narrowed(last, 0, whole));
+  if (rest)
+    builder.Copy(strips(whole, 1, rest),
+                 packed.Narrowed(last, whole, 1).Narrowed(last + 1, 0, rest));
+  return packed;
+}
+
+// Wide rows of b compete for a few sets of the cache, which matters if b is read again and again.
+bool RepaysStrips(const Builder& builder, const View& a, const View& b) {
+  const int64_t columns = b.dims.back(), depth = b.dims[b.rank() - 2];
+  const bool is_reused = a.dims[a.rank() - 2] >= 16 || (builder.ChangesOf(a) == Changes::kByStep &&
+                                                        builder.ChangesOf(b) != Changes::kByStep);
+  return is_reused && columns > 4 * Lanes() &&
+         size_t(columns * depth) * sizeof(float) > kernels::ThisCpu().l1_bytes;
+}
+
+View MatMul(Builder& builder, View a, View b) {
+  if (a.rank() == 1) {
+    const View product = MatMul(builder, a.WithAxis(0), b);
+    return product.WithoutAxis(product.rank() - 1 - (b.rank() > 1));
+  }
+  if (b.rank() == 1) {
+    const View product = MatMul(builder, a, b.WithAxis(1));
+    return product.WithoutAxis(product.rank() - 1);
+  }
+  const int64_t depth = a.dims.back(), columns = b.dims.back();
+  if (b.dims[b.rank() - 2] != depth) {
+    Fail("shapes ", ToString(a.dims), " and ", ToString(b.dims), " do not multiply");
+  }
+  Ints loops =
+      BroadcastShape({a.dims.begin(), a.dims.end() - 2}, {b.dims.begin(), b.dims.end() - 2});
+  if (depth == 1) return builder.Map("Mul", {a, b});
+  // Too few columns for a vector: the lanes go along the depth instead.
+  if (columns < 4 && depth >= Lanes() && a.strides.back() == 1) {
+    const View products = builder.Map("Mul", {a.WithAxis(a.rank()), b.WithAxis(b.rank() - 2)});
+    const size_t axis = products.rank() - 2;
+    return Reduce(builder, "ReduceSum", products, {axis}, false).WithoutAxis(axis);
+  }
+
+  const size_t rows_axis = b.rank() - 2;
+  if (RepaysStrips(builder, a, b)) {
+    b = InStrips(builder, b);
+  } else {
+    b = builder.WithContiguous(b, b.rank() - 1);
+    const bool lacks_slack = builder.work.ArrayOf(b).home == Array::kPort && columns % Lanes();
+    if (lacks_slack) b = builder.Copied(b, PlainOrder(b.rank()));
+  }
+  loops.push_back(a.dims[a.rank() - 2]);
+  Ints a_shape = loops, b_shape = loops;
+  a_shape.push_back(depth);
+  b_shape.insert(b_shape.end(), b.dims.begin() + ptrdiff_t(rows_axis), b.dims.end());
+  a = a.Broadcast(a_shape);
+  const View out = AllocateProduct(builder, a, columns);
+  builder.Emit({Contracting{}, {out, a, b.WithAxis(rows_axis).Broadcast(b_shape)}, loops.size()});
+  return out;
+}
+
+void LowerMatMul(Lowering& l) {
+  const View a = l.WholeFloats(0), b = l.WholeFloats(1);
+  if (a.rank() == 0 || b.rank() == 0) Fail("its operands must not be scalars");
+  l.Define(MatMul(l.builder, a, b));
+}
+
+constexpr Opcode kOpcodes[] = {
+    {"Linear", 2, 4, LowerLinear, true, LoadLinear},
+    {"MatMul", 2, 2, LowerMatMul},
+};
+
+}  // namespace
+
+View MultiplyByMatrix(Builder& builder, const View& x, const Matrix<float>& matrix,
+                      const std::vector<float>& bias) {
+  const View rows = builder.WithContiguous(x, x.rank() - 1);
+  const View out = AllocateProduct(builder, rows, int64_t(matrix.strip_count() * matrix.lanes()));
+  builder.Emit({Multiplying{&matrix, &bias}, {out, rows}, x.rank() - 1});
+  return out;
+}
+
+std::optional<Opcode> ProductOpcode(const std::string& name) { return FindIn(kOpcodes, name); }
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,57 @@
+// The geometry of a window along one axis, for convolutions and pooling.
+#pragma once
+
+#include "program/instructions/lowering.h"
+
+namespace ort_recurrent::program {
+
+// The limit on a window's size, stride, dilation and padding.
+inline constexpr int64_t kMaxWindowSetting = 1 << 20;
+
+struct WindowAxis {
+  // From integer `first` on: stride, dilation, before and after.
+  static WindowAxis Read(const Lowering& l, size_t first, int64_t taps);
+
+  int64_t reach() const { return (taps - 1) * dilation + 1; }
+  // Replaces `before` and `after`, unless the integer at `index` says to keep them.
+  void ApplyPadding(const Lowering& l, size_t index, int64_t size);
+
+  int64_t taps = 1, stride = 1, dilation = 1, before = 0, after = 0;
+};
+
+// Evenly spaced results that use the same evenly spaced taps. Result j with tap k reads the input
+// at in_start + j * in_step + k * in_tap_step.
+struct Sweep {
+  int64_t out_start, out_step, count;
+  int64_t tap_start, tap_step, taps;
+  int64_t in_start, in_step, in_tap_step;
+
+  // The least and the greatest index that it reads, if it has taps.
+  int64_t lowest() const { return in_start + std::min<int64_t>(0, (taps - 1) * in_tap_step); }
+  int64_t highest() const {
+    return in_start + (count - 1) * in_step + std::max<int64_t>(0, (taps - 1) * in_tap_step);
+  }
+};
+
+// Throws if there is no room for one window.
+Sweep SweepOf(const WindowAxis& window, int64_t size);
+// One for each phase of the stride. `out_size` becomes that of the result.
+std::vector<Sweep> TransposedSweeps(const WindowAxis& window, int64_t size, int64_t& out_size);
+
+// Without the outer taps that never read in [0, size).
+Sweep WithoutIdleTaps(const Sweep& sweep, int64_t size);
+// In parts whose taps all read in [0, size).
+std::vector<Sweep> SplitAtBorders(const Sweep& sweep, int64_t size);
+
+// Images are [N, C, H, W]. One with a single axis of positions gets an H of 1.
+inline constexpr size_t kChannels = 1, kHeight = 2, kWidth = 3;
+inline const Order kChannelsFirst = {0, 1, 2, 3}, kChannelsLast = {0, 2, 3, 1};
+
+// [N, C, H, W, taps of H, taps of W].
+View WindowsOn(const View& image, const Sweep& down, const Sweep& across);
+View ResultsOf(const View& image, const Sweep& down, const Sweep& across);
+
+// For an op that keeps channels apart: whether its lanes had better run along them than along W.
+bool PrefersChannelLanes(const Value& image, int64_t in_step, int64_t out_step, int64_t width);
+
+}  // namespace ort_recurrent::program

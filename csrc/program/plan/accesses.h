@@ -1,0 +1,33 @@
+// Which tasks touch each array.
+#pragma once
+
+#include "program/task.h"
+
+namespace ort_recurrent::program {
+
+struct Access {
+  size_t task, operand;
+  bool writes;
+};
+
+// By array, each in the order of the tasks.
+inline std::vector<std::vector<Access>> AccessesOf(const Work& work) {
+  std::vector<std::vector<Access>> accesses(work.arrays.size());
+  for (size_t t = 0; t < work.tasks.size(); ++t) {
+    const Task& task = work.tasks[t];
+    for (size_t i = 0; i < task.operands.size(); ++i) {
+      accesses[task.operands[i].array].push_back({t, i, i < task.results});
+    }
+  }
+  return accesses;
+}
+
+inline void RemoveTasks(Work& work, const std::vector<bool>& is_removed) {
+  std::vector<Task> kept;
+  for (size_t t = 0; t < work.tasks.size(); ++t) {
+    if (!is_removed[t]) kept.push_back(std::move(work.tasks[t]));
+  }
+  work.tasks = std::move(kept);
+}
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,307 @@
+// Fusion, blocking and threads, which are all one thing: a group of tasks shares a loop over blocks
+// of their work. An array that only the group uses shrinks to one block, so it stays in the cache
+// and does not grow with the batch or the length. Blocks are independent, so workers can share
+// them.
+//
+// This is done for L2, and then again inside each block for L1, where a chain of element-wise tasks
+// and the product before them become one loop.
+#include <algorithm>
+#include <numeric>
+#include <unordered_set>
+#include <utility>
+
+#include "program/plan/groups.h"
+#include "program/plan/passes.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+// A worker must be worth several times what waking it costs.
+constexpr double kCyclesPerWorker = 15000;
+// Workers start at different times, so each should have a few blocks.
+constexpr int64_t kBlocksPerWorker = 4;
+// A group stops looking for members after this many tasks in a row that do not join.
+constexpr size_t kMaxTasksPassed = 32;
+// The rows that a product needs in a block: to fill its tiles, and to hide the fetching of its
+// weights from L2 or from beyond.
+constexpr int64_t kRowsForTiles = 12, kRowsForL2 = 24, kRowsForMemory = 96;
+
+enum class Cache { kL2, kL1 };
+
+// Where a list of tasks stands.
+struct Setting {
+  Cache cache;
+  bool is_on_worker;
+
+  // For the values that one task touches in a block.
+  size_t room() const {
+    return cache == Cache::kL2 ? kernels::ThisCpu().l2_bytes / 3
+                               : kernels::ThisCpu().l1_bytes * 2 / 3;
+  }
+};
+
+class Blocker {
+ public:
+  Blocker(Work& work, size_t threads)
+      : work_(work), threads_(threads), access_counts_(work.arrays.size()) {
+    for (const Task& task : work.tasks) {
+      for (const View& view : task.operands) ++access_counts_[view.array];
+    }
+  }
+
+  // `tasks` are neighbours within the same loops.
+  void Split(std::vector<Task> tasks, Setting setting, std::vector<Task>& out) {
+    for (Task& task : tasks) MergeLoops(task);
+    // Groups grow backwards, from a consumer to its producers, and run in their last member's
+    // place.
+    std::vector<bool> is_taken(tasks.size());
+    std::vector<std::optional<Group>> groups(tasks.size());
+    for (size_t t = tasks.size(); t-- > 0;) {
+      if (is_taken[t] || !IsLarge(tasks[t], setting)) continue;
+      groups[t] = LargestGroup(tasks, t, is_taken, setting);
+      if (!groups[t]) continue;
+      for (const Group::Member& member : groups[t]->members()) is_taken[member.task] = true;
+    }
+    std::vector<Task> loose;
+    for (size_t t = 0; t < tasks.size(); ++t) {
+      if (!is_taken[t]) loose.push_back(tasks[t]);
+      if (!groups[t]) continue;
+      Descend(std::exchange(loose, {}), setting, out);
+      SplitGroup(tasks, *groups[t], setting, out);
+    }
+    Descend(std::move(loose), setting, out);
+  }
+
+ private:
+  // Goes on to the next cache.
+  void Descend(std::vector<Task> tasks, Setting setting, std::vector<Task>& out) {
+    if (setting.cache == Cache::kL2)
+      return Split(std::move(tasks), {Cache::kL1, setting.is_on_worker}, out);
+    std::ranges::move(tasks, std::back_inserter(out));
+  }
+
+  // Of the operands that move along the axis, or of those that stay.
+  size_t Bytes(const Task& task, size_t axis, bool moving) const {
+    size_t bytes = moving ? 0 : PackedBytes(task);
+    for (const View& view : task.operands) {
+      if (view.Moves(axis) != moving) continue;
+      bytes += size_t(view.DistinctCount(task.within.size())) * SizeOf(work_.ArrayOf(view).type);
+    }
+    return bytes;
+  }
+
+  bool MayUseThreads(Setting setting) const {
+    return setting.cache == Cache::kL2 && !setting.is_on_worker;
+  }
+
+  bool IsLarge(const Task& task, Setting setting) const {
+    const size_t axis = task.within.size();
+    if (axis == task.loop_axes) return false;
+    return Bytes(task, axis, true) > setting.room() / 2 ||
+           (MayUseThreads(setting) && EstimatedCycles(task) > kCyclesPerWorker / 8);
+  }
+
+  // The fewest iterations of the axis that the task does well with.
+  int64_t LeastIterations(const Task& task, size_t axis) const {
+    const bool shares_weights =
+        task.As<Contracting>() ? !task.operands[2].Moves(axis) : IsProduct(task);
+    if (!shares_weights) return 1;
+    int64_t other_rows = 1;
+    for (size_t other = task.within.size(); other < task.loop_axes; ++other) {
+      const bool is_rows = !task.As<Contracting>() || !task.operands[2].Moves(other);
+      if (other != axis && is_rows) other_rows *= task.operands[0].dims[other];
+    }
+    const size_t weights = Bytes(task, axis, false);
+    const kernels::Cpu& cpu = kernels::ThisCpu();
+    const int64_t rows = weights <= cpu.l1_bytes / 3   ? kRowsForTiles
+                         : weights <= cpu.l2_bytes / 3 ? kRowsForL2
+                                                       : kRowsForMemory;
+    return (rows + other_rows - 1) / other_rows;
+  }
+
+  bool MayJoin(const Task& task, size_t axis, Setting setting) const {
+    if (setting.cache == Cache::kL2) return true;
+    if (task.As<Recurring>()) return false;
+    if (!IsProduct(task)) return true;
+    const size_t each = Bytes(task, axis, true) / size_t(task.operands[0].dims[axis]);
+    const int64_t least = LeastIterations(task, axis);
+    return least == 1 ||
+           (Bytes(task, axis, false) <= setting.room() && each * size_t(least) <= setting.room());
+  }
+
+  Group Grow(std::span<const Task> tasks, Group::Member last, const std::vector<bool>& is_taken,
+             Setting setting) const {
+    Group group(tasks, last);
+    const int64_t least_units = MayUseThreads(setting) ? 2 * int64_t(MostWorkers()) : 2;
+    // A member moves down past the tasks that stay, so it must not affect them.
+    std::unordered_set<size_t> read_by_others, written_by_others;
+    for (size_t t = last.task, passed = 0; t-- > 0 && passed < kMaxTasksPassed;) {
+      // A later group has taken it further down, past this one.
+      if (is_taken[t]) continue;
+      const Task& task = tasks[t];
+      const bool is_free = std::ranges::none_of(task.written(),
+                                                [&](const View& view) {
+                                                  return read_by_others.contains(view.array);
+                                                }) &&
+                           std::ranges::none_of(task.read(), [&](const View& view) {
+                             return written_by_others.contains(view.array);
+                           });
+      bool joins = false;
+      for (size_t axis = task.within.size(); is_free && !joins && axis < task.loop_axes; ++axis) {
+        joins = MayJoin(task, axis, setting) && group.TryAdding({t, axis}, least_units);
+      }
+      passed = joins ? 0 : passed + 1;
+      if (joins) continue;
+      for (const View& view : task.read()) read_by_others.insert(view.array);
+      for (const View& view : task.written()) written_by_others.insert(view.array);
+    }
+    return group;
+  }
+
+  std::optional<Group> LargestGroup(std::span<const Task> tasks, size_t last,
+                                    const std::vector<bool>& is_taken, Setting setting) const {
+    std::optional<Group> best;
+    for (size_t axis = tasks[last].within.size(); axis < tasks[last].loop_axes; ++axis) {
+      if (!MayJoin(tasks[last], axis, setting)) continue;
+      Group group = Grow(tasks, {last, axis}, is_taken, setting);
+      if (!best || group.members().size() > best->members().size()) best = std::move(group);
+    }
+    return best;
+  }
+
+  struct Blocks {
+    int64_t units;  // in each
+    size_t workers = 1, wanted = 1;
+    bool overflows = false;  // even one unit does not fit
+  };
+
+  Blocks ChooseBlocks(std::span<const Task> tasks, const Group& group, Setting setting) const {
+    const int64_t units = group.units();
+    size_t bytes = 1;
+    double cycles = 0;
+    int64_t least = 1, granule = 1;
+    for (const Group::Member& member : group.members()) {
+      const Task& task = tasks[member.task];
+      const int64_t share = group.ShareOf(member);
+      bytes = std::max(bytes, Bytes(task, member.axis, true));
+      cycles += EstimatedCycles(task);
+      least = std::max(least, (LeastIterations(task, member.axis) + share - 1) / share);
+      // Blocks of whole vectors.
+      if (task.operands[0].strides[member.axis] == 1)
+        granule = std::lcm(granule, Lanes() / std::gcd(Lanes(), share));
+    }
+    // A task alone gains nothing from L1, and the recurrent driver makes its own blocks.
+    const Task& last = tasks[group.members()[0].task];
+    const bool is_alone = group.members().size() == 1;
+    if (is_alone && (setting.cache == Cache::kL1 || last.As<Recurring>())) return {units};
+
+    const int64_t fit = int64_t(double(units) * double(setting.room()) / double(bytes));
+    Blocks blocks{std::clamp<int64_t>(std::max(fit, least), 1, units)};
+    blocks.overflows = fit == 0 && blocks.units == 1;
+    if (MayUseThreads(setting)) {
+      // Sharing is worth somewhat shorter blocks than the cache is.
+      const int64_t most_workers = std::min(units / ((least + 3) / 4), int64_t(MostWorkers()));
+      blocks.wanted =
+          size_t(std::max(1.0, std::min(cycles / kCyclesPerWorker, double(most_workers))));
+      blocks.workers = std::min(blocks.wanted, threads_);
+    }
+    const int64_t workers = int64_t(blocks.workers);
+    int64_t count = (units + blocks.units - 1) / blocks.units;
+    if (workers == 1) {
+      blocks.units =
+          std::min(units, int64_t(RoundUp(CeilDiv(size_t(units), size_t(count)), size_t(granule))));
+      if (blocks.overflows) blocks.units = 1;
+      return blocks;
+    }
+    count = std::max(count, std::min(workers * kBlocksPerWorker, units / least));
+    // Rounding down keeps what is left over small, since one worker does that.
+    blocks.units = std::max<int64_t>(1, units / int64_t(RoundUp(size_t(count), blocks.workers)));
+    if (blocks.units > granule) blocks.units -= blocks.units % granule;
+    return blocks;
+  }
+
+  void SplitGroup(std::span<const Task> tasks, const Group& group, Setting setting,
+                  std::vector<Task>& out) {
+    const Blocks blocks = ChooseBlocks(tasks, group, setting);
+    const int64_t count = group.units() / blocks.units, rest = group.units() % blocks.units;
+    std::optional<size_t> loop;
+    Setting inside = setting;
+    if (count > 1 || blocks.wanted > 1) {
+      loop = work_.loops.size();
+      work_.loops.push_back({count, blocks.workers, blocks.wanted});
+      inside.is_on_worker = setting.is_on_worker || blocks.wanted > 1;
+    }
+    std::vector<Task> body = OneBlock(tasks, group, 0, blocks.units, loop, inside);
+    if (blocks.overflows) {
+      Split(std::move(body), inside, out);
+    } else {
+      Descend(std::move(body), inside, out);
+    }
+    if (rest)
+      Descend(OneBlock(tasks, group, count * blocks.units, rest, std::nullopt, setting), setting,
+              out);
+  }
+
+  // The members over `units` from `first` on, and in each turn of `loop` over the next as many.
+  std::vector<Task> OneBlock(std::span<const Task> tasks, const Group& group, int64_t first,
+                             int64_t units, std::optional<size_t> loop, Setting setting) {
+    struct Shrunk {
+      size_t array;
+      int64_t low;
+    };
+    const size_t depth = tasks[0].within.size();
+    std::unordered_map<size_t, std::optional<Shrunk>> shrunk;
+    const auto shrink = [&](size_t old) -> std::optional<Shrunk> {
+      Array array = work_.arrays[old];
+      if (array.home != Array::kScratch || array.depth != depth ||
+          group.AccessCount(old) != access_counts_[old])
+        return std::nullopt;
+      const std::optional<Group::Footprint> footprint = group.FootprintIn(old);
+      if (!footprint || footprint->stride < 0) return std::nullopt;
+      array.count = units * footprint->stride;
+      array.depth += loop.has_value();
+      array.is_private = setting.is_on_worker;
+      work_.arrays.push_back(array);
+      access_counts_.push_back(access_counts_[old]);
+      return Shrunk{work_.arrays.size() - 1, footprint->low};
+    };
+
+    std::vector<Task> body;
+    for (auto member = group.members().rbegin(); member != group.members().rend(); ++member) {
+      Task& task = body.emplace_back(tasks[member->task]);
+      const int64_t share = group.ShareOf(*member);
+      for (View& view : task.operands) {
+        if (!shrunk.contains(view.array)) shrunk[view.array] = shrink(view.array);
+        const std::optional<Shrunk> own = shrunk[view.array];
+        const int64_t stride = own ? 0 : view.strides[member->axis] * share * units;
+        view = view.Narrowed(member->axis, own ? 0 : first * share, units * share);
+        if (own) view.array = own->array, view.offset -= own->low;
+        if (loop) view = view.WithAxis(depth, work_.loops[*loop].count, stride);
+      }
+      if (loop) task.within.push_back(*loop), ++task.loop_axes;
+    }
+    return body;
+  }
+
+  Work& work_;
+  const size_t threads_;
+  std::vector<size_t> access_counts_;  // by array
+};
+
+}  // namespace
+
+void SplitIntoBlocks(Work& work, size_t threads) {
+  Blocker blocker(work, threads);
+  std::vector<Task> blocked;
+  for (auto first = work.tasks.begin(); first != work.tasks.end();) {
+    const auto last = std::find_if(first, work.tasks.end(), [&](const Task& task) {
+      return task.stage != first->stage || task.within != first->within;
+    });
+    blocker.Split({std::make_move_iterator(first), std::make_move_iterator(last)},
+                  {Cache::kL2, false}, blocked);
+    first = last;
+  }
+  work.tasks = std::move(blocked);
+}
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,70 @@
+#include "program/plan/cache.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+
+namespace ort_recurrent::program {
+namespace {
+
+// A plan for each length of chunk, twice over.
+constexpr size_t kMaxPlans = 256;
+constexpr size_t kMaxBytes = size_t{32} << 20;
+// However large they are: an outline, a plan and the plan for the last chunk.
+constexpr size_t kMinPlans = 3;
+
+}  // namespace
+
+Ints PlanCache::KeyOf(const PlanRequest& request, bool any_length) const {
+  Ints key;
+  key.reserve(64);
+  key.insert(key.end(),
+             {int64_t(request.threads), request.chunk_steps, any_length ? -1 : request.steps});
+  for (size_t place = 0; place < request.inputs.size(); ++place) {
+    const Tensor& tensor = request.inputs[place];
+    const size_t input = program_.run_time_inputs[place];
+    key.insert(key.end(), {int64_t(tensor.type), int64_t(tensor.dims.size())});
+    key.insert(key.end(), tensor.dims.begin(), tensor.dims.end());
+    for (const SlicedInput& port : program_.sliced) {
+      if (any_length && port.input == input)
+        key[key.size() - tensor.dims.size() + AxisOf(tensor.dims, port.axis)] = -1;
+    }
+    if (!program_.inputs[input].is_keyed) continue;
+    const int64_t count = CountOf(tensor.dims);
+    if (count > kMaxKeyedCount || !IsProgramType(tensor.type)) {
+      Fail("keyed input ", input, " must hold ", kMaxKeyedCount, " integers at most, but is ",
+           ToString(tensor.type), " of shape ", ToString(tensor.dims));
+    }
+    key.resize(key.size() + size_t(count));
+    if (count)
+      std::memcpy(&key[key.size() - size_t(count)], tensor.data,
+                  size_t(count) * SizeOf(tensor.type));
+  }
+  return key;
+}
+
+std::shared_ptr<const Plan> PlanCache::Find(const PlanRequest& request, bool any_length) {
+  Ints key = KeyOf(request, any_length);
+  const size_t hash = std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)});
+  {
+    const std::lock_guard lock(mutex_);
+    for (Entry& entry : entries_) {
+      if (entry.hash != hash || entry.key != key) continue;
+      entry.last_use = ++uses_;
+      return entry.plan;
+    }
+  }
+  const auto plan = std::make_shared<const Plan>(MakePlan(program_, request));
+  const std::lock_guard lock(mutex_);
+  entries_.push_back({hash, ++uses_, std::move(key), plan});
+  bytes_ += plan->routine.kept_bytes;
+  while (entries_.size() > kMaxPlans || (bytes_ > kMaxBytes && entries_.size() > kMinPlans)) {
+    const auto oldest = std::ranges::min_element(entries_, {}, &Entry::last_use);
+    bytes_ -= oldest->plan->routine.kept_bytes;
+    entries_.erase(oldest);
+  }
+  return plan;
+}
+
+}  // namespace ort_recurrent::program

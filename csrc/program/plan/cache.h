@@ -1,0 +1,35 @@
+// The plans that a node has used lately.
+#pragma once
+
+#include <mutex>
+
+#include "program/plan/plan.h"
+
+namespace ort_recurrent::program {
+
+class PlanCache {
+ public:
+  explicit PlanCache(const Program& program) : program_(program) {}
+
+  // Safe to call from many threads. With `any_length`, a plan that was made for another number of
+  // steps will do.
+  std::shared_ptr<const Plan> Find(const PlanRequest& request, bool any_length);
+
+ private:
+  struct Entry {
+    size_t hash;
+    uint64_t last_use;
+    Ints key;
+    std::shared_ptr<const Plan> plan;
+  };
+
+  Ints KeyOf(const PlanRequest& request, bool any_length) const;
+
+  const Program& program_;
+  std::mutex mutex_;
+  std::vector<Entry> entries_;
+  uint64_t uses_ = 0;
+  size_t bytes_ = 0;
+};
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,193 @@
+// From a program to tasks. Instructions are lowered on demand, so one that nothing needs, such as
+// the branch that a Choose does not take, may be wrong for these shapes.
+#include <algorithm>
+#include <utility>
+
+#include "program/instructions/lowering.h"
+#include "program/plan/passes.h"
+#include "program/slices.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+class ProgramLowering {
+ public:
+  ProgramLowering(const Program& program, const PlanRequest& request, Builder& builder)
+      : program_(program),
+        request_(request),
+        builder_(builder),
+        registers_(program.register_count) {}
+
+  Outline Lower() {
+    for (const SlicedInput& port : program_.sliced) BindSlices(port);
+    for (const BackEdge& edge : program_.back_edges) BindState(edge);
+    for (const BackEdge& edge : program_.back_edges) Require(edge.source);
+    outline_.output_shapes.resize(program_.outputs.size());
+    for (size_t i = 0; i < program_.outputs.size(); ++i) {
+      if (program_.outputs[i].kind != OutputPort::kState) BindOutput(i);
+    }
+    CloseBackEdges();
+    return std::move(outline_);
+  }
+
+ private:
+  bool RunsOnce() const { return request_.steps == 1; }
+  // With one step there is no need to wait, and so results can be computed in their place.
+  Stage LastStage() const { return RunsOnce() ? Stage::kChunk : Stage::kLast; }
+  size_t OutputPortNumber(size_t output) const { return request_.inputs.size() + output; }
+
+  View Port(size_t port, DataType type, const Ints& shape) {
+    const Array array{
+        .home = Array::kPort, .type = type, .changes = Changes::kByCall, .port = port};
+    return View::Dense(builder_.Add(array), shape, PlainOrder(shape.size()));
+  }
+
+  // The first step's part of a port.
+  View PartOf(View whole, const Slices& slices, int64_t size) {
+    Array& array = builder_.work.arrays[whole.array];
+    array.changes = Changes::kByStep;
+    array.step_stride = slices.stride;
+    if (CountOf(Dims(whole.dims).first(slices.axis)) > 1) outline_.fits_any_length = false;
+    whole.dims[slices.axis] = size;
+    return whole;
+  }
+
+  View Input(size_t index) {
+    const InputPort& input = program_.inputs[index];
+    const Tensor& tensor = input.kept ? input.kept : request_.inputs[input.place];
+    if (tensor.dims.size() > kMaxRank) {
+      Fail("input ", index, " has rank ", tensor.dims.size(), ", past the limit of ", kMaxRank);
+    }
+    if (!IsProgramType(tensor.type)) {
+      Fail("input ", index, " must be float32, int32, int64 or bool, but is ",
+           ToString(tensor.type));
+    }
+    const Ints shape(tensor.dims.begin(), tensor.dims.end());
+    if (input.kept) return builder_.Constant(tensor.data, shape, tensor.type);
+    if (input.is_keyed) return builder_.Literal(tensor.data, shape, tensor.type);
+    return Port(input.place, tensor.type, shape);
+  }
+
+  View InRegisterType(size_t input, const View& view) {
+    return CastTo(builder_, view, program_.inputs[input].type);
+  }
+
+  void BindSlices(const SlicedInput& port) {
+    const View whole = Input(port.input);
+    const Slices slices = SlicesOf(port, whole.dims);
+    const View part = InRegisterType(port.input, PartOf(whole, slices, port.part_size));
+    registers_[port.input] = port.keeps_axis ? part : part.WithoutAxis(slices.axis);
+  }
+
+  // The body reads a snapshot, so that no order of tasks can show it a state that is half replaced.
+  void BindState(const BackEdge& edge) {
+    const View initial = InRegisterType(edge.input, Input(edge.input));
+    registers_[edge.input] = initial;
+    if (RunsOnce()) return;
+    const Order order = PlainOrder(initial.rank());
+    const View state = builder_.Allocate(initial.dims, order, builder_.TypeOf(initial));
+    builder_.work.arrays[state.array].home = Array::kState;
+    builder_.work.arrays[state.array].changes = Changes::kByStep;
+    builder_.Copy(initial, state, Stage::kFirst);
+    registers_[edge.input] = builder_.Copied(state, order);
+    states_.push_back(state);
+  }
+
+  // Lowers the instruction, or returns an operand that must be defined first. `next` is the first
+  // operand that has not been looked at.
+  std::optional<size_t> TryLowering(const Instruction& instruction, size_t& next) {
+    Lowering lowering(instruction, builder_, registers_);
+    for (; next < instruction.operands.size(); ++next) {
+      if (next > 0 && instruction.opcode.choose && next != instruction.opcode.choose(lowering))
+        continue;
+      const int64_t operand = instruction.operands[next];
+      if (operand >= 0 && !registers_[size_t(operand)]) return size_t(operand);
+    }
+    instruction.opcode.lower(lowering);
+    return std::nullopt;
+  }
+
+  // Without recursion, since a chain may be as long as the program.
+  Value& Require(size_t wanted) {
+    struct Pending {
+      size_t result, next_operand;
+    };
+    std::vector<Pending> pending = {{wanted, 0}};
+    while (!pending.empty()) {
+      auto& [result, next_operand] = pending.back();
+      if (registers_[result]) {
+        pending.pop_back();
+      } else if (result < program_.inputs.size()) {
+        registers_[result] = InRegisterType(result, Input(result));
+      } else {
+        const auto& all = program_.instructions;
+        const auto source =
+            std::ranges::upper_bound(all, result, {}, &Instruction::first_result) - 1;
+        try {
+          if (const auto operand = TryLowering(*source, next_operand))
+            pending.push_back({*operand, 0});
+        } catch (const std::invalid_argument& error) {
+          Fail("instruction ", source - all.begin(), " (", source->name, "): ", error.what());
+        }
+      }
+    }
+    return *registers_[wanted];
+  }
+
+  void WriteWhole(size_t output, const Value& value) {
+    outline_.output_shapes[output] = value.shape;
+    builder_.Copy(value, Port(OutputPortNumber(output), program_.outputs[output].type, value.shape),
+                  LastStage());
+  }
+
+  void BindOutput(size_t output) {
+    const OutputPort& port = program_.outputs[output];
+    Value value = Require(port.source);
+    if (port.kind == OutputPort::kLast) return WriteWhole(output, value);
+    if (port.adds_axis) value = value.WithAxis(AxisOf(value.WithAxis(0).shape, port.axis));
+    outline_.output_shapes[output] = value.shape;
+    const Slices slices = SlicesOf(port, value.shape, request_.steps);
+    Ints shape = value.shape;
+    shape[slices.axis] =
+        int64_t(CheckedProduct(size_t(shape[slices.axis]), size_t(request_.steps)));
+    const View whole = Port(OutputPortNumber(output), port.type, shape);
+    builder_.Copy(value, PartOf(whole, slices, value.shape[slices.axis]));
+  }
+
+  void CloseBackEdges() {
+    std::vector<Value> finals;
+    for (const BackEdge& edge : program_.back_edges) {
+      const Value &old = *registers_[edge.input], &next = *registers_[edge.source];
+      if (builder_.TypeOf(next) != builder_.TypeOf(old))
+        Fail("the state of input ", edge.input, " changes its type");
+      if (next.shape != old.shape) outline_.is_steady = false;
+      outline_.state_shapes.push_back(next.shape);
+      finals.push_back(next);
+    }
+    for (size_t i = 0; i < states_.size(); ++i) {
+      if (outline_.is_steady) builder_.Copy(std::exchange(finals[i], states_[i]), states_[i]);
+      const size_t port = OutputPortNumber(program_.outputs.size()) + i;
+      builder_.Copy(finals[i], Port(port, builder_.TypeOf(finals[i]), finals[i].shape),
+                    Stage::kCarry);
+    }
+    for (size_t i = 0; i < program_.outputs.size(); ++i) {
+      if (program_.outputs[i].kind == OutputPort::kState)
+        WriteWhole(i, finals[program_.outputs[i].source]);
+    }
+  }
+
+  const Program& program_;
+  const PlanRequest& request_;
+  Builder& builder_;
+  Registers registers_;
+  std::vector<View> states_;  // by back edge, unless there is one step
+  Outline outline_;
+};
+
+}  // namespace
+
+Outline LowerProgram(const Program& program, const PlanRequest& request, Builder& builder) {
+  return ProgramLowering(program, request, builder).Lower();
+}
+
+}  // namespace ort_recurrent::program

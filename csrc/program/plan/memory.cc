@@ -1,0 +1,103 @@
+// Gives each array a place in an arena. Arrays that are never live together share memory.
+#include <algorithm>
+#include <map>
+
+#include "program/plan/accesses.h"
+#include "program/plan/passes.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+// First fit, so that the bottom of the arena is used again and again, and stays in the cache.
+class Arena {
+ public:
+  size_t Take(size_t bytes) {
+    const auto gap =
+        std::ranges::find_if(gaps_, [&](const auto& each) { return each.second >= bytes; });
+    if (gap == gaps_.end())
+      Fail("it needs more than the limit of ", kMaxScratchBytes, " bytes of scratch memory");
+    const auto [offset, size] = *gap;
+    gaps_.erase(gap);
+    if (size > bytes) gaps_[offset + bytes] = size - bytes;
+    used_ = std::max(used_, offset + bytes);
+    return offset;
+  }
+
+  void Return(size_t offset, size_t bytes) {
+    if (const auto next = gaps_.extract(offset + bytes)) bytes += next.mapped();
+    const auto after = gaps_.lower_bound(offset);
+    if (after != gaps_.begin() && std::prev(after)->first + std::prev(after)->second == offset) {
+      std::prev(after)->second += bytes;
+    } else {
+      gaps_[offset] = bytes;
+    }
+  }
+
+  size_t used() const { return used_; }
+
+ private:
+  std::map<size_t, size_t> gaps_ = {{0, kMaxScratchBytes}};  // sizes, by offset
+  size_t used_ = 0;
+};
+
+// Tasks, both ends included.
+struct Span {
+  size_t first = SIZE_MAX, last = 0;
+
+  void Cover(Span other) {
+    first = std::min(first, other.first);
+    last = std::max(last, other.last);
+  }
+};
+
+std::vector<Span> Lifetimes(const Work& work) {
+  std::vector<Span> loops(work.loops.size()), lifetimes(work.arrays.size());
+  Span chunk;
+  for (size_t t = 0; t < work.tasks.size(); ++t) {
+    for (const size_t loop : work.tasks[t].within) loops[loop].Cover({t, t});
+    if (work.tasks[t].stage == Stage::kChunk) chunk.Cover({t, t});
+  }
+  for (size_t t = 0; t < work.tasks.size(); ++t) {
+    const Task& task = work.tasks[t];
+    for (const View& view : task.operands) {
+      // An array that is not made anew in each turn of a loop lives through all of it.
+      const size_t depth = work.ArrayOf(view).depth;
+      Span& lifetime = lifetimes[view.array];
+      lifetime.Cover(depth < task.within.size() ? loops[task.within[depth]] : Span{t, t});
+      if (task.stage == Stage::kChunk && lifetime.first < chunk.first) lifetime.Cover(chunk);
+    }
+  }
+  return lifetimes;
+}
+
+}  // namespace
+
+Arenas PlaceArrays(Work& work) {
+  std::vector<std::vector<size_t>> born(work.tasks.size()), dying(work.tasks.size());
+  const std::vector<Span> lifetimes = Lifetimes(work);
+  for (size_t a = 0; a < work.arrays.size(); ++a) {
+    const Array::Home home = work.arrays[a].home;
+    if (home == Array::kPort || home == Array::kConstant || lifetimes[a].first == SIZE_MAX)
+      continue;
+    born[lifetimes[a].first].push_back(a);
+    dying[lifetimes[a].last].push_back(a);
+  }
+  // The slack also keeps arrays of a round size from falling on the same sets of the cache.
+  const auto room = [](const Array& array) {
+    return RoundUp(array.bytes(), kCacheLine) + kernels::kMaxVectorBytes;
+  };
+  Arena arenas[2];
+  for (size_t t = 0; t < work.tasks.size(); ++t) {
+    for (const size_t a : born[t]) {
+      Array& array = work.arrays[a];
+      array.arena_offset = arenas[array.is_private].Take(room(array));
+    }
+    for (const size_t a : dying[t]) {
+      const Array& array = work.arrays[a];
+      arenas[array.is_private].Return(array.arena_offset, room(array));
+    }
+  }
+  return {arenas[0].used(), arenas[1].used()};
+}
+
+}  // namespace ort_recurrent::program

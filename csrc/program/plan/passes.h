@@ -1,0 +1,24 @@
+// The planner's passes, in their order. Each is a file in this folder, which explains it.
+#pragma once
+
+#include "program/builder.h"
+#include "program/plan/plan.h"
+
+namespace ort_recurrent::program {
+
+// One step's tasks, with the copies that take values to and from the ports.
+Outline LowerProgram(const Program& program, const PlanRequest& request, Builder& builder);
+
+void RemoveDeadTasks(Work& work);
+void FuseRectifiers(Work& work);
+// Moves what is the same in every step to Stage::kFirst, and sorts the tasks by stage.
+void HoistInvariants(Work& work);
+// Makes Stage::kChunk run `steps` steps.
+void BatchSteps(Work& work, int64_t steps);
+// For work that has been through BatchSteps.
+int64_t BestChunkSteps(const Work& work);
+void RemoveCopies(Work& work);
+void SplitIntoBlocks(Work& work, size_t threads);
+Arenas PlaceArrays(Work& work);
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,26 @@
+#include "program/plan/passes.h"
+
+namespace ort_recurrent::program {
+
+Plan MakePlan(const Program& program, const PlanRequest& request) {
+  Builder builder(request.chunk_steps != 1);
+  Plan plan{LowerProgram(program, request, builder), {}};
+  Work& work = builder.work;
+  RemoveDeadTasks(work);
+  if (request.chunk_steps != 0) builder.FoldConstants();
+  FuseRectifiers(work);
+  if (request.steps != 1) HoistInvariants(work);
+  if (request.chunk_steps == 0) {
+    BatchSteps(work, 2);
+    plan.outline.best_chunk_steps = BestChunkSteps(work);
+    return plan;
+  }
+  if (request.chunk_steps > 1) BatchSteps(work, request.chunk_steps);
+  RemoveCopies(work);
+  SplitIntoBlocks(work, request.threads);
+  const size_t ports = request.inputs.size() + program.outputs.size() + program.back_edges.size();
+  plan.routine = Compile(work, PlaceArrays(work), ports, request.threads);
+  return plan;
+}
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,36 @@
+// A program worked out for one set of shapes and one length of chunk. Immutable, and shared by
+// concurrent calls.
+#pragma once
+
+#include "program/program.h"
+#include "program/run/steps.h"
+
+namespace ort_recurrent::program {
+
+struct PlanRequest {
+  std::span<const Tensor> inputs;  // the run-time ones
+  int64_t steps;                   // of the whole call
+  int64_t chunk_steps;             // or 0 for the outline alone
+  size_t threads;
+};
+
+// What a call must know before it can choose its chunks.
+struct Outline {
+  std::vector<Ints> output_shapes;  // for a concatenated one, of one step's part
+  std::vector<Ints> state_shapes;   // after a step
+  // False if a step changes a state's shape. Then a plan serves for one step only.
+  bool is_steady = true;
+  // False if some port's strides depend on the number of steps.
+  bool fits_any_length = true;
+  int64_t best_chunk_steps = 1;
+};
+
+// Its ports are the run-time inputs, the outputs, and then where each state is carried to.
+struct Plan {
+  Outline outline;
+  Routine routine;
+};
+
+Plan MakePlan(const Program& program, const PlanRequest& request);
+
+}  // namespace ort_recurrent::program

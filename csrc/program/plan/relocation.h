@@ -1,0 +1,34 @@
+// The map from a dense array to the place that a copy pairs it with.
+//
+// Say the array is [3][4], and it goes to the columns 2 to 5 of a [3][10] one. An index is then two
+// digits, which count to 4 and to 3, and at the other place they are worth 1 and 10. Any view of
+// the array can be restated there, provided that no step along it carries from one digit to the
+// next.
+#pragma once
+
+#include "program/view.h"
+
+namespace ort_recurrent::program {
+
+class Relocation {
+ public:
+  // Empty unless `own` is all `count` elements of its array, `other` has a place for each, and
+  // neighbours stay neighbours in the innermost digit, as kernels expect.
+  static std::optional<Relocation> Between(const View& own, int64_t count, const View& other);
+
+  std::optional<View> Apply(const View& view) const;
+
+ private:
+  struct Digit {
+    int64_t base;
+    int64_t worth;  // at the other place
+  };
+
+  Ints DigitsOf(int64_t index) const;
+
+  size_t array_;
+  int64_t offset_;
+  std::vector<Digit> digits_;  // the innermost first
+};
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,179 @@
+// From tasks to steps. A shared loop becomes one step, which moves some bases and runs its body.
+#include <algorithm>
+#include <exception>
+#include <set>
+
+#include "program/run/kernel_makers.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+struct LoopBody {
+  // A base that follows another, by `stride` bytes more in each turn.
+  struct Cursor {
+    size_t slot, parent;
+    uintptr_t stride;
+  };
+
+  void RunTurn(int64_t turn, Frame& frame) const {
+    for (const Cursor& cursor : cursors) {
+      frame.bases[cursor.slot] = frame.bases[cursor.parent] + uintptr_t(turn) * cursor.stride;
+    }
+    RunSteps(steps, frame);
+    frame.backwards = !frame.backwards;
+  }
+
+  std::vector<Cursor> cursors;
+  std::vector<Step> steps;
+};
+
+// Each worker starts on a range of its own, so that a core meets the same data in every call, and
+// then helps with the others'.
+void RunOnWorkers(const SharedLoop& loop, const LoopBody& body, Frame& frame) {
+  struct alignas(kCacheLine) Range {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  std::vector<Range> ranges(loop.workers);
+  for (size_t i = 0; i < loop.workers; ++i) {
+    ranges[i].next = loop.count * int64_t(i) / int64_t(loop.workers);
+    ranges[i].end = loop.count * int64_t(i + 1) / int64_t(loop.workers);
+  }
+  std::atomic_flag failed;
+  std::exception_ptr error;
+  const auto work = [&](size_t worker) {
+    Frame own = frame.routine.BeginWorker(frame, worker);
+    try {
+      for (size_t i = 0; i < loop.workers; ++i) {
+        Range& range = ranges[(worker + i) % loop.workers];
+        for (int64_t turn; (turn = range.next++) < range.end;) body.RunTurn(turn, own);
+      }
+    } catch (...) {
+      if (!failed.test_and_set()) error = std::current_exception();
+    }
+  };
+  if (frame.pool) {
+    frame.pool_size->Run(*frame.pool, loop.workers, loop.wanted, work);
+  } else {
+    work(0);
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+class Compiler {
+ public:
+  Compiler(const Work& work, Routine& routine) : work_(work), routine_(routine) {}
+
+  std::vector<Step> CompileAll(std::span<const Task> tasks, size_t threads, bool has_pool) {
+    std::vector<Step> steps;
+    const size_t depth = open_loops_.size();
+    while (!tasks.empty()) {
+      size_t count = 1;
+      if (tasks[0].within.size() == depth) {
+        steps.push_back(CompileTask(tasks[0], threads, has_pool));
+      } else {
+        const size_t loop = tasks[0].within[depth];
+        while (count < tasks.size() && tasks[count].within.size() > depth &&
+               tasks[count].within[depth] == loop)
+          ++count;
+        steps.push_back(CompileLoop(work_.loops[loop], tasks.first(count), threads, has_pool));
+      }
+      tasks = tasks.subspan(count);
+    }
+    return steps;
+  }
+
+ private:
+  Step CompileLoop(const SharedLoop& loop, std::span<const Task> tasks, size_t threads,
+                   bool has_pool) {
+    const bool on_workers = loop.wanted > 1;
+    LoopBody body;
+    open_loops_.push_back(&body);
+    body.steps = CompileAll(tasks, on_workers ? 1 : threads, has_pool && !on_workers);
+    open_loops_.pop_back();
+    if (on_workers) {
+      routine_.workers = std::max(routine_.workers, loop.workers);
+      return {[loop, body = std::move(body)](kernels::Operands, Frame& frame) {
+        RunOnWorkers(loop, body, frame);
+      }};
+    }
+    return {[count = loop.count, body = std::move(body)](kernels::Operands, Frame& frame) {
+      for (int64_t turn = 0; turn < count; ++turn) body.RunTurn(turn, frame);
+    }};
+  }
+
+  size_t CursorSlot(LoopBody& body, size_t parent, uintptr_t stride) {
+    for (const LoopBody::Cursor& cursor : body.cursors) {
+      if (cursor.parent == parent && cursor.stride == stride) return cursor.slot;
+    }
+    body.cursors.push_back({routine_.slot_count, parent, stride});
+    return routine_.slot_count++;
+  }
+
+  Step::Address AddressOf(const View& view) {
+    const Array& array = work_.ArrayOf(view);
+    const uintptr_t size = SizeOf(array.type);
+    Step::Address address{array.is_private ? kPrivateArena : kSharedArena, array.arena_offset};
+    if (array.home == Array::kPort) address = {kFirstPort + array.port, 0};
+    if (array.home == Array::kConstant)
+      address = {kAbsolute, reinterpret_cast<uintptr_t>(array.data)};
+    if (array.owner && kept_.insert(view.array).second) {
+      routine_.constants.push_back(array.owner);
+      routine_.kept_bytes += array.owner->size();
+    }
+    address.offset += uintptr_t(view.offset) * size;
+    for (size_t axis = 0; axis < open_loops_.size(); ++axis) {
+      if (!view.Moves(axis)) continue;
+      address.slot =
+          CursorSlot(*open_loops_[axis], address.slot, uintptr_t(view.strides[axis]) * size);
+    }
+    return address;
+  }
+
+  Step CompileTask(const Task& task, size_t threads, bool has_pool) {
+    KernelRequest request{task, work_, Nest(task), threads, has_pool, routine_};
+    Step step{std::visit([&](const auto& operation) { return MakeKernel(operation, request); },
+                         task.operation),
+              task.operands.size()};
+    for (size_t i = 0; i < task.operands.size(); ++i)
+      step.addresses[i] = AddressOf(task.operands[i]);
+    for (const Nest::Loop& left : request.nest.loops) {
+      Step::Loop& loop = step.loops.emplace_back(Step::Loop{left.count, {}});
+      for (size_t i = 0; i < task.operands.size(); ++i) {
+        loop.strides[i] = uintptr_t(left.strides[i]) * SizeOf(work_.ArrayOf(task.operands[i]).type);
+      }
+    }
+    routine_.kept_bytes += 2 * sizeof(Step);
+    return step;
+  }
+
+  const Work& work_;
+  Routine& routine_;
+  std::vector<LoopBody*> open_loops_;
+  std::set<size_t> kept_;
+};
+
+}  // namespace
+
+Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads) {
+  Routine routine;
+  routine.arenas = arenas;
+  routine.slot_count += ports;
+  Compiler compiler(work, routine);
+  for (size_t stage = 0; stage < kStageCount; ++stage) {
+    routine.stages[stage] = compiler.CompileAll(
+        std::ranges::equal_range(work.tasks, Stage(stage), {}, &Task::stage), threads, true);
+  }
+  return routine;
+}
+
+void RunOnConstants(Task task, const Work& work) {
+  MergeLoops(task);
+  Routine routine;
+  const std::vector<Step> steps = Compiler(work, routine).CompileAll({&task, 1}, 1, false);
+  const Scratch scratch(routine.ScratchBytes());
+  Frame frame = routine.Begin(scratch.data(), nullptr, nullptr, false);
+  RunSteps(steps, frame);
+}
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,72 @@
+// For each operation, the call that runs it. A maker takes from the nest the loops that its kernel
+// runs itself, and the step runs the rest around it.
+#pragma once
+
+#include <algorithm>
+
+#include "program/run/steps.h"
+
+namespace ort_recurrent::program {
+
+struct Nest {
+  struct Loop {
+    int64_t count = 1;
+    std::array<int64_t, kMaxOperands> strides{};  // by operand
+  };
+
+  explicit Nest(const Task& task) {
+    for (size_t axis = task.within.size(); axis < task.loop_axes; ++axis) {
+      Loop& loop = loops.emplace_back(Loop{task.operands[0].dims[axis]});
+      for (size_t i = 0; i < task.operands.size(); ++i)
+        loop.strides[i] = task.operands[i].strides[axis];
+    }
+  }
+
+  // The innermost that suits. Where there is none, these give a loop of one turn.
+  template <class Suits>
+  Loop Take(Suits suits) {
+    const auto found = std::find_if(loops.rbegin(), loops.rend(), suits);
+    if (found == loops.rend()) return {};
+    const Loop loop = *found;
+    loops.erase(std::next(found).base());
+    return loop;
+  }
+  Loop TakeInnermost() {
+    return Take([](const Loop&) { return true; });
+  }
+  // Calls cost more than strides do, unless the innermost loop is long enough.
+  Loop TakeRows() {
+    constexpr int64_t kLongEnough = 8;
+    int64_t wanted = 1;
+    for (const Loop& loop : loops) wanted = std::max(wanted, std::min(loop.count, kLongEnough));
+    return Take([&](const Loop& loop) { return loop.count >= wanted; });
+  }
+
+  std::vector<Loop> loops;  // the outermost first
+};
+
+struct KernelRequest {
+  const Task& task;
+  const Work& work;
+  Nest nest;
+  size_t threads;
+  bool has_pool;
+  Routine& routine;  // which must be told of the workspace that the kernel needs
+};
+
+Kernel MakeKernel(const Copying&, KernelRequest& request);
+Kernel MakeKernel(const Gathering&, KernelRequest& request);
+
+Kernel MakeKernel(const Mapping& mapping, KernelRequest& request);
+Kernel MakeKernel(const ScalarWork& work, KernelRequest& request);
+Kernel MakeKernel(const RowFolding& folding, KernelRequest& request);
+Kernel MakeKernel(const TapFolding& folding, KernelRequest& request);
+
+Kernel MakeKernel(const Contracting&, KernelRequest& request);
+Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
+Kernel MakeKernel(const Recurring& layer, KernelRequest& request);
+
+// Converts as a copy between such arrays does.
+void ConvertValues(const Tensor& from, DataType type, void* to);
+
+}  // namespace ort_recurrent::program

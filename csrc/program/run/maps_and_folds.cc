@@ -1,0 +1,72 @@
+// The kernels of element-wise tasks and of reductions. Their columns must be contiguous, so where
+// no loop is, a row has one column.
+#include "program/run/kernel_makers.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+using Loop = Nest::Loop;
+
+kernels::Spread SpreadOf(const Loop& rows, const Loop& columns, size_t operand) {
+  return {rows.strides[operand], columns.strides[operand] == 0};
+}
+
+}  // namespace
+
+Kernel MakeKernel(const Mapping& mapping, KernelRequest& request) {
+  const Loop columns = request.nest.Take([](const Loop& loop) {
+    return loop.strides[0] == 1 &&
+           std::ranges::all_of(loop.strides, [](int64_t s) { return s == 0 || s == 1; });
+  });
+  const Loop rows = request.nest.TakeRows();
+  kernels::Map map{size_t(rows.count), size_t(columns.count), rows.strides[0], {},
+                   mapping.alpha,      mapping.beta};
+  for (size_t i = 0; i < mapping.kernel->arity; ++i) {
+    map.in[i] = SpreadOf(rows, columns, 1 + i);
+    if (columns.count == 1) map.in[i].one_per_row = false;
+  }
+  return
+      [map, run = mapping.kernel->run](kernels::Operands operands, Frame&) { run(map, operands); };
+}
+
+Kernel MakeKernel(const ScalarWork& work, KernelRequest& request) {
+  const View& first = request.task.operands[1];
+  const bool has_own_axis = first.rank() > request.task.loop_axes;
+  return [run = work.run, count = has_own_axis ? first.dims.back() : 1,
+          stride = has_own_axis ? first.strides.back() : 0](kernels::Operands operands, Frame&) {
+    run(operands, count, stride);
+  };
+}
+
+Kernel MakeKernel(const RowFolding& folding, KernelRequest& request) {
+  const Loop rows = request.nest.TakeRows();
+  const kernels::RowFold fold{size_t(rows.count), size_t(request.task.operands[1].dims.back()),
+                              rows.strides[0], rows.strides[1], folding.divisor};
+  return [fold, run = folding.kernel->along_rows](kernels::Operands operands, Frame&) {
+    run(fold, operands);
+  };
+}
+
+Kernel MakeKernel(const TapFolding& folding, KernelRequest& request) {
+  const Task& task = request.task;
+  const Loop columns = request.nest.Take([](const Loop& loop) {
+    const auto& s = loop.strides;
+    return s[0] == 1 && s[1] == 1 && s[2] == s[3] && (s[2] == 0 || s[2] == 1);
+  });
+  const Loop rows = request.nest.TakeRows();
+  const auto taps = [&](size_t axis) {
+    const View& x = task.operands[1];
+    const int64_t weight_stride = task.operands.size() > 2 ? task.operands[2].strides[axis] : 0;
+    return kernels::Stencil::Taps{size_t(x.dims[axis]), x.strides[axis], weight_stride};
+  };
+  kernels::Stencil stencil{
+      size_t(rows.count),   size_t(columns.count),      rows.strides[0],
+      rows.strides[1],      SpreadOf(rows, columns, 2), SpreadOf(rows, columns, 3),
+      taps(task.loop_axes), taps(task.loop_axes + 1),   folding.divisor,
+      task.rectifier};
+  if (stencil.inner.count == 1) std::swap(stencil.inner, stencil.outer);
+  return
+      [stencil, run = folding.run](kernels::Operands operands, Frame&) { run(stencil, operands); };
+}
+
+}  // namespace ort_recurrent::program

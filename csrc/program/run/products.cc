@@ -1,0 +1,183 @@
+// The kernels of products and of recurrent layers. With too few rows for the planner to share in
+// blocks, they share their columns among the threads.
+#include "program/run/kernel_makers.h"
+#include "rnn/driver.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+using Loop = Nest::Loop;
+using kernels::Contraction;
+
+// Enough rows to hide the fetching of the weights, and few enough to stay in L2 beside them.
+constexpr size_t kRowsAtOnce = 96;
+// Vector multiply-adds that are worth waking another thread for.
+constexpr double kWorkPerThread = 40000;
+// The lists of rows and of terms stay with the plan.
+constexpr size_t kMaxListedRows = 4096;
+constexpr int64_t kMaxDepth = 1 << 26;
+
+// Shares the strips of one product among threads.
+class StripSplitter {
+ public:
+  StripSplitter(const KernelRequest& request, size_t rows, size_t strips, size_t depth)
+      : strips_(strips) {
+    // With few rows, the time goes to reading the weights.
+    const double work = double(std::max<size_t>(rows, 4) * strips) * double(depth);
+    const double most = request.has_pool ? double(std::min(CeilDiv(strips, 4), MostWorkers())) : 1;
+    wanted_ = size_t(std::max(1.0, std::min(work / kWorkPerThread, most)));
+    workers_ = std::min(wanted_, request.threads);
+  }
+
+  template <class Multiply>
+  void Run(const Frame& frame, const Multiply& multiply) const {
+    if (wanted_ == 1 || !frame.pool) return multiply(kernels::Strips{0, strips_, frame.backwards});
+    frame.pool_size->Run(*frame.pool, workers_, wanted_, [&](size_t i) {
+      const size_t first = strips_ * i / workers_;
+      multiply(kernels::Strips{first, strips_ * (i + 1) / workers_ - first, frame.backwards});
+    });
+  }
+
+ private:
+  size_t strips_;
+  size_t wanted_;
+  size_t workers_;
+};
+
+// Makes the list that of an outer loop around it. `shifted` moves an entry on by so many turns.
+template <class Entry, class Shift>
+void Repeat(std::vector<Entry>& list, int64_t count, Shift shifted) {
+  const size_t size = list.size();
+  list.resize(size * size_t(count));
+  for (size_t i = size; i < list.size(); ++i) list[i] = shifted(list[i % size], int64_t(i / size));
+}
+
+// Takes loops from the nest for as long as they suit, and lists their rows.
+template <class Suits>
+std::vector<Contraction::Row> TakeRows(Nest& nest, Suits suits) {
+  std::vector<Contraction::Row> rows(1);
+  while (true) {
+    const Loop loop = nest.Take([&](const Loop& each) {
+      return suits(each, rows) &&
+             (rows.size() == 1 || rows.size() * size_t(each.count) <= kMaxListedRows);
+    });
+    if (loop.count == 1) return rows;
+    Repeat(rows, loop.count, [&](Contraction::Row row, int64_t turn) {
+      const auto& s = loop.strides;
+      return Contraction::Row{row.out + turn * s[0], row.a + turn * s[1], row.addend + turn * s[3]};
+    });
+  }
+}
+
+std::vector<Contraction::Term> TermsOf(const Task& task) {
+  const View &a = task.operands[1], &b = task.operands[2];
+  const int64_t depth = CountOf(Dims(a.dims).subspan(task.loop_axes));
+  if (depth > kMaxDepth) Fail("a product's depth of ", depth, " is past the limit of ", kMaxDepth);
+  std::vector<Contraction::Term> terms(depth ? 1 : 0);
+  for (size_t axis = a.rank(); axis-- > task.loop_axes;) {
+    Repeat(terms, a.dims[axis], [&](Contraction::Term term, int64_t turn) {
+      return Contraction::Term{term.a + turn * a.strides[axis], term.b + turn * b.strides[axis]};
+    });
+  }
+  return terms;
+}
+
+void NeedWorkspace(KernelRequest& request, size_t bytes) {
+  request.routine.workspace_bytes = std::max(request.routine.workspace_bytes, bytes);
+}
+
+}  // namespace
+
+Kernel MakeKernel(const Contracting&, KernelRequest& request) {
+  const Task& task = request.task;
+  const View& b = task.operands[2];
+  const bool is_in_strips = b.rank() == task.operands[1].rank() + 2;
+  const auto addend = task.operands.size() == 3                ? Contraction::kNone
+                      : task.operands[3].Moves(task.loop_axes) ? Contraction::kByColumn
+                                                               : Contraction::kByRow;
+  int64_t columns = task.operands[0].dims.back();
+  if (!is_in_strips && addend != Contraction::kByColumn) {
+    // An image's next line may go on where this one ends.
+    columns *= request.nest
+                   .Take([&](const Loop& loop) {
+                     const auto& s = loop.strides;
+                     return s[0] == columns && s[1] == 0 && s[2] == columns && s[3] == 0;
+                   })
+                   .count;
+  }
+  auto rows =
+      TakeRows(request.nest, [](const Loop& loop, const auto&) { return loop.strides[2] == 0; });
+  auto terms = TermsOf(task);
+  request.routine.kept_bytes += rows.size() * sizeof(rows[0]) + terms.size() * sizeof(terms[0]);
+
+  const Contraction contraction{rows.data(),     rows.size(),
+                                terms.data(),    terms.size(),
+                                size_t(columns), is_in_strips ? b.strides[b.rank() - 2] : Lanes(),
+                                addend,          task.rectifier};
+  const StripSplitter splitter(request, rows.size(), CeilDiv(size_t(columns), size_t(Lanes())),
+                               terms.size());
+  // The lists keep their addresses when they move.
+  const auto lists = std::make_shared<const std::pair<decltype(rows), decltype(terms)>>(
+      std::move(rows), std::move(terms));
+  return [contraction, splitter, lists, run = ArrayKernels().contract](kernels::Operands operands,
+                                                                       Frame& frame) {
+    splitter.Run(frame, [&](kernels::Strips strips) { run(contraction, operands, strips); });
+  };
+}
+
+Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
+  // The rows of x may lie anywhere, but those of the result must be evenly spaced.
+  auto rows = TakeRows(request.nest, [](const Loop& loop, const auto& so_far) {
+    return loop.strides[0] > 0 &&
+           (so_far.size() == 1 || loop.strides[0] == so_far[1].out * int64_t(so_far.size()));
+  });
+  const Matrix<float>& matrix = *product.matrix;
+  const size_t at_once = CeilDiv(rows.size(), CeilDiv(rows.size(), kRowsAtOnce));
+  NeedWorkspace(request, at_once * matrix.prepared_row_bytes());
+  request.routine.kept_bytes += rows.size() * sizeof(rows[0]);
+  const StripSplitter splitter(request, at_once, matrix.strip_count(), matrix.depth());
+  const size_t out_stride = rows.size() > 1 ? size_t(rows[1].out) : 0;
+  return [&matrix, &bias = *product.bias, rows = std::move(rows), at_once, out_stride, splitter](
+             kernels::Operands operands, Frame& frame) {
+    const void* batch[kRowsAtOnce];
+    for (size_t first = 0; first < rows.size(); first += at_once) {
+      const size_t count = std::min(at_once, rows.size() - first);
+      for (size_t i = 0; i < count; ++i)
+        batch[i] = static_cast<const float*>(operands[1]) + rows[first + i].a;
+      matrix.Prepare(batch, count, batch, frame.workspace);
+      splitter.Run(frame, [&](kernels::Strips strips) {
+        const size_t column = strips.first * matrix.lanes();
+        matrix.Multiply(batch, count, strips.first, strips.count,
+                        bias.empty() ? nullptr : &bias[column],
+                        static_cast<float*>(operands[0]) + rows[first].out + column, out_stride,
+                        strips.backwards);
+      });
+    }
+  };
+}
+
+Kernel MakeKernel(const Recurring& layer, KernelRequest& request) {
+  const Task& task = request.task;
+  const Loop rows = request.nest.TakeRows();
+  Sequence<float> planned = *layer.sequence;
+  planned.rows = size_t(rows.count);
+  for (size_t i = 0; i < task.operands.size(); ++i) {
+    const int64_t* own = &task.operands[i].strides[task.loop_axes];
+    // Lowering has made the features contiguous.
+    if (layer.roles[i]) (planned.*layer.roles[i]).strides = {own[0], own[1], rows.strides[i], 1};
+    if (!layer.roles[i]) planned.projected_stride = size_t(rows.strides[i]);
+  }
+  const Schedule schedule = MakeSchedule(planned, request.threads);
+  NeedWorkspace(request, ScratchBytes(planned, schedule));
+  return [planned, schedule, roles = layer.roles](kernels::Operands operands, Frame& frame) {
+    Sequence<float> s = planned;
+    for (size_t i = 0; i < roles.size(); ++i) {
+      if (roles[i]) (s.*roles[i]).data = static_cast<std::byte*>(operands[i]);
+      if (!roles[i]) s.projected = static_cast<const float*>(operands[i]);
+    }
+    s.start_backwards = frame.backwards;
+    RunSequence(s, schedule, frame.workspace, frame.pool, frame.pool_size);
+  };
+}
+
+}  // namespace ort_recurrent::program

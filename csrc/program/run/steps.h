@@ -1,0 +1,78 @@
+// Planned work in the form that runs: calls with every size and offset worked out.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "base/threads.h"
+#include "program/task.h"
+
+namespace ort_recurrent::program {
+
+struct Routine;
+
+// An address is a base, which a call or a loop sets, and an offset.
+enum Slot : size_t { kAbsolute, kSharedArena, kPrivateArena, kFirstPort };
+
+// What a running step sees. Each worker has its own.
+struct Frame {
+  const Routine& routine;
+  uintptr_t* bases;
+  std::byte* workspace;  // for use within one step
+  std::byte* workers;    // their memory
+  ThreadPool* pool;      // null on a worker
+  PoolSize* pool_size;
+  bool backwards;  // the order to read weights in, which alternates
+};
+
+using Kernel = std::function<void(kernels::Operands, Frame&)>;
+
+struct Step {
+  struct Address {
+    size_t slot;
+    uintptr_t offset;  // it wraps, so it may be negative
+  };
+  // One that the kernel does not run itself. The strides are in bytes.
+  struct Loop {
+    int64_t count;
+    std::array<uintptr_t, kMaxOperands> strides;
+  };
+
+  Kernel kernel;
+  size_t operand_count = 0;
+  std::array<Address, kMaxOperands> addresses{};
+  std::vector<Loop> loops{};
+};
+
+void RunSteps(const std::vector<Step>& steps, Frame& frame);
+
+// In bytes.
+struct Arenas {
+  size_t shared = 0;
+  size_t each_worker = 0;
+};
+
+struct Routine {
+  size_t ScratchBytes() const;
+  Frame Begin(std::byte* scratch, ThreadPool* pool, PoolSize* pool_size, bool backwards) const;
+  Frame BeginWorker(const Frame& caller, size_t worker) const;
+
+  std::array<std::vector<Step>, kStageCount> stages;
+  size_t slot_count = kFirstPort;
+  size_t workspace_bytes = 0;
+  size_t workers = 0;
+  Arenas arenas;
+  std::vector<std::shared_ptr<const Buffer>> constants;
+  size_t kept_bytes = 0;  // roughly what it holds
+
+ private:
+  size_t BasesBytes() const { return RoundUp(slot_count * sizeof(uintptr_t), kCacheLine); }
+  size_t FrameBytes() const { return BasesBytes() + RoundUp(workspace_bytes, kCacheLine); }
+};
+
+Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads);
+
+// Runs a task at once. All of its arrays must be constants.
+void RunOnConstants(Task task, const Work& work);
+
+}  // namespace ort_recurrent::program

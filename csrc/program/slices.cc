@@ -1,0 +1,49 @@
+#include "program/slices.h"
+
+#include "program/view.h"
+
+namespace ort_recurrent::program {
+
+Slices SlicesOf(const SlicedInput& port, Dims shape) {
+  const size_t axis = AxisOf(shape, port.axis);
+  const int64_t size = shape[axis];
+  CountOf(shape);
+  if (size == 0) return {axis, 0, 0, 0};
+  const int64_t start = port.start < 0 ? port.start + size : port.start;
+  const int64_t end = port.end < 0 ? port.end + size : port.end;
+  const int64_t span = (port.stride < 0 ? start - end : end - start) + 1;
+  if (std::min(start, end) < 0 || std::max(start, end) >= size || span < port.part_size) {
+    Fail("input ", port.input, " has ", size, " entries on axis ", port.axis,
+         ", which hold no part of ", port.part_size, " from ", port.start, " to ", port.end);
+  }
+  const int64_t steps = (span - port.part_size) / std::abs(port.stride) + 1;
+  // Going backwards, `start` is the first part's last entry.
+  const int64_t first = port.stride < 0 ? start - port.part_size + 1 : start;
+  const int64_t entry = CountOf(shape) ? CountOf(shape.subspan(axis + 1)) : 0;
+  return {axis, steps, first * entry, steps > 1 ? port.stride * entry : 0};
+}
+
+Slices SlicesOf(const OutputPort& port, Dims part, int64_t steps) {
+  const size_t axis = AxisOf(part, port.axis);
+  const int64_t size = CountOf(part) ? CountOf(part.subspan(axis)) : 0;
+  CheckedProduct(size_t(size), size_t(steps));
+  return port.reversed ? Slices{axis, steps, (steps - 1) * size, -size}
+                       : Slices{axis, steps, 0, size};
+}
+
+int64_t CountSteps(const Program& program, std::span<const Tensor> inputs) {
+  int64_t steps = 1;
+  for (const SlicedInput& port : program.sliced) {
+    const int64_t own = SlicesOf(port, inputs[program.inputs[port.input].place].dims).steps;
+    if (own > program.max_steps)
+      Fail("it may have ", program.max_steps, " steps at most, but has ", own);
+    if (&port != &program.sliced[0] && own != steps) {
+      Fail("input ", port.input, " gives ", own, " steps, but input ", program.sliced[0].input,
+           " gives ", steps);
+    }
+    steps = own;
+  }
+  return steps;
+}
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,22 @@
+// How a call's tensors divide into steps.
+#pragma once
+
+#include "program/program.h"
+
+namespace ort_recurrent::program {
+
+// Step k's part starts offset + k * stride elements in.
+struct Slices {
+  size_t axis;
+  int64_t steps;
+  int64_t offset, stride;
+};
+
+Slices SlicesOf(const SlicedInput& port, Dims shape);
+// Of a concatenated output, whose parts have the shape `part`.
+Slices SlicesOf(const OutputPort& port, Dims part, int64_t steps);
+
+// `inputs` are the run-time ones. Throws if they disagree, or give too many.
+int64_t CountSteps(const Program& program, std::span<const Tensor> inputs);
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,150 @@
+// A program's work as data: tasks on views of arrays. Instructions lower to it, the passes in plan/
+// rearrange it, and run/ turns it into calls.
+//
+// A task is a small operation inside loops. Its operands all start with the same `loop_axes`, whose
+// iterations are independent, and go on with axes of their own. A matrix product, for one, loops
+// over rows, and a row of its result has the columns as its own axis. So to run a task for many
+// steps is to give it one more loop, and to run it in blocks is to split one.
+#pragma once
+
+#include <memory>
+#include <variant>
+
+#include "kernels/arrays.h"
+#include "program/view.h"
+#include "rnn/sequence.h"
+
+namespace ort_recurrent::program {
+
+inline const kernels::ArrayKernels& ArrayKernels() { return *kernels::ThisCpu().target->arrays; }
+inline int64_t Lanes() { return int64_t(kernels::ThisCpu().target->f32.lanes); }
+
+// How often an array's values change.
+enum class Changes : uint8_t { kNever, kByCall, kByStep };
+
+struct Array {
+  // All but ports end in slack, which a kernel may read.
+  enum Home : uint8_t { kScratch, kState, kPort, kConstant };
+
+  size_t bytes() const { return size_t(count) * SizeOf(type); }
+
+  Home home = kScratch;
+  DataType type = DataType::kFloat32;
+  int64_t count = 0;
+  Changes changes = Changes::kNever;
+  int64_t step_stride = 0;  // from one step's values to the next's
+  size_t port = 0;
+  const void* data = nullptr;             // of a constant
+  std::shared_ptr<const Buffer> owner{};  // of `data`, if that is the plan's
+
+  // Scratch is reused in each turn of this many loops around its tasks.
+  size_t depth = 0;
+  bool is_private = false;  // each worker has its own
+  size_t arena_offset = 0;  // in bytes
+};
+
+// The operations, each with its operands. Their own axes are in brackets.
+
+// out, in. It converts between their types.
+struct Copying {};
+
+// out, then one to three operands.
+struct Mapping {
+  const kernels::MapKernel* kernel;
+  float alpha = 0, beta = 0;
+};
+
+// out, then operands of any type, one element at a time. The first may have one axis of its own.
+struct ScalarWork {
+  void (*run)(kernels::Operands, int64_t count, int64_t stride);
+};
+
+// out, in [contiguous columns].
+struct RowFolding {
+  const kernels::FoldKernel* kernel;
+  float divisor = 1;
+};
+
+// out, x [taps, taps], and for a weighted sum also weights [taps, taps] and a bias.
+struct TapFolding {
+  void (*run)(const kernels::Stencil&, kernels::Operands);
+  float divisor = 1;
+};
+
+// out [columns], a [terms...], b [terms..., columns] or [terms..., strips, lanes], and perhaps an
+// addend [columns].
+struct Contracting {};
+
+// out [whole strips], x [contiguous inputs].
+struct Multiplying {
+  const Matrix<float>* matrix;
+  const std::vector<float>* bias;
+};
+
+// out, table [entries], index.
+struct Gathering {};
+
+// The tensors that `roles` names, each [steps, directions, features]. The loops are the rows.
+struct Recurring {
+  // Null stands for the projected x.
+  using Role = Strided Sequence<float>::*;
+
+  std::shared_ptr<const Sequence<float>> sequence;
+  std::vector<Role> roles;
+};
+
+using Operation = std::variant<Copying, Mapping, ScalarWork, RowFolding, TapFolding, Contracting,
+                               Multiplying, Gathering, Recurring>;
+
+// When a task runs: at the start of a plan; for each chunk of steps; and at its end, either to
+// carry the states over to another plan or to finish the call.
+enum class Stage : uint8_t { kFirst, kChunk, kCarry, kLast };
+inline constexpr size_t kStageCount = 4;
+inline constexpr size_t kMaxOperands = 6;
+
+struct Task {
+  template <class T>
+  const T* As() const {
+    return std::get_if<T>(&operation);
+  }
+  std::span<const View> written() const { return std::span(operands).first(results); }
+  std::span<const View> read() const { return std::span(operands).subspan(results); }
+
+  Operation operation;
+  std::vector<View> operands;  // the results first
+  size_t loop_axes;
+  size_t results = 1;
+  Stage stage = Stage::kChunk;
+  kernels::Rectifier rectifier{};
+  // The loops that it shares with its neighbours, outermost first. They run its first axes.
+  std::vector<size_t> within{};
+};
+
+struct SharedLoop {
+  int64_t count;
+  size_t workers = 1;
+  size_t wanted = 1;  // workers that it is large enough for
+};
+
+struct Work {
+  const Array& ArrayOf(const View& view) const { return arrays[view.array]; }
+
+  std::vector<Array> arrays;
+  std::vector<Task> tasks;  // in the order that they run
+  std::vector<SharedLoop> loops;
+};
+
+// Puts the loops that the task runs itself in its result's order, and merges those that allow it.
+void MergeLoops(Task& task);
+
+// Whether a kernel may read up to a vector past the operand's last element.
+bool NeedsSlack(const Task& task, size_t operand);
+
+// These are for one turn of the shared loops.
+double Iterations(const Task& task);
+double EstimatedCycles(const Task& task);
+// Of the matrices that the task holds, which are not among its operands.
+size_t PackedBytes(const Task& task);
+bool IsProduct(const Task& task);
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,37 @@
+// A register at plan time: a tensor that is tiled by views. Concat and Pad only list their pieces,
+// so a slice of the result reads the sources, and whoever needs it whole can choose its layout.
+#pragma once
+
+#include "program/view.h"
+
+namespace ort_recurrent::program {
+
+struct Value {
+  struct Piece {
+    Ints start;
+    View view;
+  };
+
+  Value(const View& view) : shape(view.dims), pieces{{Ints(view.rank()), view}} {}
+  // The shapes must agree on every other axis.
+  static Value Joined(std::span<const Value> values, size_t axis);
+
+  size_t rank() const { return shape.size(); }
+  // The piece with the most to read.
+  const View& Largest() const;
+
+  Value Narrowed(size_t axis, int64_t start, int64_t count, int64_t step = 1) const;
+  Value Permuted(const Order& order) const;
+  Value WithAxis(size_t axis) const;
+  Value WithoutAxis(size_t axis) const;
+  // Repeats an axis of size 1.
+  Value Repeated(size_t axis, int64_t count) const;
+
+  Ints shape;
+  std::vector<Piece> pieces;  // at least one
+};
+
+// The piece's place in a view of the whole value.
+View PlaceOf(const Value::Piece& piece, View whole);
+
+}  // namespace ort_recurrent::program
