@@ -13,8 +13,14 @@ from ort_recurrent.program.ports import ConcatenatedOutput, Program, StateOutput
 Numbers = dict[Register, int]
 
 
+def op_type(program: Program) -> str:
+    """Return the node's op. ORT takes every output of a plain TensorIterator to be float32."""
+    is_plain = all(output.tensor_type == FLOAT for output in program.outputs)
+    return "TensorIterator" if is_plain else "TypedTensorIterator"
+
+
 def encode(program: Program) -> tuple[list[ir.Value | Array], dict[str, Any]]:
-    """Return the node's inputs and attributes. It has an output for each of the program's."""
+    """Return the inputs and attributes of a node of `op_type`, with the program's outputs."""
     inputs, numbers = program.inputs(), program.numbers()
     attributes = {
         "format_version": FORMAT_VERSION,
