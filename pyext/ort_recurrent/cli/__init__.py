@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=module.run)
         command.add_argument("model", type=Path, metavar="MODEL")
         command.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parsers[inspect].add_argument("--program", action="store_true", help="print every program")
     for command in (parsers[optimize], parsers[bench]):
         add = command.add_argument
         add("--inputs", type=Path, metavar="FILE.npz", help="inputs by name; others are generated")

@@ -1,58 +1,33 @@
 """Time a model in stock ONNX Runtime and with the plugin."""
 
 import argparse
-import json
-import tempfile
-from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import onnx
 import onnxruntime as ort
 
 from ort_recurrent._core import cpu_target
 from ort_recurrent.cli.comparison import largest_error
 from ort_recurrent.cli.frames import run_frames
+from ort_recurrent.cli.placement import placement_report, print_placement
+from ort_recurrent.cli.profiles import profile, recurrent_share, shares
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
 from ort_recurrent.cli.timing import time_in_turns
 from ort_recurrent.cli.trial import run_original, stock_session
 from ort_recurrent.graph.model_files import load_model
-from ort_recurrent.runtime.session import InferenceSession
+from ort_recurrent.runtime.session import InferenceSession, UnchangedSession
 from ort_recurrent.runtime.stream import Stream
 from ort_recurrent.runtime.stream_model import Arrays
-from ort_recurrent.transforms.rewriter import recurrent_node_names, rewrite
+from ort_recurrent.transforms.rewriter import Outcome, recurrent_node_names, run_passes
 
-_RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM", "Loop", "Scan")
-_PROFILED_RUNS = 4
+_MOST_ROWS = 8
 
 
 def _options(threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     return options
-
-
-def _recurrent_share(session: ort.InferenceSession, feeds: Arrays, cells: Collection[str]) -> float:
-    """Return the share from ORT's profiler, which overstates the time of tiny nodes."""
-    for _ in range(_PROFILED_RUNS):
-        session.run(None, feeds)
-    events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
-    warm = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
-    nodes = [
-        e
-        for e in events
-        if e["name"].endswith("_kernel_time") and e["ts"] >= warm and e["args"]["op_name"] != "If"
-    ]
-    recurrent = total = loop_end = 0
-    for event in sorted(nodes, key=lambda event: (event["ts"], -event["dur"])):
-        if event["ts"] < loop_end:
-            continue  # counted with its loop
-        op = event["args"]["op_name"]
-        loop_end = event["ts"] + event["dur"] if op in ("Loop", "Scan") else 0
-        total += event["dur"]
-        recurrent += event["dur"] * (
-            op in _RECURRENT or event["name"].removesuffix("_kernel_time") in cells
-        )
-    return recurrent / max(total, 1)
 
 
 def _by_hand(
@@ -69,10 +44,11 @@ def _by_hand(
     return step
 
 
-def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    model = load_model(arguments.model)
+def _measure(
+    arguments: argparse.Namespace, model: onnx.ModelProto, outcome: Outcome
+) -> dict[str, Any]:
     # Stock runs in this process only once it has survived these inputs in another.
-    trial = run_original(arguments, rewrite(model))
+    trial = run_original(arguments, outcome.model or model)
     if trial.stock_failure:
         raise ValueError(
             "the model runs only with the plugin, so there is nothing to compare it with. "
@@ -100,12 +76,16 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         calls, seconds=arguments.seconds, pause=0 if arguments.threads == 1 else 0.06
     )
 
-    with tempfile.TemporaryDirectory() as folder:
-        options = _options(arguments.threads)
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        share = _recurrent_share(
-            stock_session(arguments.model, model, options), feeds, recurrent_node_names(model)
-        )
+    stock_times = profile(
+        lambda options: stock_session(arguments.model, model, options),
+        _options(arguments.threads),
+        feeds,
+    )
+    plugin_times = profile(
+        lambda options: UnchangedSession(outcome.model or model, options),
+        _options(arguments.threads),
+        feeds,
+    )
     return {
         "model": str(arguments.model),
         "inputs": trial.shapes,
@@ -116,13 +96,17 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         **{name: {"median_us": t.median * 1e6, "p99_us": t.p99 * 1e6} for name, t in times.items()},
         "speedup": times["stock"].median / times["plugin"].median,
         "largest_difference": difference,
-        "recurrent_share": share,
+        "recurrent_share": recurrent_share(stock_times, recurrent_node_names(model)),
+        "plugin_shares": shares(plugin_times),
+        **placement_report(outcome),
     }
 
 
 def run(arguments: argparse.Namespace) -> None:
     with working("Timing"):
-        report = _measure(arguments)
+        model = load_model(arguments.model)
+        outcome = run_passes(model, arguments.weights, arguments.keep_float)
+        report = _measure(arguments, model, outcome)
     if arguments.json:
         print_json(report)
         return
@@ -140,3 +124,10 @@ def run(arguments: argparse.Namespace) -> None:
     )
     say(f"speed-up {report['speedup']:.2f}x, largest difference {report['largest_difference']:.1e}")
     say(f"recurrent nodes and loops take about {report['recurrent_share']:.0%} of stock's time")
+    print_placement(outcome)
+    say("")
+    largest = report["plugin_shares"][:_MOST_ROWS]
+    print_table(
+        ["with ort-recurrent, the time goes to", "node", "share"],
+        ([each["op"], each["node"] or "(all)", f"{each['share']:.0%}"] for each in largest),
+    )

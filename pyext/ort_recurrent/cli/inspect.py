@@ -1,21 +1,47 @@
-"""Show what each recurrent node and loop becomes, or why it stays."""
+"""Show what each recurrent node and loop becomes, what is compiled, and what stays and why."""
 
 import argparse
 import dataclasses
 
-from ort_recurrent.cli.terminal import print_decisions, print_json, working
-from ort_recurrent.transforms.rewriter import explain
+import onnx
+
+from ort_recurrent.cli.placement import placement_report, print_placement
+from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
+from ort_recurrent.editing.normalize import normalize
+from ort_recurrent.graph.model_files import load_model
+from ort_recurrent.graph.nodes import all_nodes, label
+from ort_recurrent.program.decoding import decode, is_program
+from ort_recurrent.program.printer import program_text
+from ort_recurrent.transforms.rewriter import run_passes
+
+
+def _programs_in(proto: onnx.ModelProto) -> list[dict[str, str]]:
+    return [
+        {"node": label(node), "text": program_text(decode(node))}
+        for node in all_nodes(normalize(proto).graph)
+        if is_program(node)
+    ]
 
 
 def run(arguments: argparse.Namespace) -> None:
     with working("Reading the model"):
-        decisions = explain(arguments.model)
+        original = load_model(arguments.model)
+        outcome = run_passes(original)
+        programs = _programs_in(outcome.model or original) if arguments.program else []
     if arguments.json:
-        print_json(
-            {
-                "model": str(arguments.model),
-                "nodes": [dataclasses.asdict(each) for each in decisions],
-            }
-        )
-    else:
-        print_decisions(decisions)
+        report = {
+            "model": str(arguments.model),
+            "nodes": [dataclasses.asdict(each) for each in outcome.decisions],
+            **placement_report(outcome),
+        }
+        print_json(report | {"programs": programs} if arguments.program else report)
+        return
+    print_decisions(outcome.decisions)
+    print_placement(outcome)
+    if arguments.program and not programs:
+        say("The model has no program.")
+    for program in programs:
+        say("")
+        say(f"Program {program['node']!r}:")
+        for line in program["text"].split("\n"):
+            say(f"  {line}")

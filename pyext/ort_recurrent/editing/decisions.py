@@ -1,4 +1,4 @@
-"""What `explain` reports."""
+"""What a rewrite reports: `explain` gives the decisions, and the command line all three."""
 
 import dataclasses
 
@@ -16,3 +16,20 @@ class Decision:
     def __str__(self) -> str:
         outcome = f"becomes {self.becomes}" if self.becomes else f"stays: {self.reason}"
         return f"{self.op} {self.node!r} {outcome}"
+
+
+@dataclasses.dataclass
+class CompiledLayers:
+    """A program that runs once a call, and how many nodes of each op it stands for."""
+
+    node: str
+    ops: dict[str, int]
+
+
+@dataclasses.dataclass
+class LeftToOrt:
+    """A node of a rewritten model that ORT runs itself."""
+
+    node: str
+    op: str
+    reason: str

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ort_recurrent.analysis.fact import Array, constant_fact
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, INPUTS, PROGRAM_OPS
-from ort_recurrent.editing.decisions import Decision
+from ort_recurrent.editing.decisions import CompiledLayers, Decision
 from ort_recurrent.graph.nodes import Declined, all_graphs, is_used, label, subgraphs, values_in
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 
@@ -29,6 +29,8 @@ class Editor:
         self.decisions: list[Decision] = []
         # For each op of ours that this rewrite made, the decisions that led to it.
         self.made: dict[ir.Node, list[Decision]] = {}
+        self.compiled: list[CompiledLayers] = []
+        self.why_left: dict[ir.Node, str] = {}  # to ORT, of the nodes that are not recurrent
         # What was added since the graph was last tidied.
         self._new_nodes: list[ir.Node] = []
         self._new_constants: list[ir.Value] = []

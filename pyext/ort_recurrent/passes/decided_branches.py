@@ -1,34 +1,69 @@
-"""Inline each If in a loop's body whose condition follows from shapes.
+"""Inline each If that has only one way to go, on any run that does not fail.
 
-PyTorch writes `squeeze(axis)` as an If on that axis's size.
+Either its condition follows from shapes, or the other branch is a dead end. PyTorch writes
+`squeeze(2)` before an LSTM cell as
+
+    y = If(size of x on axis 2 == 1) then Squeeze(x, 2) else x
+
+With the second branch, the LSTM gets an input of the wrong rank and fails. The first branch fails
+just then too, since it squeezes an axis that is not of size one. So it can stand for the whole If.
 """
+
+from collections import Counter
 
 import onnx_ir as ir
 
 from ort_recurrent.analysis.control_flow import decided_branch
+from ort_recurrent.analysis.dead_ends import only_way_through
 from ort_recurrent.editing.editor import Editor, graph_of
-from ort_recurrent.graph.nodes import nodes_in_loops
+from ort_recurrent.graph.nodes import all_graphs, op_of, subgraphs, values_in
 
 
 def inline_decided_branches(editor: Editor) -> None:
-    for node in nodes_in_loops(editor.model.graph):
-        if (branch := decided_branch(editor.facts, node)) is not None:
-            _inline(editor, node, branch)
+    _Inliner(editor).visit(editor.model.graph)
 
 
-def _inline(editor: Editor, node: ir.Node, branch: ir.Graph) -> None:
-    results = list(branch.outputs)
-    moved = list(branch)
-    constants = list(branch.initializers.values())
-    branch.outputs.clear()
-    branch.initializers.clear()
-    branch.remove(moved)
-    # Sibling graphs may use the same names.
-    named: list[ir.Value | ir.Node] = [*constants, *moved]
-    for item in named + [value for each in moved for value in each.outputs]:
-        item.name = item.name and editor.fresh_name(item.name)
-    for value in constants:
-        graph_of(node).register_initializer(value)
-    graph_of(node).insert_before(node, moved)
-    for old, new in zip(node.outputs, results, strict=True):
-        editor.replace(old, new)
+class _Inliner:
+    def __init__(self, editor: Editor) -> None:
+        self.editor, self.facts = editor, editor.facts
+        self.name_counts: Counter[tuple[type, str | None]] = Counter()
+        for graph in all_graphs(editor.model.graph):
+            self.name_counts.update((type(item), item.name) for item in (*graph, *values_in(graph)))
+
+    def visit(self, graph: ir.Graph) -> None:
+        pending = list(reversed(graph))
+        while pending:
+            node = pending.pop()
+            if self.editor.changed:
+                self.facts.add_node(node)  # more is known after an If that has gone
+            if (branch := self._branch_taken(node)) is not None:
+                pending += reversed(self._inline(node, branch))
+            else:
+                for inner in subgraphs(node):
+                    self.visit(inner)
+
+    def _branch_taken(self, node: ir.Node) -> ir.Graph | None:
+        if op_of(node) != "If":
+            return None
+        branch = decided_branch(self.facts, node)
+        return only_way_through(self.facts, node) if branch is None else branch
+
+    def _inline(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node]:
+        """Return the nodes that have moved out of the branch."""
+        results = list(branch.outputs)
+        moved = list(branch)
+        constants = list(branch.initializers.values())
+        branch.outputs.clear()
+        branch.initializers.clear()
+        branch.remove(moved)
+        # Sibling graphs may use the same names.
+        named: list[ir.Value | ir.Node] = [*constants, *moved]
+        for item in named + [value for each in moved for value in each.outputs]:
+            if item.name and self.name_counts[type(item), item.name] > 1:
+                item.name = self.editor.fresh_name(item.name)
+        for value in constants:
+            graph_of(node).register_initializer(value)
+        graph_of(node).insert_before(node, moved)
+        for old, new in zip(node.outputs, results, strict=True):
+            self.editor.replace(old, new)
+        return moved

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from ort_recurrent.base.log import log_unchanged
 from ort_recurrent.base.precision import PrecisionError, WeightType, check_weight_type
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
 from ort_recurrent.base.state_metadata import StatePair, read_pairs, write_pairs
-from ort_recurrent.editing.decisions import Decision
+from ort_recurrent.editing.decisions import CompiledLayers, Decision, LeftToOrt
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.normalize import normalize
 from ort_recurrent.editing.own_attributes import check_own_attributes
@@ -31,6 +31,8 @@ _RECURRENT_OPS = (*GATE_COUNT, "Loop", "Scan")
 class Outcome:
     model: onnx.ModelProto | None  # None if nothing changed
     decisions: list[Decision]
+    compiled: list[CompiledLayers] = field(default_factory=list)
+    left: list[LeftToOrt] = field(default_factory=list)
 
 
 def restructure(editor: Editor, weights: WeightType | None = None) -> None:
@@ -76,6 +78,20 @@ def _reason_for(error: Exception) -> str:
     return report_bug(error)
 
 
+def _left_to_ort(editor: Editor) -> list[LeftToOrt]:
+    declined = {each.node: each.reason for each in editor.decisions if each.reason}
+    left = []
+    for node in all_nodes(editor.model.graph):
+        if node.domain != DOMAIN and node.op_type not in ("Constant", "Identity"):
+            reason = declined.get(label(node)) or editor.why_left.get(node)
+            left.append(
+                LeftToOrt(
+                    label(node), node.op_type, reason or "it lies apart from what is compiled"
+                )
+            )
+    return left
+
+
 def run_passes(
     original: onnx.ModelProto, weights: WeightType | None = None, keep_float: Collection[str] = ()
 ) -> Outcome:
@@ -98,7 +114,8 @@ def run_passes(
         return Outcome(None, decisions)
     if model is None:
         log_unchanged("; ".join(map(str, editor.decisions)) or "it has nothing left to rewrite")
-    return Outcome(model, editor.decisions)
+        return Outcome(None, editor.decisions)
+    return Outcome(model, editor.decisions, editor.compiled, _left_to_ort(editor))
 
 
 def recurrent_node_names(original: onnx.ModelProto) -> set[str]:
