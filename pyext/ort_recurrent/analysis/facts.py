@@ -73,13 +73,6 @@ class Facts:
         self._inputs = [_declared(value) for value in model.graph.inputs]
         self.refresh()
 
-    def copy(self) -> "Facts":
-        """Return facts in which something can be supposed, while these stay as they are."""
-        twin = object.__new__(type(self))
-        for name, held in vars(self).items():
-            setattr(twin, name, held.copy() if isinstance(held, dict) else held)
-        return twin
-
     def refresh(self) -> None:
         """Work through the whole model again, after a pass has made more provable."""
         self.add_graph(self._graph, self._inputs)

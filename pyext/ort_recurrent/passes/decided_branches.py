@@ -1,12 +1,7 @@
-"""Inline each If that has only one way to go, on any run that does not fail.
+"""Inline each If whose condition follows from constants and shapes.
 
-Either its condition follows from shapes, or the other branch is a dead end. PyTorch writes
-`squeeze(2)` before an LSTM cell as
-
-    y = If(size of x on axis 2 == 1) then Squeeze(x, 2) else x
-
-With the second branch, the LSTM gets an input of the wrong rank and fails. The first branch fails
-just then too, since it squeezes an axis that is not of size one. So it can stand for the whole If.
+PyTorch writes `squeeze(axis)` as an If on that axis's size, and a cell's test for a missing batch
+axis as one on the rank. Cells, layouts and state pairs can only be followed once those have gone.
 """
 
 from collections import Counter
@@ -14,9 +9,8 @@ from collections import Counter
 import onnx_ir as ir
 
 from ort_recurrent.analysis.control_flow import decided_branch
-from ort_recurrent.analysis.dead_ends import only_way_through
 from ort_recurrent.editing.editor import Editor, graph_of
-from ort_recurrent.graph.nodes import all_graphs, op_of, subgraphs, values_in
+from ort_recurrent.graph.nodes import all_graphs, subgraphs, values_in
 
 
 def inline_decided_branches(editor: Editor) -> None:
@@ -36,17 +30,11 @@ class _Inliner:
             node = pending.pop()
             if self.editor.changed:
                 self.facts.add_node(node)  # more is known after an If that has gone
-            if (branch := self._branch_taken(node)) is not None:
+            if (branch := decided_branch(self.facts, node)) is not None:
                 pending += reversed(self._inline(node, branch))
             else:
                 for inner in subgraphs(node):
                     self.visit(inner)
-
-    def _branch_taken(self, node: ir.Node) -> ir.Graph | None:
-        if op_of(node) != "If":
-            return None
-        branch = decided_branch(self.facts, node)
-        return only_way_through(self.facts, node) if branch is None else branch
 
     def _inline(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node]:
         """Return the nodes that have moved out of the branch."""
