@@ -6,6 +6,7 @@
 #include <map>
 
 #include "rnn/layer.h"
+#include "stepper.h"
 
 namespace py = pybind11;
 
@@ -102,4 +103,5 @@ PYBIND11_MODULE(_core, module) {
     MakeSpec(op, attributes);
   });
   py::class_<Layer>(module, "Layer").def(py::init(&MakeLayer)).def("run", &RunLayer);
+  BindStepper(module);
 }

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,3 +17,14 @@ class Layer:
         self, op: str, attributes: Mapping[str, object], weights: Sequence[NDArray[Any] | None], /
     ) -> None: ...
     def run(self, inputs: Sequence[NDArray[Any] | None], /) -> list[NDArray[Any]]: ...
+
+class Stepper:
+    turn: int
+    def __init__(
+        self,
+        run: Callable[[Any], None],
+        inputs: Sequence[tuple[str, Any]],
+        outputs: Sequence[tuple[str, Any]],
+        turns: Sequence[tuple[Any, Sequence[tuple[Any, Any]]]],
+    ) -> None: ...
+    def try_step(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None: ...

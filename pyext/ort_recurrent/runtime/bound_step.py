@@ -6,12 +6,29 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from ort_recurrent._core import Stepper
 from ort_recurrent.base.providers import runs_on_cpu
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
+from ort_recurrent.runtime.stream_model import Arrays, StreamModel
+
+_CACHE_LINE = 64
+
+
+def _buffer_like(array: Any) -> Any:
+    """NumPy aligns to 16 bytes only, and a vector that straddles two cache lines costs double."""
+    room = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+    start = -room.ctypes.data % _CACHE_LINE
+    return room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
 
 
 def _buffers_like(arrays: Mapping[str, Any]) -> Arrays:
-    return {name: np.empty(value.shape, value.dtype) for name, value in arrays.items()}
+    return {name: _buffer_like(array) for name, array in arrays.items()}
+
+
+def _aligned_copies(arrays: Arrays) -> Arrays:
+    copies = _buffers_like(arrays)
+    for name, array in arrays.items():
+        copies[name][...] = array
+    return copies
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -39,45 +56,28 @@ class BoundStep:
         state: Arrays,
         pairs: Mapping[str, str],
     ) -> None:
-        self._run = session.run_with_iobinding
-        self._inputs = _buffers_like(inputs)
-        self._outputs = _buffers_like(outputs)
-        self._states = [copies_of(state), _buffers_like(state)]
-        self._turn = 0
+        input_buffers, output_buffers = _buffers_like(inputs), _buffers_like(outputs)
+        self._states = [_aligned_copies(state), _buffers_like(state)]
 
         # An output may feed several inputs. ORT writes one, and the others get copies.
         receivers = {output: name for name, output in pairs.items()}
-        self._followers = [
-            (name, receivers[output]) for name, output in pairs.items() if name != receivers[output]
-        ]
-        self._bindings = []
+        turns = []
         for before, after in (self._states, self._states[::-1]):
             binding = session.io_binding()
             written = {output: after[name] for output, name in receivers.items()}
-            for name, array in (self._inputs | before).items():
+            for name, array in (input_buffers | before).items():
                 binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-            for name, array in (self._outputs | written).items():
+            for name, array in (output_buffers | written).items():
                 binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-            self._bindings.append(binding)
+            followers = [name for name, output in pairs.items() if name != receivers[output]]
+            turns.append((binding, [(after[name], written[pairs[name]]) for name in followers]))
+
+        self._stepper = Stepper(
+            session.run_with_iobinding, [*input_buffers.items()], [*output_buffers.items()], turns
+        )
+        # It returns None, with the state unchanged, if the step does not fit the buffers or fails.
+        self.try_step = self._stepper.try_step
 
     @property
     def state(self) -> Arrays:
-        return self._states[self._turn]
-
-    def try_step(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Return None, with the state unchanged, if the step does not fit the buffers or fails."""
-        try:
-            if len(inputs) != len(self._inputs):
-                return None
-            for name, buffer in self._inputs.items():
-                value = inputs[name]
-                if value.shape != buffer.shape or value.dtype != buffer.dtype:
-                    return None
-                buffer[...] = value
-            self._run(self._bindings[self._turn])
-        except Exception:
-            return None  # an ordinary run will give the result, or ORT's usual error
-        self._turn ^= 1
-        for follower, receiver in self._followers:
-            self.state[follower][...] = self.state[receiver]
-        return {name: buffer.copy() for name, buffer in self._outputs.items()}
+        return self._states[self._stepper.turn]

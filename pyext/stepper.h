@@ -1,0 +1,10 @@
+// The part of a stream's step that runs for every frame. runtime/bound_step.py sets it up.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace ort_recurrent {
+
+void BindStepper(pybind11::module_& module);
+
+}  // namespace ort_recurrent
