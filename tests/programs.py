@@ -1,9 +1,11 @@
 """Writing and running TensorIterator programs by hand."""
 
 import numpy as np
+import onnx_ir as ir
 from onnx import helper
 
 from helpers import declare, enabled, make_model
+from ort_recurrent.program.encoding import encode, op_type
 
 
 def program(*instructions):
@@ -34,3 +36,22 @@ def run_iterator(inputs, outputs, constants=(), threads=1, **attributes):
 
 def floats(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def execute(program, feeds, threads=1):
+    """Run a typed program on the op."""
+    sources, attributes = encode(program)
+    names = [each.name if isinstance(each, ir.Value) else f"c{i}" for i, each in enumerate(sources)]
+    constants = {name: each for name, each in zip(names, sources, strict=True) if name not in feeds}
+    feeds = {name: feeds[name] for name in names if name in feeds}
+    outputs = [declare(f"y{i}", port.tensor_type.numpy()) for i, port in enumerate(program.outputs)]
+    node = helper.make_node(
+        op_type(program), names, [y.name for y in outputs], domain="ort_recurrent", **attributes
+    )
+    inputs = [declare(name, array.dtype) for name, array in feeds.items()]
+    session = enabled(make_model([node], inputs, outputs, constants), threads)
+    results = session.run(None, feeds)
+    # The second run finds the plan, and the scratch memory, that the first has left.
+    for first, second in zip(results, session.run(None, feeds), strict=True):
+        np.testing.assert_array_equal(first, second)
+    return results

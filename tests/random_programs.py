@@ -35,6 +35,14 @@ EXACT = {
 }
 
 
+def assert_close(actual, expected, note):
+    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        tolerance = 1e-4 * max(np.abs(want).max(initial=0), 1) if want.dtype.kind == "f" else 0
+        np.testing.assert_allclose(
+            got, want, rtol=0, atol=tolerance, strict=True, err_msg=f"output {index} of {note}"
+        )
+
+
 class Maker(Builder):
     def __init__(self, seed, is_large=False, length=None):
         super().__init__()
@@ -377,8 +385,9 @@ class Maker(Builder):
         x = self.take(FLOAT, *[INT64] * (name not in ("ReduceMean", "ReduceSumSquare")))
         axes = self.some_axes(x)
         count = math.prod(self.values[x].shape[axis] for axis in axes)
-        if name == "ReduceProd" and x.type == INT64:
-            x = self.elementwise("Sign", x)
+        if name == "ReduceProd" and (x.type == INT64 or count > 1000):
+            # Each factor adds a rounding error, unless it is a whole number.
+            x = self.elementwise("Sign", self.positive(x) if x.type == FLOAT else x)
         elif name == "ReduceProd":
             x = self.elementwise("Affine", x, alpha=0.2 / count, beta=1)
         elif name == "ReduceSum" and x.type == FLOAT:

@@ -1,4 +1,4 @@
-"""Each pass from program to program, against the reference interpreter."""
+"""Each pass from program to program, by the reference interpreter and on the op."""
 
 import itertools
 
@@ -12,6 +12,7 @@ from ort_recurrent.program.operations.convolutions import Sweep
 from ort_recurrent.program.operations.moves import END, PadMode
 from ort_recurrent.program.passes import optimize
 from ort_recurrent.program.ports import BackEdge, ConcatenatedOutput, LastOutput, SlicedInput
+from programs import execute
 from reference_programs import interpret
 
 VIEWS = {"Slice", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Window"}
@@ -46,9 +47,11 @@ class Case(Builder):
         optimize(self.program)
         assert self.stored_bytes() <= size + 64
         for feeds, outputs in zip(trials, expected, strict=True):
-            for got, want in zip(interpret(self.program, feeds), outputs, strict=True):
+            runs = interpret(self.program, feeds), execute(self.program, feeds), outputs
+            for got, executed, want in zip(*runs, strict=True):
                 scale = np.abs(want[np.isfinite(want)]).max(initial=1)
                 np.testing.assert_allclose(got, want, rtol=0, atol=1e-6 * scale, strict=True)
+                np.testing.assert_allclose(executed, want, rtol=0, atol=1e-5 * scale)
         return [instruction.operation.name for instruction in self.program.instructions]
 
     def work(self, *results, **options):

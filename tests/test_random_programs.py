@@ -8,7 +8,7 @@ from ort_recurrent.program.decoding import decode
 from ort_recurrent.program.encoding import encode
 from ort_recurrent.program.passes import optimize
 from ort_recurrent.program.printer import program_text
-from random_programs import Maker
+from random_programs import Maker, assert_close
 from reference_programs import interpret
 
 BATCHES = [range(first, first + 100) for first in range(0, 600, 100)]
@@ -24,14 +24,6 @@ def node_of(program):
     ]
     outputs = [ir.Value(name=f"y{i}") for i in range(len(program.outputs))]
     return ir.node("TensorIterator", inputs, attributes, domain="ort_recurrent", outputs=outputs)
-
-
-def assert_close(actual, expected, note):
-    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
-        tolerance = 1e-4 * max(np.abs(want).max(initial=0), 1) if want.dtype.kind == "f" else 0
-        np.testing.assert_allclose(
-            got, want, rtol=0, atol=tolerance, strict=True, err_msg=f"output {index} of {note}"
-        )
 
 
 @pytest.mark.parametrize("seeds", BATCHES)

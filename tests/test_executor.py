@@ -1,0 +1,47 @@
+"""The TensorIterator op against the reference interpreter, on random programs."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from ort_recurrent.program.builder import Builder
+from ort_recurrent.program.passes import optimize
+from ort_recurrent.program.ports import LastOutput
+from ort_recurrent.program.printer import program_text
+from programs import execute
+from random_programs import Maker, assert_close
+from reference_programs import interpret, widened
+
+
+def check(made, threads, note):
+    types = [port.tensor_type for port in made.program.outputs]
+    held = [ir.DataType.INT64 if kind == ir.DataType.INT32 else kind for kind in types]
+    expected = list(map(widened, interpret(made.program, made.feeds), held))
+    actual = list(map(widened, execute(made.program, made.feeds, threads), held))
+    assert_close(actual, expected, f"{note}\n{program_text(made.program)}")
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("batch", range(4))
+def test_small_programs(batch, threads):
+    for index in range(100):
+        seed = 1000 * threads + 100 * batch + index
+        made = Maker(seed)
+        if index % 2:
+            optimize(made.program)
+        check(made, threads, f"seed {seed}")
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_programs_that_outgrow_the_caches(threads):
+    for seed in range(100 * threads, 100 * threads + 30):
+        check(Maker(seed, is_large=True), threads, f"seed {seed}")
+
+
+@pytest.mark.xfail(reason="the planner loses its place among known tasks when it drops dead ones")
+def test_a_value_wanted_only_for_its_shape_does_not_disturb_known_ones():
+    b = Builder()
+    x = b.input(ir.Value(name="x"), ir.DataType.FLOAT, (4,))
+    counted = b.range(0, b.gather(b.shape(b.elementwise("Neg", x)), 0, 0), 1)
+    b.program.outputs.append(LastOutput(b.elementwise("Neg", b.elementwise("Neg", counted))))
+    assert execute(b.program, {"x": np.ones(4, np.float32)})[0].tolist() == [0, 1, 2, 3]
