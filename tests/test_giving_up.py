@@ -6,11 +6,9 @@ import pytest
 import ort_recurrent
 from graphs import Graph, check_rewrite
 from helpers import assert_close, rewritten, stock
-from ort_recurrent.analysis import shapes
 from ort_recurrent.base import state_metadata
 from ort_recurrent.base.bugs import InternalErrorWarning
-from ort_recurrent.editing import schemas
-from ort_recurrent.program.lowerings import LOWERINGS
+from ort_recurrent.ops.table import RECORDS, Op
 
 
 def scan_of(step, opset=17):
@@ -23,14 +21,14 @@ def our_records(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "ort_recurrent"]
 
 
-@pytest.mark.parametrize("rules", [shapes._RULES, LOWERINGS], ids=["shape rule", "lowering"])
+@pytest.mark.parametrize("rule", ["shapes", "lower"])
 @pytest.mark.parametrize("error", [AttributeError, IndexError, KeyError, TypeError, ValueError])
-def test_a_bug_in_a_rule_gives_one_warning_and_the_model_runs(monkeypatch, rules, error):
+def test_a_bug_in_a_rule_gives_one_warning_and_the_model_runs(monkeypatch, rule, error):
     def faulty(*_):
         raise error("typo")
 
     g, model = scan_of(lambda b, v: b.Sin(v))
-    monkeypatch.setitem(rules, "Sin", faulty)
+    monkeypatch.setattr(RECORDS["Sin"], rule, faulty)
     with pytest.warns(InternalErrorWarning, match=error.__name__) as warnings:
         session = rewritten(model)
     assert len(warnings) == 1
@@ -42,7 +40,7 @@ def test_a_bug_in_a_rule_gives_one_warning_and_the_model_runs(monkeypatch, rules
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (lambda b, v: b.Atan(v), "Atan"),
+        (lambda b, v: b.Tan(v), "Tan"),
         (lambda b, v: b.Elu(v, beta=1.0), "unknown attribute 'beta'"),
         (lambda b, v: b.Elu(v, alpha="one"), "wrong type"),
         (lambda b, v: b.Add(v), "wrong number of inputs"),
@@ -67,7 +65,7 @@ def test_the_log_says_when_nothing_is_recurrent(caplog):
 
 @pytest.mark.parametrize(("opset", "stays"), [(17, False), (18, True)])
 def test_an_op_that_changed_after_the_newest_opset_stays(monkeypatch, opset, stays):
-    monkeypatch.setattr(schemas, "NEWEST_OPSET", 17)
+    monkeypatch.setattr(Op, "newest_opset", 17)
     g, model = scan_of(lambda b, v: b.Add(v, b.ReduceMax(v)), opset)
     assert ("Scan" in check_rewrite(model, g.feeds)) == stays
     (decision,) = ort_recurrent.explain(model)
@@ -75,7 +73,7 @@ def test_an_op_that_changed_after_the_newest_opset_stays(monkeypatch, opset, sta
 
 
 def test_an_unchanged_op_of_a_newer_opset_is_compiled(monkeypatch):
-    monkeypatch.setattr(schemas, "NEWEST_OPSET", 17)
+    monkeypatch.setattr(Op, "newest_opset", 17)
     g, model = scan_of(lambda b, v: b.Sin(v), opset=18)
     assert "Scan" not in check_rewrite(model, g.feeds)
 

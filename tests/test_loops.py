@@ -51,11 +51,8 @@ def test_indices(index):
         return True, *[smooth(b, h, b.Gather(x, INDICES[index](b, i, steps)))] * 2
 
     model = g.model(*g.loop(step, steps, [h]))
-    if index == "not linear":
-        declined(model, g.feeds, "arithmetic on integers")
-    else:
-        ops = lifted(model, g.feeds, g.feeds | {"x": g.random(1, 2, 3)})
-        assert (ops == ["TensorIterator"]) == (index in ("forwards", "backwards", "negative"))
+    ops = lifted(model, g.feeds, g.feeds | {"x": g.random(1, 2, 3)})
+    assert (ops == ["TensorIterator"]) == (index in ("forwards", "backwards", "negative"))
 
 
 @pytest.mark.parametrize("cell", [False, True])
@@ -70,7 +67,7 @@ def test_a_trip_count_from_an_input(cell):
         *g.loop(step, g.input("n", 3), [h, 10], stacked=0, types=[np.float32, np.int64])
     )
     lifted(model, *(g.feeds | {"n": np.array(n)} for n in (3, 1, 0, -2)))
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match=r"out of (data bounds|range)"):
         ort_recurrent.InferenceSession(model).run(None, g.feeds | {"n": np.array(4)})
 
 

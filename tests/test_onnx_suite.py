@@ -8,22 +8,24 @@ from onnx import helper
 import ort_recurrent
 from graphs import ops_in
 from helpers import GATES, assert_close, declare, enabled, stock
-from internals import LOOP_OPS, STEP_OPS, compile_step_ops_in_loops
+from internals import LOWERED_OPS
 from node_cases import ORT_ERRORS, Case, naming, node_cases
 
 # The others are ORT's or ours, and have no node tests.
-COMPILED_OPS = sorted(op for op in LOOP_OPS | STEP_OPS if onnx.defs.has(op))
+COMPILED_OPS = sorted(op for op in LOWERED_OPS if onnx.defs.has(op))
 # ONNX's cases for these are of kinds that we decline: casts to or from other floating types, a
-# shape that is scanned or a result that never varies, wide kernels, and scattered indices.
+# shape or a condition that is scanned, training, other factors, and scattered indices.
 MOSTLY_DECLINED = {
     "Cast",
     "CastLike",
     "ConstantOfShape",
-    "Conv",
-    "ConvTranspose",
-    "Pad",
+    "Dropout",
+    "If",
+    "Range",
+    "Resize",
     "ScatterND",
 }
+NEED_CONSTANTS = {"BatchNormalization", "Conv", "ConvTranspose", "Upsample"}
 
 
 def cases_of(op):
@@ -71,7 +73,7 @@ def compiles_and_agrees(case):
     """Return whether the Scan was compiled. It must give stock ORT's answers, or say why not."""
     scanned = in_one_step_scan(case)
     rewritten = ort_recurrent.rewrite(scanned.model)
-    if "TensorIterator" not in ops_in(rewritten):
+    if "Scan" in ops_in(rewritten):
         (decision,) = ort_recurrent.explain(scanned.model)
         assert decision.reason, f"{case.name} is left as it is, without a reason"
         return False
@@ -112,9 +114,7 @@ def in_float32(case):
 
 
 @pytest.mark.parametrize("op", COMPILED_OPS)
-def test_compiled_op(op, monkeypatch):
-    if op in STEP_OPS:
-        compile_step_ops_in_loops(monkeypatch)
+def test_compiled_op(op):
     cases = [in_float32(case) for case in cases_of(op) if is_valid(case)]
     if not cases:
         pytest.skip("ONNX has no case for an opset that this ORT loads")
@@ -125,7 +125,7 @@ def test_compiled_op(op, monkeypatch):
     in_float = [case for case in cases if has_register_types(case)]
     assert as_constants >= max(1, len(in_float) / 2)
     if all(array.dtype == np.float32 for case in cases for array in case.feeds.values()):
-        assert at_run_time > 0 or op in STEP_OPS
+        assert at_run_time > 0 or op in NEED_CONSTANTS
 
 
 def has_register_types(case):

@@ -46,7 +46,7 @@ def optimised_by_ort_first(path):
 
 def check_nothing_is_left(folder, model):
     left = {"LSTM", "GRU", "RNN", "Loop", "Scan"} & set(ops_in(model))
-    stays = folder.name in ("torch_script_loop_early_exit", "keras3_convlstm2d")
+    stays = folder.name == "torch_script_loop_early_exit"
     assert left == ({"Loop"} if stays else set()) or (folder / "error.txt").exists()
 
 

@@ -219,7 +219,7 @@ def test_the_nodes_around_a_cell_become_one_program():
         g.ScatterND(state, [[0]], g.Unsqueeze(h, [0])), [[[1, 0], [1, 1]]], g.Unsqueeze(c, [0])
     )
     model = g.model(g.Sigmoid(g.MatMul(h, g.weights(6, 3))), state)
-    assert check_rewrite(model, g.feeds) == ["Conv", "TensorIterator"]
+    assert check_rewrite(model, g.feeds) == ["TensorIterator"]
     assert len(Stream(rewritten(model)).step({"x": g.feeds["x"]})) == 1
 
 

@@ -241,7 +241,7 @@ def test_a_reset_row_starts_from_the_models_own_state():
         lambda g, x: g.Reshape(gru(g, x), g.Gather(g.Shape(x), [1, 0, 2]), name="culprit"),
         lambda g, x: gru(g, x, g.Gather(x, [0], name="culprit")),
         lambda g, x: attending(g, x, lambda b, entry: entry),
-        lambda g, x: attending(g, x, lambda b, entry: b.Atan(entry)),  # the Scan stays
+        lambda g, x: attending(g, x, lambda b, entry: b.Tan(entry)),  # the Scan stays
         lambda g, x: g.Expand(g.Gather(gru(g, x), [-1]), g.Shape(x), name="culprit"),
         lambda g, x: g.Add(g.Gather(gru(g, x), -1), g.ConstantOfShape(g.Shape(x)), name="culprit"),
         lambda g, x: g.Add(g.Unsqueeze(gru(g, x), [1]), g.ReduceSum(x, [1]), name="culprit"),
@@ -256,7 +256,7 @@ def test_a_reset_row_starts_from_the_models_own_state():
         ),
         lambda g, x: g.Mul(
             gru(g, x),
-            g.loop(lambda b, i, s: [b.Not(False), b.Atan(s)], g.length(x), [1.0], 0)[0],
+            g.loop(lambda b, i, s: [b.Not(False), b.Tan(s)], g.length(x), [1.0], 0)[0],
             name="culprit",
         ),
     ],

@@ -19,11 +19,12 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis.fact import Array, Shape
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.analysis.shapes import RESHAPES, product
+from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, operands, optional_input
+from ort_recurrent.graph.symbols import product
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.table import RESHAPES
 
 
 @dataclass(eq=False)

@@ -32,7 +32,7 @@ from ort_recurrent.analysis.algebra import (
     of,
     times,
 )
-from ort_recurrent.analysis.fact import Array
+from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 

@@ -2,15 +2,20 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis.fact import INTEGERS, Fact, constant_fact, object_array
+from ort_recurrent.analysis.dead_ends import branch_for, decided_branch, required_condition
 from ort_recurrent.analysis.trip_count import trip_count
+from ort_recurrent.graph.fact import (
+    INTEGERS,
+    Fact,
+    FactFinder,
+    LoopFacts,
+    constant_fact,
+    object_array,
+)
 from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
@@ -21,46 +26,44 @@ from ort_recurrent.graph.nodes import (
     subgraphs,
 )
 from ort_recurrent.graph.symbols import Expr, Int, is_older, is_size, new_size
-
-if TYPE_CHECKING:
-    from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.ops import arguments as args
 
 # Each level of nesting multiplies the rounds of induction, so deeper ones assume nothing.
-_MAX_HOPEFUL_DEPTH = 3
+_MAX_INDUCTION_DEPTH = 3
 
 
-@dataclass
-class LoopFacts:
-    iteration: Expr
-    # For each carried integer that grows by a constant: its first value and that constant.
-    counters: dict[ir.Value, tuple[Int, int]] = field(default_factory=dict)
-
-
-def decided_branch(facts: "Facts", node: ir.Node) -> ir.Graph | None:
-    """Return the branch that an If always takes."""
-    taken = facts(operand(node)).scalar if op_of(node) == "If" else None
-    branch: ir.Graph | None = attribute(node, "then_branch" if taken else "else_branch")
-    return branch if isinstance(taken, bool) else None
-
-
-def infer(facts: "Facts", node: ir.Node) -> list[Fact]:
+def infer(facts: FactFinder, node: ir.Node) -> list[Fact]:
+    was_tentative = facts.is_tentative
     facts.depth += 1
     try:
+        if op_of(node) == "If":
+            return _if(facts, node)
+        facts.is_tentative = True  # induction starts from a guess
         if op_of(node) == "Loop":
             return _loop(facts, node)
         if op_of(node) == "Scan" and facts.opset >= 9:
             return _scan(facts, node)
-        mark = new_size()
-        outputs = [facts.add_graph(g, [Fact() for _ in g.inputs]) for g in subgraphs(node)]
-        if (branch := decided_branch(facts, node)) is not None:
-            return [Fact(facts(value).dtype, facts(value).shape) for value in branch.outputs]
-        return (
-            [_either(a, b, mark) for a, b in zip(*outputs, strict=True)]
-            if op_of(node) == "If"
-            else []
-        )
+        for graph in subgraphs(node):
+            facts.add_graph(graph, [Fact() for _ in graph.inputs])
+        return []
     finally:
         facts.depth -= 1
+        facts.is_tentative = was_tentative
+
+
+def _if(facts: FactFinder, node: ir.Node) -> list[Fact]:
+    mark = new_size()
+    outputs = [facts.add_graph(graph, []) for graph in subgraphs(node)]
+    branch = decided_branch(facts, node)
+    if branch is None and not facts.is_tentative and node not in facts.required_conditions:
+        required = required_condition(facts, node)
+        if required is not None:
+            facts.required_conditions[node] = required
+    if branch is None and node in facts.required_conditions:
+        branch = branch_for(node, facts.required_conditions[node])
+    if branch is None:
+        return [_either(a, b, mark) for a, b in zip(*outputs, strict=True)]
+    return [Fact(facts(value).dtype, facts(value).shape) for value in branch.outputs]
 
 
 def _either(a: Fact, b: Fact, mark: Expr) -> Fact:
@@ -72,15 +75,15 @@ def _either(a: Fact, b: Fact, mark: Expr) -> Fact:
 
 
 def _induct(
-    facts: "Facts",
+    facts: FactFinder,
     initial: list[Fact],
     fixed: dict[int, Fact],
     run_body: Callable[[list[Fact]], list[Fact]],
     mark: Expr,
 ) -> list[Fact]:
     """Assume that each state keeps its first shape, and weaken that until a step preserves it."""
-    hopeful = facts.depth <= _MAX_HOPEFUL_DEPTH
-    shapes = [fact.shape if hopeful else None for fact in initial]
+    is_too_deep = facts.depth > _MAX_INDUCTION_DEPTH
+    shapes = [None if is_too_deep else fact.shape for fact in initial]
     while True:
         assumed = [fixed.get(i) or Fact(initial[i].dtype, shape) for i, shape in enumerate(shapes)]
         before = list(shapes)
@@ -113,7 +116,7 @@ def _past_identities(value: ir.Value) -> ir.Value:
 
 
 def _bind_unchanged(
-    facts: "Facts", outer: list[ir.Value], inner: list[ir.Value], results: list[ir.Value]
+    facts: FactFinder, outer: list[ir.Value], inner: list[ir.Value], results: list[ir.Value]
 ) -> dict[int, Fact]:
     unchanged = {}
     for i, (given, carried, result) in enumerate(zip(outer, inner, results, strict=False)):
@@ -123,7 +126,7 @@ def _bind_unchanged(
     return unchanged
 
 
-def _increment(facts: "Facts", carried: ir.Value, result: ir.Value) -> int | None:
+def _increment(facts: FactFinder, carried: ir.Value, result: ir.Value) -> int | None:
     """Return the constant that the body adds to ``carried``, if that is all that it does."""
     before, after = facts(carried), facts(result)
     if before.dtype not in INTEGERS or before.dtype != after.dtype or before.shape != after.shape:
@@ -132,7 +135,7 @@ def _increment(facts: "Facts", carried: ir.Value, result: ir.Value) -> int | Non
     return step if isinstance(step, int) else None
 
 
-def _loop(facts: "Facts", node: ir.Node) -> list[Fact]:
+def _loop(facts: FactFinder, node: ir.Node) -> list[Fact]:
     body: ir.Graph = attribute(node, "body")
     outer = [operand(node, i) for i in range(2, len(node.inputs))]
     carried, results = list(body.inputs[2:]), list(body.outputs[1:])
@@ -150,17 +153,13 @@ def _loop(facts: "Facts", node: ir.Node) -> list[Fact]:
         return facts.add_graph(body, [iteration, constant_fact(np.ones(going, bool)), *assumed])[1:]
 
     initial = [facts(value) for value in outer]
-    maybe_counters = [
-        i for i, f in enumerate(initial) if i not in fixed and f.dtype in INTEGERS and f.size == 1
-    ]
-    if maybe_counters and facts.depth <= _MAX_HOPEFUL_DEPTH:
-        run_body(
-            [
-                fixed.get(i) or Fact(f.dtype, f.shape if i in maybe_counters else None)
-                for i, f in enumerate(initial)
-            ]
-        )
-        for i in maybe_counters:
+    integers = [i for i, fact in enumerate(initial) if fact.dtype in INTEGERS and fact.size == 1]
+    integers = [i for i in integers if i not in fixed]
+    if integers and facts.depth <= _MAX_INDUCTION_DEPTH:
+        # One step from integers about which nothing is known shows what it adds to each.
+        shapes = [fact.shape if i in integers else None for i, fact in enumerate(initial)]
+        run_body([fixed.get(i) or Fact(initial[i].dtype, shape) for i, shape in enumerate(shapes)])
+        for i in integers:
             step, first = _increment(facts, carried[i], results[i]), initial[i]
             if step:
                 loop.counters[carried[i]] = first.scalar, step
@@ -173,7 +172,7 @@ def _loop(facts: "Facts", node: ir.Node) -> list[Fact]:
     return finals + [_stacked(facts(value), steps, 0, mark) for value in results[len(outer) :]]
 
 
-def _scan(facts: "Facts", node: ir.Node) -> list[Fact]:
+def _scan(facts: FactFinder, node: ir.Node) -> list[Fact]:
     body: ir.Graph = attribute(node, "body")
     mark = new_size()
     count = len(node.inputs) - attribute(node, "num_scan_inputs")

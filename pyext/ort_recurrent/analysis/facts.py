@@ -6,35 +6,37 @@ An input that is declared as a scalar may be given any shape.
 """
 
 import contextlib
+import copy
 import itertools
-from collections.abc import Hashable
+from collections import ChainMap
+from collections.abc import Hashable, MutableMapping
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis import control_flow, shapes, values
-from ort_recurrent.analysis.fact import (
+from ort_recurrent.analysis import control_flow, values
+from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.graph.fact import (
     INTEGERS,
     Array,
     Fact,
+    LoopFacts,
     Shape,
     constant_fact,
     object_array,
     stored_fact,
 )
-from ort_recurrent.base.signatures import DOMAIN
 from ort_recurrent.graph.nodes import (
     Declined,
     is_standard,
     op_of,
     operand,
-    operands,
-    optional_input,
     subgraphs,
 )
-from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.graph.recurrent_node import is_recurrent
 from ort_recurrent.graph.symbols import Expr, Int, new_integer, new_size, sizes_in
+from ort_recurrent.ops.record import Op, unknown_sizes
+from ort_recurrent.ops.table import record_of
 
 
 def _declared(value: ir.Value) -> Fact:
@@ -56,16 +58,28 @@ def _constant_node(node: ir.Node) -> Fact:
     return Fact() if dtype is None else constant_fact(np.array(given.value, dtype))
 
 
+def _types_and_shapes(op: Op) -> list[Fact]:
+    try:
+        shapes = op.shapes()
+    except Declined:
+        rank = op.rank()
+        shapes = [] if rank is None else [unknown_sizes(rank)]
+    return [Fact(dtype, shape) for dtype, shape in itertools.zip_longest(op.types(), shapes)]
+
+
 class Facts:
     def __init__(self, model: ir.Model) -> None:
         self.opset = model.opset_imports.get("", 1)
-        self.loops: dict[ir.Node, control_flow.LoopFacts] = {}
+        self.loops: dict[ir.Node, LoopFacts] = {}
         # For a loop's iteration number, its trip count.
         self.counts_below: dict[Int, Int] = {}
         # For a value that a loop carries unchanged, the outer value that it is.
         self.carried_from: dict[ir.Value, ir.Value] = {}
-        self.depth = 0
-        self._facts: dict[ir.Value, Fact] = {}
+        # For an If with a branch that leads only to an error, the condition that takes the other.
+        self.required_conditions: dict[ir.Node, bool] = {}
+        self.depth = 0  # of the graph that is being worked through
+        self.is_tentative = False  # whether the facts there rest on something not yet proved
+        self._facts: MutableMapping[ir.Value, Fact] = {}
         self._sizes: dict[Hashable, Expr] = {}
         self._broadcast_of: dict[Int, frozenset[Int]] = {}
         self._roots: dict[Int, frozenset[Expr]] = {}
@@ -76,6 +90,14 @@ class Facts:
     def refresh(self) -> None:
         """Work through the whole model again, after a pass has made more provable."""
         self.add_graph(self._graph, self._inputs)
+
+    def supposing(self) -> "Facts":
+        """Return facts that start as these, and can be changed without changing these."""
+        supposed = copy.copy(self)
+        supposed._facts = ChainMap({}, self._facts)
+        supposed.loops = dict(self.loops)
+        supposed.is_tentative = True
+        return supposed
 
     def __call__(self, value: ir.Value) -> Fact:
         return self._facts.get(value) or Fact()
@@ -129,20 +151,20 @@ class Facts:
             isinstance(a.value, ir.ExternalTensor) for a in node.attributes.values()
         ):
             with contextlib.suppress(Declined):
-                values.evaluate(self, node)
+                values.evaluate(record_of(self, node))
         for value in node.outputs:
             self.set(value, self(value))
 
     def _infer(self, node: ir.Node) -> list[Fact]:
         if subgraphs(node):
             return control_flow.infer(self, node)
-        if is_recurrent(node):
-            return RecurrentNode.read(node).output_facts(self)
         if op_of(node) == "Constant":
             return [_constant_node(node)]
-        if node.domain == DOMAIN:
+        if node.domain == DOMAIN and not is_recurrent(node):
             return [self(value) for value in node.outputs]  # as the pass that made it left them
-        return shapes.infer(self, node) if is_standard(node) else []
+        if is_standard(node) or is_recurrent(node):
+            return _types_and_shapes(record_of(self, node))
+        return []
 
     def size_for(self, key: Hashable) -> Expr:
         """Return a symbol for a size that ``key`` determines."""
@@ -181,21 +203,7 @@ class Facts:
                 return value
 
     def _changes_nothing(self, node: ir.Node, output: ir.Value) -> bool:
-        op = op_of(node)
-        if op == "Identity" or (op == "Concat" and len(operands(node)) == 1):
-            return True
-        if op not in ("Cast", "Slice", "Split", "Reshape", "Expand", "Pad", "Dropout"):
-            return False
-        before, after = self(operand(node)), self(output)
-        if op == "Cast":
-            return before.dtype is not None and before.dtype == after.dtype
-        if before.shape is None or before.shape != after.shape:
-            return False
         try:
-            if op == "Pad":
-                return not any(args.fixed_list(self, node, "pads", 1) or [1])
-            if op == "Dropout":
-                return optional_input(node, 2) is None and output is node.outputs[0]
-            return op != "Slice" or not args.slices(self, node)
+            return output is node.outputs[0] and record_of(self, node).changes_nothing()
         except Declined:
             return False

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph.nodes import Declined, op_of, operand
 from ort_recurrent.graph.symbols import Int
+from ort_recurrent.ops import arguments as args
 
 
 @dataclass(frozen=True)

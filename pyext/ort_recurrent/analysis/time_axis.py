@@ -4,22 +4,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.analysis.shapes import BROADCASTING, REDUCTIONS, RESHAPES, UNARY, product
-from ort_recurrent.analysis.values import MOVES
-from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, optional_input, subgraphs
-from ort_recurrent.graph.symbols import AllPositive, Expr, Int, exact_quotient
-
-_ALONG_AN_AXIS = {
-    **dict.fromkeys(("ArgMax", "ArgMin", "Concat", "Split"), 0),
-    **dict.fromkeys(("Hardmax", "LogSoftmax", "LpNormalization", "Softmax", "TopK"), -1),
-    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), -1),
-}
-_FOR_EACH_BATCH_ENTRY = {
-    *("AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "GlobalMaxPool"),
-    *("GroupNormalization", "InstanceNormalization", "MaxPool"),
-}
+from ort_recurrent.graph.nodes import Declined, op_of, operand, subgraphs
+from ort_recurrent.graph.symbols import AllPositive, Expr, Int, exact_quotient, product
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.axes import Kept
+from ort_recurrent.ops.table import MOVES, RESHAPES, record_of
 
 
 @dataclass(frozen=True)
@@ -57,88 +47,48 @@ def repeated_over_time(facts: Facts, node: ir.Node, steps: Expr) -> TimeAxis | N
     return TimeAxis(axis) if ((1,) * len(after) + before)[axis - len(after)] == 1 else None
 
 
-def _axes_mixed(facts: Facts, node: ir.Node, index: int) -> list[int]:
-    """Return the axes of an input along which the node combines or selects entries."""
-    op, rank = op_of(node), len(args.shape_of(facts, operand(node, index)))
-    if op in (*UNARY, *BROADCASTING, *RESHAPES, "Dropout", "Expand", "Transpose") or (
-        op,
-        index,
-    ) == ("Gather", 1):
-        return []
-    if op in REDUCTIONS:
-        return args.reduced_axes(facts, node)
-    if op == "Gather":
-        return [args.axis_of(facts, node)]
-    if op == "Tile":
-        repeats = args.symbolic_list(facts, node, "repeats", 1) or []
-        return [axis for axis, count in enumerate(repeats) if count != 1]
-    if op == "CumSum" and isinstance(along := facts(operand(node, 1)).scalar, int):
-        return [args.positive_axis(along, rank)]
-    if op in ("QuantizeLinear", "DequantizeLinear") and facts(operand(node, 1)).size == 1:
-        return []
-    if op == "Slice":
-        return [cut[0] for cut in args.slices(facts, node)]
-    if op in _ALONG_AN_AXIS:
-        flattens = op in ("Softmax", "LogSoftmax", "Hardmax") and facts.opset < 13
-        axis = args.axis_of(facts, node, 1 if flattens else _ALONG_AN_AXIS[op])
-        return list(range(axis, rank)) if flattens or op.startswith(("Layer", "RMS")) else [axis]
-    if op == "MatMul":
-        return [rank - 1] if index == 0 or rank == 1 else [rank - 2]
-    if op == "Gemm":
-        return (
-            []
-            if index == 2
-            else [int((index == 0) != bool(attribute(node, ("transA", "transB")[index], 0)))]
-        )
-    if op == "BatchNormalization" and index == 0 and not attribute(node, "training_mode"):
-        return [1]
-    if op == "Pad" and index == 0 and optional_input(node, 3) is None:
-        pads = args.fixed_list(facts, node, "pads", 1) or []
-        return [axis for axis in range(rank) if any(pads[axis::rank])]
-    if op in _FOR_EACH_BATCH_ENTRY and index == 0:
-        return [
-            axis
-            for axis in range(1, rank)
-            if op != "Conv" or axis not in args.pointwise_axes(facts, node)
-        ]
-    raise Declined("it is not known to treat each step on its own")
-
-
 def follow_time(
-    facts: Facts, node: ir.Node, timed: dict[ir.Value, TimeAxis], steps: Expr
+    facts: Facts, node: ir.Node, frames: dict[ir.Value, TimeAxis], steps: Expr
 ) -> list[TimeAxis]:
     """Return where time is in each output, given where it is in some inputs; or raise Declined."""
     if subgraphs(node):
         raise Declined("it reads the frames inside a graph of its own")
-    op, merged = op_of(node), set()
-    for index, value in enumerate(node.inputs):
-        if value in timed:
-            if timed[value].axis in _axes_mixed(facts, node, index):
-                raise Declined("it mixes steps")
-            merged.add(timed[value].merged_after)
+    if op_of(node) in RESHAPES and frames.keys().isdisjoint(node.inputs[1:]):
+        return [_after_reshape(facts, node, frames[operand(node)], steps)]
+    record = record_of(facts, node)
+    given = {index: frames[value] for index, value in enumerate(node.inputs) if value in frames}
+    uses = {record.axes(index)[time.axis] for index, time in given.items()}
+    if not all(isinstance(use, Kept) for use in uses):
+        raise Declined("it mixes steps")
     found = [time_axis_in(facts, value, steps) for value in node.outputs]
-    shapes = [args.shape_of(facts, value) for value in node.outputs]
-    after = merged.pop()
-    if op in RESHAPES:
-        own = timed[operand(node)]
-        before = (
-            product(args.shape_of(facts, operand(node))[: own.axis]) if after is None else after
-        )
-        if shapes[0][found[0]] != steps:
-            if exact_quotient(before, product(shapes[0][: found[0]])) is None:
-                raise Declined("it moves values between steps")
-            return [TimeAxis(found[0], before)]
-        if product(shapes[0][: found[0]]) != before:
-            raise Declined("it moves values between steps")
-        return [TimeAxis(found[0])]
-    # Merged steps stay in their order if the axes up to theirs stay where they are.
-    heads = {shape[: axis + 1] for shape, axis in zip(shapes, found, strict=True)} | {
-        args.shape_of(facts, v)[: timed[v].axis + 1] for v in node.inputs if v in timed
-    }
-    if merged or (after is not None and (len(heads) > 1 or (op in MOVES and found[0]))):
-        raise Declined("its steps are merged with another axis")
-    if after is None and any(
-        shape[axis] != steps for shape, axis in zip(shapes, found, strict=True)
-    ):
+    if uses != set(map(Kept, found)):
+        raise Declined("it moves values between steps")
+    axis, shapes = found[0], [args.shape_of(facts, value) for value in node.outputs]
+
+    merged_after, *others = {time.merged_after for time in given.values()}
+    if merged_after is not None or others:
+        # Merged steps stay in their order if the axes up to theirs stay where they are.
+        heads = {shape[: axis + 1] for shape in shapes}
+        heads |= {record.input_shape(index)[: time.axis + 1] for index, time in given.items()}
+        if others or len(heads) > 1 or (op_of(node) in MOVES and axis > 0):
+            raise Declined("its steps are merged with another axis")
+    elif any(shape[axis] != steps for shape in shapes):
         raise Declined("it changes the number of steps")
-    return [TimeAxis(axis, after) for axis in found]
+    return [TimeAxis(axis, merged_after)] * len(found)
+
+
+def _after_reshape(facts: Facts, node: ir.Node, time: TimeAxis, steps: Expr) -> TimeAxis:
+    """A reshape may merge time with other axes, and a later one may take it out again.
+
+    Time is an axis of its own again if as many entries come before it as did at first.
+    """
+    before = time.merged_after
+    if before is None:
+        before = product(args.shape_of(facts, operand(node))[: time.axis])
+    shape = args.shape_of(facts, node.outputs[0])
+    axis = time_axis_in(facts, node.outputs[0], steps)
+    if shape[axis] == steps and product(shape[:axis]) == before:
+        return TimeAxis(axis)
+    if shape[axis] != steps and exact_quotient(before, product(shape[:axis])) is not None:
+        return TimeAxis(axis, before)
+    raise Declined("it moves values between steps")

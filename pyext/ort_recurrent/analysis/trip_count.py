@@ -1,10 +1,8 @@
 """Proving how many steps a Loop takes."""
 
-from typing import TYPE_CHECKING
-
 import onnx_ir as ir
 
-from ort_recurrent.analysis.shapes import COMPARISONS
+from ort_recurrent.graph.fact import FactSource
 from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
@@ -14,14 +12,12 @@ from ort_recurrent.graph.nodes import (
     optional_input,
 )
 from ort_recurrent.graph.symbols import AllPositive, Expr, Int, as_linear, is_older
-
-if TYPE_CHECKING:
-    from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.ops.table import COMPARISONS
 
 _NO_LIMIT = 2**31 - 1
 
 
-def _margins(facts: "Facts", condition: ir.Value | None, which: str) -> frozenset[Int]:
+def _margins(facts: FactSource, condition: ir.Value | None, which: str) -> frozenset[Int]:
     """Return the values that must all be positive for the condition to hold."""
     known = True if condition is None else facts(condition).scalar
     if isinstance(known, AllPositive):
@@ -31,7 +27,7 @@ def _margins(facts: "Facts", condition: ir.Value | None, which: str) -> frozense
     return frozenset()
 
 
-def _check_bound_is_one_number(facts: "Facts", goes_on: ir.Value) -> None:
+def _check_bound_is_one_number(facts: FactSource, goes_on: ir.Value) -> None:
     comparison = made_by(goes_on, "Identity")
     comparison = made_by(operand(comparison) if comparison else goes_on, *COMPARISONS)
     for value in operands(comparison) if comparison else ():
@@ -50,7 +46,7 @@ def _at_least(a: Int, b: Int) -> bool:
     return isinstance(difference, int) and difference >= 0
 
 
-def trip_count(facts: "Facts", node: ir.Node) -> Int:
+def trip_count(facts: FactSource, node: ir.Node) -> Int:
     """Return the number of steps, which means none if it is negative."""
     iteration = facts.loops[node].iteration
     given = optional_input(node, 0)

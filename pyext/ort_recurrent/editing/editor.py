@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import Array, constant_fact
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, INPUTS, PROGRAM_OPS
 from ort_recurrent.editing.decisions import CompiledLayers, Decision
-from ort_recurrent.graph.nodes import Declined, all_graphs, is_used, label, subgraphs, values_in
+from ort_recurrent.graph.fact import Array, constant_fact
+from ort_recurrent.graph.nodes import (
+    Declined,
+    all_graphs,
+    is_used,
+    label,
+    made_by,
+    subgraphs,
+    values_in,
+)
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 
 Operand = ir.Value | Array | None
@@ -141,7 +149,10 @@ class Editor:
         if is_free and old.name:
             new.name, old.name = old.name, self.fresh_name(f"{old.name}/replaced")
             if old.is_graph_output():
-                new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+                # ORT cannot infer the types of a program's outputs, unless all are float32.
+                needs_type = old.type is None and made_by(new, f"{DOMAIN}.TypedTensorIterator")
+                new.type = new.type if needs_type else old.type
+                new.shape, new.doc_string = old.shape, old.doc_string
                 new.metadata_props.update(old.metadata_props)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 

@@ -7,10 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_recurrent.graph.nodes import Declined, all_nodes, attribute, set_aside
-
-# The last opset whose changes were checked against every rule. Check them before raising it:
-# opset 29, for one, lets Gemm take any rank.
-NEWEST_OPSET = 28
+from ort_recurrent.ops.record import RECORDS, Op
 
 # ORT has these in the standard domain at every opset, with LayerNormalization's signature.
 _ORT_NORMALIZATIONS = ("LayerNormalization", "SimplifiedLayerNormalization")
@@ -20,7 +17,7 @@ _VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
 
 def check_schemas(model: ir.Model) -> None:
     opset = model.opset_imports.get("", 1)
-    if not 0 < opset <= max(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
+    if not 0 < opset <= max(Op.newest_opset, onnx.defs.onnx_opset_version()):
         raise Declined(f"its opset, {opset}, is not one that the installed onnx describes")
     for node in all_nodes(model.graph):
         if node.domain:
@@ -31,11 +28,12 @@ def check_schemas(model: ir.Model) -> None:
             set_aside(node, f"is not an op of opset {opset}")
             continue
         schema = onnx.defs.get_schema(op, version)
-        if schema.since_version > NEWEST_OPSET:
+        newest = RECORDS.get(node.op_type, Op).newest_opset
+        if schema.since_version > newest:
             set_aside(
                 node,
                 f"changed in opset {schema.since_version}, "
-                f"and this release knows opsets up to {NEWEST_OPSET}",
+                f"and this release knows opsets up to {newest}",
             )
         elif fault := _port_fault(node, schema) or _attribute_fault(node, schema):
             set_aside(node, f"is not valid: {fault}")

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ort_recurrent.analysis.shapes import product
 from ort_recurrent.graph.nodes import Declined
-from ort_recurrent.graph.symbols import Int
+from ort_recurrent.graph.symbols import Int, product
 
 MAX_LETTERS = 6
 

@@ -1,19 +1,16 @@
 """A recurrent node of any form, with its inputs by name, to read, change and write back."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import Array, Fact
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT, INPUTS
 from ort_recurrent.graph import layouts
+from ort_recurrent.graph.fact import Array, Fact, FactSource
 from ort_recurrent.graph.nodes import Declined, attributes_of, why_set_aside
 from ort_recurrent.graph.symbols import Int, new_size
-
-if TYPE_CHECKING:
-    from ort_recurrent.analysis.facts import Facts
 
 _DEFAULT_LAYOUTS = {
     "Sequence": {"x": "NTI", "state": "NDH", "y": "NDTH", "mask": "NT"},
@@ -68,12 +65,12 @@ class RecurrentNode:
         given = self.inputs.get(name)
         return given if isinstance(given, ir.Value) else None
 
-    def array(self, facts: "Facts", name: str) -> Array | None:
+    def array(self, facts: FactSource, name: str) -> Array | None:
         """Return an input's value, if it is there and constant."""
         given = self.inputs.get(name)
         return given if isinstance(given, np.ndarray) else facts.constant(given)
 
-    def shape(self, facts: "Facts", name: str) -> tuple[Int, ...] | None:
+    def shape(self, facts: FactSource, name: str) -> tuple[Int, ...] | None:
         given = self.inputs.get(name)
         return (
             facts(given).shape
@@ -91,7 +88,7 @@ class RecurrentNode:
         default = self.layout("state") if of == "final_state" else defaults[of]
         return str(self.attributes.get(f"{of}_layout", default))
 
-    def sizes(self, facts: "Facts") -> dict[str, Int]:
+    def sizes(self, facts: FactSource) -> dict[str, Int]:
         """Return T, D, N, I, H, and S, which is the size of h."""
 
         def size(name: str, letter: str) -> Int:
@@ -121,7 +118,7 @@ class RecurrentNode:
             "S": state,
         }
 
-    def output_sizes(self, facts: "Facts", name: str) -> dict[str, Int]:
+    def output_sizes(self, facts: FactSource, name: str) -> dict[str, Int]:
         sizes = self.sizes(facts)
         first = {"Ho": "H0", "Co": "C0"}.get(name, "")
         given = layouts.sizes_in(self.layout("state"), self.shape(facts, first)).get("N")
@@ -135,7 +132,7 @@ class RecurrentNode:
             sizes["N"] = facts.size_for((self.value(first), sizes["N"], sizes["T"]))
         return sizes | {"H": sizes["H" if name in ("C0", "Co") else "S"]}
 
-    def output_facts(self, facts: "Facts") -> list[Fact]:
+    def output_facts(self, facts: FactSource) -> list[Fact]:
         x = self.value("X")
         return [
             Fact(
@@ -147,7 +144,7 @@ class RecurrentNode:
             for name in self.output_names
         ]
 
-    def summary(self, facts: "Facts") -> dict[str, int | None]:
+    def summary(self, facts: FactSource) -> dict[str, int | None]:
         """Return the sizes that `explain` shows; None for one that is free."""
         return {
             k: v if isinstance(v, int) else None for k, v in self.sizes(facts).items() if k != "S"

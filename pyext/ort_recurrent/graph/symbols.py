@@ -104,6 +104,13 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Int:
     return Expr(kept) if any(monomial for monomial, _ in kept) else sums[()]
 
 
+def product(values: Iterable[Int]) -> Int:
+    result: Int = 1
+    for value in values:
+        result *= value
+    return result
+
+
 def new_size() -> Expr:
     return Expr(frozenset({((next(_serial),), 1)}))
 

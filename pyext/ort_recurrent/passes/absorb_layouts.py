@@ -13,11 +13,9 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.picks import picks_of
 from ort_recurrent.analysis.readers import joined_on_features, reader_chain
-from ort_recurrent.analysis.shapes import RESHAPES
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import Declined, is_used, made_by, op_of, operand
@@ -27,6 +25,8 @@ from ort_recurrent.graph.recurrent_node import (
     RecurrentNode,
 )
 from ort_recurrent.graph.symbols import Int
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.table import RESHAPES
 
 Option = tuple[str, ir.Value]  # a value that the op could read or write, after its layout
 

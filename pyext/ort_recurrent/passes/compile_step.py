@@ -10,12 +10,18 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import INTEGERS, Array
 from ort_recurrent.editing.editor import Editor, sweep
-from ort_recurrent.graph.nodes import Declined, all_graphs, is_used, op_of, operands, reads
+from ort_recurrent.editing.programs import add_program
+from ort_recurrent.graph.nodes import (
+    Declined,
+    all_graphs,
+    op_of,
+    operands,
+    reads,
+    subgraphs,
+)
 from ort_recurrent.graph.recurrent_node import is_recurrent
-from ort_recurrent.program.compiler import Compiler, SizePlaces, measurable_sizes
-from ort_recurrent.program.step_lowerings import STEP_LOWERINGS
+from ort_recurrent.ops.compiler import compile_nodes, why_not_compiled
 
 # ORT does larger work than this as well as a program does, and on all of its threads.
 _MAX_ELEMENTS = 1 << 15
@@ -24,9 +30,8 @@ _FEWEST_NODES = 3
 
 
 def compile_steps(editor: Editor) -> None:
-    input_sizes = measurable_sizes(editor.facts, editor.model.graph.inputs)
     for graph in list(all_graphs(editor.model.graph)):
-        planner = _Planner(editor, graph, input_sizes)
+        planner = _Planner(editor, graph)
         for region in planner.regions():
             with contextlib.suppress(Declined):
                 planner.compile(region)
@@ -35,13 +40,15 @@ def compile_steps(editor: Editor) -> None:
 
 
 class _Planner:
-    def __init__(self, editor: Editor, graph: ir.Graph, input_sizes: SizePlaces) -> None:
-        self.editor, self.facts, self.input_sizes = editor, editor.facts, input_sizes
+    def __init__(self, editor: Editor, graph: ir.Graph) -> None:
+        self.editor, self.facts = editor, editor.facts
         self.nodes = (
             list(graph) if any(node in editor.made and is_recurrent(node) for node in graph) else []
         )
         # Constants and shape arithmetic: a program knows these without computing them.
         self.known = {node for node in self.nodes if all(map(self._is_known, node.outputs))}
+        unknown = [node for node in self.nodes if node not in self.known]
+        self.refused = why_not_compiled(self.facts, unknown, editor.model.graph.inputs)
         self.able = {
             node for node in self.nodes if node not in self.known and self._can_compile(node)
         }
@@ -49,19 +56,6 @@ class _Planner:
     def _is_known(self, value: ir.Value) -> bool:
         fact = self.facts(value)
         return fact.load is not None or (fact.symbolic is not None and not fact.is_opaque)
-
-    def _compiler(self, inside: set[ir.Node]) -> Compiler:
-        def is_inside(value: ir.Value) -> bool:
-            node = value.producer()
-            return node in inside or (node in self.known and self.facts(value).load is None)
-
-        def outside(value: ir.Value) -> ir.Value | Array:
-            constant = self.facts.constant(value)
-            return value if constant is None else constant
-
-        compiler = Compiler(self.editor, STEP_LOWERINGS, is_inside, outside)
-        compiler.measurable.maps.append(self.input_sizes)
-        return compiler
 
     def _is_small(self, node: ir.Node) -> bool:
         facts = self.facts
@@ -74,16 +68,9 @@ class _Planner:
         return x * y == weights or x * weights * y <= _MAX_MULTIPLICATIONS**2
 
     def _can_compile(self, node: ir.Node) -> bool:
-        if any(self.facts(value).dtype in INTEGERS for value in node.outputs):
+        if subgraphs(node) or not (is_recurrent(node) or self._is_small(node)):
             return False
-        if not is_recurrent(node) and not self._is_small(node):
-            return False
-        compiler = self._compiler(set())
-        compiler.lower(node)
-        try:
-            return all(compiler[value] for value in node.outputs if is_used(value))
-        except Declined:
-            return False
+        return node not in self.refused
 
     def _levels(self) -> dict[ir.Node, int]:
         levels: dict[ir.Node, int] = {}
@@ -134,13 +121,10 @@ class _Planner:
 
     def compile(self, region: list[ir.Node]) -> None:
         inside = set(region)
-        compiler = self._compiler(inside)
-        for node in region:
-            compiler.lower(node)
         results = [v for node in region for v in node.outputs if self._needed_outside(v, inside)]
-        compiler.program.outputs = [("last", compiler[value], ()) for value in results]
+        program = compile_nodes(self.facts, region, results, self.editor.model.graph.inputs)
         cells = [node for node in region if is_recurrent(node)]
-        new, values = compiler.finish(cells[0], [self.facts(value) for value in results])
-        for old, value in zip(results, values, strict=True):
+        new = add_program(self.editor, cells[0], program, [self.facts(v).shape for v in results])
+        for old, value in zip(results, new.outputs, strict=True):
             self.editor.replace(old, value)
         self.editor.succeed(new, *cells)

@@ -8,7 +8,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.control_flow import decided_branch
+from ort_recurrent.analysis.dead_ends import decided_branch
 from ort_recurrent.editing.editor import Editor, graph_of
 from ort_recurrent.graph.nodes import all_graphs, subgraphs, values_in
 

@@ -5,10 +5,8 @@ import contextlib
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.algebra import Algebra, row_layout
 from ort_recurrent.analysis.cells import Cell, find_cells
-from ort_recurrent.analysis.shapes import product
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import (
@@ -23,6 +21,8 @@ from ort_recurrent.graph.nodes import (
     sole_reader,
 )
 from ort_recurrent.graph.recurrent_node import RecurrentNode
+from ort_recurrent.graph.symbols import product
+from ort_recurrent.ops import arguments as args
 
 
 def rewrite_flat_cells(editor: Editor) -> None:

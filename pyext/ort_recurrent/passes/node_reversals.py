@@ -7,12 +7,12 @@ A whole reversal before the op alone becomes its direction and `reverse_y`.
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import INTEGERS
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.readers import reader_chain
 from ort_recurrent.analysis.reversals import reversal_of
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
+from ort_recurrent.graph.fact import INTEGERS
 from ort_recurrent.graph.nodes import is_used, made_by, operand
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import Array
 from ort_recurrent.base.precision import shrink
 from ort_recurrent.base.signatures import INPUTS, QUANTIZED_LSTM
 from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import (
     Declined,
     all_nodes,

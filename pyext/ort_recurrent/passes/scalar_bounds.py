@@ -7,9 +7,9 @@ these, and the loop's exit, may as well be computed from the input reshaped to a
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.shapes import COMPARISONS
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.nodes import all_nodes, attribute, made_by, op_of, operands
+from ort_recurrent.ops.table import COMPARISONS
 
 _ELEMENTWISE = (*COMPARISONS, "Add", "And", "Cast", "Div", "Identity", "Mul", "Neg", "Not", "Sub")
 

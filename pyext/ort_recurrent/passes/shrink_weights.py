@@ -9,14 +9,16 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import Array
 from ort_recurrent.base.precision import PrecisionError, WeightType, shrink
 from ort_recurrent.base.signatures import INPUTS, MATRICES
 from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.programs import read_program, reissue_program
+from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import all_nodes, describe, label
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
-from ort_recurrent.program.compiler import reissue_program
-from ort_recurrent.program.stored import Instruction, Program, Register, is_program
+from ort_recurrent.program.builder import Builder
+from ort_recurrent.program.decoding import is_program
+from ort_recurrent.program.instructions import Instruction
 
 _LINEAR_OPERANDS = ("X", "W", "B", "W_scale")
 
@@ -60,22 +62,21 @@ def _shrink_recurrent(editor: Editor, node: ir.Node, weights: WeightType) -> Non
         editor.reissue(node, own)
 
 
-def _shrink_instruction(
-    editor: Editor, node: ir.Node, instruction: Instruction, weights: WeightType
-) -> bool:
-    names = _LINEAR_OPERANDS if instruction.name == "Linear" else INPUTS.get(instruction.name, ())
+def _shrink_instruction(node: ir.Node, instruction: Instruction, weights: WeightType) -> bool:
+    op = instruction.operation.name
+    names = _LINEAR_OPERANDS if op == "Linear" else INPUTS.get(op, ())
     operands = dict(zip(names, instruction.operands, strict=False))
     changes: dict[str, Array] = {}
     for name in MATRICES:
         if (register := operands.get(name)) is not None:
-            changes |= _smaller(node, name, editor.facts.constant(register.value), weights)
+            changes |= _smaller(node, name, register.constant, weights)
     if changes:
-        operands |= {name: Register.of(array) for name, array in changes.items()}
+        operands |= {name: Builder().constant(array) for name, array in changes.items()}
         instruction.operands = [operands.get(name) for name in names]
     return bool(changes)
 
 
 def _shrink_program(editor: Editor, node: ir.Node, weights: WeightType) -> None:
-    program = Program.decode(node)
-    if sum(_shrink_instruction(editor, node, each, weights) for each in program.instructions):
+    program = read_program(editor, node)
+    if sum(_shrink_instruction(node, each, weights) for each in program.instructions):
         reissue_program(editor, node, program)

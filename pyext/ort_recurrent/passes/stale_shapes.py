@@ -6,8 +6,8 @@ once, and carry that size through our ops to places that it never reached before
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import Shape
 from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.fact import Shape
 from ort_recurrent.graph.nodes import all_nodes, op_of, subgraphs
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent._core import check_attributes
-from ort_recurrent.analysis.fact import Array
 from ort_recurrent.base.gates import convert_gates
 from ort_recurrent.base.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
 from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, label, op_of, operands
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.graph.symbols import could_be_equal

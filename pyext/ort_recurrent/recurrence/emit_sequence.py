@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.algebra import ZERO, Algebra, row_layout
 from ort_recurrent.analysis.cells import Cell, find_cells
-from ort_recurrent.analysis.fact import Array, Fact
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.analysis.shapes import product
 from ort_recurrent.graph import layouts
+from ort_recurrent.graph.fact import Array, Fact
 from ort_recurrent.graph.nodes import Declined, is_used, made_by, operand, operands
 from ort_recurrent.graph.recurrent_node import RecurrentNode
-from ort_recurrent.graph.symbols import Int
+from ort_recurrent.graph.symbols import Int, product
+from ort_recurrent.ops import arguments as args
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 from ort_recurrent.recurrence.needless_inputs import drop_needless_inputs
 

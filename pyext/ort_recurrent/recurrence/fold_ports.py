@@ -8,11 +8,11 @@ import contextlib
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.readers import reader_chain
 from ort_recurrent.analysis.reversals import Reversal, reversal_of
 from ort_recurrent.graph.nodes import Declined, op_of, operand
+from ort_recurrent.ops import arguments as args
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked
 
 

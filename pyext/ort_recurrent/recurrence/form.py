@@ -14,9 +14,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import Array, Fact
-from ort_recurrent.analysis.failures import may_fail
 from ort_recurrent.editing.editor import Editor, graph_of
+from ort_recurrent.graph.fact import Array, Fact
 from ort_recurrent.graph.nodes import (
     Declined,
     ancestors,
@@ -28,6 +27,7 @@ from ort_recurrent.graph.nodes import (
     reads,
     subgraphs,
 )
+from ort_recurrent.ops.table import may_fail
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
 
@@ -47,7 +47,6 @@ class Sliced:
     axis: int = 0
     reverse: bool = False
     keeps_axis: bool = False
-    is_counter: bool = False  # its entries are the loop's own count, not data
 
 
 @dataclass

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.analysis.picks import PickedAxis
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.nodes import op_of, reads
+from ort_recurrent.ops import arguments as args
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 
 Step = dict[ir.Value, ir.Value]  # from each of the last step's values to its twin in another

@@ -14,11 +14,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis.fact import INTEGERS
-from ort_recurrent.analysis.shapes import RESHAPES
 from ort_recurrent.analysis.trip_count import trip_count
 from ort_recurrent.editing.editor import Editor, graph_of
+from ort_recurrent.graph.fact import INTEGERS
 from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
@@ -39,6 +37,8 @@ from ort_recurrent.graph.symbols import (
     is_size,
     ordered_terms,
 )
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.table import RESHAPES
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 
 
@@ -171,14 +171,12 @@ class _Lifter:
             and (progression := self._progression(self.facts(value).scalar))
         ]
         ports = [
-            Sliced(value, value, keeps_axis=self.facts(value).rank == 1, is_counter=True)
-            for value, _ in candidates
+            Sliced(value, value, keeps_axis=self.facts(value).rank == 1) for value, _ in candidates
         ]
         recurrence.slices += ports
         recurrence.prune()
         for port, (_, (slope, first)) in zip(ports, candidates, strict=True):
             if any(port is kept for kept in recurrence.slices):
-                port.is_counter = isinstance(first, int) and abs(first) < 2**22 and abs(slope) == 1
                 port.outer = self._indices(slope, first)
 
     def _lift_carried(self, state: State) -> None:

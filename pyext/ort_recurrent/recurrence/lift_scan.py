@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.nodes import Declined, attribute, operands
 from ort_recurrent.graph.symbols import is_size
+from ort_recurrent.ops import arguments as args
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 
 

@@ -1,95 +1,91 @@
 """Move into a program the small step-wise nodes that only prepare its sliced inputs.
 
-They then run on a chunk of steps that is in the cache, and not on the whole sequence in ORT.
-"""
+They then run on a chunk of steps that is in the cache, and not on the whole sequence in ORT:
 
-import dataclasses
+    rates = Softplus(xs @ W)            for x in xs:
+    for rate in rates:          ->          rate = Softplus(x @ W)
+        h = h * rate                        h = h * rate
+
+The moved nodes are the *prelude*, and what they read, here xs, its *roots*.
+"""
 
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.analysis.shapes import BROADCASTING, UNARY
-from ort_recurrent.graph.nodes import ancestors, op_of, operand, operands, reads, subgraphs
-from ort_recurrent.program.lowerings import LOWERINGS
+from ort_recurrent.graph.nodes import Declined, ancestors, operands, reads, subgraphs
+from ort_recurrent.ops.axes import Kept, Window
+from ort_recurrent.ops.compiler import why_not_compiled
+from ort_recurrent.ops.table import record_of
 from ort_recurrent.recurrence.form import Recurrence, Sliced
 
 # A larger matrix wants more rows at once than a chunk may have.
-_MAX_MATRIX_ELEMENTS = 1 << 15
+_MAX_CONSTANT_ELEMENTS = 1 << 15
 
 
 def _is_stepwise(facts: Facts, node: ir.Node, port: Sliced) -> bool:
     """Return whether each step of the result comes from that step of the inputs, and constants."""
-    op, steps = op_of(node), (facts(port.outer).shape or ())[port.axis]
-    rank = facts(port.outer).rank or 0
-    if op == "MatMul":
-        matrix = facts(operand(node, 1))
-        if (
-            port.axis + 1 == rank
-            or matrix.rank != 2
-            or not matrix.load
-            or (matrix.size or 0) > _MAX_MATRIX_ELEMENTS
-        ):
-            return False
-    elif op not in LOWERINGS or op not in (*UNARY, *BROADCASTING):
+    record, time = record_of(facts, node), Kept(port.axis)
+    steps = (facts(port.outer).shape or ())[port.axis]
+    if len(node.outputs) > 1 or record.result.load or subgraphs(node):
         return False
-    for value in (*operands(node)[: 1 if op == "MatMul" else None], *node.outputs):
-        fact = facts(value)
-        if fact.shape is None or fact.dtype not in (ir.DataType.FLOAT, ir.DataType.BOOL):
+    if record.result_shape()[port.axis : port.axis + 1] != (steps,):
+        return False
+    for index, value in enumerate(node.inputs):
+        if value is None:
+            continue
+        fact, uses = facts(value), record.axes(index)
+        # Integers may be sizes, the number of steps among them. A window is not small work.
+        is_data = fact.dtype in (ir.DataType.FLOAT, ir.DataType.BOOL)
+        if not is_data or any(isinstance(use, Window) for use in uses):
             return False
-        size = ((1,) * rank + fact.shape)[port.axis - rank]
-        if size != 1 if fact.load else (size, fact.rank) != (steps, rank):
+        size_along_time = record.input_shape(index)[uses.index(time)] if time in uses else 1
+        if fact.load:
+            fits = size_along_time == 1 and (fact.size or 0) <= _MAX_CONSTANT_ELEMENTS
+        else:
+            fits = size_along_time == steps and uses[port.axis : port.axis + 1] == [time]
+        if not fits:
             return False
-    return not facts(node.outputs[0]).load
+    return not why_not_compiled(facts, [node])
 
 
-def sink_preludes(r: Recurrence) -> tuple[list[Sliced], list[ir.Node]]:
-    """Return ports for what the moved nodes read, each keeping its axis, and those nodes in order.
+def _seen_whole(r: Recurrence) -> set[ir.Value]:
+    used = [value for node in r.nodes for value in reads(node)]
+    used += [port.inner for port in r.stacked]
+    used += [value for state in r.states for value in (state.initial, state.next)]
+    return set(map(r.editor.facts.source, used))
 
-    The recurrence's own ports on their results must then be read from them.
+
+def sink_preludes(r: Recurrence) -> tuple[list[ir.Value], list[ir.Node]]:
+    """Return the roots, which are to be sliced as the recurrence's own inputs are, and the prelude.
+
+    The recurrence's ports on the prelude's results must then be read from it.
     """
     facts, first = r.editor.facts, r.slices[0]
     # A chain's body lies in the same graph as its prelude, and may read from it directly.
-    if (
-        not subgraphs(r.anchor)
-        or facts(first.outer).shape is None
-        or any((p.axis, p.reverse) != (first.axis, first.reverse) for p in r.slices)
-    ):
+    if not subgraphs(r.anchor) or facts(first.outer).shape is None:
         return [], []
-    used = [v for node in r.nodes for v in reads(node)] + [p.inner for p in r.stacked]
-    whole = set(
-        map(facts.source, used + [v for state in r.states for v in (state.initial, state.next)])
-    )
+    if any((port.axis, port.reverse) != (first.axis, first.reverse) for port in r.slices):
+        return [], []
+    whole, sliced = _seen_whole(r), [port.outer for port in r.slices]
 
     def stays(value: ir.Value) -> bool:
         node = value.producer()
-        if (
-            node is None
-            or node.graph is not r.anchor.graph
-            or value.is_graph_output()
-            or not _is_stepwise(facts, node, first)
-        ):
+        if node is None or node.graph is not r.anchor.graph or value.is_graph_output():
             return True
-        fed = [v for v in (*operands(node), value) if not facts(v).load]
-        return any(facts.source(v) is not v or v in whole for v in fed)
+        stepped = [each for each in (*operands(node), value) if not facts(each).load]
+        if any(facts.source(each) is not each or each in whole for each in stepped):
+            return True
+        try:
+            return not _is_stepwise(facts, node, first)
+        except Declined:
+            return True
 
-    moved = ancestors([port.outer for port in r.slices], stays)
-    # Reads in the body are the ports themselves.
-    harmless = {r.anchor, *(port.inner.producer() for port in r.slices)}
-    while shared := {
-        node for node in moved if not (moved | harmless).issuperset(node.outputs[0].consumers())
-    }:
+    moved = ancestors(sliced, stays)
+    # A node stays if one that stays reads it. Reads in the body are the ports themselves.
+    ports = {r.anchor, *(port.inner.producer() for port in r.slices)}
+    while shared := {n for n in moved if not (moved | ports).issuperset(n.outputs[0].consumers())}:
         moved -= shared
-    moved = ancestors(
-        [port.outer for port in r.slices], lambda value: value.producer() not in moved
-    )
-    nodes = [node for node in r.anchor.graph or () if node in moved] if moved else []
-    roots = dict.fromkeys(
-        v
-        for node in nodes
-        for v in operands(node)
-        if v.producer() not in moved and not facts(v).load
-    )
-    return [
-        dataclasses.replace(first, outer=v, inner=v, keeps_axis=True, is_counter=False)
-        for v in roots
-    ], nodes
+    moved = ancestors(sliced, lambda value: value.producer() not in moved)
+    prelude = [node for node in r.anchor.graph or () if node in moved] if moved else []
+    read = dict.fromkeys(value for node in prelude for value in operands(node))
+    return [v for v in read if v.producer() not in moved and not facts(v).load], prelude

@@ -10,13 +10,13 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.analysis.values import MOVES
 from ort_recurrent.base.signatures import DOMAIN
 from ort_recurrent.base.state_metadata import StatePair, names_match
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import all_nodes, ancestors, op_of, operand, operands, subgraphs
 from ort_recurrent.graph.symbols import could_be_equal
+from ort_recurrent.ops.table import MOVES
 from ort_recurrent.recurrence.ports import ports_of
 
 _MOVES = {*MOVES, "Cast", "ScatterND"}

@@ -9,16 +9,17 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis.fact import Fact, Shape
 from ort_recurrent.base.state_metadata import StatePair
 from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.programs import read_program, reissue_program
 from ort_recurrent.graph import layouts
+from ort_recurrent.graph.fact import Fact, Shape
 from ort_recurrent.graph.nodes import Declined, is_used, op_of
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.graph.symbols import Expr, exact_quotient, new_size
-from ort_recurrent.program.compiler import reissue_program
-from ort_recurrent.program.stored import Program, Register, is_program
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.program.decoding import is_program
+from ort_recurrent.program.ports import StateOutput
 from ort_recurrent.recurrence.ports import ports_of
 
 
@@ -110,8 +111,6 @@ class StateExposer:
         def finish(final: ir.Value) -> None:
             anchor = final.producer()
             assert anchor is not None
-            if fact.dtype == ir.DataType.BOOL and is_program(anchor):
-                final = add(anchor, "Cast", final, to=int(fact.dtype))  # programs return floats
             if row_order is not None:
                 count = add(anchor, "Shape", row_order)
                 inverse = self.editor.add_node(
@@ -175,19 +174,18 @@ class StateExposer:
         return Fact(self.facts(initial).dtype, tuple(b if a == 1 else a for a, b in pairs))
 
     def _expose_program(self, node: ir.Node) -> None:
-        program, finishes = Program.decode(node), []
+        program, finishes = read_program(self.editor, node), []
         finals = {
-            r: v
-            for (kind, r, _), v in zip(program.outputs, node.outputs, strict=True)
-            if kind == "state"
+            output.register: value
+            for output, value in zip(program.outputs, node.outputs, strict=True)
+            if isinstance(output, StateOutput)
         }
-        for merged, _ in program.back_edges:
-            initial = merged.value
-            start, finish = self._open(
-                node, initial, self._steady(initial, finals.get(merged)), None
-            )
-            merged.source = Register.of(start).source
-            program.outputs.append(("state", merged, ()))
+        for state in (edge.state for edge in program.back_edges):
+            initial = state.source
+            assert isinstance(initial, ir.Value)
+            fact = self._steady(initial, finals.get(state))
+            state.source, finish = self._open(node, initial, fact, None)
+            program.outputs.append(StateOutput(state, type=fact.dtype))
             finishes.append(finish)
         new = reissue_program(self.editor, node, program)
         for finish, final in zip(finishes, new.outputs[len(node.outputs) :], strict=True):

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis import arguments as args
-from ort_recurrent.analysis.shapes import product
 from ort_recurrent.analysis.time_axis import (
     TimeAxis,
     depends_on_length,
@@ -32,7 +30,8 @@ from ort_recurrent.graph.nodes import (
     reads,
 )
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
-from ort_recurrent.graph.symbols import Expr
+from ort_recurrent.graph.symbols import Expr, product
+from ort_recurrent.ops import arguments as args
 from ort_recurrent.recurrence.ports import Ports, ports_of
 
 
@@ -55,7 +54,7 @@ class ChunkProof:
         """Raises NotStreamable, naming the node, if chunks would not give what the whole does."""
         self.editor, self.facts, self.steps = editor, editor.facts, steps
         graph = editor.model.graph
-        self.timed = {
+        self.frames = {
             v: TimeAxis(shape.index(steps))
             for v in graph.inputs
             if steps in (shape := self.facts(v).shape or ())
@@ -82,10 +81,10 @@ class ChunkProof:
                 self._check_results([value for value in node.outputs if value.is_graph_output()])
 
     def _check_results(self, results: list[ir.Value]) -> None:
-        others = (v for v in results if v not in self.timed and v not in self.endings)
+        others = (v for v in results if v not in self.frames and v not in self.endings)
         if any(map(self._is_positional, others)):
             raise Declined("its result depends on a step's position or on the length")
-        if any(self.timed[v].merged_after not in (None, 1) for v in results if v in self.timed):
+        if any(self.frames[v].merged_after not in (None, 1) for v in results if v in self.frames):
             raise Declined("its steps are merged with an earlier axis")
 
     def _measures(self, node: ir.Node, value: ir.Value) -> bool:
@@ -94,7 +93,7 @@ class ChunkProof:
         # Lifting a loop proves that it only counts with these.
         sized = (
             *("Reshape", "Expand", "Tile"),
-            *(("Slice", "Gather") if node.inputs[0] in self.timed else ()),
+            *(("Slice", "Gather") if node.inputs[0] in self.frames else ()),
         )
         is_sizes = op == "Loop" or (op in sized and value is not node.inputs[0])
         is_known = fact.symbolic is not None and not fact.is_opaque
@@ -105,7 +104,7 @@ class ChunkProof:
 
     def _indexes_by_length(self, node: ir.Node) -> bool:
         """Return whether a Gather or a Slice of frames uses the length other than along time."""
-        time = self.timed[operand(node)].axis
+        time = self.frames[operand(node)].axis
         if op_of(node) == "Gather":
             is_last = self.facts(operand(node, 1)).scalar == self.steps - 1
             return not is_last or args.axis_of(self.facts, node) != time
@@ -138,8 +137,8 @@ class ChunkProof:
 
     def _visit(self, node: ir.Node) -> None:
         data = {value for value in reads(node) if not self._measures(node, value)}
-        timed, ended = not data.isdisjoint(self.timed), not data.isdisjoint(self.endings)
-        positional = [v for v in data - self.timed.keys() if self._is_positional(v)]
+        timed, ended = not data.isdisjoint(self.frames), not data.isdisjoint(self.endings)
+        positional = [v for v in data - self.frames.keys() if self._is_positional(v)]
         if not timed and not ended:
             return self._visit_without_frames(node, bool(positional))
         if positional:
@@ -158,8 +157,8 @@ class ChunkProof:
         elif is_recurrent(node):
             self._visit_within_frames(node, data)
         else:
-            found = follow_time(self.facts, node, self.timed, self.steps)
-            self.timed |= dict(zip(node.outputs, found, strict=True))
+            found = follow_time(self.facts, node, self.frames, self.steps)
+            self.frames |= dict(zip(node.outputs, found, strict=True))
         self._follow_rows(node, data)
 
     def _visit_without_frames(self, node: ir.Node, is_positional: bool) -> None:
@@ -175,7 +174,7 @@ class ChunkProof:
         elif all(fact.fill is not None or fact.symbolic is not None for fact in outputs):
             pass  # its facts say how it depends on the length
         elif not is_positional and (axis := repeated_over_time(facts, node, self.steps)):
-            self.timed[node.outputs[0]] = axis
+            self.frames[node.outputs[0]] = axis
         else:
             self.positional.update(node.outputs)
 
@@ -183,11 +182,11 @@ class ChunkProof:
         op, source = op_of(node), node.inputs[0]
         if (
             op not in ("Gather", "Slice")
-            or source not in self.timed
-            or self.timed[source].merged_after is not None
+            or source not in self.frames
+            or self.frames[source].merged_after is not None
         ):
             return False
-        axis, last = self.timed[source].axis, (-1, self.steps - 1)
+        axis, last = self.frames[source].axis, (-1, self.steps - 1)
         if op == "Gather":
             return (
                 args.axis_of(self.facts, node) == axis
@@ -205,7 +204,7 @@ class ChunkProof:
         orders = {self.row_orders[value] for value in data if value in self.row_orders}
         if (
             op_of(node) == "Gather"
-            and operand(node) in self.timed
+            and operand(node) in self.frames
             and self.facts(operand(node, 1)).load is None
         ):
             picks_rows = (
@@ -222,41 +221,41 @@ class ChunkProof:
         x = own.value("X")
         if (
             x is None
-            or data & self.timed.keys() != {x}
+            or data & self.frames.keys() != {x}
             or node.inputs.count(x) > 1
-            or own.layout("x").find("N") != self.timed[x].axis
+            or own.layout("x").find("N") != self.frames[x].axis
             or "lengths" in own.inputs
         ):
             raise Declined("it mixes steps")
-        before = self.timed[x].merged_after
+        before = self.frames[x].merged_after
         for value in filter(is_used, node.outputs):
             axis = time_axis_in(self.facts, value, self.steps)
-            if before is not None and (axis or self.timed[x].axis):
+            if before is not None and (axis or self.frames[x].axis):
                 raise Declined("its steps are merged with another axis")
-            self.timed[value] = TimeAxis(axis, before)
+            self.frames[value] = TimeAxis(axis, before)
 
     def _visit_recurrence(self, node: ir.Node, ports: Ports, data: set[ir.Value]) -> None:
         if is_recurrent(node) and ports.steps != self.steps:
             return self._visit_within_frames(node, data)
-        stepped = {p.value for p in ports.stepped if self.timed.get(p.value) == TimeAxis(p.axis)}
+        stepped = {p.value for p in ports.stepped if self.frames.get(p.value) == TimeAxis(p.axis)}
         if any(p.value not in stepped and self.facts(p.value).fill is None for p in ports.stepped):
             raise Declined("it steps through something other than the frames")
-        if not stepped >= data & self.timed.keys() or not ports.whole.isdisjoint(self.timed):
+        if not stepped >= data & self.frames.keys() or not ports.whole.isdisjoint(self.frames):
             raise Declined("each step sees the whole sequence, so it looks ahead")
         self._check_steps(node, ports)
         for value in (port.value for port in ports.stacked):
             axis = time_axis_in(self.facts, value, self.steps)
             if args.shape_of(self.facts, value)[axis] == self.steps:
-                self.timed[value] = TimeAxis(axis)
+                self.frames[value] = TimeAxis(axis)
             elif is_recurrent(node):
                 own = RecurrentNode.read(node)
                 earlier = own.layout("y").partition("T")[0].replace("(", "").replace(")", "")
-                self.timed[value] = TimeAxis(
+                self.frames[value] = TimeAxis(
                     axis, product(layouts.shape_for(earlier, own.output_sizes(self.facts, "Y")))
                 )
             else:
                 raise Declined("its steps are merged with another axis")
-        self.endings.update(value for value in node.outputs if value not in self.timed)
+        self.endings.update(value for value in node.outputs if value not in self.frames)
         order = next(
             (self.row_orders[value] for value in stepped if value in self.row_orders), None
         )

@@ -1,16 +1,16 @@
 """What is known about one value, on any run of the model that does not fail."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ort_recurrent.graph.symbols import Int
+from ort_recurrent.graph.symbols import Expr, Int
 
 Array = NDArray[Any]
 Shape = tuple[Int, ...]
@@ -74,6 +74,47 @@ class Fact:
         if values is None or values.size == 0 or not np.all(values == values.flat[0]):
             return None
         return values.reshape(-1)[:1].item()
+
+    @property
+    def cheap_fill(self) -> Any:
+        """Like `uniform`, but no large constant is computed to find out."""
+        return self.uniform if self.is_small else self.fill
+
+
+@dataclass
+class LoopFacts:
+    iteration: Expr
+    # For each carried integer that grows by a constant: its first value and that constant.
+    counters: dict[ir.Value, tuple[Int, int]] = field(default_factory=dict)
+
+
+class FactSource(Protocol):
+    """What a rule may ask. `analysis.facts.Facts` finds the answers, and explains each question."""
+
+    opset: int
+    loops: dict[ir.Node, LoopFacts]
+    counts_below: dict[Int, Int]
+    required_conditions: dict[ir.Node, bool]
+
+    def __call__(self, value: ir.Value) -> Fact: ...
+    def constant(self, value: ir.Value | None) -> Array | None: ...
+    def source(self, value: ir.Value) -> ir.Value: ...
+    def size_for(self, key: Hashable) -> Expr: ...
+    def roots(self, dim: Int) -> frozenset[Expr]: ...
+    def broadcast(self, *given: Shape) -> Shape: ...
+
+
+class FactFinder(FactSource, Protocol):
+    """The facts while they are being found, for the rules of nodes with graphs in them."""
+
+    depth: int
+    is_tentative: bool
+    carried_from: dict[ir.Value, ir.Value]
+
+    def set(self, value: ir.Value, fact: Fact) -> None: ...
+    def add_node(self, node: ir.Node) -> None: ...
+    def add_graph(self, graph: ir.Graph, inputs: list[Fact]) -> list[Fact]: ...
+    def supposing(self) -> "FactFinder": ...
 
 
 def constant_fact(array: Array) -> Fact:

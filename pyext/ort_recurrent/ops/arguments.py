@@ -1,10 +1,13 @@
-"""The arguments of shape-changing ops, whichever opset put them in attributes or in inputs."""
+"""Reading arguments, whichever opset put them in attributes or in inputs.
+
+A reader that only its op's record needs is with that record. These serve recognisers too.
+"""
 
 from collections.abc import Callable
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.fact import INTEGERS, Fact, Shape
+from ort_recurrent.graph.fact import INTEGERS, Fact, Shape
 from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
@@ -160,14 +163,3 @@ def unbound_tensor(facts: FactOf, sequence: ir.Value) -> tuple[ir.Value, int, bo
         raise Declined(f"the sequence {sequence.name!r} is not the entries of one tensor")
     # With a split of 1, ORT honours keepdims, though ONNX says not to.
     return operand(node), axis_of(facts, node), bool(attribute(node, "keepdims", 1))
-
-
-def pointwise_axes(facts: FactOf, node: ir.Node) -> list[int]:
-    """Return the axes along which a Conv maps each entry to one entry."""
-    kernel = shape_of(facts, operand(node, 1))[2:]
-    strides, pads = attribute(node, "strides", [1] * len(kernel)), attribute(node, "pads", [])
-    return [
-        2 + i
-        for i, size in enumerate(kernel)
-        if size == strides[i] == 1 and not any(pads[i :: len(kernel)])
-    ]

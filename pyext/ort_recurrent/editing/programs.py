@@ -1,0 +1,45 @@
+"""Putting a program into a graph, and taking one out to change it."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.fact import Fact, Shape
+from ort_recurrent.program.decoding import decode
+from ort_recurrent.program.encoding import encode, op_type
+from ort_recurrent.program.ports import Program
+
+
+def add_program(
+    editor: Editor, before: ir.Node, program: Program, shapes: Sequence[Shape | None]
+) -> ir.Node:
+    """Add the program's node, whose outputs have these shapes."""
+    inputs, attributes = encode(program)
+    node = editor.add_node(
+        before, op_type(program), inputs, attributes, outputs=len(shapes), domain=DOMAIN
+    )
+    for value, output, shape in zip(node.outputs, program.outputs, shapes, strict=True):
+        editor.facts.set(value, Fact(output.tensor_type, shape))
+        # The op has no shape function, so the model must say.
+        value.type = ir.TensorType(output.tensor_type)
+        if shape is not None:
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
+    return node
+
+
+def read_program(editor: Editor, node: ir.Node) -> Program:
+    """Return a node's program, with what the facts say of its inputs."""
+    return decode(node, lambda value: editor.facts(value).shape, editor.facts.constant)
+
+
+def reissue_program(editor: Editor, node: ir.Node, program: Program) -> ir.Node:
+    """Replace a program's node by ``program``, whose first outputs are the node's."""
+    new = add_program(editor, node, program, [None] * len(program.outputs))
+    for old, value in zip(node.outputs, new.outputs, strict=False):
+        value.shape = old.shape
+        editor.facts.set(value, editor.facts(old))
+        editor.replace(old, value)
+    editor.succeed(new, node)
+    return new

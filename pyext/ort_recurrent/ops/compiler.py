@@ -1,0 +1,303 @@
+"""Compiling nodes into a program. Each op's record has its instructions."""
+
+import contextlib
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.graph.fact import INTEGERS, Array, Fact, FactSource
+from ort_recurrent.graph.nodes import Declined, describe, is_used, op_of
+from ort_recurrent.graph.symbols import Expr, Int
+from ort_recurrent.ops.emitter import Emitter
+from ort_recurrent.ops.table import record_of
+from ort_recurrent.program.instructions import BOOL, FLOAT, Register, Source
+from ort_recurrent.program.operations.moves import ShapeOf
+from ort_recurrent.program.operations.resizing import SizeOf
+from ort_recurrent.program.passes import optimize
+from ort_recurrent.program.ports import LastOutput, Program
+
+# The executor's limits.
+MAX_RANK = 8
+MAX_INSTRUCTIONS = 65536
+_MAX_KNOWN_ELEMENTS = 65536
+_MAX_KEYED_ELEMENTS = 8
+
+REGISTER_TYPES = (FLOAT, BOOL, *INTEGERS)
+
+
+class Compiler(Emitter):
+    """Bind the ports, `lower` the nodes in order, add the outputs to `program`, then `finish`."""
+
+    def __init__(
+        self,
+        facts: FactSource,
+        is_inside: Callable[[ir.Value], bool],
+        outside: Callable[[ir.Value], ir.Value | Array] = lambda value: value,
+    ) -> None:
+        """A value that is not inside is the same in every step, and ``outside`` supplies it."""
+        super().__init__()
+        self.facts = facts
+        self._is_inside, self._outside = is_inside, outside
+        self._registers: dict[ir.Value, Register | Declined] = {}
+        self._outside_values: dict[Register, ir.Value] = {}
+        self._branches: set[ir.Graph] = set()
+        # For each free size, a value and its axis from which the program can read it.
+        self._places: ChainMap[Int, tuple[ir.Value, int]] = ChainMap()
+
+    # Ports and results
+
+    def bind_input(self, value: ir.Value, source: Source) -> Register:
+        """Make ``value`` an input that the caller will slice or carry."""
+        fact = self._checked(value)
+        assert fact.dtype is not None
+        return self.bind(value, self.input(source, fact.dtype, fact.shape))
+
+    def bind(self, value: ir.Value, register: Register) -> Register:
+        self._registers[value] = self.declare(register, self._checked(value).shape)
+        self.may_measure([value])
+        return register
+
+    def forget(self, values: Iterable[ir.Value]) -> None:
+        """Undo the lowering of values, so that they can come from outside."""
+        for value in values:
+            self._registers.pop(value, None)
+
+    def may_measure(self, values: Iterable[ir.Value]) -> None:
+        """Let the program take sizes from these values, even if it has no other use for them."""
+        for value in values:
+            fact = self.facts(value)
+            if fact.dtype in REGISTER_TYPES and len(fact.shape or ()) <= MAX_RANK:
+                for axis, size in enumerate(fact.shape or ()):
+                    if isinstance(size, Expr):
+                        self._places.setdefault(size, (value, axis))
+
+    @contextlib.contextmanager
+    def with_facts(self, facts: FactSource) -> Iterator[None]:
+        """Lower nodes under other facts, such as those of one step. No size is kept from them."""
+        saved = self.facts, self._places
+        self.facts, self._places = facts, ChainMap()
+        try:
+            yield
+        finally:
+            self.facts, self._places = saved
+
+    def finish(self) -> Program:
+        """Return the optimised program."""
+        program = optimize(self.program)
+        if len(program.instructions) > MAX_INSTRUCTIONS:
+            raise Declined(f"it needs more than {MAX_INSTRUCTIONS} instructions")
+        return program
+
+    # Nodes
+
+    def lower(self, node: ir.Node) -> None:
+        """A node that cannot be compiled is a fault only once something asks for its results."""
+        computed = [
+            value
+            for value in node.outputs
+            if self.facts.source(value) is value and self.facts(value).load is None
+        ]
+        if not computed:
+            return
+        first = len(self.program.instructions)
+        try:
+            lowered = record_of(self.facts, node).lower(self)
+            results = [lowered] if isinstance(lowered, Register) else lowered
+            new = {result for each in self.program.instructions[first:] for result in each.results}
+            if any((register.rank or 0) > MAX_RANK for register in new):
+                raise Declined(f"{describe(node)} needs a rank above {MAX_RANK}")
+        except Declined as declined:
+            self._registers |= {v: declined for v in computed if v not in self._registers}
+            return
+        for index, value in enumerate(node.outputs):
+            if value not in computed or value in self._registers:
+                continue
+            if index >= len(results):
+                reason = f"output {index} of {describe(node)} cannot be compiled"
+                self._registers[value] = Declined(reason)
+                continue
+            self._registers[value] = results[index]
+            if results[index] in new:
+                self.declare(results[index], self.facts(value).shape)
+            self.may_measure([value])
+
+    def branch(self, graph: ir.Graph) -> list[Register]:
+        self._branches.add(graph)
+        # What a branch computes is not there to be measured when the other is taken.
+        outer, self._places = self._places, self._places.new_child()
+        try:
+            for node in graph:
+                self.lower(node)
+            return [self[value] for value in graph.outputs]
+        finally:
+            self._places = outer
+
+    # Values
+
+    def _checked(self, value: ir.Value) -> Fact:
+        fact = self.facts(value)
+        if fact.dtype not in REGISTER_TYPES:
+            kind = "not a tensor of a known type" if fact.dtype is None else fact.dtype.name.lower()
+            raise Declined(f"{value.name!r} is {kind}, and programs work in float32")
+        if (fact.rank is None and not _may_be_a_setting(value, fact)) or (
+            fact.rank or 0
+        ) > MAX_RANK:
+            raise Declined(f"the rank of {value.name!r} is not known, or is above {MAX_RANK}")
+        return fact
+
+    def __getitem__(self, value: ir.Value) -> Register:
+        source = value if value in self._registers else self.facts.source(value)
+        found = self._registers.get(source)
+        if isinstance(found, Register):
+            self._checked(value)
+            return found
+        with contextlib.suppress(Declined):
+            return self._from_sizes(value)
+        if found is not None:
+            raise Declined(*found.args)
+        fact = self._checked(value)
+        assert fact.dtype is not None
+        if (constant := self.facts.constant(source)) is not None:
+            register = self.constant(
+                constant.astype(np.int64) if fact.dtype in INTEGERS else constant
+            )
+        elif self._is_inside(source) or source.graph in self._branches:
+            raise Declined(f"{value.name!r} is carried in a form that a program cannot hold")
+        else:
+            register = self.input(lambda: self._outside(source), fact.dtype, fact.shape)
+            self._outside_values[register] = source
+            self.may_measure([source])
+        self._registers[source] = register
+        return register
+
+    def _from_sizes(self, value: ir.Value) -> Register:
+        """Compute shape arithmetic from what the facts say it comes to."""
+        fact = self.facts(value)
+        if fact.dtype not in INTEGERS or fact.symbolic is None or not _is_from_sizes(fact):
+            raise Declined(f"{value.name!r} is not known in advance")
+        elements = [self.integer(element) for element in fact.symbolic.flat]
+        joined = elements[0] if len(elements) == 1 else self.concat(elements, 0)
+        return joined if fact.rank == 1 else self.reshape(joined, fact.symbolic.shape)
+
+    def axis_of_size(self, size: Int) -> SizeOf | None:
+        if size not in self._places:
+            return None
+        value, axis = self._places[size]
+        return SizeOf(self[value], axis)
+
+    def known(self, value: ir.Value) -> Register:
+        with contextlib.suppress(Declined):
+            return self._from_sizes(value)
+        if _inputs_behind(self[value]) != []:
+            raise Declined(f"{value.name!r} is not known in advance")
+        return self[value]
+
+    def condition(self, value: ir.Value) -> Register:
+        register = self[value]
+        inputs = _inputs_behind(register)
+        if inputs is None or not all(map(self._can_be_keyed, inputs)):
+            raise Declined(f"the condition {value.name!r} depends on the data")
+        keyed = self.program.keyed_inputs
+        keyed += [each for each in inputs if each not in keyed]
+        return register
+
+    def _can_be_keyed(self, register: Register) -> bool:
+        """Each value of a keyed input costs a plan, so it must have few."""
+        value = self._outside_values.get(register)
+        if value is None or math.prod(register.fixed_shape or ()) > _MAX_KEYED_ELEMENTS:
+            return False
+        return register.type == BOOL or (register.type != FLOAT and _is_only_matched(value))
+
+
+def _is_from_sizes(fact: Fact) -> bool:
+    """Such a value is never an input: it may come from the sizes of the program's results."""
+    return fact.symbolic is not None and not fact.is_opaque
+
+
+def _may_be_a_setting(value: ir.Value, fact: Fact) -> bool:
+    """Nothing is known of the rank of an input declared as a scalar, nor of tests on it."""
+    is_declared_scalar = value.is_graph_input() and value.shape is not None and not len(value.shape)
+    return fact.dtype == BOOL or (is_declared_scalar and fact.dtype in INTEGERS)
+
+
+def _is_only_matched(value: ir.Value) -> bool:
+    """Return whether an input is read as a sample rate is, and not as a counter."""
+    return value.is_graph_input() and all(op_of(node) == "Equal" for node in value.consumers())
+
+
+def _inputs_behind(register: Register) -> list[Register] | None:
+    """Return the inputs whose elements a register comes from, other than constants.
+
+    None if a value on the way may be too large for the planner to compute.
+    """
+    inputs, seen, pending = [], set(), [register]
+    while pending:
+        register = pending.pop()
+        if register in seen:
+            continue
+        seen.add(register)
+        shape = () if register.shape is None else register.fixed_shape
+        if shape is None or math.prod(shape) > _MAX_KNOWN_ELEMENTS:
+            return None
+        if register.instruction is None:
+            inputs += [register] if register.constant is None else []
+        elif not isinstance(register.operation, ShapeOf):
+            pending += register.instruction.reads
+    return inputs
+
+
+def compile_nodes(
+    facts: FactSource,
+    nodes: Sequence[ir.Node],
+    results: Sequence[ir.Value],
+    measurable: Iterable[ir.Value] = (),
+) -> Program:
+    """Return a program that runs the nodes once and gives ``results``, or raise Declined.
+
+    Shape arithmetic need not be among the nodes, if its sizes are those of values that the nodes
+    read or make, or of ``measurable``.
+    """
+    inside = set(nodes)
+    compiler = Compiler(
+        facts, lambda value: value.producer() in inside or _is_from_sizes(facts(value))
+    )
+    compiler.may_measure(measurable)
+    for node in nodes:
+        compiler.lower(node)
+    compiler.program.outputs = [LastOutput(compiler[v], type=facts(v).dtype) for v in results]
+    for value in results:
+        if facts(value).rank is None:
+            raise Declined(f"the rank of {value.name!r} is not known")
+    return compiler.finish()
+
+
+def why_not_compiled(
+    facts: FactSource, nodes: Sequence[ir.Node], measurable: Iterable[ir.Value] = ()
+) -> dict[ir.Node, str]:
+    """Return the reason for each of the nodes that a program cannot take.
+
+    The others can be compiled together, with the results of these as inputs.
+    """
+    reasons: dict[ir.Node, str] = {}
+    left_out: set[ir.Value] = set()
+    made = {value for node in nodes for value in node.outputs}
+
+    def is_inside(value: ir.Value) -> bool:
+        return value not in left_out and (value in made or _is_from_sizes(facts(value)))
+
+    compiler = Compiler(facts, is_inside)
+    compiler.may_measure(measurable)
+    for node in nodes:
+        compiler.lower(node)
+        try:
+            for value in filter(is_used, node.outputs):
+                if facts(value).load is None:
+                    compiler[value]
+        except Declined as declined:
+            reasons[node] = str(declined)
+            left_out.update(node.outputs)
+            compiler.forget(node.outputs)
+    return reasons

@@ -1,0 +1,173 @@
+"""Indexing"""
+
+import itertools
+import math
+
+import numpy as np
+
+from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.symbols import is_size, new_size
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, kept_except
+from ort_recurrent.ops.emitter import Emitter
+from ort_recurrent.ops.moving import Move
+from ort_recurrent.ops.record import Op, SameShape, describes, unknown_sizes
+from ort_recurrent.program.instructions import Register
+from ort_recurrent.program.operations.moves import END, with_size
+
+
+@describes("Gather")
+class Gather(Move):
+    def shape(self) -> Shape:
+        return with_size(self.input_shape(), self.axis(), *self.input_shape(1))
+
+    def valid_indices(self) -> Array | None:
+        """Return the indices counted from the front, if they are constant and in range."""
+        size, indices = self.input_shape()[self.axis()], self.fact(1).constant
+        if indices is None or indices.dtype.kind != "i" or not isinstance(size, int):
+            return None
+        indices = indices.astype(np.int64)
+        in_range = ((-size <= indices) & (indices < size)).all()
+        return np.where(indices < 0, indices + size, indices) if in_range else None
+
+    def arrange(self, arrays: list[Array], index: int) -> Array:
+        indices = self.valid_indices()
+        if indices is None:
+            raise self.declined("has indices that are not constant, or are out of range")
+        return np.asarray(arrays[0].take(indices, self.axis()), arrays[0].dtype)
+
+    def axes(self, index: int) -> list[AxisUse]:
+        axis, count = self.axis(), self.input_rank(1)
+        uses = kept_except(len(self.result_shape()))
+        if index == 1:
+            return uses[axis : axis + count]
+        return [*uses[:axis], MIXED, *uses[axis + count :]]
+
+    def cannot_fail(self) -> bool:
+        return self.valid_indices() is not None
+
+    def lower(self, b: Emitter) -> Register:
+        table, axis, indices = b[self.input()], self.axis(), self.fact(1)
+        if indices.rank == 0 and indices.constant is not None:
+            start = indices.scalar
+            end = END if start in (-1, END) else start + 1
+            # An index out of range leaves nothing for Squeeze, which then fails as Gather would.
+            return b.squeeze(b.slice(table, axis, start, end), [axis])
+        listed = self.valid_indices() if indices.rank == 1 else None
+        if listed is not None and listed.size:
+            steps = set(np.diff(listed).tolist()) or {1}
+            if len(steps) == 1 and (step := steps.pop()) > 0:
+                return b.slice(table, axis, int(listed[0]), int(listed[-1]) + 1, step)
+        return b.gather(table, b[self.input(1)], axis)
+
+
+@describes("ScatterND")
+class ScatterND(SameShape):
+    """Exporters write `cache[:, :, a:b] = new` as this, with the index of every element."""
+
+    keeps_type = True
+    folds = True
+    limits = "constant indices of one block, in order, and no `reduction`"
+
+    def block(self) -> list[range]:
+        """Return the entries that are written, on each axis that the indices cover."""
+        indices, shape = self.fact(1).constant, self.input_shape()
+        no_block = self.declined("does not write a fixed block")
+        if indices is None or not indices.size or self.attribute("reduction", "none") != "none":
+            raise no_block
+        if not indices.ndim or indices.shape[-1] > len(shape):
+            raise self.declined("is not valid")
+        points = indices.reshape(-1, indices.shape[-1])
+        sizes = [size for size in shape[: points.shape[1]] if isinstance(size, int)]
+        if len(sizes) < points.shape[1]:
+            raise no_block
+        points = np.where(points < 0, points + sizes, points)
+        low, high = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+        if min(low) < 0 or any(last >= size for last, size in zip(high, sizes, strict=True)):
+            raise self.declined("has an index out of range")
+        block = [range(first, last + 1) for first, last in zip(low, high, strict=True)]
+        if math.prod(map(len, block)) != len(points):
+            raise no_block
+        if not np.array_equal(points, list(itertools.product(*block))):
+            raise no_block
+        return block
+
+    def lower(self, b: Emitter) -> Register:
+        shape, block, updates = self.input_shape(), self.block(), b[self.input(2)]
+        entry, listed = shape[len(block) :], self.input_shape(1)[:-1]
+        given = self.input_shape(2)
+        if given[: len(listed)] != listed or len(given) != len(listed) + len(entry):
+            raise self.declined("is not valid")
+        data = b[self.input()]
+        new = b.reshape_to(updates, (*map(len, block), *entry), data)
+
+        def patched(whole: Register, axis: int) -> Register:
+            if axis == len(block):
+                return new
+            written = block[axis]
+            if len(written) == shape[axis]:
+                return patched(whole, axis + 1)
+            pieces = [patched(b.slice(whole, axis, written.start, written.stop), axis + 1)]
+            if written.start > 0:
+                pieces.insert(0, b.slice(whole, axis, 0, written.start))
+            if written.stop != shape[axis]:
+                pieces.append(b.slice(whole, axis, written.stop))
+            return b.concat(pieces, axis)
+
+        return patched(data, 0)
+
+
+@describes("ReverseSequence", "Scatter", "ScatterElements")
+class Rearrangement(SameShape):
+    keeps_type = True
+
+
+@describes("Trilu")
+class Trilu(SameShape):
+    def cannot_fail(self) -> bool:
+        return self.has_fixed_work()
+
+
+@describes("GatherElements")
+class GatherElements(Op):
+    def shape(self) -> Shape:
+        return self.input_shape(1)
+
+
+@describes("GatherND")
+class GatherND(Op):
+    def shape(self) -> Shape:
+        indices = self.input_shape(1)
+        if not indices or not isinstance(indices[-1], int):
+            raise self.declined("has indices of an unknown depth")
+        return indices[:-1] + self.input_shape()[self.attribute("batch_dims", 0) + indices[-1] :]
+
+
+@describes("NonZero")
+class NonZero(Op):
+    def shape(self) -> Shape:
+        return unknown_sizes(2)
+
+
+@describes("OneHot")
+class OneHot(Op):
+    def new_axis(self) -> int:
+        return args.positive_axis(self.attribute("axis", -1), self.input_rank() + 1)
+
+    def shape(self) -> Shape:
+        shape, depth, axis = self.input_shape(), self.fact(1).scalar, self.new_axis()
+        return *shape[:axis], depth if is_size(depth) else new_size(), *shape[axis:]
+
+    def data_axes(self) -> list[AxisUse]:
+        return [Kept(axis) for axis in range(self.input_rank() + 1) if axis != self.new_axis()]
+
+
+@describes("TopK")
+class TopK(Op):
+    def shapes(self) -> list[Shape]:
+        count = self.attribute("k") if self.optional(1) is None else self.fact(1).scalar
+        size = count if is_size(count) else new_size()
+        return [with_size(self.input_shape(), self.axis(-1), size)] * 2
+
+    def data_axes(self) -> list[AxisUse]:
+        return kept_except(self.input_rank(), [self.axis(-1)])

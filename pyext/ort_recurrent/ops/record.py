@@ -1,0 +1,217 @@
+"""The form of a record, and what holds for an op when its record does not say."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import onnx
+import onnx_ir as ir
+
+from ort_recurrent.graph.fact import Array, Fact, FactSource, Shape
+from ort_recurrent.graph.nodes import (
+    Declined,
+    attribute,
+    describe,
+    operand,
+    operands,
+    optional_input,
+)
+from ort_recurrent.graph.symbols import new_size
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.axes import MIXED, AxisUse
+from ort_recurrent.ops.emitter import Emitter
+from ort_recurrent.program.instructions import FLOAT, Register
+
+Types = list[ir.DataType | None]
+Lowered = Register | Sequence[Register]
+
+
+class Op:
+    """One node, read as its op's record says. A rule that cannot tell raises Declined.
+
+    Rules may count on the node's inputs and attributes being as its schema says.
+    """
+
+    # The last opset whose changes were checked against the rules. A node whose op has changed
+    # since is set aside: opset 29, for one, lets Gemm take any rank.
+    newest_opset: ClassVar[int] = 28
+    # Whether every output has the type of the first input.
+    keeps_type: ClassVar[bool] = False
+    # Whether constant inputs make the outputs constants, which are computed when asked for.
+    folds: ClassVar[bool] = False
+    # For the docs: what `lower` needs beyond float32 data of a known rank.
+    limits: ClassVar[str] = ""
+
+    def __init__(self, facts: FactSource, node: ir.Node) -> None:
+        self.facts, self.node, self.name = facts, node, node.op_type
+
+    # Types and shapes
+
+    def types(self) -> Types:
+        """Return the types of the outputs. ONNX's inference is right here, unlike its shapes."""
+        if self.keeps_type:
+            return [self.fact().dtype] * len(self.node.outputs)
+        return _types_from_onnx(self.facts, self.node)
+
+    def shape(self) -> Shape:
+        """Return the shape of the first output."""
+        raise self.declined("has no rule for its shape")
+
+    def shapes(self) -> list[Shape]:
+        """Return the shapes of the first outputs."""
+        return [self.shape()]
+
+    def rank(self) -> int | None:
+        """Return the rank of the first output. It is asked only if `shapes` cannot tell."""
+        return None
+
+    # Values
+
+    def elements(self, index: int) -> Array | None:
+        """Return a small output's elements: numbers, symbols, conditions, or None if unknown."""
+        return None
+
+    def fill(self) -> Any:
+        """Return the value of every element of the outputs, if they are all the same."""
+        return None
+
+    def changes_nothing(self) -> bool:
+        """Return whether the first output is the first input."""
+        return False
+
+    # Axes
+
+    def axes(self, index: int) -> list[AxisUse]:
+        """Return what becomes of each axis of an input."""
+        return self.data_axes() if index == 0 else [MIXED] * self.input_rank(index)
+
+    def data_axes(self) -> list[AxisUse]:
+        """Return what becomes of each axis of the first input."""
+        raise Declined("it is not known to treat each step on its own")
+
+    # Failures
+
+    def cannot_fail(self) -> bool:
+        """Return whether the node is proved to work on any inputs that fit the facts."""
+        return False
+
+    def must_fail(self) -> bool:
+        """Return whether it is proved to fail on all of them."""
+        return False
+
+    # Instructions
+
+    def lower(self, b: Emitter) -> Lowered:
+        """Add the instructions, in their plain form, and return the first outputs' registers."""
+        raise self.declined("is outside the set of ops that can be compiled")
+
+    # For rules to use
+
+    def declined(self, reason: str) -> Declined:
+        return Declined(f"{describe(self.node)} {reason}")
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def input(self, index: int = 0) -> ir.Value:
+        return operand(self.node, index)
+
+    def optional(self, index: int) -> ir.Value | None:
+        return optional_input(self.node, index)
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        """The inputs that are not left out."""
+        return operands(self.node)
+
+    def fact(self, index: int = 0) -> Fact:
+        return self.facts(self.input(index))
+
+    def input_shape(self, index: int = 0) -> Shape:
+        return args.shape_of(self.facts, self.input(index))
+
+    def input_rank(self, index: int = 0) -> int:
+        return len(self.input_shape(index))
+
+    @property
+    def result(self) -> Fact:
+        return self.facts(self.node.outputs[0])
+
+    def result_shape(self) -> Shape:
+        return args.shape_of(self.facts, self.node.outputs[0])
+
+    def axis(self, default: int = 0) -> int:
+        """Return the attribute `axis`, counted from the front of the first input."""
+        return args.axis_of(self.facts, self.node, default)
+
+    def integers(self, name: str, index: int) -> list[int] | None:
+        """Return a constant list, which was an attribute until some opset made it an input."""
+        return args.fixed_list(self.facts, self.node, name, index)
+
+    def floats(self, b: Emitter, index: int = 0) -> Register:
+        """Return the register of an input that must be float32."""
+        register = b[self.input(index)]
+        if register.type != FLOAT:
+            raise self.declined("is compiled only for float32")
+        return register
+
+    def wrapped(self, b: Emitter, result: Register) -> Register:
+        """Registers have 64 bits, so a result of int32 must be made to overflow as it would."""
+        is_narrow = self.result.dtype == ir.DataType.INT32
+        return b.cast(result, ir.DataType.INT32) if is_narrow else result
+
+    def has_fixed_work(self) -> bool:
+        """Return whether the data has a fixed size above 0, and all else is constant.
+
+        A fault in such a node shows on every run, and does not depend on the model's inputs.
+        """
+        return bool(self.fact().size) and all(self.facts(v).load for v in self.inputs[1:])
+
+
+class SameShape(Op):
+    """Its first output has the shape of its first input."""
+
+    def shape(self) -> Shape:
+        return self.input_shape()
+
+
+RECORDS: dict[str, type[Op]] = {}
+_Record = TypeVar("_Record", bound=type[Op])
+
+
+def describes(*ops: str) -> Callable[[_Record], _Record]:
+    """Enter a class as the record of these ops. One of another domain is "domain.Op"."""
+
+    def enter(record: _Record) -> _Record:
+        assert RECORDS.keys().isdisjoint(ops), "an op has one record"
+        RECORDS.update(dict.fromkeys(ops, record))
+        return record
+
+    return enter
+
+
+def unknown_sizes(rank: int) -> Shape:
+    return tuple(new_size() for _ in range(rank))
+
+
+def stretches(shape: Shape, target: Shape) -> bool:
+    """Return whether ``shape`` is proved to broadcast to ``target``."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def named_type(number: int) -> ir.DataType | None:
+    return next((dtype for dtype in ir.DataType if dtype == number), None) or None
+
+
+def _types_from_onnx(facts: FactSource, node: ir.Node) -> Types:
+    types = {
+        value.name or "": onnx.helper.make_tensor_type_proto(int(facts(value).dtype or 0), None)
+        for value in operands(node)
+    }
+    schema, proto = onnx.defs.get_schema(node.op_type, facts.opset), ir.serde.serialize_node(node)
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
+        inferred = {}  # an input's type is not known, or the node is not valid
+    found = (inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs)
+    return [named_type(each.tensor_type.elem_type) for each in found]

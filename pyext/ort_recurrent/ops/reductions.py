@@ -1,0 +1,160 @@
+"""Reductions"""
+
+import numpy as np
+
+from ort_recurrent.graph.fact import INTEGERS, Array, Shape, object_array
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
+from ort_recurrent.ops.axes import AxisUse, kept_except, kept_without
+from ort_recurrent.ops.emitter import Emitter
+from ort_recurrent.ops.record import Op, SameShape, Types, describes
+from ort_recurrent.program.instructions import INT64, Register
+from ort_recurrent.program.operations.moves import END
+
+
+class Reducing(Op):
+    def reduced(self) -> list[int]:
+        return args.reduced_axes(self.facts, self.node)
+
+    @property
+    def keeps_axes(self) -> bool:
+        return bool(self.attribute("keepdims", 1))
+
+    def shape(self) -> Shape:
+        shape, reduced = self.input_shape(), self.reduced()
+        if self.keeps_axes:
+            return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
+        return tuple(size for axis, size in enumerate(shape) if axis not in reduced)
+
+    def rank(self) -> int | None:
+        return self.fact().rank if self.keeps_axes else None
+
+    def data_axes(self) -> list[AxisUse]:
+        return (kept_except if self.keeps_axes else kept_without)(self.input_rank(), self.reduced())
+
+    def cannot_fail(self) -> bool:
+        return self.has_fixed_work()
+
+
+@describes("ReduceMean", "ReduceSumSquare")
+class Reduction(Reducing):
+    keeps_type = True
+    folds = True
+
+    def operand(self, b: Emitter) -> Register:
+        return self.floats(b)
+
+    def reduce(self, b: Emitter, x: Register) -> Register:
+        return self.total(b, self.name, x)
+
+    def total(self, b: Emitter, instruction: str, x: Register) -> Register:
+        return b.reduce(instruction, x, self.reduced(), self.keeps_axes)
+
+    def lower(self, b: Emitter) -> Register:
+        if not self.reduced() and self.input_rank():
+            raise self.declined("reduces no axis")
+        return self.wrapped(b, self.reduce(b, self.operand(b)))
+
+
+@describes("ReduceMax", "ReduceMin")
+class ExactReduction(Reduction):
+    limits = "integers too"
+
+    def operand(self, b: Emitter) -> Register:
+        # The extreme of no elements depends on the type, and a register does not know int32.
+        if self.fact().dtype in INTEGERS and (self.fact().dtype == INT64 or self.fact().size):
+            return b[self.input()]
+        return self.floats(b)
+
+
+@describes("ReduceSum")
+class ReduceSum(ExactReduction):
+    def cannot_fail(self) -> bool:
+        self.reduced()  # declines unless they are valid
+        return True
+
+
+@describes("ReduceProd")
+class ReduceProd(ExactReduction):
+    def elements(self, index: int) -> Array | None:
+        elements = self.fact().elements if self.fact().dtype in INTEGERS else None
+        if elements is None or elements.ndim != 1 or not self.reduced():
+            return None
+        return object_array(np.prod(elements), (1,) if self.keeps_axes else ())
+
+
+@describes("ReduceL1")
+class ReduceL1(Reduction):
+    def reduce(self, b: Emitter, x: Register) -> Register:
+        return self.total(b, "ReduceSum", b.elementwise("Abs", x))
+
+
+@describes("ReduceL2")
+class ReduceL2(Reduction):
+    def reduce(self, b: Emitter, x: Register) -> Register:
+        return b.elementwise("Sqrt", self.total(b, "ReduceSumSquare", x))
+
+
+@describes("ReduceLogSum")
+class ReduceLogSum(Reduction):
+    def reduce(self, b: Emitter, x: Register) -> Register:
+        return b.elementwise("Log", self.total(b, "ReduceSum", x))
+
+
+@describes("ReduceLogSumExp")
+class ReduceLogSumExp(Reduction):
+    def reduce(self, b: Emitter, x: Register) -> Register:
+        axes = self.reduced()
+        # The largest value is kept finite, so that infinities do not cancel into NaN.
+        peak = b.elementwise("Clip", b.reduce("ReduceMax", x, axes), -LARGEST_FLOAT, LARGEST_FLOAT)
+        total = b.reduce("ReduceSum", b.elementwise("Exp", b.elementwise("Sub", x, peak)), axes)
+        result = b.elementwise("Add", b.elementwise("Log", total), peak)
+        return result if self.keeps_axes else b.squeeze(result, axes)
+
+
+@describes("ArgMax", "ArgMin")
+class ArgExtreme(Reducing):
+    limits = "along an axis of a fixed size"
+
+    def reduced(self) -> list[int]:
+        return [self.axis()]
+
+    def types(self) -> Types:
+        return [INT64]
+
+    def lower(self, b: Emitter) -> Register:
+        x, axis = self.floats(b), self.axis()
+        size = self.input_shape()[axis]
+        if not isinstance(size, int) or size == 0:
+            raise self.declined("works along an axis that may be empty")
+        reduction, worst = (
+            ("ReduceMax", -np.inf) if self.name == "ArgMax" else ("ReduceMin", np.inf)
+        )
+        # ORT keeps the best so far, so it passes over a NaN, unless it starts from one.
+        is_nan = b.elementwise("IsNaN", x)
+        best = b.reduce(reduction, b.elementwise("Where", is_nan, float(worst), x), [axis])
+        later_axes = range(1, self.input_rank() - axis)
+        positions = b.unsqueeze(b.range(0, size, 1), later_axes)
+        pick, never = (
+            ("ReduceMax", 0) if self.attribute("select_last_index") else ("ReduceMin", END)
+        )
+        candidates = b.elementwise("Where", b.elementwise("Equal", x, best), positions, never)
+        found = b.reduce(pick, candidates, [axis])
+        found = b.elementwise("Where", b.slice(is_nan, axis, 0, 1), 0, found)
+        return found if self.keeps_axes else b.squeeze(found, [axis])
+
+
+@describes("CumProd", "CumSum")
+class Cumulative(SameShape):
+    def along(self) -> int:
+        axis = self.fact(1).scalar
+        if not isinstance(axis, int):
+            raise self.declined("has an axis that is not constant")
+        return args.positive_axis(axis, self.input_rank())
+
+    def data_axes(self) -> list[AxisUse]:
+        return kept_except(self.input_rank(), [self.along()])
+
+    def cannot_fail(self) -> bool:
+        self.along()  # declines unless it is valid
+        return True

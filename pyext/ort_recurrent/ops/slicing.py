@@ -1,0 +1,238 @@
+"""Cutting and joining"""
+
+import contextlib
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.nodes import Declined
+from ort_recurrent.graph.symbols import Int, is_size, new_size
+from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.axes import AxisUse, Window, kept_except
+from ort_recurrent.ops.emitter import Emitter
+from ort_recurrent.ops.moving import Move
+from ort_recurrent.ops.record import Op, describes, unknown_sizes
+from ort_recurrent.program.instructions import FLOAT, Register
+from ort_recurrent.program.operations.moves import PadMode, with_size
+
+
+@describes("Slice")
+class Slice(Move):
+    limits = "constant axes and steps; bounds that follow from constants and sizes"
+
+    def cuts(self) -> list[tuple[int, Int, Int, int]]:
+        return args.slices(self.facts, self.node)
+
+    def shape(self) -> Shape:
+        shape = list(self.input_shape())
+        for axis, start, end, step in self.cuts():
+            shape[axis] = self._count(shape[axis], start, end, step)
+        return tuple(shape)
+
+    def _count(self, size: Int, start: Int, end: Int, step: int) -> Int:
+        if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+            return len(args.slice_range(size, start, end, step))
+        if start == end:
+            return 0
+        if step == 1 and end == start + 1 and self.facts.counts_below.get(start) == size:
+            return 1  # a loop reads the entry of its step
+        if args.is_reversal(size, start, end, step):
+            return size
+        return self.facts.size_for(("slice", size, start, end, step))
+
+    def rank(self) -> int | None:
+        return self.fact().rank
+
+    def arrange(self, arrays: list[Array], index: int) -> Array:
+        (x,) = arrays
+        for axis, start, end, step in self.cuts():
+            if not isinstance(start, int) or not isinstance(end, int):
+                raise self.declined("has bounds that are not constant")
+            x = x.take(np.array(args.slice_range(x.shape[axis], start, end, step), np.intp), axis)
+        return x
+
+    def changes_nothing(self) -> bool:
+        return self.keeps_shape() and not self.cuts()
+
+    def data_axes(self) -> list[AxisUse]:
+        return kept_except(self.input_rank(), [axis for axis, _, _, _ in self.cuts()])
+
+    def cannot_fail(self) -> bool:
+        self.cuts()  # declines unless they are valid
+        return True
+
+    def lower(self, b: Emitter) -> Register:
+        x = b[self.input()]
+        try:
+            cuts = [
+                (axis, _bound(b, start, x), _bound(b, end, x), step)
+                for axis, start, end, step in self.cuts()
+            ]
+        except Declined:
+            cuts = self._computed_cuts(b)
+        for axis, start, end, step in cuts:
+            x = b.slice(x, axis, start, end, step)
+        return x
+
+    def _computed_cuts(self, b: Emitter) -> list[tuple[int, int | Register, int | Register, int]]:
+        """Take the bounds from the model's own arithmetic, which the facts could not follow."""
+        starts, ends, count = b.known(self.input(1)), b.known(self.input(2)), self.fact(1).size or 0
+        axes = self.integers("axes", 3) or range(count)
+        axes = [args.positive_axis(axis, self.input_rank()) for axis in axes]
+        steps = self.integers("steps", 4) or [1] * count
+        is_valid = self.input_shape(1) == self.input_shape(2) == (len(set(axes)),) == (len(steps),)
+        if not is_valid or len(axes) != count or 0 in steps:
+            raise self.declined("is not valid")
+        return [
+            (axis, b.slice(starts, 0, i, i + 1), b.slice(ends, 0, i, i + 1), step)
+            for i, (axis, step) in enumerate(zip(axes, steps, strict=True))
+        ]
+
+
+def _bound(b: Emitter, bound: Int, x: Register) -> int | Register:
+    return bound if isinstance(bound, int) else b.integer(bound, x)
+
+
+@describes("Split")
+class Split(Move):
+    limits = "parts of fixed sizes"
+
+    def parts(self) -> list[range]:
+        return args.split_ranges(self.facts, self.node)[1]
+
+    def shapes(self) -> list[Shape]:
+        sizes = unknown_sizes(len(self.node.outputs))
+        with contextlib.suppress(Declined):
+            sizes = tuple(map(len, self.parts()))
+        return [with_size(self.input_shape(), self.axis(), size) for size in sizes]
+
+    def arrange(self, arrays: list[Array], index: int) -> Array:
+        return arrays[0].take(np.array(self.parts()[index], np.intp), self.axis())
+
+    def changes_nothing(self) -> bool:
+        return self.keeps_shape()
+
+    def data_axes(self) -> list[AxisUse]:
+        return kept_except(self.input_rank(), [self.axis()])
+
+    def cannot_fail(self) -> bool:
+        return bool(self.parts())
+
+    def lower(self, b: Emitter) -> list[Register]:
+        x = b[self.input()]
+        return [b.slice(x, self.axis(), part.start, part.stop) for part in self.parts()]
+
+
+@describes("Concat")
+class Concat(Move):
+    """ORT does not check the shape of an empty piece, so one that may be empty proves nothing."""
+
+    def data(self) -> list[ir.Value]:
+        return self.inputs
+
+    def pieces(self) -> list[ir.Value]:
+        """Return the inputs that are not known to be empty, or else all."""
+        pieces = [v for v in self.inputs if 0 not in args.shape_of(self.facts, v)] or self.inputs
+        if any(self.facts(piece).rank != self.input_rank() for piece in pieces):
+            raise self.declined("joins tensors of different ranks")
+        return pieces
+
+    def shape(self) -> Shape:
+        shapes, axis = [args.shape_of(self.facts, piece) for piece in self.pieces()], self.axis()
+        trusted = [shape for shape in shapes if is_size(shape[axis] - 1)]
+        common: list[Int] = []
+        for sizes in zip(*(trusted or shapes), strict=True):
+            if trusted or len(set(sizes)) == 1:
+                common.append(next((size for size in sizes if isinstance(size, int)), sizes[0]))
+            else:
+                common.append(new_size())
+        common[axis] = sum(shape[axis] for shape in shapes)
+        return tuple(common)
+
+    def rank(self) -> int | None:
+        axis = self.attribute("axis", 1)
+        for shape in (self.facts(value).shape for value in self.inputs):
+            if shape and -len(shape) <= axis < len(shape) and is_size(shape[axis] - 1):
+                return len(shape)
+        return None
+
+    def arrange(self, arrays: list[Array], index: int) -> Array:
+        pieces, axis = [array for array in arrays if array.size] or arrays[:1], self.axis()
+        if len({(a.shape[:axis], a.shape[axis + 1 :], a.dtype) for a in pieces}) > 1:
+            raise self.declined("is not valid")
+        return np.concatenate(pieces, axis)
+
+    def changes_nothing(self) -> bool:
+        return len(self.inputs) == 1
+
+    def axes(self, index: int) -> list[AxisUse]:
+        return kept_except(self.input_rank(index), [self.axis()])
+
+    def cannot_fail(self) -> bool:
+        shapes, axis = [args.shape_of(self.facts, value) for value in self.inputs], self.axis()
+        return len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1
+
+    def lower(self, b: Emitter) -> Register:
+        return b.concat([b[piece] for piece in self.pieces()], self.axis())
+
+
+@describes("Pad")
+class Pad(Op):
+    keeps_type = True
+    folds = True
+    limits = "constant amounts, in any mode"
+
+    def borders(self) -> list[tuple[int, Int, Int]]:
+        """Return each axis that changes, with the amounts before and after it."""
+        pads = args.symbolic_list(self.facts, self.node, "pads", 1) or []
+        given = self.integers("axes", 3) or range(self.input_rank())
+        axes = [args.positive_axis(axis, self.input_rank()) for axis in given]
+        if not len(pads) == 2 * len(axes) == 2 * len(set(axes)):
+            raise self.declined("is not valid")
+        borders = zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True)
+        return [(axis, before, after) for axis, before, after in borders if before or after]
+
+    def fixed_borders(self) -> list[tuple[int, int, int]]:
+        fixed = []
+        for axis, before, after in self.borders():
+            if not isinstance(before, int) or not isinstance(after, int):
+                raise self.declined("has pads that are not constant")
+            fixed.append((axis, before, after))
+        return fixed
+
+    def shape(self) -> Shape:
+        shape = list(self.input_shape())
+        for axis, before, after in self.borders():
+            size = shape[axis] + before + after
+            shape[axis] = size if is_size(size) else new_size()
+        return tuple(shape)
+
+    def rank(self) -> int | None:
+        return self.fact().rank
+
+    def changes_nothing(self) -> bool:
+        return not self.borders()
+
+    def data_axes(self) -> list[AxisUse]:
+        borders = self.fixed_borders()
+        uses = kept_except(self.input_rank(), [axis for axis, _, _ in borders])
+        if self.attribute("mode", "constant") == "constant":
+            for axis, before, after in borders:
+                uses[axis] = Window(axis, 1, before=before, after=after)
+        return uses
+
+    def cannot_fail(self) -> bool:
+        return self.has_fixed_work()
+
+    def lower(self, b: Emitter) -> Register:
+        x, name = b[self.input()], self.attribute("mode", "constant")
+        mode = next((mode for mode in PadMode if mode.name.lower() == name), None)
+        if mode is None:
+            raise self.declined("has an unknown mode")
+        fill = None
+        if mode == PadMode.CONSTANT and self.optional(2) is not None:
+            fill = b[self.input(2)]
+        elif mode == PadMode.CONSTANT and x.type == FLOAT and self.attribute("value"):
+            fill = b.constant(self.attribute("value"))
+        return b.pad(x, self.fixed_borders(), mode, fill)

@@ -1,0 +1,53 @@
+"""Finding a node's record, and asking it what does not depend on the caller."""
+
+import onnx_ir as ir
+
+from ort_recurrent.graph.fact import FactSource
+from ort_recurrent.graph.nodes import Declined, op_of
+
+# Importing a family enters its records.
+from ort_recurrent.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    branching,
+    convolutions,
+    einsum,
+    indexing,
+    logic,
+    moving,
+    normalization,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    reshaping,
+    sizes,
+    slicing,
+)
+from ort_recurrent.ops.record import RECORDS, Op
+
+
+def record_of(facts: FactSource, node: ir.Node) -> Op:
+    """A node without a record, or one that is set aside, gets the rules that know nothing."""
+    return RECORDS.get(op_of(node), Op)(facts, node)
+
+
+def ops_of_kind(kind: type[Op]) -> frozenset[str]:
+    return frozenset(name for name, record in RECORDS.items() if issubclass(record, kind))
+
+
+def has_lowering(record: type[Op]) -> bool:
+    return record.lower is not Op.lower
+
+
+def may_fail(facts: FactSource, node: ir.Node) -> bool:
+    """A node that cannot may run before a loop that might take no steps."""
+    try:
+        return not record_of(facts, node).cannot_fail()
+    except Declined:
+        return True
+
+
+COMPARISONS = ops_of_kind(logic.Comparison)
+MOVES = ops_of_kind(moving.Move)
+RESHAPES = ops_of_kind(reshaping.Reshaping)
