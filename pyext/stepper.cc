@@ -33,7 +33,8 @@ class Stepper {
     Copies afterwards;
   };
 
-  Stepper(py::object run, Buffers inputs, Buffers outputs, std::array<std::pair<py::object, Copies>, 2> turns)
+  Stepper(py::object run, Buffers inputs, Buffers outputs,
+          std::array<std::pair<py::object, Copies>, 2> turns)
       : run_(std::move(run)),
         inputs_(std::move(inputs)),
         outputs_(std::move(outputs)),

@@ -8,6 +8,7 @@ import pytest
 from graphs import Graph, check_rewrite, gru_step, lstm_step
 from helpers import assert_close, enabled
 from ort_recurrent import rewrite
+from ort_recurrent.transforms.rewriter import run_passes
 
 LSTM_MISSES = [
     {"forget": "Tanh"},
@@ -241,4 +242,6 @@ def test_a_chain_whose_first_state_has_another_shape(first, prepare):
     w, r = g.weights(4, 4), g.weights(4, 4)
     for t in range(6):
         h = g.Tanh(g.Add(g.MatMul(g.Gather(x, t), w), g.MatMul(prepare(g, h), r)))
-    assert check_rewrite(g.model(h), g.feeds).count("Tanh") == 1
+    check_rewrite(g.model(h), g.feeds)
+    (first_step,) = run_passes(g.model(h)).compiled
+    assert first_step.ops["Tanh"] == 1

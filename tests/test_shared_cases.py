@@ -101,3 +101,19 @@ def test_loops_at_other_sizes(folder, steps, rows):
     if "lens" in feeds:
         feeds["lens"] = np.minimum(feeds["lens"], steps)
     assert_close(rewritten(model).run(None, feeds), theirs.run(None, feeds))
+
+
+PER_FRAME = [folder for folder in MODELS if (folder / "stream.npz").exists()]
+WHOLE_SEQUENCE = [folder for folder in MODELS if folder not in PER_FRAME]
+
+
+@pytest.mark.parametrize("folder", PER_FRAME, ids=name_of)
+def test_a_per_frame_model_is_one_node(folder):
+    model = ort_recurrent.rewrite(folder / "model.onnx")
+    assert [node.op_type for node in model.graph.node] == ["TensorIterator"]
+    assert model.ByteSize() <= (folder / "model.onnx").stat().st_size
+    frames, feeds = load_arrays(folder / "stream.npz"), load_arrays(folder / "inputs.npz")
+    ours, theirs = map(ort_recurrent.Stream, (enabled(model), stock(folder / "model.onnx")))
+    for index in range(40):
+        frame = {k: v[index] if v.ndim > feeds[k].ndim else v for k, v in frames.items()}
+        assert_close(list(ours.step(frame).values()), list(theirs.step(frame).values()))

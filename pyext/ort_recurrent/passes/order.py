@@ -8,7 +8,7 @@ from ort_recurrent.editing.runner import Pass
 from ort_recurrent.passes.absorb_layouts import absorb_input_layouts, absorb_output_layouts
 from ort_recurrent.passes.bidirectional import merge_directions
 from ort_recurrent.passes.chains import rewrite_chains
-from ort_recurrent.passes.compile_step import compile_steps
+from ort_recurrent.passes.compile_layers import compile_layers
 from ort_recurrent.passes.decided_branches import inline_decided_branches
 from ort_recurrent.passes.flat_cells import rewrite_flat_cells
 from ort_recurrent.passes.loops import rewrite_loops
@@ -46,7 +46,7 @@ def finishing_passes(
     has_state: bool, weights: WeightType | None, keep_float: Collection[str]
 ) -> list[Pass]:
     """These hide the structure that streaming is worked out from, so they come after that."""
-    passes = [Pass(compile_steps)] if has_state else []
+    passes = [Pass(partial(compile_layers, has_state=has_state))]
     if weights not in (None, "float32"):
         names = [keep_float] if isinstance(keep_float, str) else list(keep_float)
         passes.append(Pass(partial(shrink_weights, weights=weights, keep_float=names)))

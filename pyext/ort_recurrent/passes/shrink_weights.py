@@ -1,7 +1,8 @@
 """Store the matrices of our ops, and the constant products of programs, in a smaller type.
 
 Biases and peepholes stay as they are, and so do float64 nodes, weights that arrive at run time and
-matrices that are int8 already.
+matrices that are int8 already. So do programs that hold no recurrence, but only the layers
+around one.
 """
 
 from collections.abc import Collection
@@ -53,13 +54,13 @@ def _smaller(
 
 
 def _shrink_recurrent(editor: Editor, node: ir.Node, weights: WeightType) -> None:
-    own = RecurrentNode.read(node)
+    recurrent = RecurrentNode.read(node)
     changes: dict[str, Array] = {}
     for name in MATRICES:
-        changes |= _smaller(node, name, own.array(editor.facts, name), weights)
+        changes |= _smaller(node, name, recurrent.array(editor.facts, name), weights)
     if changes:
-        own.inputs |= changes
-        editor.reissue(node, own)
+        recurrent.inputs |= changes
+        editor.reissue(node, recurrent)
 
 
 def _shrink_instruction(node: ir.Node, instruction: Instruction, weights: WeightType) -> bool:
@@ -78,5 +79,8 @@ def _shrink_instruction(node: ir.Node, instruction: Instruction, weights: Weight
 
 def _shrink_program(editor: Editor, node: ir.Node, weights: WeightType) -> None:
     program = read_program(editor, node)
+    has_cell = any(each.operation.name in INPUTS for each in program.instructions)
+    if not has_cell and not program.sliced_inputs:
+        return
     if sum(_shrink_instruction(node, each, weights) for each in program.instructions):
         reissue_program(editor, node, program)

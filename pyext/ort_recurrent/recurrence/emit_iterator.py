@@ -15,43 +15,45 @@ from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 from ort_recurrent.recurrence.sink_preludes import sink_preludes
 
 
-def emit_iterator(r: Recurrence) -> ir.Node:
-    r.keep_fallible_work_inside()
-    facts = r.editor.facts
-    compiler = Compiler(facts, r.varying.__contains__, r.outside_or_array)
+def emit_iterator(recurrence: Recurrence) -> ir.Node:
+    recurrence.keep_fallible_work_inside()
+    facts = recurrence.editor.facts
+    compiler = Compiler(facts, recurrence.varying.__contains__, recurrence.outside_or_array)
     program = compiler.program
-    stepped = _bind_slices(r, compiler)
-    for state in r.states:
-        _check_state(r, state)
+    stepped = _bind_slices(recurrence, compiler)
+    for state in recurrence.states:
+        _check_state(recurrence, state)
         compiler.bind_input(state.inner, state.initial)
     # The registers of the prelude hold one step, under whatever name they are read.
     compiler.may_measure(
-        v for v in reads(r.anchor) if v not in r.varying and facts.source(v) not in stepped
+        v
+        for v in reads(recurrence.anchor)
+        if v not in recurrence.varying and facts.source(v) not in stepped
     )
-    for node in r.nodes:
+    for node in recurrence.nodes:
         compiler.lower(node)
 
     results, shapes = [], []
-    for state in r.states:
+    for state in recurrence.states:
         register = compiler[state.inner]
         program.back_edges.append(BackEdge(register, compiler[state.next]))
         if state.final and is_used(state.final):
             program.outputs.append(StateOutput(register, type=facts(state.inner).dtype))
             results.append(state.final)
-            shapes.append(_final_shape(r, state))
-    for port in r.stacked:
+            shapes.append(_final_shape(recurrence, state))
+    for port in recurrence.stacked:
         stride, dtype = -1 if port.reverse else 1, facts(port.inner).dtype
         program.outputs.append(
             ConcatenatedOutput(compiler[port.inner], port.axis, stride, port.adds_axis, type=dtype)
         )
         results.append(port.result)
-        shapes.append(_stacked_shape(r, port))
-    node = add_program(r.editor, r.anchor, compiler.finish(), shapes)
-    r.commit(list(zip(results, node.outputs, strict=True)))
+        shapes.append(_stacked_shape(recurrence, port))
+    node = add_program(recurrence.editor, recurrence.anchor, compiler.finish(), shapes)
+    recurrence.commit(list(zip(results, node.outputs, strict=True)))
     return node
 
 
-def _bind_slices(r: Recurrence, compiler: Compiler) -> set[ir.Value]:
+def _bind_slices(recurrence: Recurrence, compiler: Compiler) -> set[ir.Value]:
     """Give each step its entries. Return the outer values whose registers now hold one step."""
 
     def add_port(register: Register, like: Sliced, keeps_axis: bool) -> None:
@@ -59,10 +61,10 @@ def _bind_slices(r: Recurrence, compiler: Compiler) -> set[ir.Value]:
         port = SlicedInput(register, like.axis, start, end, stride, keeps_axis=keeps_axis)
         compiler.program.sliced_inputs.append(port)
 
-    roots, prelude = sink_preludes(r)
+    roots, prelude = sink_preludes(recurrence)
     made = {node.outputs[0] for node in prelude}
     if prelude:
-        first, one_step = r.slices[0], r.editor.facts.supposing()
+        first, one_step = recurrence.slices[0], recurrence.editor.facts.supposing()
         for value in (*roots, *made):
             shape = with_size(args.shape_of(one_step, value), first.axis, 1)
             one_step.set(value, Fact(one_step(value).dtype, shape))
@@ -71,7 +73,7 @@ def _bind_slices(r: Recurrence, compiler: Compiler) -> set[ir.Value]:
                 add_port(compiler.bind_input(value, value), first, keeps_axis=True)
             for node in prelude:
                 compiler.lower(node)
-    for port in r.slices:
+    for port in recurrence.slices:
         if port.outer not in made:
             add_port(compiler.bind_input(port.inner, port.outer), port, port.keeps_axis)
         elif port.keeps_axis:
@@ -81,30 +83,32 @@ def _bind_slices(r: Recurrence, compiler: Compiler) -> set[ir.Value]:
     return {*roots, *made}
 
 
-def _check_state(r: Recurrence, state: State) -> None:
-    before, after = r.editor.facts(state.inner), r.editor.facts(state.next)
+def _check_state(recurrence: Recurrence, state: State) -> None:
+    before, after = recurrence.editor.facts(state.inner), recurrence.editor.facts(state.next)
     for old, new in zip(before.shape or (), after.shape or (), strict=False):
         # Each new shape takes a new plan, which would cost more than ORT's own step.
         if old != new and symbols_in(old) & symbols_in(new):
             raise Declined(f"its state {state.inner.name!r} grows with each step")
 
 
-def _outer_size(r: Recurrence, dim: Int) -> Int:
+def _outer_size(recurrence: Recurrence, dim: Int) -> Int:
     """A size that is the body's own may differ from step to step, so it means nothing outside."""
-    outer = [port.outer for port in r.slices] + [state.initial for state in r.states]
-    is_outer = any(dim in (r.editor.facts(value).shape or ()) for value in outer)
+    outer = [port.outer for port in recurrence.slices] + [
+        state.initial for state in recurrence.states
+    ]
+    is_outer = any(dim in (recurrence.editor.facts(value).shape or ()) for value in outer)
     return new_size() if isinstance(dim, Expr) and not is_outer else dim
 
 
-def _final_shape(r: Recurrence, state: State) -> Shape:
-    facts = r.editor.facts
+def _final_shape(recurrence: Recurrence, state: State) -> Shape:
+    facts = recurrence.editor.facts
     pairs = zip(args.shape_of(facts, state.initial), args.shape_of(facts, state.next), strict=True)
     return tuple(a if a == b else new_size() for a, b in pairs)
 
 
-def _stacked_shape(r: Recurrence, port: Stacked) -> Shape:
-    facts, first = r.editor.facts, r.slices[0]
-    shape = [_outer_size(r, dim) for dim in args.shape_of(facts, port.inner)]
+def _stacked_shape(recurrence: Recurrence, port: Stacked) -> Shape:
+    facts, first = recurrence.editor.facts, recurrence.slices[0]
+    shape = [_outer_size(recurrence, dim) for dim in args.shape_of(facts, port.inner)]
     if port.adds_axis:
         shape.insert(port.axis, 1)
     shape[port.axis] *= args.shape_of(facts, first.outer)[first.axis]
