@@ -111,6 +111,31 @@ struct Gates {
   const uint8_t* live;  // rows marked 0 are skipped; or null
 };
 
+// One row in one direction of a layer whose state fits in a vector. It has the usual activations.
+template <class T>
+struct SmallCell {
+  const T* weights;  // R, in kNative strips
+  const T* bias;     // of R h, or null
+  const T* projected;
+  ptrdiff_t projected_step;
+  T* y;  // or null
+  ptrdiff_t y_step;
+  const T *first_h, *first_c;  // null for zeros
+  T *last_h, *last_c;          // or null
+};
+
+// Each step of such a cell is one long chain of latencies, so several take their steps side by side.
+template <class T>
+struct SmallCells {
+  static constexpr size_t kMost = 16;
+
+  const SmallCell<T>* cells;
+  size_t count;
+  size_t steps;
+  size_t hidden;
+  size_t strip_stride;
+};
+
 template <class T>
 struct CellKernels {
   size_t lanes;
@@ -118,6 +143,7 @@ struct CellKernels {
   // The usual ones ignore `options` and `peepholes`: default activations and nothing else.
   void (*usual_gates[kGateStageCount])(const Gates<T>&);
   void (*general_gates[kGateStageCount])(const Gates<T>&);
+  void (*small_cells[kGateStageCount])(const SmallCells<T>&);  // null for a step of two stages
   // Fills one kNative strip from `depth` values of each of [columns][stride].
   void (*pack)(const T* weights, size_t columns, size_t stride, size_t depth, T* strip);
 };

@@ -98,10 +98,21 @@ HWY_INLINE Vec<T> NextState(const Unit<T>& unit, const A& a) {
   }
 }
 
+// An activation that feeds another comes first, and leaves its result in the unit's cell.
+template <GateStage kStage, class T, class A>
+HWY_INLINE void PrepareState(const Unit<T>& unit, const A& a) {
+  if constexpr (kStage == GateStage::kLstm) UpdateLstmCell(unit, a);
+  if constexpr (kStage == GateStage::kGruLinearBeforeReset) hn::StoreU(a.F(unit.Sum(1)), Tag<T>(), unit.cell);
+}
+
+constexpr size_t GateCount(GateStage stage) {
+  return stage == GateStage::kLstm ? 4 : stage == GateStage::kRnn ? 1 : 3;
+}
+
 template <GateStage kStage, class T, class A>
 void FinishGates(const Gates<T>& given) {
   const Gates<T> g = given;  // a copy, which the stores below cannot alias
-  constexpr size_t kProjected = kStage == GateStage::kLstm ? 4 : kStage == GateStage::kRnn ? 1 : 3;
+  constexpr size_t kProjected = GateCount(kStage);
   constexpr size_t kRecurrent = kStage == GateStage::kGruReset       ? 2
                                 : kStage == GateStage::kGruCandidate ? 1
                                                                      : kProjected;
@@ -119,15 +130,8 @@ void FinishGates(const Gates<T>& given) {
     }
   };
 
-  // An activation that feeds another gets a loop of its own: the CPU overlaps short chains of
-  // different units better than long ones.
-  if constexpr (kStage == GateStage::kLstm) {
-    for_each_unit([&](const Unit<T>& unit, size_t, size_t) { UpdateLstmCell(unit, activations); });
-  } else if constexpr (kStage == GateStage::kGruLinearBeforeReset) {
-    for_each_unit([&](const Unit<T>& unit, size_t, size_t) {
-      hn::StoreU(activations.F(unit.Sum(1)), Tag<T>(), unit.cell);
-    });
-  }
+  // Two loops: the CPU overlaps short chains of different units better than long ones.
+  for_each_unit([&](const Unit<T>& unit, size_t, size_t) { PrepareState<kStage>(unit, activations); });
   for_each_unit([&](const Unit<T>& unit, size_t row, size_t column) {
     const Vec<T> next = NextState<kStage>(unit, activations);
     hn::StoreU(next, Tag<T>(), g.h_next + row * g.state_stride + column);
@@ -139,6 +143,55 @@ void FinishGates(const Gates<T>& given) {
       hn::StoreN(next, Tag<T>(), y, g.hidden - column);
     }
   });
+}
+
+// It sums and rounds as a product and FinishGates do.
+template <GateStage kStage>
+void StepSmallCells(const SmallCells<float>& given) {
+  const SmallCells<float> all = given;  // a copy, which the stores below cannot alias
+  constexpr size_t kGates = GateCount(kStage), kL = kLanes<float>;
+  const Tag<float> d;
+  const FirstLanes state{all.hidden};
+  const UsualActivations<float> activations({});
+  HWY_ALIGN float h[all.kMost][kL], c[all.kMost][kL], recurrent[all.kMost][kGates * kL];
+  for (size_t i = 0; i < all.count; ++i) {
+    hn::Store(all.cells[i].first_h ? state(all.cells[i].first_h) : hn::Zero(d), d, h[i]);
+    hn::Store(all.cells[i].first_c ? state(all.cells[i].first_c) : hn::Zero(d), d, c[i]);
+  }
+  for (ptrdiff_t step = 0; step < ptrdiff_t(all.steps); ++step) {
+    const auto unit = [&](size_t i) {
+      const float* projected = all.cells[i].projected + step * all.cells[i].projected_step;
+      return Unit<float>{projected, recurrent[i], h[i], c[i], nullptr};
+    };
+    for (size_t i = 0; i < all.count; ++i) {
+      const SmallCell<float>& cell = all.cells[i];
+      Floats sums[kGates];
+      ORT_RECURRENT_UNROLL
+      for (size_t g = 0; g < kGates; ++g) sums[g] = hn::Zero(d);
+      for (size_t k = 0; k < all.hidden; ++k) {
+        const Floats x = hn::Set(d, h[i][k]);
+        ORT_RECURRENT_UNROLL
+        for (size_t g = 0; g < kGates; ++g) {
+          sums[g] = hn::MulAdd(x, hn::Load(d, cell.weights + g * all.strip_stride + k * kL), sums[g]);
+        }
+      }
+      ORT_RECURRENT_UNROLL
+      for (size_t g = 0; g < kGates; ++g) {
+        if (cell.bias) sums[g] = hn::Add(sums[g], hn::LoadU(d, cell.bias + g * kL));
+        hn::Store(sums[g], d, recurrent[i] + g * kL);
+      }
+      PrepareState<kStage>(unit(i), activations);
+    }
+    for (size_t i = 0; i < all.count; ++i) {
+      const Floats next = NextState<kStage>(unit(i), activations);
+      hn::Store(next, d, h[i]);
+      if (all.cells[i].y) state.Store(next, all.cells[i].y + step * all.cells[i].y_step);
+    }
+  }
+  for (size_t i = 0; i < all.count; ++i) {
+    if (all.cells[i].last_h) state.Store(hn::Load(d, h[i]), all.cells[i].last_h);
+    if (all.cells[i].last_c) state.Store(hn::Load(d, c[i]), all.cells[i].last_c);
+  }
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "rnn/driver.h"
 
 #include "kernels/flush_subnormals.h"
+#include "rnn/small_cells.h"
 #include "rnn/worker.h"
 
 namespace ort_recurrent {
@@ -10,6 +11,7 @@ namespace {
 // shares the job in its first member's slot.
 template <class T>
 size_t SlotBytes(const Sequence<T>& sequence, const Schedule& plan) {
+  if (plan.has_small_cells) return kSmallCellsScratchBytes;
   Carver carver;
   const Job<T> job(sequence, plan, carver);
   const Worker<T> worker(job, plan, carver);
@@ -27,6 +29,12 @@ struct Call {
   // A worker starts with the job of its own number, so that from call to call a direction's
   // weights stay with one core.
   void RunWholeJobs(size_t slot) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (plan.has_small_cells) {
+        return RunSmallCells(sequence, sequence.rows * slot / plan.workers,
+                             sequence.rows * (slot + 1) / plan.workers, scratch + slot * slot_bytes);
+      }
+    }
     Carver carver(scratch + slot * slot_bytes);
     Job<T> job(sequence, plan, carver);
     Worker<T> worker(job, plan, carver);

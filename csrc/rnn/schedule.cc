@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/threads.h"
+#include "rnn/small_cells.h"
 
 namespace ort_recurrent {
 namespace {
@@ -18,6 +19,8 @@ constexpr size_t kMaxGroupRows = 96;
 // Each chunk reads all of W and may evict R, so it must be long enough to repay that.
 constexpr size_t kMinChunkRows = 96;
 constexpr size_t kMaxChunkRows = 512;
+// It takes about this many to fill the time that one spends waiting.
+constexpr size_t kSmallCellsPerWorker = 4;
 // Three of the tallest tiles.
 constexpr size_t kAheadRows = 18;
 
@@ -49,6 +52,14 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
   const double worth = double(directions) * (projection + recurrence) / double(kCyclesPerWorker);
   plan.wanted = size_t(std::clamp(worth, 1.0, double(MostWorkers())));
   const size_t workers = std::min(threads, plan.wanted);
+  if constexpr (std::is_same_v<T, float>) {
+    plan.has_small_cells = HasSmallCells(s);
+    if (plan.has_small_cells) {
+      plan.wanted = std::min(plan.wanted, CeilDiv(s.rows, kSmallCellsPerWorker));
+      plan.workers = std::min(workers, plan.wanted);
+      return plan;
+    }
+  }
   const size_t each = std::max<size_t>(1, workers / directions);
 
   plan.groups = CeilDiv(s.rows, kMaxGroupRows);

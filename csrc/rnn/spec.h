@@ -54,6 +54,12 @@ struct Spec {
   size_t gates() const {
     return op.kind == CellKind::kLstm ? 4 : op.kind == CellKind::kGru ? 3 : 1;
   }
+  // What follows a step's first product.
+  kernels::GateStage first_stage() const {
+    using kernels::GateStage;
+    if (op.kind == CellKind::kGru) return linear_before_reset ? GateStage::kGruLinearBeforeReset : GateStage::kGruReset;
+    return op.kind == CellKind::kLstm ? GateStage::kLstm : GateStage::kRnn;
+  }
   bool IsReversed(size_t direction) const { return reverse || direction == 1; }
   // An input as messages name it.
   std::string Label(Input input) const;

@@ -87,11 +87,7 @@ class Worker {
         kernels::CellKernelsOf<T>(kernels::TargetFor(job_.sizes.hidden));
     const bool usual = s_.spec.usual_activations[d] && vectors_->peepholes.empty();
     const GatesKernel* table = usual ? cell.usual_gates : cell.general_gates;
-    const CellKind kind = s_.spec.op.kind;
-    const GateStage stage = kind == CellKind::kLstm       ? GateStage::kLstm
-                            : kind == CellKind::kRnn      ? GateStage::kRnn
-                            : s_.spec.linear_before_reset ? GateStage::kGruLinearBeforeReset
-                                                          : GateStage::kGruReset;
+    const GateStage stage = s_.spec.first_stage();
     first_gates_ = table[size_t(stage)];
     second_gates_ =
         stage == GateStage::kGruReset ? table[size_t(GateStage::kGruCandidate)] : nullptr;

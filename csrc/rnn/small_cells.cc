@@ -1,0 +1,97 @@
+#include "rnn/small_cells.h"
+
+#include <algorithm>
+
+namespace ort_recurrent {
+namespace {
+
+using Cells = kernels::SmallCells<float>;
+
+constexpr size_t kMaxLanes = kernels::kMaxVectorBytes / sizeof(float);
+// Rows of x that are projected at once, in all directions together.
+constexpr size_t kChunkRows = 96;
+
+struct Room {
+  float projected[kChunkRows * 4 * kMaxLanes];
+  float h[Cells::kMost][kMaxLanes], c[Cells::kMost][kMaxLanes];  // between chunks
+};
+static_assert(sizeof(Room) <= kSmallCellsScratchBytes);
+
+auto KernelOf(const Sequence<float>& s) {
+  return kernels::TargetFor(s.matrices.sizes.hidden).f32.small_cells[size_t(s.spec.first_stage())];
+}
+
+float* At(const Strided& tensor, size_t step, size_t direction, size_t row) {
+  return reinterpret_cast<float*>(tensor.At(step, direction, row, sizeof(float)));
+}
+
+const float* DataOrNull(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
+
+// Steps from `first_step` on, of rows from `first_row` on.
+void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t first_step, size_t steps, Room& room) {
+  kernels::SmallCell<float> cells[Cells::kMost];
+  const bool is_first = first_step == 0, is_last = first_step + steps == s.steps;
+  size_t count = 0;
+  for (size_t d = 0; d < s.spec.directions; ++d) {
+    const Matrices<float>::Direction& matrices = s.matrices.directions[d];
+    const Vectors<float>::Direction& vectors = s.vectors.directions[d];
+    const ptrdiff_t way = s.spec.IsReversed(d) ? -1 : 1;
+    const size_t time = way < 0 ? s.steps - 1 - first_step : first_step;
+
+    const size_t width = matrices.input.strip_count() * matrices.input.lanes();
+    float* const projected = room.projected + count * steps * width;
+    if (!s.projected) {
+      const void* x[kChunkRows];
+      for (size_t r = 0; r < rows; ++r) {
+        for (size_t k = 0; k < steps; ++k) x[r * steps + k] = At(s.x, time + k * size_t(way), 0, first_row + r);
+      }
+      matrices.input.Multiply(x, rows * steps, 0, matrices.input.strip_count(), DataOrNull(vectors.input_bias), projected, width, false);
+    }
+    for (size_t r = 0; r < rows; ++r, ++count) {
+      const size_t row = first_row + r;
+      cells[count] = {matrices.recurrent.cached_strips(),
+                      DataOrNull(vectors.recurrent_bias),
+                      s.projected ? s.projected + row * s.projected_stride : projected + r * steps * width,
+                      ptrdiff_t(width),
+                      At(s.y, time, d, row),
+                      way * s.y.strides[kSteps],
+                      is_first ? At(s.h0, 0, d, row) : room.h[count],
+                      is_first ? At(s.c0, 0, d, row) : room.c[count],
+                      is_last ? At(s.h, 0, d, row) : room.h[count],
+                      is_last ? At(s.c, 0, d, row) : room.c[count]};
+    }
+  }
+  const size_t strip_stride = s.matrices.directions[0].recurrent.strip_bytes() / sizeof(float);
+  KernelOf(s)({cells, count, steps, s.matrices.sizes.hidden, strip_stride});
+}
+
+}  // namespace
+
+bool HasSmallCells(const Sequence<float>& s) {
+  if (s.matrices.directions[0].input.strip_count() != s.spec.gates() || !KernelOf(s)) return false;
+  if (s.type != DataType::kFloat32 || s.steps == 0 || s.ragged || s.mask.data) return false;
+  for (const Strided* tensor : {&s.x, &s.h0, &s.c0, &s.y, &s.h, &s.c}) {
+    if (tensor->strides[kFeatures] > 1) return false;
+  }
+  for (size_t d = 0; d < s.spec.directions; ++d) {
+    const Matrices<float>::Direction& matrices = s.matrices.directions[d];
+    const bool is_plain = s.spec.usual_activations[d] && s.vectors.directions[d].peepholes.empty();
+    if (!is_plain || !matrices.input.cached_strips() || !matrices.recurrent.cached_strips() || matrices.second.strip_count()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void RunSmallCells(const Sequence<float>& s, size_t begin, size_t end, std::byte* scratch) {
+  Room& room = *reinterpret_cast<Room*>(scratch);
+  for (size_t row = begin, rows; row < end; row += rows) {
+    rows = CeilDiv(end - row, CeilDiv(end - row, Cells::kMost / s.spec.directions));
+    const size_t most_steps = kChunkRows / (rows * s.spec.directions);
+    for (size_t step = 0; step < s.steps; step += most_steps) {
+      RunChunk(s, row, rows, step, std::min(most_steps, s.steps - step), room);
+    }
+  }
+}
+
+}  // namespace ort_recurrent
