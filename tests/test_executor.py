@@ -38,7 +38,6 @@ def test_programs_that_outgrow_the_caches(threads):
         check(Maker(seed, is_large=True), threads, f"seed {seed}")
 
 
-@pytest.mark.xfail(reason="the planner loses its place among known tasks when it drops dead ones")
 def test_a_value_wanted_only_for_its_shape_does_not_disturb_known_ones():
     b = Builder()
     x = b.input(ir.Value(name="x"), ir.DataType.FLOAT, (4,))

@@ -24,7 +24,8 @@ class Attributes {
  public:
   using Lookup = std::function<std::optional<Attribute>(const std::string& name)>;
 
-  explicit Attributes(Lookup lookup) : lookup_(std::move(lookup)) {}
+  explicit Attributes(Lookup lookup, size_t depth = 0)
+      : lookup_(std::move(lookup)), depth_(depth) {}
 
   bool Has(const std::string& name) const { return lookup_(name).has_value(); }
 
@@ -50,8 +51,11 @@ class Attributes {
 
   // Those whose names start with `prefix`, without it. Must not outlive this object.
   Attributes Within(std::string prefix) const {
-    return Attributes([this, prefix](const std::string& name) { return lookup_(prefix + name); });
+    return Attributes([this, prefix](const std::string& name) { return lookup_(prefix + name); },
+                      depth_ + 1);
   }
+  // How many prefixes there are.
+  size_t depth() const { return depth_; }
 
   void CheckFormatVersion() const {
     const int64_t version = Get("format_version", kFormatVersion);
@@ -71,6 +75,7 @@ class Attributes {
   };
 
   Lookup lookup_;
+  size_t depth_;
 };
 
 }  // namespace ort_recurrent

@@ -124,7 +124,8 @@ struct SmallCell {
   T *last_h, *last_c;          // or null
 };
 
-// Each step of such a cell is one long chain of latencies, so several take their steps side by side.
+// Each step of such a cell is one long chain of latencies, so several take their steps side by
+// side.
 template <class T>
 struct SmallCells {
   static constexpr size_t kMost = 16;

@@ -102,7 +102,8 @@ HWY_INLINE Vec<T> NextState(const Unit<T>& unit, const A& a) {
 template <GateStage kStage, class T, class A>
 HWY_INLINE void PrepareState(const Unit<T>& unit, const A& a) {
   if constexpr (kStage == GateStage::kLstm) UpdateLstmCell(unit, a);
-  if constexpr (kStage == GateStage::kGruLinearBeforeReset) hn::StoreU(a.F(unit.Sum(1)), Tag<T>(), unit.cell);
+  if constexpr (kStage == GateStage::kGruLinearBeforeReset)
+    hn::StoreU(a.F(unit.Sum(1)), Tag<T>(), unit.cell);
 }
 
 constexpr size_t GateCount(GateStage stage) {
@@ -131,7 +132,8 @@ void FinishGates(const Gates<T>& given) {
   };
 
   // Two loops: the CPU overlaps short chains of different units better than long ones.
-  for_each_unit([&](const Unit<T>& unit, size_t, size_t) { PrepareState<kStage>(unit, activations); });
+  for_each_unit(
+      [&](const Unit<T>& unit, size_t, size_t) { PrepareState<kStage>(unit, activations); });
   for_each_unit([&](const Unit<T>& unit, size_t row, size_t column) {
     const Vec<T> next = NextState<kStage>(unit, activations);
     hn::StoreU(next, Tag<T>(), g.h_next + row * g.state_stride + column);
@@ -172,7 +174,8 @@ void StepSmallCells(const SmallCells<float>& given) {
         const Floats x = hn::Set(d, h[i][k]);
         ORT_RECURRENT_UNROLL
         for (size_t g = 0; g < kGates; ++g) {
-          sums[g] = hn::MulAdd(x, hn::Load(d, cell.weights + g * all.strip_stride + k * kL), sums[g]);
+          sums[g] =
+              hn::MulAdd(x, hn::Load(d, cell.weights + g * all.strip_stride + k * kL), sums[g]);
         }
       }
       ORT_RECURRENT_UNROLL

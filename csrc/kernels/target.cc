@@ -21,7 +21,8 @@ constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
   table.multiply[size_t(StripFormat::kUnpacked)] = MultiplyUnpacked<T>;
   if constexpr (sizeof(T) == 4) {
     table.small_cells[size_t(GateStage::kLstm)] = StepSmallCells<GateStage::kLstm>;
-    table.small_cells[size_t(GateStage::kGruLinearBeforeReset)] = StepSmallCells<GateStage::kGruLinearBeforeReset>;
+    table.small_cells[size_t(GateStage::kGruLinearBeforeReset)] =
+        StepSmallCells<GateStage::kGruLinearBeforeReset>;
     table.small_cells[size_t(GateStage::kRnn)] = StepSmallCells<GateStage::kRnn>;
     table.multiply[size_t(StripFormat::kFloat16)] = MultiplyHalves<hwy::float16_t>;
     table.multiply[size_t(StripFormat::kBFloat16)] = MultiplyHalves<hwy::bfloat16_t>;

@@ -137,6 +137,22 @@ View Builder::Map(const std::string& name, std::vector<View> operands, float alp
   return Elementwise(Mapping{FindMap(name), alpha, beta}, std::move(operands), DataType::kFloat32);
 }
 
+size_t Builder::FlagOf(const View& condition) {
+  const auto [found, is_new] =
+      flags_.try_emplace({condition.array, condition.offset}, work.arrays.size());
+  if (is_new) {
+    // As a state, it has one place and is never dead.
+    const size_t flag = Add({.home = Array::kState, .count = 1, .changes = Changes::kByStep});
+    Copy(*condition.Reshaped({}), {flag, 0, {}, {}});
+  }
+  return found->second;
+}
+
+void Builder::FoldAllConstants() {
+  folded_tasks_ = 0;
+  FoldConstants();
+}
+
 void Builder::FoldConstants() {
   const auto first_new = work.tasks.begin() + ptrdiff_t(folded_tasks_);
   const auto known = std::stable_partition(first_new, work.tasks.end(), [&](const Task& task) {

@@ -2,6 +2,8 @@
 // time, caches or threads: the passes in plan/ add those.
 #pragma once
 
+#include <map>
+
 #include "program/task.h"
 #include "program/value.h"
 
@@ -39,9 +41,14 @@ class Builder {
   View Elementwise(Operation operation, std::vector<View> operands, DataType type);
   View Map(const std::string& name, std::vector<View> operands, float alpha = 0, float beta = 0);
 
+  // The array that guards look at for this condition, which is one float.
+  size_t FlagOf(const View& condition);
+
   // ---- Values that never change
   // Runs the tasks so far that compute such values, and leaves constants in their place.
   void FoldConstants();
+  // The same after a pass has moved or dropped tasks.
+  void FoldAllConstants();
   // The values, in plain order. Throws unless they never change.
   template <class T>
   std::vector<T> Known(Value& value);
@@ -53,6 +60,7 @@ class Builder {
  private:
   const void* KnownData(const Value& value, DataType type);
 
+  std::map<std::pair<size_t, int64_t>, size_t> flags_;  // by the condition's array and offset
   size_t folded_tasks_ = 0;
   size_t known_bytes_ = 0;
 };

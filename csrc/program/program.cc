@@ -155,12 +155,27 @@ void ReadOutputForms(Program& program, const Attributes& attributes) {
   }
 }
 
+void ReadExit(Program& program, const Attributes& attributes) {
+  const std::optional<int64_t> condition = attributes.Find<int64_t>("continue_while");
+  if (!condition) return;
+  program.continue_while =
+      Index(*condition, program.register_count, "register, for continue_while, numbered");
+  for (const OutputPort& port : program.outputs) {
+    if (port.kind == OutputPort::kConcatenated && (port.axis != 0 || port.reversed)) {
+      Fail("with continue_while, outputs must be concatenated forwards, on axis 0");
+    }
+  }
+}
+
 std::vector<bool> ReadRegisters(const Program& program) {
   std::vector<bool> is_read(program.register_count);
   for (const Instruction& instruction : program.instructions) {
     for (const int64_t operand : instruction.operands) {
       if (operand >= 0) is_read[size_t(operand)] = true;
     }
+  }
+  for (const std::optional<size_t>& read : {program.step_count, program.continue_while}) {
+    if (read) is_read[*read] = true;
   }
   for (const SlicedInput& port : program.sliced) is_read[port.input] = true;
   for (const BackEdge& edge : program.back_edges) is_read[edge.input] = is_read[edge.source] = true;
@@ -202,10 +217,15 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
                 [&](const int64_t* v) { back_edges.push_back({claim(v[0]), size_t(v[1])}); });
   ForEachRecord(attributes, "keyed_inputs", 1,
                 [&](const int64_t* v) { inputs[claim(v[0])].is_keyed = true; });
+  if (const auto input = attributes.Find<int64_t>("step_count")) {
+    if (!sliced.empty()) Fail("it must not have both step_count and sliced_inputs");
+    step_count = claim(*input);
+  }
   ReadTypes(inputs, attributes, "input_types");
   register_count = ReadInstructions(*this, attributes, invariants);
   ReadOutputs(*this, attributes, register_count);
   ReadOutputForms(*this, attributes);
+  ReadExit(*this, attributes);
   for (const BackEdge& edge : back_edges) {
     Index(int64_t(edge.source), register_count, "register, for a back edge, numbered");
   }

@@ -26,8 +26,8 @@ struct Opcode {
   bool may_omit_operands = false;
   // Packs the instruction's constants and drops the operands that it has consumed; or null.
   void (*load)(Instruction&, const Attributes& own, std::span<const Tensor> constants) = nullptr;
-  // For one that needs its first operand and just one other: which that is. Or null.
-  size_t (*choose)(Lowering&) = nullptr;
+  // For one whose first operand may rule others out: whether this one is needed. Or null.
+  bool (*needs)(Lowering&, size_t operand) = nullptr;
 };
 
 struct Instruction {
@@ -93,6 +93,8 @@ struct Program {
   std::vector<InputPort> inputs;
   std::vector<size_t> run_time_inputs;  // those that each call must bring
   int64_t max_steps = INT32_MAX;
+  std::optional<size_t> step_count;      // an input
+  std::optional<size_t> continue_while;  // a register
   std::vector<SlicedInput> sliced;
   std::vector<BackEdge> back_edges;
   std::vector<OutputPort> outputs;

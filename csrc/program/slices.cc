@@ -1,5 +1,7 @@
 #include "program/slices.h"
 
+#include <algorithm>
+
 #include "program/view.h"
 
 namespace ort_recurrent::program {
@@ -31,7 +33,21 @@ Slices SlicesOf(const OutputPort& port, Dims part, int64_t steps) {
                        : Slices{axis, steps, 0, size};
 }
 
+Ints ConcatenatedShape(const OutputPort& port, Ints part, int64_t steps) {
+  int64_t& size = part[AxisOf(part, port.axis)];
+  size = int64_t(CheckedProduct(size_t(size), size_t(steps)));
+  return part;
+}
+
 int64_t CountSteps(const Program& program, std::span<const Tensor> inputs) {
+  if (program.step_count) {
+    const Tensor& count = inputs[program.inputs[*program.step_count].place];
+    if (count.type != DataType::kInt64 || CountOf(count.dims) != 1) {
+      Fail("the count of steps must be one int64, but is ", ToString(count.type), " of shape ",
+           ToString(count.dims));
+    }
+    return std::max<int64_t>(*static_cast<const int64_t*>(count.data), 0);
+  }
   int64_t steps = 1;
   for (const SlicedInput& port : program.sliced) {
     const int64_t own = SlicesOf(port, inputs[program.inputs[port.input].place].dims).steps;

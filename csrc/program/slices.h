@@ -16,7 +16,11 @@ Slices SlicesOf(const SlicedInput& port, Dims shape);
 // Of a concatenated output, whose parts have the shape `part`.
 Slices SlicesOf(const OutputPort& port, Dims part, int64_t steps);
 
-// `inputs` are the run-time ones. Throws if they disagree, or give too many.
+// The whole of that output.
+Ints ConcatenatedShape(const OutputPort& port, Ints part, int64_t steps);
+
+// `inputs` are the run-time ones. Throws if they disagree, or give too many. An exit may
+// leave fewer.
 int64_t CountSteps(const Program& program, std::span<const Tensor> inputs);
 
 }  // namespace ort_recurrent::program

@@ -70,6 +70,7 @@ double EstimatedCycles(const Task& task) {
     return iterations * double(layer->sequence->steps) * (vectors / 2 + 100);
   }
   if (task.As<ScalarWork>()) return iterations * (10 + OwnCount(task, 1));
+  if (task.As<Calling>()) return iterations * 1000;
   if (task.As<Gathering>()) return iterations / 4;
   return iterations * OwnCount(task, 1) / lanes * 3;
 }

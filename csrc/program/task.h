@@ -16,6 +16,8 @@
 
 namespace ort_recurrent::program {
 
+class TensorIterator;
+
 inline const kernels::ArrayKernels& ArrayKernels() { return *kernels::ThisCpu().target->arrays; }
 inline int64_t Lanes() { return int64_t(kernels::ThisCpu().target->f32.lanes); }
 
@@ -54,9 +56,14 @@ struct Mapping {
   float alpha = 0, beta = 0;
 };
 
-// out, then operands of any type, one element at a time. The first may have one axis of its own.
+// out, then operands of any type, one element at a time. The first two may have an axis of their
+// own.
 struct ScalarWork {
-  void (*run)(kernels::Operands, int64_t count, int64_t stride);
+  struct Line {
+    int64_t count, stride, out_stride;
+  };
+
+  void (*run)(kernels::Operands, Line);
 };
 
 // out, in [contiguous columns].
@@ -93,8 +100,29 @@ struct Recurring {
   std::vector<Role> roles;
 };
 
+// Another program. Its results and its inputs are packed into a few operands, each [elements].
+struct Calling {
+  struct Part {
+    size_t operand;
+    int64_t offset;
+    DataType type;
+    Ints shape;
+  };
+
+  const TensorIterator* callee;
+  std::vector<Part> outputs, inputs;
+};
+
 using Operation = std::variant<Copying, Mapping, ScalarWork, RowFolding, TapFolding, Contracting,
-                               Multiplying, Gathering, Recurring>;
+                               Multiplying, Gathering, Recurring, Calling>;
+
+// Holds where a flag, which is an array of one float, is true; or where it is false.
+struct Guard {
+  size_t flag;
+  bool wanted;
+
+  bool operator==(const Guard&) const = default;
+};
 
 // When a task runs: at the start of a plan; for each chunk of steps; and at its end, either to
 // carry the states over to another plan or to finish the call.
@@ -118,12 +146,14 @@ struct Task {
   kernels::Rectifier rectifier{};
   // The loops that it shares with its neighbours, outermost first. They run its first axes.
   std::vector<size_t> within{};
+  std::vector<Guard> guards{};  // it runs only if they all hold
 };
 
 struct SharedLoop {
   int64_t count;
   size_t workers = 1;
-  size_t wanted = 1;  // workers that it is large enough for
+  size_t wanted = 1;             // workers that it is large enough for
+  std::optional<Guard> guard{};  // then it has one turn, or none
 };
 
 struct Work {

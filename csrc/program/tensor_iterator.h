@@ -1,7 +1,7 @@
-// The TensorIterator op: divides a call's steps into chunks, and runs a plan over them.
+// The TensorIterator op: a program, and what its calls remember.
 #pragma once
 
-#include "program/plan/cache.h"
+#include "program/call.h"
 
 namespace ort_recurrent::program {
 
@@ -9,7 +9,7 @@ class TensorIterator {
  public:
   // `constants` has an entry for each input: its value if that never changes, or else absent.
   TensorIterator(const Attributes& attributes, std::span<const Tensor> constants, size_t outputs)
-      : program_(attributes, constants, outputs), plans_(program_) {}
+      : program_(attributes, constants, outputs), memory_{PlanCache(program_)} {}
 
   // The inputs that Run takes, in its order.
   const std::vector<size_t>& run_time_inputs() const { return program_.run_time_inputs; }
@@ -17,13 +17,14 @@ class TensorIterator {
   // Safe to call from many threads. Overwrites entries of `inputs`.
   void Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const;
 
- private:
-  class Call;
+  // For a loop inside a program, whose results must have shapes that no value decides. The first
+  // throws if that is not so. The second needs no data.
+  void CheckNestable() const;
+  std::vector<std::pair<DataType, Ints>> FixedOutputs(std::span<const Tensor> inputs) const;
 
+ private:
   Program program_;
-  mutable PlanCache plans_;
-  mutable PoolSize pool_size_;
-  mutable std::atomic<bool> start_backwards_{false};
+  mutable CallMemory memory_;
 };
 
 }  // namespace ort_recurrent::program

@@ -32,7 +32,8 @@ struct Call {
     if constexpr (std::is_same_v<T, float>) {
       if (plan.has_small_cells) {
         return RunSmallCells(sequence, sequence.rows * slot / plan.workers,
-                             sequence.rows * (slot + 1) / plan.workers, scratch + slot * slot_bytes);
+                             sequence.rows * (slot + 1) / plan.workers,
+                             scratch + slot * slot_bytes);
       }
     }
     Carver carver(scratch + slot * slot_bytes);

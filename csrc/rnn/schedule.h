@@ -16,10 +16,10 @@ struct Schedule {
   // A team splits each step by hidden units, or else one member takes the steps while the others
   // project the next chunk's inputs.
   bool project_ahead = false;
-  size_t parts = 1;        // of each phase
-  size_t chunk_rows = 1;   // rows of x that are projected at once
+  size_t parts = 1;              // of each phase
+  size_t chunk_rows = 1;         // rows of x that are projected at once
   bool has_small_cells = false;  // see small_cells.h
-  size_t block_units = 1;  // units between a product and its activations
+  size_t block_units = 1;        // units between a product and its activations
 };
 
 template <class T>

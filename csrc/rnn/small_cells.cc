@@ -25,10 +25,13 @@ float* At(const Strided& tensor, size_t step, size_t direction, size_t row) {
   return reinterpret_cast<float*>(tensor.At(step, direction, row, sizeof(float)));
 }
 
-const float* DataOrNull(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
+const float* DataOrNull(const std::vector<float>& values) {
+  return values.empty() ? nullptr : values.data();
+}
 
 // Steps from `first_step` on, of rows from `first_row` on.
-void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t first_step, size_t steps, Room& room) {
+void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t first_step,
+              size_t steps, Room& room) {
   kernels::SmallCell<float> cells[Cells::kMost];
   const bool is_first = first_step == 0, is_last = first_step + steps == s.steps;
   size_t count = 0;
@@ -43,22 +46,25 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
     if (!s.projected) {
       const void* x[kChunkRows];
       for (size_t r = 0; r < rows; ++r) {
-        for (size_t k = 0; k < steps; ++k) x[r * steps + k] = At(s.x, time + k * size_t(way), 0, first_row + r);
+        for (size_t k = 0; k < steps; ++k)
+          x[r * steps + k] = At(s.x, time + k * size_t(way), 0, first_row + r);
       }
-      matrices.input.Multiply(x, rows * steps, 0, matrices.input.strip_count(), DataOrNull(vectors.input_bias), projected, width, false);
+      matrices.input.Multiply(x, rows * steps, 0, matrices.input.strip_count(),
+                              DataOrNull(vectors.input_bias), projected, width, false);
     }
     for (size_t r = 0; r < rows; ++r, ++count) {
       const size_t row = first_row + r;
-      cells[count] = {matrices.recurrent.cached_strips(),
-                      DataOrNull(vectors.recurrent_bias),
-                      s.projected ? s.projected + row * s.projected_stride : projected + r * steps * width,
-                      ptrdiff_t(width),
-                      At(s.y, time, d, row),
-                      way * s.y.strides[kSteps],
-                      is_first ? At(s.h0, 0, d, row) : room.h[count],
-                      is_first ? At(s.c0, 0, d, row) : room.c[count],
-                      is_last ? At(s.h, 0, d, row) : room.h[count],
-                      is_last ? At(s.c, 0, d, row) : room.c[count]};
+      cells[count] = {
+          matrices.recurrent.cached_strips(),
+          DataOrNull(vectors.recurrent_bias),
+          s.projected ? s.projected + row * s.projected_stride : projected + r * steps * width,
+          ptrdiff_t(width),
+          At(s.y, time, d, row),
+          way * s.y.strides[kSteps],
+          is_first ? At(s.h0, 0, d, row) : room.h[count],
+          is_first ? At(s.c0, 0, d, row) : room.c[count],
+          is_last ? At(s.h, 0, d, row) : room.h[count],
+          is_last ? At(s.c, 0, d, row) : room.c[count]};
     }
   }
   const size_t strip_stride = s.matrices.directions[0].recurrent.strip_bytes() / sizeof(float);
@@ -76,7 +82,8 @@ bool HasSmallCells(const Sequence<float>& s) {
   for (size_t d = 0; d < s.spec.directions; ++d) {
     const Matrices<float>::Direction& matrices = s.matrices.directions[d];
     const bool is_plain = s.spec.usual_activations[d] && s.vectors.directions[d].peepholes.empty();
-    if (!is_plain || !matrices.input.cached_strips() || !matrices.recurrent.cached_strips() || matrices.second.strip_count()) {
+    if (!is_plain || !matrices.input.cached_strips() || !matrices.recurrent.cached_strips() ||
+        matrices.second.strip_count()) {
       return false;
     }
   }

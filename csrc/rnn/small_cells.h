@@ -1,6 +1,6 @@
-// The driver's short way, for plain layers whose state fits in one vector. Their steps are too short
-// to repay a job's bookkeeping, and both directions and several rows can share the time of one.
-// The results are the same, bit for bit.
+// The driver's short way, for plain layers whose state fits in one vector. Their steps are too
+// short to repay a job's bookkeeping, and both directions and several rows can share the time of
+// one. The results are the same, bit for bit.
 #pragma once
 
 #include "rnn/sequence.h"

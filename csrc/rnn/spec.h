@@ -57,7 +57,8 @@ struct Spec {
   // What follows a step's first product.
   kernels::GateStage first_stage() const {
     using kernels::GateStage;
-    if (op.kind == CellKind::kGru) return linear_before_reset ? GateStage::kGruLinearBeforeReset : GateStage::kGruReset;
+    if (op.kind == CellKind::kGru)
+      return linear_before_reset ? GateStage::kGruLinearBeforeReset : GateStage::kGruReset;
     return op.kind == CellKind::kLstm ? GateStage::kLstm : GateStage::kRnn;
   }
   bool IsReversed(size_t direction) const { return reverse || direction == 1; }

@@ -198,20 +198,52 @@ class Fuzzer : public FuzzedDataProvider {
     Ints all_operands, all_integers;
     int64_t registers = int64_t(tensors.size());
     for (int64_t count = Below(10); count > 0; --count) {
-      std::string name =
-          Pick({"Add",       "Tanh",          "Where",     "Pow",        "Log",       "Slice",
-                "Transpose", "Squeeze",       "Unsqueeze", "Reshape",    "Expand",    "Concat",
-                "Gather",    "Linear",        "MatMul",    "ReduceMean", "ReduceMax", op.name,
-                "Relu",      "PRelu",         "Mod",       "Div",        "Less",      "Cast",
-                "Shape",     "Range",         "Choose",    "Pad",        "Window",    "LayerNorm",
-                "Conv",      "ConvTranspose", "MaxPool",   "AveragePool"});
+      std::string name = Pick({"Add",
+                               "Tanh",
+                               "Where",
+                               "Pow",
+                               "Log",
+                               "Slice",
+                               "Transpose",
+                               "Squeeze",
+                               "Unsqueeze",
+                               "Reshape",
+                               "Expand",
+                               "Concat",
+                               "Gather",
+                               "Linear",
+                               "MatMul",
+                               "ReduceMean",
+                               "ReduceMax",
+                               op.name,
+                               "Relu",
+                               "PRelu",
+                               "Mod",
+                               "Div",
+                               "Less",
+                               "Cast",
+                               "Shape",
+                               "Range",
+                               "Choose",
+                               "Pad",
+                               "Window",
+                               "LayerNorm",
+                               "Conv",
+                               "ConvTranspose",
+                               "MaxPool",
+                               "AveragePool",
+                               "ArgMax",
+                               "CumSum",
+                               "GatherElements",
+                               "Loop"});
       const auto is_one_of = [&](std::initializer_list<std::string> names) {
         return std::ranges::count(names, name) > 0;
       };
       Ints operands = {any()}, integers;
       size_t results = 1;
       if (is_one_of({"Where", "Range", "Choose"})) operands = {any(), any(), any()};
-      if (is_one_of({"Add", "Pow", "Concat", "Gather", "MatMul", "PRelu", "Mod", "Div", "Less"}))
+      if (is_one_of({"Add", "Pow", "Concat", "Gather", "MatMul", "PRelu", "Mod", "Div", "Less",
+                     "GatherElements", "Loop"}))
         operands.push_back(any());
       while (is_one_of({"Slice", "Pad", "LayerNorm", "Reshape", "Concat"}) && Below(4) == 3)
         operands.push_back(any());
@@ -234,6 +266,23 @@ class Fuzzer : public FuzzedDataProvider {
         for (int64_t more = Below(3); more > 0; --more) {
           integers.insert(integers.end(), {axis(), Usually(Below(5) - 1), Usually(Below(5) - 1)});
         }
+      } else if (name == "ArgMax") {
+        integers = {axis(), Below(2), Below(2)};
+      } else if (name == "Loop") {
+        integers = {Usually(1)};
+        const AttributeMap inner = {{"instructions", Strings{Pick({"Add", "MatMul", "Gather"})}},
+                                    {"operands", Ints{2, 0, 1}},
+                                    {"integers", Ints{1, 0}},
+                                    {"floats", Floats(2)},
+                                    {"max_steps", int64_t{100}},
+                                    {"sliced_inputs", Ints{0, axis(), 0, -1, 1, 1, Below(2)}},
+                                    {"back_edges", Ints{1, Usually(2)}}};
+        const std::string prefix = Join("i", names.size(), "_");
+        for (const auto& [key, value] : inner) map[prefix + key] = value;
+        if (Below(2)) map[prefix + "continue_while"] = Usually(Below(3));
+        const bool joins = Below(2);
+        map[prefix + (joins ? "concatenated_outputs" : "state_outputs")] =
+            joins ? Ints{0, 2, axis(), 1, 1} : Ints{0, 0};
       } else if (name == "Window") {
         integers = {axis(), Small(), Small(), Small()};
       } else if (is_one_of({"Conv", "ConvTranspose", "MaxPool", "AveragePool"})) {
@@ -299,6 +348,13 @@ class Fuzzer : public FuzzedDataProvider {
                 {"concatenated_outputs", concatenated},
                 {"last_outputs", last},
                 {"state_outputs", states}});
+
+    if (Below(4) == 3) map["continue_while"] = any();
+    if (Below(8) == 7) {
+      map["step_count"] = linear_at + 1;
+      tensors[size_t(linear_at + 1)] = {DataType::kInt64, {}};
+      *tensors[size_t(linear_at + 1)].As<int64_t>() = Below(300) - 2;
+    }
 
     std::vector<Tensor> constants(tensors.begin(), tensors.end());
     for (size_t i = 0; i < data_inputs; ++i) constants[i] = Below(3) == 2 ? constants[i] : Tensor{};

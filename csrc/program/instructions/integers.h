@@ -43,7 +43,7 @@ inline constexpr DataType kTypeOf = std::is_integral_v<T> ? DataType::kInt64 : D
 
 template <auto kFunction, class Result, class... Arguments>
 Function Describe(const char* name, Result (*)(Arguments...)) {
-  const auto run = [](kernels::Operands operands, int64_t, int64_t) {
+  const auto run = [](kernels::Operands operands, ScalarWork::Line) {
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       *static_cast<Result*>(operands[0]) =
           kFunction(*static_cast<const Arguments*>(operands[1 + kIndex])...);

@@ -1,4 +1,4 @@
-// Instructions that count, and that pick by an index or a condition.
+// Instructions that count, and that pick by an index.
 #include <algorithm>
 
 #include "program/instructions/integers.h"
@@ -46,22 +46,28 @@ void LowerGather(Lowering& l) {
   l.Define(out);
 }
 
-size_t ChosenOperand(Lowering& l) {
-  const std::vector<float> condition = l.builder.Known<float>(l.Operand(0));
-  if (condition.size() != 1) Fail("its condition must be one value, but has ", condition.size());
-  return condition[0] != 0 ? 1 : 2;
+void LowerGatherElements(Lowering& l) {
+  View table = l.Whole(0);
+  const View indices = l.builder.Converted(l.Whole(1), DataType::kInt64);
+  const size_t axis = AxisOf(table.dims, l.Integer(0));
+  bool fits = indices.rank() == table.rank();
+  for (size_t i = 0; fits && i < table.rank(); ++i)
+    fits = i == axis || indices.dims[i] <= table.dims[i];
+  if (!fits)
+    Fail("indices of shape ", ToString(indices.dims), " do not fit shape ", ToString(table.dims));
+  const View out =
+      l.builder.Allocate(indices.dims, PlainOrder(indices.rank()), l.builder.TypeOf(table));
+  View entry{table.array, table.offset, indices.dims, table.strides};
+  entry.strides[axis] = 0;
+  entry = entry.WithAxis(entry.rank(), table.dims[axis], table.strides[axis]);
+  l.builder.Emit({Gathering{}, {out, entry, indices}, out.rank()});
+  l.Define(out);
 }
-
-void LowerChoose(Lowering& l) { l.Define(l.Operand(ChosenOperand(l))); }
 
 constexpr Opcode kOpcodes[] = {
     {"Range", 3, 3, LowerRange},
     {"Gather", 2, 2, LowerGather},
-    {.name = "Choose",
-     .least_operands = 3,
-     .most_operands = 3,
-     .lower = LowerChoose,
-     .choose = ChosenOperand},
+    {"GatherElements", 2, 2, LowerGatherElements},
 };
 
 }  // namespace

@@ -9,8 +9,8 @@ namespace {
 constexpr size_t kMaxPieces = 64;
 
 constexpr decltype(&ShapeOpcode) kFamilies[] = {
-    ElementwiseOpcode, ShapeOpcode,       JoinOpcode, LookupOpcode,    ReductionOpcode,
-    ProductOpcode,     ConvolutionOpcode, PoolOpcode, RecurrentOpcode,
+    ElementwiseOpcode, ShapeOpcode, JoinOpcode,      LookupOpcode, ReductionOpcode, ProductOpcode,
+    ConvolutionOpcode, PoolOpcode,  RecurrentOpcode, SearchOpcode, ControlOpcode,
 };
 
 }  // namespace

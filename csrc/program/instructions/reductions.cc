@@ -8,10 +8,10 @@ namespace ort_recurrent::program {
 namespace {
 
 template <auto kCombine, int64_t kNeutral>
-void FoldIntegers(kernels::Operands operands, int64_t count, int64_t stride) {
+void FoldIntegers(kernels::Operands operands, ScalarWork::Line line) {
   int64_t total = kNeutral;
-  for (int64_t i = 0; i < count; ++i) {
-    total = kCombine(total, static_cast<const int64_t*>(operands[1])[i * stride]);
+  for (int64_t i = 0; i < line.count; ++i) {
+    total = kCombine(total, static_cast<const int64_t*>(operands[1])[i * line.stride]);
   }
   *static_cast<int64_t*>(operands[0]) = total;
 }

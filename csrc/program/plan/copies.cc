@@ -53,7 +53,8 @@ class CopyRemover {
   // Whether the copy is a snapshot whose readers are all done before the state changes.
   bool IsReadBeforeReplaced(size_t copy) const {
     const Task& task = work_.tasks[copy];
-    if (work_.ArrayOf(task.operands[0]).home != Array::kScratch) return false;
+    if (work_.ArrayOf(task.operands[0]).home != Array::kScratch || !task.guards.empty())
+      return false;
     const std::vector<Access>& uses = accesses_[task.operands[0].array];
     const auto is_other_write = [&](const Access& use) { return use.writes && use.task != copy; };
     const auto comes_between = [&](const Access& use) {
@@ -73,10 +74,11 @@ class CopyRemover {
     const Task& task = work_.tasks[copy];
     std::vector<Access> writes = accesses_[task.operands[1].array];
     std::erase_if(writes, [](const Access& use) { return !use.writes; });
-    const auto in_other_stage = [&](const Access& use) {
-      return work_.tasks[use.task].stage != task.stage;
+    const auto runs_at_other_times = [&](const Access& use) {
+      const Task& writer = work_.tasks[use.task];
+      return writer.stage != task.stage || writer.guards != task.guards;
     };
-    if (writes.empty() || std::ranges::any_of(writes, in_other_stage)) return false;
+    if (writes.empty() || std::ranges::any_of(writes, runs_at_other_times)) return false;
     if (work_.ArrayOf(task.operands[0]).home != Array::kState) return true;
 
     const std::optional<Relocation> relocation = RelocationOf(task, 1);

@@ -26,6 +26,7 @@ class ProgramLowering {
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
       if (program_.outputs[i].kind != OutputPort::kState) BindOutput(i);
     }
+    if (program_.continue_while) BindExit(Require(*program_.continue_while));
     CloseBackEdges();
     return std::move(outline_);
   }
@@ -98,7 +99,7 @@ class ProgramLowering {
   std::optional<size_t> TryLowering(const Instruction& instruction, size_t& next) {
     Lowering lowering(instruction, builder_, registers_);
     for (; next < instruction.operands.size(); ++next) {
-      if (next > 0 && instruction.opcode.choose && next != instruction.opcode.choose(lowering))
+      if (next > 0 && instruction.opcode.needs && !instruction.opcode.needs(lowering, next))
         continue;
       const int64_t operand = instruction.operands[next];
       if (operand >= 0 && !registers_[size_t(operand)]) return size_t(operand);
@@ -147,11 +148,18 @@ class ProgramLowering {
     if (port.adds_axis) value = value.WithAxis(AxisOf(value.WithAxis(0).shape, port.axis));
     outline_.output_shapes[output] = value.shape;
     const Slices slices = SlicesOf(port, value.shape, request_.steps);
-    Ints shape = value.shape;
-    shape[slices.axis] =
-        int64_t(CheckedProduct(size_t(shape[slices.axis]), size_t(request_.steps)));
-    const View whole = Port(OutputPortNumber(output), port.type, shape);
+    const View whole = Port(OutputPortNumber(output), port.type,
+                            ConcatenatedShape(port, value.shape, request_.steps));
     builder_.Copy(value, PartOf(whole, slices, value.shape[slices.axis]));
+  }
+
+  void BindExit(const Value& condition) {
+    if (CountOf(condition.shape) != 1)
+      Fail("continue_while must be one value, but has shape ", ToString(condition.shape));
+    const View port = Port(OutputPortNumber(program_.outputs.size()) + program_.back_edges.size(),
+                           DataType::kBool, condition.shape);
+    builder_.work.arrays[port.array].changes = Changes::kByStep;
+    builder_.Copy(condition, port);
   }
 
   void CloseBackEdges() {

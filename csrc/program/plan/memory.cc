@@ -59,6 +59,7 @@ std::vector<Span> Lifetimes(const Work& work) {
   }
   for (size_t t = 0; t < work.tasks.size(); ++t) {
     const Task& task = work.tasks[t];
+    for (const Guard& guard : task.guards) lifetimes[guard.flag].Cover({t, t});
     for (const View& view : task.operands) {
       // An array that is not made anew in each turn of a loop lives through all of it.
       const size_t depth = work.ArrayOf(view).depth;

@@ -10,6 +10,8 @@ namespace ort_recurrent::program {
 Outline LowerProgram(const Program& program, const PlanRequest& request, Builder& builder);
 
 void RemoveDeadTasks(Work& work);
+// Returns whether any task is guarded.
+bool SpreadGuards(Work& work);
 void FuseRectifiers(Work& work);
 // Moves what is the same in every step to Stage::kFirst, and sorts the tasks by stage.
 void HoistInvariants(Work& work);
@@ -18,6 +20,8 @@ void BatchSteps(Work& work, int64_t steps);
 // For work that has been through BatchSteps.
 int64_t BestChunkSteps(const Work& work);
 void RemoveCopies(Work& work);
+// Makes each guard a shared loop.
+void NestGuards(Work& work);
 void SplitIntoBlocks(Work& work, size_t threads);
 Arenas PlaceArrays(Work& work);
 

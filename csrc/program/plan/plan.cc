@@ -7,18 +7,23 @@ Plan MakePlan(const Program& program, const PlanRequest& request) {
   Plan plan{LowerProgram(program, request, builder), {}};
   Work& work = builder.work;
   RemoveDeadTasks(work);
-  if (request.chunk_steps != 0) builder.FoldConstants();
+  const bool has_guards = SpreadGuards(work);
+  if (request.chunk_steps != 0) builder.FoldAllConstants();
   FuseRectifiers(work);
   if (request.steps != 1) HoistInvariants(work);
   if (request.chunk_steps == 0) {
+    // Nothing may run ahead of an exit or of a guard.
+    if (has_guards || program.continue_while) return plan;
     BatchSteps(work, 2);
     plan.outline.best_chunk_steps = BestChunkSteps(work);
     return plan;
   }
   if (request.chunk_steps > 1) BatchSteps(work, request.chunk_steps);
   RemoveCopies(work);
+  if (has_guards) NestGuards(work);
   SplitIntoBlocks(work, request.threads);
-  const size_t ports = request.inputs.size() + program.outputs.size() + program.back_edges.size();
+  const size_t ports =
+      request.inputs.size() + program.outputs.size() + program.back_edges.size() + 1;
   plan.routine = Compile(work, PlaceArrays(work), ports, request.threads);
   return plan;
 }

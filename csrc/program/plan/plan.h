@@ -25,7 +25,8 @@ struct Outline {
   int64_t best_chunk_steps = 1;
 };
 
-// Its ports are the run-time inputs, the outputs, and then where each state is carried to.
+// Its ports are the run-time inputs, the outputs, where each state is carried to, and a bool for
+// continue_while.
 struct Plan {
   Outline outline;
   Routine routine;

@@ -92,7 +92,9 @@ void ArrangeInSegments(Work& work, int64_t steps) {
 void HoistInvariants(Work& work) {
   for (Task& task : work.tasks) {
     const bool is_invariant = work.ArrayOf(task.operands[0]).changes != Changes::kByStep;
-    if (task.stage == Stage::kChunk && is_invariant) task.stage = Stage::kFirst;
+    if (task.stage != Stage::kChunk || !is_invariant) continue;
+    task.stage = Stage::kFirst;
+    task.guards.clear();
   }
   std::ranges::stable_sort(work.tasks, {}, &Task::stage);
 }

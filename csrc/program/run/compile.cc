@@ -91,6 +91,13 @@ class Compiler {
     open_loops_.push_back(&body);
     body.steps = CompileAll(tasks, on_workers ? 1 : threads, has_pool && !on_workers);
     open_loops_.pop_back();
+    if (loop.guard) {
+      const auto run_if = [wanted = loop.guard->wanted, body = std::move(body)](
+                              kernels::Operands flag, Frame& frame) {
+        if ((*static_cast<const float*>(flag[0]) != 0) == wanted) RunSteps(body.steps, frame);
+      };
+      return {run_if, 1, {{{kSharedArena, work_.arrays[loop.guard->flag].arena_offset}}}};
+    }
     if (on_workers) {
       routine_.workers = std::max(routine_.workers, loop.workers);
       return {[loop, body = std::move(body)](kernels::Operands, Frame& frame) {

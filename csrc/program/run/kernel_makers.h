@@ -66,6 +66,8 @@ Kernel MakeKernel(const Contracting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
 Kernel MakeKernel(const Recurring& layer, KernelRequest& request);
 
+Kernel MakeKernel(const Calling& call, KernelRequest& request);
+
 // Converts as a copy between such arrays does.
 void ConvertValues(const Tensor& from, DataType type, void* to);
 

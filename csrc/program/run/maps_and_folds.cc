@@ -30,12 +30,11 @@ Kernel MakeKernel(const Mapping& mapping, KernelRequest& request) {
 }
 
 Kernel MakeKernel(const ScalarWork& work, KernelRequest& request) {
-  const View& first = request.task.operands[1];
-  const bool has_own_axis = first.rank() > request.task.loop_axes;
-  return [run = work.run, count = has_own_axis ? first.dims.back() : 1,
-          stride = has_own_axis ? first.strides.back() : 0](kernels::Operands operands, Frame&) {
-    run(operands, count, stride);
-  };
+  const View &out = request.task.operands[0], &first = request.task.operands[1];
+  ScalarWork::Line line{1, 0, 0};
+  if (first.rank() > request.task.loop_axes) line = {first.dims.back(), first.strides.back(), 0};
+  if (out.rank() > request.task.loop_axes) line.out_stride = out.strides.back();
+  return [run = work.run, line](kernels::Operands operands, Frame&) { run(operands, line); };
 }
 
 Kernel MakeKernel(const RowFolding& folding, KernelRequest& request) {

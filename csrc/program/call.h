@@ -1,0 +1,69 @@
+// One call of a program. It is one round, or a few: a round runs one plan, over chunks of equal
+// length. Another takes the steps that are left over, or follows a step that changed a state's
+// shape.
+#pragma once
+
+#include "program/plan/cache.h"
+
+namespace ort_recurrent::program {
+
+// What the calls of a node share.
+struct CallMemory {
+  PlanCache plans;
+  PoolSize pool_size{};
+  std::atomic<bool> start_backwards{false};
+};
+
+class Call {
+ public:
+  // `inputs` are the run-time ones. It overwrites entries of them.
+  Call(const Program& program, CallMemory& memory, std::span<Tensor> inputs, Outputs& outputs,
+       ThreadPool* pool);
+
+  void Run();
+
+ private:
+  // A port that moves on with the steps. All is in bytes.
+  struct MovingPort {
+    size_t slot;
+    uintptr_t start, stride;
+  };
+
+  std::shared_ptr<const Plan> PlanFor(int64_t chunk_steps, bool any_length) const;
+  Tensor& StateOf(size_t back_edge) const;
+  bool IsConcatenated(size_t output) const {
+    return program_.outputs[output].kind == OutputPort::kConcatenated;
+  }
+
+  void Allocate(size_t output, Dims shape);
+  void AllocateConcatenated(const Outline& outline);
+  void AllocateFinal(const Outline& outline);
+  void GrowHeldOutputs(const Outline& outline);
+  void ReleaseHeldOutputs(const Outline& outline);
+
+  void BindPorts(const Outline& outline, Frame& frame);
+  void MoveTo(int64_t step, Frame& frame) const;
+  void Carry(const Plan& plan, Frame& frame);
+  void RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64_t chunks);
+  void RunNoSteps();
+
+  const Program& program_;
+  CallMemory& memory_;
+  const std::span<Tensor> inputs_;
+  Outputs& outputs_;
+  ThreadPool* const pool_;
+  const size_t threads_;
+
+  int64_t steps_;  // an exit lowers it
+  int64_t done_ = 0;
+  uint8_t goes_on_ = 1;
+  std::vector<void*> output_data_;
+  std::vector<MovingPort> moving_;
+  std::shared_ptr<const Plan> previous_;  // it owns the shapes of the carried states
+  std::vector<std::vector<std::byte>> carried_, saved_inputs_;
+  // With an exit, concatenated outputs wait here until their length is known.
+  std::vector<std::vector<std::byte>> held_;
+  int64_t held_steps_ = 0;  // that there is room for
+};
+
+}  // namespace ort_recurrent::program

@@ -1,0 +1,76 @@
+// Instructions that walk along one axis in order: ArgMax, ArgMin and CumSum.
+#include "program/instructions/lowering.h"
+
+namespace ort_recurrent::program {
+namespace {
+
+// As in ORT, a NaN wins only if it comes first.
+template <class T, class Beats>
+void FindBest(kernels::Operands operands, ScalarWork::Line line) {
+  const T* values = static_cast<const T*>(operands[1]);
+  T best = values[0];
+  int64_t place = 0;
+  for (int64_t i = 1; i < line.count; ++i) {
+    const T value = values[i * line.stride];
+    const bool beats = Beats()(value, best);
+    best = beats ? value : best;
+    place = beats ? i : place;
+  }
+  *static_cast<int64_t*>(operands[0]) = place;
+}
+
+template <class T>
+ScalarWork SearchFor(bool greatest, bool last) {
+  if (greatest) return {last ? FindBest<T, std::greater_equal<>> : FindBest<T, std::greater<>>};
+  return {last ? FindBest<T, std::less_equal<>> : FindBest<T, std::less<>>};
+}
+
+template <class T>
+void Accumulate(kernels::Operands operands, ScalarWork::Line line) {
+  T total = 0;
+  for (int64_t i = 0; i < line.count; ++i) {
+    total += static_cast<const T*>(operands[1])[i * line.stride];
+    static_cast<T*>(operands[0])[i * line.out_stride] = total;
+  }
+}
+
+View WithAxisLast(const View& view, size_t axis) {
+  return view.WithoutAxis(axis).WithAxis(view.rank() - 1, view.dims[axis], view.strides[axis]);
+}
+
+void LowerSearch(Lowering& l) {
+  const View x = l.Whole(0);
+  const size_t axis = AxisOf(x.dims, l.Integer(0));
+  if (x.dims[axis] == 0) Fail("axis ", axis, " of shape ", ToString(x.dims), " is empty");
+  const View rest = x.WithoutAxis(axis);
+  const View out = l.builder.Allocate(rest.dims, MemoryOrder({&rest, 1}), DataType::kInt64);
+  const auto search =
+      l.builder.TypeOf(x) == DataType::kInt64 ? SearchFor<int64_t> : SearchFor<float>;
+  l.builder.Emit({search(l.instruction.name == "ArgMax", l.Integer(2)),
+                  {out, WithAxisLast(x, axis)},
+                  out.rank()});
+  l.Define(l.Integer(1) ? out.WithAxis(axis) : out);
+}
+
+void LowerCumSum(Lowering& l) {
+  const View x = l.Whole(0);
+  const size_t axis = AxisOf(x.dims, l.Integer(0));
+  const DataType type = l.builder.TypeOf(x);
+  const View out = l.builder.Allocate(x.dims, MemoryOrder({&x, 1}), type);
+  // Unsigned, so that it wraps.
+  const ScalarWork work{type == DataType::kInt64 ? Accumulate<uint64_t> : Accumulate<float>};
+  l.builder.Emit({work, {WithAxisLast(out, axis), WithAxisLast(x, axis)}, x.rank() - 1});
+  l.Define(out);
+}
+
+constexpr Opcode kOpcodes[] = {
+    {"ArgMax", 1, 1, LowerSearch},
+    {"ArgMin", 1, 1, LowerSearch},
+    {"CumSum", 1, 1, LowerCumSum},
+};
+
+}  // namespace
+
+std::optional<Opcode> SearchOpcode(const std::string& name) { return FindIn(kOpcodes, name); }
+
+}  // namespace ort_recurrent::program
