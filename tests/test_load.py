@@ -1,5 +1,6 @@
 """Memory and processes, over long use."""
 
+import ctypes
 import multiprocessing
 import sys
 from pathlib import Path
@@ -73,3 +74,24 @@ def test_in_multiprocessing_workers(method):
         for rewritten, replaced in pool.map_async(run_in_a_worker, [1, 2]).get(120):
             assert_close(rewritten, expected[0])
             assert_identical(replaced, expected[1])
+
+
+@measures_memory
+def test_sessions_share_packed_weights_until_the_last_is_gone(tmp_path):
+    tensors = random_tensors(np.random.default_rng(0), "LSTM", 2, 1, 1024, 1024)
+    model, feeds = standard_model("LSTM", tensors)
+    path, size = tmp_path / "model.onnx", tensors["W"].nbytes + tensors["R"].nbytes
+    onnx.save(model, path, save_as_external_data=True)  # so that ORT holds no copy
+
+    def held():
+        ctypes.CDLL(None).malloc_trim(0)
+        return resident_bytes("RssAnon")
+
+    before = held()
+    sessions = [enabled(str(path)) for _ in range(4)]
+    expected = sessions[0].run(None, feeds)
+    assert size / 2 < held() - before < size * 1.5
+    del sessions[:3]
+    assert_identical(sessions[0].run(None, feeds), expected)
+    sessions.clear()
+    assert held() - before < size / 2

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 
 #if defined(__linux__)
@@ -61,12 +62,13 @@ void Buffer::Free::operator()(std::byte* data) const {
   ::operator delete(data, kAlignment);
 }
 
-std::shared_ptr<std::byte> AllocateWeights(size_t bytes) {
+std::shared_ptr<std::byte> KeepAsWeights(Buffer packed) {
   // For each thread, so that there is no lock and one model's matrices lie together.
   thread_local std::weak_ptr<Buffer> open_slab;
   thread_local size_t used = 0;
+  const size_t bytes = packed.size();
   if (bytes < kSmallestInSlab || bytes > kHugePage) {
-    const auto own = std::make_shared<Buffer>(bytes);
+    const auto own = std::make_shared<Buffer>(std::move(packed));
     return {own, own->data()};
   }
   std::shared_ptr<Buffer> slab = open_slab.lock();
@@ -74,7 +76,9 @@ std::shared_ptr<std::byte> AllocateWeights(size_t bytes) {
     open_slab = slab = std::make_shared<Buffer>(kSlabBytes);
     used = 0;
   }
-  return {slab, slab->data() + std::exchange(used, used + RoundUp(bytes, kCacheLine))};
+  std::byte* const place = slab->data() + std::exchange(used, used + RoundUp(bytes, kCacheLine));
+  std::memcpy(place, packed.data(), bytes);
+  return {slab, place};
 }
 
 Scratch::Scratch(size_t bytes) {

@@ -31,9 +31,9 @@ class Buffer {
   size_t size_ = 0;
 };
 
-// Memory for a constant matrix. L2 is indexed by physical address, so weights of about its size fit
-// only on huge pages; matrices of middling size share theirs.
-std::shared_ptr<std::byte> AllocateWeights(size_t bytes);
+// Moves a constant matrix to where it will stay. L2 is indexed by physical address, so weights of
+// about its size fit only on huge pages; matrices of middling size share theirs.
+std::shared_ptr<std::byte> KeepAsWeights(Buffer packed);
 
 // Borrows a buffer that an earlier call, of any node, gave back: it is likely still in the cache.
 class Scratch {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/shared_weights.h"
+
 namespace ort_recurrent {
 namespace {
 
@@ -59,18 +61,19 @@ Matrix<T>::Matrix(const kernels::Target& target, const MatrixSource& source,
   if (source.type == DataType::kInt8) {
     PackInt8(source, runs);
   } else if (use == MatrixUse::kFewSteps && source.type == kDataTypeOf<T>) {
-    Allocate(StripFormat::kUnpacked, sizeof(kernels::UnpackedStrip));
-    for (size_t s = 0; s < runs.size(); ++s) {
-      new (strips_.get() + s * strip_bytes_) kernels::UnpackedStrip{
-          static_cast<const T*>(source.data) + runs[s].first * depth_, runs[s].count};
-    }
+    MakeStrips(StripFormat::kUnpacked, sizeof(kernels::UnpackedStrip),
+               [&](size_t s, std::byte* strip) {
+                 new (strip) kernels::UnpackedStrip{
+                     static_cast<const T*>(source.data) + runs[s].first * depth_, runs[s].count};
+               });
   } else {
     PackFloats(source, runs, sizeof(T) == 4 ? StoredType(source, runs, use) : kDataTypeOf<T>);
   }
 }
 
 template <class T>
-void Matrix<T>::Allocate(StripFormat format, size_t strip_bytes) {
+template <class Fill>
+void Matrix<T>::MakeStrips(StripFormat format, size_t strip_bytes, Fill fill) {
   format_ = format;
   multiply_ = cell().multiply[size_t(format)];
   strip_bytes_ =
@@ -80,10 +83,17 @@ void Matrix<T>::Allocate(StripFormat format, size_t strip_bytes) {
   // It shares the cache with at least one more of its kind.
   is_beyond_l2_ = bytes_ > kernels::ThisCpu().l2_bytes / 3;
   if (use_ == MatrixUse::kConstant) {
-    strips_ = AllocateWeights(size);
+    Buffer packed(size);
+    for (size_t s = 0; s < strip_count_; ++s) {
+      std::byte* strip = packed.data() + s * strip_bytes_;
+      fill(s, strip);
+      std::memset(strip + strip_bytes, 0, strip_bytes_ - strip_bytes);
+    }
+    strips_ = ShareWeights(std::move(packed));
   } else {
     const auto scratch = std::make_shared<Scratch>(size);
     strips_ = {scratch, scratch->data()};
+    for (size_t s = 0; s < strip_count_; ++s) fill(s, strips_.get() + s * strip_bytes_);
   }
 }
 
@@ -91,13 +101,12 @@ template <class T>
 void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs,
                            DataType stored) {
   const size_t values = CheckedProduct(depth_, lanes());
-  Allocate(stored == DataType::kFloat16    ? StripFormat::kFloat16
-           : stored == DataType::kBFloat16 ? StripFormat::kBFloat16
-                                           : StripFormat::kNative,
-           values * SizeOf(stored));
+  const StripFormat format = stored == DataType::kFloat16    ? StripFormat::kFloat16
+                             : stored == DataType::kBFloat16 ? StripFormat::kBFloat16
+                                                             : StripFormat::kNative;
   const Buffer widened(IsHalf(source.type) ? values * sizeof(T) : 0);
   const Buffer wide_strip(IsHalf(stored) ? values * sizeof(T) : 0);
-  for (size_t s = 0; s < runs.size(); ++s) {
+  MakeStrips(format, values * SizeOf(stored), [&](size_t s, std::byte* strip) {
     const void* columns =
         static_cast<const std::byte*>(source.data) + runs[s].first * depth_ * SizeOf(source.type);
     if (IsHalf(source.type)) {
@@ -105,11 +114,10 @@ void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun
                  reinterpret_cast<T*>(widened.data()));
       columns = widened.data();
     }
-    std::byte* strip = strips_.get() + s * strip_bytes_;
     T* packed = reinterpret_cast<T*>(IsHalf(stored) ? wide_strip.data() : strip);
     cell().pack(static_cast<const T*>(columns), runs[s].count, depth_, depth_, packed);
     if (IsHalf(stored)) WriteValues(packed, values, stored, strip, 1);
-  }
+  });
 }
 
 template <class T>
@@ -118,27 +126,28 @@ void Matrix<T>::PackInt8(const MatrixSource& source, std::span<const ColumnRun> 
     Fail("int8 weights may have ", kMaxInt8Depth, " inputs at most, but have ", depth_);
   }
   const size_t lanes = cell().lanes;
-  Allocate(StripFormat::kInt8, (2 + CeilDiv(depth_, 4)) * 4 * lanes);
-  std::memset(strips_.get(), 0, bytes());
-  for (size_t s = 0; s < runs.size(); ++s) {
-    std::byte* strip = strips_.get() + s * strip_bytes_;
-    for (size_t c = 0; c < runs[s].count; ++c) {
-      const int8_t* column = static_cast<const int8_t*>(source.data) + (runs[s].first + c) * depth_;
-      int32_t sum = 0;
-      int8_t lowest = 0;
-      for (size_t k = 0; k < depth_; ++k) {
-        sum += column[k];
-        lowest = std::min(lowest, column[k]);
-      }
-      if (lowest == INT8_MIN) Fail("int8 weights must lie in [-127, 127], but one is -128");
-      std::memcpy(strip + 4 * c, source.scales + runs[s].first + c, 4);
-      std::memcpy(strip + 4 * (lanes + c), &sum, 4);
-      std::byte* quad = strip + 4 * (2 * lanes + c);
-      size_t k = 0;
-      for (; k + 4 <= depth_; k += 4) std::memcpy(quad + k * lanes, column + k, 4);
-      if (k < depth_) std::memcpy(quad + k * lanes, column + k, depth_ - k);
-    }
-  }
+  MakeStrips(StripFormat::kInt8, (2 + CeilDiv(depth_, 4)) * 4 * lanes,
+             [&](size_t s, std::byte* strip) {
+               std::memset(strip, 0, strip_bytes_);
+               for (size_t c = 0; c < runs[s].count; ++c) {
+                 const int8_t* column =
+                     static_cast<const int8_t*>(source.data) + (runs[s].first + c) * depth_;
+                 int32_t sum = 0;
+                 int8_t lowest = 0;
+                 for (size_t k = 0; k < depth_; ++k) {
+                   sum += column[k];
+                   lowest = std::min(lowest, column[k]);
+                 }
+                 if (lowest == INT8_MIN)
+                   Fail("int8 weights must lie in [-127, 127], but one is -128");
+                 std::memcpy(strip + 4 * c, source.scales + runs[s].first + c, 4);
+                 std::memcpy(strip + 4 * (lanes + c), &sum, 4);
+                 std::byte* quad = strip + 4 * (2 * lanes + c);
+                 size_t k = 0;
+                 for (; k + 4 <= depth_; k += 4) std::memcpy(quad + k * lanes, column + k, 4);
+                 if (k < depth_) std::memcpy(quad + k * lanes, column + k, depth_ - k);
+               }
+             });
 }
 
 template <class T>

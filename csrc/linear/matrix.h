@@ -75,7 +75,9 @@ class Matrix {
 
  private:
   const kernels::CellKernels<T>& cell() const { return kernels::CellKernelsOf<T>(*target_); }
-  void Allocate(kernels::StripFormat format, size_t strip_bytes);
+  // Chooses the format, and has `fill` write each strip, given its index and its place.
+  template <class Fill>
+  void MakeStrips(kernels::StripFormat format, size_t strip_bytes, Fill fill);
   void PackInt8(const MatrixSource& source, std::span<const ColumnRun> runs);
   void PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs, DataType stored);
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/shared_weights.h"
 #include "program/task.h"
 
 namespace ort_recurrent::program {
@@ -36,8 +37,8 @@ Filters::Filters(const Tensor& weights, const Tensor& bias, int64_t group_count,
       View::Dense(0, shape, is_depthwise() ? Order{1, 2, 3, 4, 5, 0} : Order{0, 4, 1, 2, 3, 5});
   count = layout.count();
   const size_t bytes = size_t(count) * sizeof(float) + kernels::kMaxVectorBytes;
-  values = AllocateWeights(bytes);
-  std::memset(values.get(), 0, bytes);
+  Buffer packed(bytes);
+  std::memset(packed.data(), 0, bytes);
 
   const float* from = static_cast<const float*>(weights.data);
   const Ints& strides = layout.strides;
@@ -46,7 +47,7 @@ Filters::Filters(const Tensor& weights, const Tensor& bias, int64_t group_count,
       const int64_t group = first / (weights.dims[0] / groups),
                     own = first % (weights.dims[0] / groups);
       const int64_t output = transposed ? second : own, input = transposed ? own : second;
-      float* const to = reinterpret_cast<float*>(values.get()) + group * strides[0] +
+      float* const to = reinterpret_cast<float*>(packed.data()) + group * strides[0] +
                         input * strides[3] + output / lanes * strides[4] + output % lanes;
       for (int64_t tap = 0; tap < height * width; ++tap, ++from) {
         if (!std::isfinite(*from)) Fail("its weights must be finite");
@@ -54,6 +55,7 @@ Filters::Filters(const Tensor& weights, const Tensor& bias, int64_t group_count,
       }
     }
   }
+  values = ShareWeights(std::move(packed));
 }
 
 }  // namespace ort_recurrent::program
