@@ -28,15 +28,21 @@ def interpret(program, feeds):
             source if isinstance(source, np.ndarray) else feeds[source.name], register.type
         )
 
-    inputs = {register: tensor(register) for register in program.inputs()}
+    return _run(program, {register: tensor(register) for register in program.inputs()})
+
+
+def _run(program, inputs):
     walks = [_parts(port, inputs[port.register]) for port in program.sliced_inputs]
     history = []
-    for parts in zip(*walks, strict=True) if walks else [()]:
+    count = inputs[program.step_count].item() if program.step_count else 1
+    for parts in zip(*walks, strict=True) if walks else itertools.repeat((), max(count, 0)):
         sliced = {port.register: x for port, x in zip(program.sliced_inputs, parts, strict=True)}
         with np.errstate(all="ignore"):
             values = _step(program, inputs | sliced)
         inputs |= {edge.state: values[edge.next] for edge in program.back_edges}
         history.append(values)
+        if program.continue_while and not values[program.continue_while].item():
+            break
 
     def output(port):
         if isinstance(port, StateOutput):
@@ -72,7 +78,7 @@ def evaluate(op, operands):
     """Return an operation's results. A bool is the float 0 or 1."""
     kind = type(op).__name__
     results = _RULES[kind](op, *operands)
-    arrays = map(np.asarray, results if kind == "Recurrent" else [results])
+    arrays = map(np.asarray, results if kind in ("Recurrent", "Loop") else [results])
     return [array.astype(np.float64) if array.dtype == bool else array for array in arrays]
 
 
@@ -295,7 +301,28 @@ def _recurrent(op, x, *operands):
     return [np.stack(ys, 1)[:, None], *(state[:, None] for state in states)]
 
 
+def _search(op, x):
+    find = np.argmax if op.name == "ArgMax" else np.argmin
+    if op.select_last_index:
+        return x.shape[op.axis] - 1 - find(np.flip(x, op.axis), op.axis, keepdims=op.keepdims)
+    return find(x, op.axis, keepdims=op.keepdims)
+
+
+def _gather_elements(op, table, indices):
+    where = list(np.indices(indices.shape))
+    where[op.axis] = indices.astype(np.int64)
+    return table[tuple(where)]
+
+
+def _loop(op, *operands):
+    return _run(op.body, dict(zip(op.body.inputs(), operands, strict=True)))
+
+
 _RULES = {
+    "Search": _search,
+    "CumSum": lambda op, x: x.cumsum(op.axis),
+    "GatherElements": _gather_elements,
+    "Loop": _loop,
     "Elementwise": _elementwise,
     "Cast": _cast,
     "ShapeOf": lambda op, x: np.array(x.shape, np.int64),

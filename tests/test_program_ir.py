@@ -3,14 +3,22 @@
 import doctest
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
 import ort_recurrent.program
+from helpers import assert_close
 from ort_recurrent.graph.nodes import Declined, all_nodes, attributes_of
+from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.decoding import decode, is_program
 from ort_recurrent.program.encoding import encode
+from ort_recurrent.program.instructions import FLOAT, INT64
+from ort_recurrent.program.passes import optimize
+from ort_recurrent.program.ports import BackEdge, ConcatenatedOutput, SlicedInput, StateOutput
 from ort_recurrent.program.printer import program_text
+from programs import execute, floats
+from reference_programs import interpret
 
 
 def node_of(inputs, attributes, outputs=1):
@@ -69,3 +77,34 @@ def test_text_from_a_model_stays_text():
     lines = program_text(decode(node)).split("\n")
     assert len(lines) == 3
     assert all(line.isprintable() for line in lines)
+
+
+@pytest.mark.parametrize(("count", "limit", "steps"), [(5, 99, 5), (5, 0, 1), (2**62, 3, 3)])
+def test_a_count_an_exit_and_an_inner_loop(count, limit, steps):
+    inner = Builder()
+    row, total = inner.input(ir.Value(), FLOAT, (4,)), inner.input(ir.Value(), FLOAT, (4,))
+    summed = inner.elementwise("Add", inner.cumsum(row, 0), inner.elementwise("Sin", total))
+    inner.program.sliced_inputs.append(SlicedInput(row, axis=0))
+    inner.program.back_edges.append(BackEdge(total, summed))
+    inner.program.outputs.append(StateOutput(total))
+
+    b = Builder()
+    x, h = b.input(ir.Value(name="x"), FLOAT, (3, 4)), b.input(ir.Value(name="h"), FLOAT, (4,))
+    t = b.input(np.array(0), INT64, ())
+    (new_h,) = b.loop(inner.program, {row: x, total: h})
+    best = b.search("ArgMin", b.declare(new_h, (4,)), 0)
+    new_t = b.elementwise("Add", t, 1)
+    b.program.step_count = b.input(ir.Value(name="count"), INT64, ())
+    b.program.continue_while = b.cast(b.elementwise("Less", new_t, limit), ir.DataType.BOOL)
+    b.program.back_edges += [BackEdge(h, new_h), BackEdge(t, new_t)]
+    b.program.outputs.append(ConcatenatedOutput(b.gather_elements(new_h, best, 0), axis=0))
+
+    feeds = {"x": floats(3, 4), "h": floats(4), "count": np.array(count)}
+    (expected,) = interpret(b.program, feeds)
+    assert len(expected) == steps
+    assert_close(execute(optimize(b.program), feeds), [expected.astype(np.float32)])
+    sources, attributes = encode(b.program)
+    values = [each if isinstance(each, ir.Value) else ir.Value() for each in sources]
+    again = decode(node_of(values, attributes))
+    assert encode(again)[1] == attributes
+    assert "continue while" in program_text(again) and "    output 0" in program_text(again)

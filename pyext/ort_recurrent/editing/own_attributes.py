@@ -29,8 +29,8 @@ def check_own_attributes(model: onnx.ModelProto) -> None:
         for name in given:
             if node.op_type not in PROGRAM_OPS:
                 is_known = name in ATTRIBUTES
-            elif instruction := re.fullmatch(r"i\d+_(.*)", name):
-                is_known = instruction[1] in ATTRIBUTES
+            elif instruction := re.fullmatch(r"(?:i\d+_)+(.*)", name):
+                is_known = instruction[1] in ATTRIBUTES | PROGRAM_ATTRIBUTES
             else:
                 is_known = name in PROGRAM_ATTRIBUTES
             if not is_known:

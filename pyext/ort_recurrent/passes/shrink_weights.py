@@ -80,7 +80,7 @@ def _shrink_instruction(node: ir.Node, instruction: Instruction, weights: Weight
 def _shrink_program(editor: Editor, node: ir.Node, weights: WeightType) -> None:
     program = read_program(editor, node)
     has_cell = any(each.operation.name in INPUTS for each in program.instructions)
-    if not has_cell and not program.sliced_inputs:
+    if not has_cell and not program.is_loop:
         return
     if sum(_shrink_instruction(node, each, weights) for each in program.instructions):
         reissue_program(editor, node, program)

@@ -1,6 +1,6 @@
 """Making a program, one instruction at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from ort_recurrent.program.instructions import (
     Source,
     register_type,
 )
-from ort_recurrent.program.operations import convolutions, moves, resizing, sums
+from ort_recurrent.program.operations import convolutions, moves, resizing, searches, sums
 from ort_recurrent.program.operations.convolutions import Padding, Sweep
 from ort_recurrent.program.operations.elementwise import Cast, Elementwise
+from ort_recurrent.program.operations.loops import Loop
 from ort_recurrent.program.operations.moves import END, Border, PadMode
 from ort_recurrent.program.operations.resizing import Size
 from ort_recurrent.program.ports import Program
@@ -170,6 +171,18 @@ class Builder:
     def gather(self, table: Operand, indices: Operand, axis: int) -> Register:
         return self.apply(moves.Gather(axis), table, indices)
 
+    def gather_elements(self, table: Operand, indices: Operand, axis: int) -> Register:
+        return self.apply(searches.GatherElements(axis), table, indices)
+
+    # Branches and inner loops
+
+    def loop(self, body: Program, operands: Mapping[Register, Register]) -> list[Register]:
+        """``operands`` feeds each input of the body. The results' shapes are yet to be declared."""
+        results = self.add_instruction(Loop(body), *(operands[r] for r in body.inputs())).results
+        for result, output in zip(results, body.outputs, strict=True):
+            result.type = register_type(output.tensor_type)
+        return results
+
     def choose(self, condition: Operand, if_true: Operand, if_false: Operand) -> Register:
         return self.apply(moves.Choose(), condition, if_true, if_false)
 
@@ -177,6 +190,15 @@ class Builder:
 
     def reduce(self, name: str, x: Operand, axes: Iterable[int], keepdims: bool = True) -> Register:
         return self.apply(sums.Reduce(tuple(axes), name, bool(keepdims)), x)
+
+    def search(
+        self, name: str, x: Operand, axis: int, keepdims: bool = True, last: bool = False
+    ) -> Register:
+        """ArgMax or ArgMin. Of equal values the first wins, unless ``last``."""
+        return self.apply(searches.Search(axis, name, keepdims, last), x)
+
+    def cumsum(self, x: Operand, axis: int) -> Register:
+        return self.apply(searches.CumSum(axis), x)
 
     def layer_norm(
         self,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -10,8 +10,16 @@ from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, PROGRAM_OPS
 from ort_recurrent.graph.nodes import Declined, attributes_of, describe
 from ort_recurrent.graph.symbols import Int
 from ort_recurrent.program.builder import Builder
-from ort_recurrent.program.instructions import BOOL, FLOAT, INT64, Array, Operation, Register
-from ort_recurrent.program.operations import convolutions, moves, resizing, sums
+from ort_recurrent.program.instructions import (
+    BOOL,
+    FLOAT,
+    INT64,
+    Array,
+    Operation,
+    Register,
+    Source,
+)
+from ort_recurrent.program.operations import convolutions, moves, resizing, searches, sums
 from ort_recurrent.program.operations.elementwise import Cast, Elementwise
 from ort_recurrent.program.operations.moves import groups_of
 from ort_recurrent.program.ports import (
@@ -32,9 +40,13 @@ _CLASSES: dict[str, type[Operation]] = {
         *(Cast, moves.Range, moves.Slice, moves.Transpose, moves.Squeeze, moves.Unsqueeze),
         *(moves.Concat, moves.Pad, moves.Window, moves.Gather, moves.Choose),
         *(resizing.Reshape, resizing.Expand, sums.LayerNorm, sums.MatMul, sums.Linear),
-        *(convolutions.Conv, convolutions.ConvTranspose),
+        *(convolutions.Conv, convolutions.ConvTranspose, searches.CumSum, searches.GatherElements),
     )
-} | {"Shape": moves.ShapeOf, "MaxPool": convolutions.Pool, "AveragePool": convolutions.Pool}
+}
+_CLASSES |= {"Shape": moves.ShapeOf, "MaxPool": convolutions.Pool, "AveragePool": convolutions.Pool}
+_CLASSES |= {"ArgMax": searches.Search, "ArgMin": searches.Search}
+
+MAX_NESTING = 4  # of loops inside a program
 
 
 def is_program(node: ir.Node) -> bool:
@@ -63,29 +75,41 @@ def decode(
     The two functions say what is known of those values; by default, what the model declares.
     """
     try:
-        reader = _Reader(node, shape_of, constant_of)
-        program = reader.read(states_keep_shapes=True)
-        if any(edge.state.shape != edge.next.shape for edge in program.back_edges):
-            program = reader.read(states_keep_shapes=False)
+        tensors = []
+        for value in node.inputs:
+            if value is None:
+                raise ValueError("an input is left out")
+            tensors.append(_Tensor(value, shape_of(value), constant_of(value)))
+        return _Reader(attributes_of(node), tensors, len(node.outputs)).read()
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise Declined(f"{describe(node)} does not hold a valid program: {error}") from error
-    return program
+
+
+class _Tensor(NamedTuple):
+    """What feeds an input."""
+
+    source: Source
+    shape: Sizes
+    constant: Array | None
 
 
 class _Reader:
     def __init__(
-        self,
-        node: ir.Node,
-        shape_of: Callable[[ir.Value], Sizes],
-        constant_of: Callable[[ir.Value], Array | None],
+        self, given: dict[str, Any], tensors: list[_Tensor], output_count: int, depth: int = 0
     ) -> None:
-        self.node, self.shape_of, self.constant_of = node, shape_of, constant_of
-        self.given = attributes_of(node)
+        self.given, self.tensors = given, tensors
+        self.output_count, self.depth = output_count, depth
         self.registers: list[Register] = []
         if self.given.get("format_version", 1) > FORMAT_VERSION:
             raise ValueError("its format is newer than this release; upgrade ort-recurrent")
 
-    def read(self, states_keep_shapes: bool) -> Program:
+    def read(self) -> Program:
+        program = self._read(states_keep_shapes=True)
+        if any(edge.state.shape != edge.next.shape for edge in program.back_edges):
+            program = self._read(states_keep_shapes=False)
+        return program
+
+    def _read(self, states_keep_shapes: bool) -> Program:
         builder = Builder(Program(max_steps=self.given.get("max_steps")))
         program = builder.program
         self._read_inputs(builder, states_keep_shapes)
@@ -93,6 +117,11 @@ class _Reader:
         for state, following in self._records("back_edges", 2):
             program.back_edges.append(BackEdge(self._input(state), self._register(following)))
         program.keyed_inputs = [self._input(number) for number in self._list("keyed_inputs")]
+        if "step_count" in self.given:
+            program.step_count = self._input(self.given["step_count"])
+            program.step_count.constant = None  # it must stay a register of its own
+        if "continue_while" in self.given:
+            program.continue_while = self._register(self.given["continue_while"])
         program.outputs = self._outputs(program)
         return program
 
@@ -124,19 +153,16 @@ class _Reader:
         return self.registers[number]
 
     def _input(self, number: int) -> Register:
-        if number >= len(self.node.inputs):
+        if number >= len(self.tensors):
             raise ValueError(f"there is no input {number}")
         return self._register(number)
 
     def _read_inputs(self, builder: Builder, states_keep_shapes: bool) -> None:
         self.registers = []
-        types = self._types("input_types", len(self.node.inputs))
-        for value, kind in zip(self.node.inputs, types, strict=True):
-            if value is None:
-                raise ValueError("an input is left out")
-            constant = self.constant_of(value)
-            shape = self.shape_of(value) if constant is None else constant.shape
-            self.registers.append(builder.input(value, kind, shape))
+        types = self._types("input_types", len(self.tensors))
+        for (source, declared, constant), kind in zip(self.tensors, types, strict=True):
+            shape = declared if constant is None else constant.shape
+            self.registers.append(builder.input(source, kind, shape))
             self.registers[-1].constant = constant
         for number, axis, start, end, stride, size, keeps in self._records("sliced_inputs", 7):
             register = self._input(number)
@@ -167,6 +193,9 @@ class _Reader:
             strict=True,
         )
         for index, (name, numbers, integers, floats) in enumerate(columns):
+            if name == "Loop":
+                self.registers += self._loop(builder, prefixed[f"i{index}"], numbers, integers[0])
+                continue
             operation: Operation
             if name.endswith(("Sequence", "Cell")):
                 operation = sums.Recurrent.of(name, prefixed[f"i{index}"])
@@ -175,6 +204,17 @@ class _Reader:
                 operation = _CLASSES.get(name, family).decode(name, integers, *floats)
             operands = [None if number == -1 else self._register(number) for number in numbers]
             self.registers += builder.add_instruction(operation, *operands).results
+
+    def _loop(
+        self, builder: Builder, given: dict[str, Any], numbers: list[int], result_count: int
+    ) -> list[Register]:
+        if self.depth == MAX_NESTING:
+            raise ValueError(f"loops may nest {MAX_NESTING} deep at most")
+        operands = [self._register(number) for number in numbers]
+        tensors = [_Tensor(ir.Value(), each.shape, each.constant) for each in operands]
+        inner = _Reader(given, tensors, result_count, self.depth + 1)
+        body = inner.read()
+        return builder.loop(body, dict(zip(inner.registers, operands, strict=False)))
 
     def _outputs(self, program: Program) -> list[Output]:
         ports: dict[int, Output] = {}
@@ -187,7 +227,7 @@ class _Reader:
             ports[index] = StateOutput(program.back_edges[edge].state)
         for index, number in self._records("last_outputs", 2):
             ports[index] = LastOutput(self._register(number))
-        if sorted(ports) != list(range(len(self.node.outputs))):
+        if len(ports) != self.output_count or sorted(ports) != list(range(len(ports))):
             raise ValueError("its ports do not match its outputs")
         for index, kind in enumerate(self._types("output_types", len(ports))):
             ports[index].type = kind

@@ -6,7 +6,8 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_recurrent.base.signatures import FORMAT_VERSION
-from ort_recurrent.program.instructions import FLOAT, Array, Register
+from ort_recurrent.program.instructions import FLOAT, Array, Operation, Register
+from ort_recurrent.program.operations.loops import Loop
 from ort_recurrent.program.operations.sums import Recurrent
 from ort_recurrent.program.ports import ConcatenatedOutput, Program, StateOutput
 
@@ -21,6 +22,10 @@ def op_type(program: Program) -> str:
 
 def encode(program: Program) -> tuple[list[ir.Value | Array], dict[str, Any]]:
     """Return the inputs and attributes of a node of `op_type`, with the program's outputs."""
+    return [_fed_by(register) for register in program.inputs()], _attributes(program)
+
+
+def _attributes(program: Program) -> dict[str, Any]:
     inputs, numbers = program.inputs(), program.numbers()
     attributes = {
         "format_version": FORMAT_VERSION,
@@ -32,8 +37,11 @@ def encode(program: Program) -> tuple[list[ir.Value | Array], dict[str, Any]]:
     }
     if program.max_steps is not None:
         attributes["max_steps"] = program.max_steps
-    given = {name: value for name, value in attributes.items() if value != []}
-    return [_fed_by(register) for register in inputs], given
+    if program.step_count is not None:
+        attributes["step_count"] = numbers[program.step_count]
+    if program.continue_while is not None:
+        attributes["continue_while"] = numbers[program.continue_while]
+    return {name: value for name, value in attributes.items() if value != []}
 
 
 def _fed_by(register: Register) -> ir.Value | Array:
@@ -99,6 +107,12 @@ def _instructions(program: Program, numbers: Numbers) -> dict[str, Any]:
         "floats": [float(value) for operation in operations for value in operation.floats()],
     }
     for index, operation in enumerate(operations):
-        for name, value in operation.attributes if isinstance(operation, Recurrent) else ():
+        for name, value in _own_attributes(operation).items():
             attributes[f"i{index}_{name}"] = list(value) if isinstance(value, tuple) else value
     return attributes
+
+
+def _own_attributes(operation: Operation) -> dict[str, Any]:
+    if isinstance(operation, Loop):
+        return _attributes(operation.body)
+    return dict(operation.attributes) if isinstance(operation, Recurrent) else {}

@@ -58,7 +58,7 @@ class StateOutput(Output):
 
 @dataclass(eq=False)
 class LastOutput(Output):
-    """The value of the last step, which is the only one if no input is sliced."""
+    """The value of the last step, which is the only one if the program is no loop."""
 
 
 @dataclass(eq=False)
@@ -70,15 +70,28 @@ class Program:
     # Small integer inputs whose values the planner may know, at the cost of a plan for each.
     keyed_inputs: list[Register] = field(default_factory=list)
     max_steps: int | None = None
+    # An input of one int64 that gives the number of steps, if no input is sliced.
+    step_count: Register | None = None
+    # One bool. The step in which it is false is the last.
+    continue_while: Register | None = None
+
+    @property
+    def is_loop(self) -> bool:
+        """Whether it takes steps, rather than running once."""
+        return bool(self.sliced_inputs) or self.step_count is not None
+
+    def results(self) -> list[Register]:
+        """Return what is read from outside the body: the outputs, the count and the exit."""
+        controls = [each for each in (self.step_count, self.continue_while) if each is not None]
+        return [output.register for output in self.outputs] + controls
 
     def reads(self) -> Iterator[Register]:
-        """Yield a register each time that a back edge, an instruction or an output reads it."""
+        """Yield a register each time that a back edge, an instruction or a port reads it."""
         for edge in self.back_edges:
             yield from (edge.state, edge.next)
         for instruction in self.instructions:
             yield from instruction.reads
-        for output in self.outputs:
-            yield output.register
+        yield from self.results()
 
     def inputs(self) -> list[Register]:
         """Return the registers that the node's inputs feed, in the node's order."""
@@ -91,7 +104,9 @@ class Program:
         return {register: number for number, register in enumerate(self.inputs() + results)}
 
     def replace_results(self, replacements: dict[Register, Register]) -> None:
-        """Make the outputs and the back edges read other registers."""
+        """Make the outputs, the back edges and the exit read other registers."""
+        if self.continue_while is not None:
+            self.continue_while = replacements.get(self.continue_while, self.continue_while)
         for edge in self.back_edges:
             edge.next = replacements.get(edge.next, edge.next)
         for output in self.outputs:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ort_recurrent.graph.symbols import Int, Quotient, ordered_terms
 from ort_recurrent.program.instructions import Instruction, Register
+from ort_recurrent.program.operations.loops import Loop
 from ort_recurrent.program.operations.resizing import NUMBER, VALUES, Resizing
 from ort_recurrent.program.operations.sums import Recurrent
 from ort_recurrent.program.ports import (
@@ -64,11 +65,18 @@ class _Printer:
         notes = {port.register: _walk(port) for port in program.sliced_inputs}
         notes |= {edge.state: f"then {self._name(edge.next)}" for edge in program.back_edges}
         notes |= dict.fromkeys(program.keyed_inputs, "keyed")
+        if program.step_count is not None:
+            notes[program.step_count] = "counts the steps"
         lines = []
         for register in program.inputs():
             note = f", {notes[register]}" if register in notes else ""
             lines.append(f"{self._typed(register)} = {self._origin(register)}{note}")
-        lines += map(self._instruction, program.instructions)
+        for instruction in program.instructions:
+            lines.append(self._instruction(instruction))
+            if isinstance(instruction.operation, Loop):
+                lines += [f"    {line}" for line in _Printer(instruction.operation.body).lines()]
+        if program.continue_while is not None:
+            lines.append(f"continue while {self._name(program.continue_while)}")
         lines += [f"output {i}: {self._output(port)}" for i, port in enumerate(program.outputs)]
         if program.max_steps is not None:
             lines.append(f"at most {program.max_steps!r} steps")
@@ -97,7 +105,8 @@ class _Printer:
         constant = register.constant
         if constant is None:
             source = register.source
-            return f"input {source.name!r}" if isinstance(source, ir.Value) else "input"
+            name = source.name if isinstance(source, ir.Value) else None
+            return "input" if name is None else f"input {name!r}"
         if constant.size <= _MOST_ELEMENTS_SHOWN:
             return f"constant {_setting(tuple(np.ravel(constant).tolist()))}"
         is_converted = constant.dtype != register.type.numpy()
@@ -110,6 +119,8 @@ class _Printer:
 
     def _settings(self, instruction: Instruction) -> list[str]:
         operation = instruction.operation
+        if isinstance(operation, Loop):
+            return []
         if isinstance(operation, Recurrent):
             return [f"{_word(name)}={_setting(value)}" for name, value in operation.attributes]
         if isinstance(operation, Resizing):
@@ -127,7 +138,7 @@ class _Printer:
             text += ", backwards" if port.stride < 0 else ""
         elif isinstance(port, StateOutput):
             text += " after the last step"
-        elif self.program.sliced_inputs:
+        elif self.program.is_loop:
             text += " of the last step"
         if port.tensor_type != port.register.type:
             text += f", as {_type_name(port.tensor_type)}"

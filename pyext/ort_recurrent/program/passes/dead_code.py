@@ -1,4 +1,4 @@
-"""Drop the instructions, states and sliced inputs that no output needs."""
+"""Drop the instructions, states and sliced inputs that neither an output nor the exit needs."""
 
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.ports import Program
@@ -7,7 +7,7 @@ from ort_recurrent.program.ports import Program
 def drop_dead_code(program: Program) -> None:
     next_values = {edge.state: edge.next for edge in program.back_edges}
     live: set[Register] = set()
-    pending = [output.register for output in program.outputs]
+    pending = program.results()
     while pending:
         register = pending.pop()
         if register not in live:

@@ -63,7 +63,7 @@ def skip_unread_parts(program: Program) -> None:
 
 
 def _plan(program: Program) -> dict[Instruction, _Narrowed]:
-    read: dict[Register, Box] = {output.register: {} for output in program.outputs}
+    read: dict[Register, Box] = {register: {} for register in program.results()}
     read |= {edge.next: {} for edge in program.back_edges}
     plans = {}
     for instruction in reversed(program.instructions):
