@@ -27,7 +27,7 @@ ORT_ERRORS = (
 # How long a thread pool is given to stop spinning before another runtime's turn.
 PAUSE_SECONDS = 0.06
 
-WEIGHT_TYPES = ("float32", "float16", "bfloat16", "int8")
+WEIGHT_TYPES = ("float32", "float16", "bfloat16", "int16", "int8")
 
 ort.set_default_logger_severity(4)
 

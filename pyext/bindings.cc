@@ -21,8 +21,9 @@ DataType TypeOf(const py::dtype& dtype) {
   if (dtype.kind() == 'f' && size <= 8) {
     return size == 4 ? DataType::kFloat32 : size == 8 ? DataType::kFloat64 : DataType::kFloat16;
   }
-  if (dtype.kind() == 'i' && size != 2) {
-    return size == 4 ? DataType::kInt32 : size == 8 ? DataType::kInt64 : DataType::kInt8;
+  if (dtype.kind() == 'i') {
+    if (size <= 2) return size == 2 ? DataType::kInt16 : DataType::kInt8;
+    return size == 4 ? DataType::kInt32 : DataType::kInt64;
   }
   if (dtype.kind() == 'b') return DataType::kBool;
   const std::string name = py::str(dtype);

@@ -21,8 +21,9 @@ from helpers import (
 )
 from ort_recurrent import kernels
 
-TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "int8": np.int8}
-ERRORS = {"float16": 2e-3, "bfloat16": 2e-2, "int8": 5e-2}
+TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "int16": np.int16, "int8": np.int8}
+ERRORS = {"float16": 2e-3, "bfloat16": 2e-2, "int16": 2e-3, "int8": 5e-2}
+INTEGERS = ["int16", "int8"]
 
 
 def matrix_types(model):
@@ -79,15 +80,16 @@ def test_the_int8_product_is_the_documented_one(rows, inputs, hidden):
 
 
 @pytest.mark.parametrize(("op", "attributes"), CELLS)
-def test_int8_rows_are_independent_and_chunks_equal_the_whole(op, attributes):
+@pytest.mark.parametrize("weights", INTEGERS)
+def test_rows_are_independent_and_chunks_equal_the_whole(op, attributes, weights):
     tensors = random_tensors(np.random.default_rng(3), op, 20, 9, 33, 70)
     tensors["X"][:, 0] *= 100
     model, feeds = standard_model(op, tensors, **attributes)
-    session = ort_recurrent.InferenceSession(model, weights="int8")
+    session = ort_recurrent.InferenceSession(model, weights=weights)
     y = session.run(None, feeds)[0]
-    assert_close([y[:, :, 1:]], [oracle.run(op, tensors, attributes)[0][:, :, 1:]], ERRORS["int8"])
+    assert_close([y[:, :, 1:]], [oracle.run(op, tensors, attributes)[0][:, :, 1:]], ERRORS[weights])
     assert_identical(session.run(["Y"], {"X": feeds["X"][:, 4:5]}), [y[:, :, 4:5]])
-    layer = getattr(kernels, op)(tensors["W"], tensors["R"], weights="int8", **attributes)
+    layer = getattr(kernels, op)(tensors["W"], tensors["R"], weights=weights, **attributes)
     x = feeds["X"].swapaxes(0, 1)
     first, *state = layer(x[:, :7])
     assert_identical([np.concatenate([first, layer(x[:, 7:], *state)[0]], 2)], layer(x)[:1])
@@ -95,13 +97,62 @@ def test_int8_rows_are_independent_and_chunks_equal_the_whole(op, attributes):
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("column", [0, 17, 32])
-def test_int8_does_not_hide_nan_or_infinity(bad, column):
+@pytest.mark.parametrize("weights", INTEGERS)
+def test_integers_do_not_hide_nan_or_infinity(bad, column, weights):
     tensors = random_tensors(np.random.default_rng(4), "GRU", 3, 2, 33, 8)
     x = tensors["X"].swapaxes(0, 1).copy()
     x[0, 1, column] = bad
-    y = kernels.GRU(tensors["W"], tensors["R"], weights="int8")(x)[0]
+    y = kernels.GRU(tensors["W"], tensors["R"], weights=weights)(x)[0]
     assert np.isnan(y[0, 0, 1:]).all()
     assert np.isfinite(y[1]).all()
+
+
+def int16_product(x, w):
+    nothing = np.zeros((1, len(w), len(w)), np.float32)
+    layer = kernels.RNN(w[None], nothing, activations=["Affine"], weights="int16")
+    return layer(x[:, None])[1][:, 0]
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 29])
+@pytest.mark.parametrize("inputs", [1, 2, 15, 33, 512, 513, 1100])
+def test_int16_sums_do_not_overflow_when_rows_and_columns_are_parallel(rows, inputs):
+    rng = np.random.default_rng(8)
+    shapes = [np.ones(inputs), rng.normal(size=inputs), np.arange(inputs) >= inputs - 4]
+    w = np.resize([sign * each for each in shapes for sign in (1, -1)], (70, inputs))
+    x, w = w[:rows].astype(np.float32), w.astype(np.float32)
+    lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(w, axis=1))
+    assert (np.abs(int16_product(x, w) - x @ w.T) < 6e-4 * lengths).all()
+
+
+@pytest.mark.parametrize("inputs", [16, 256, 512, 4096, 70000])
+@pytest.mark.parametrize("size", [1e-30, 1e-12, 1, 1e15, 1e33])
+def test_int16_errs_about_as_float16_weights_do_at_any_depth_and_scale(inputs, size):
+    rng = np.random.default_rng(9)
+    x, w = rng.normal(size=(7, inputs)), rng.normal(size=(20, inputs)).astype(np.float32)
+    error = int16_product((x * size).astype(np.float32), w).astype(np.float64) / size - x @ w.T
+    assert np.linalg.norm(error) < 1.5 * np.linalg.norm(x @ (w.astype(np.float16) - w).T)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("column", [0, 600, 1099])
+def test_int16_sees_nan_in_every_block(bad, column):
+    x = np.ones((3, 1100), np.float32)
+    x[0, column], x[2] = bad, 0
+    y = int16_product(x, np.ones((3, 1100), np.float32))
+    np.testing.assert_allclose(y[:, 0], [np.nan, 1100, 0], rtol=1e-3)
+
+
+@pytest.mark.parametrize("first", [0, 512])
+def test_stored_int16_weights_that_could_overflow_are_refused(first):
+    tensors = random_tensors(np.random.default_rng(10), "RNN", 2, 1, 520, 3)
+    model, feeds = standard_model("RNN", tensors)
+    model = ort_recurrent.rewrite(model, weights="int16")
+    (w,) = (tensor for tensor in model.graph.initializer if tensor.dims[-1] == 520)
+    levels = np.zeros(w.dims, np.int16)
+    levels[0, 2, first : first + 4] = -32768
+    w.CopyFrom(numpy_helper.from_array(levels, w.name))
+    with pytest.raises(Exception, match="length of 65535 at most, but one has 65536"):
+        enabled(model).run(None, feeds)
 
 
 def stacked_scan():

@@ -12,6 +12,8 @@ std::string ToString(DataType type) {
       return "float32";
     case DataType::kInt8:
       return "int8";
+    case DataType::kInt16:
+      return "int16";
     case DataType::kInt32:
       return "int32";
     case DataType::kInt64:

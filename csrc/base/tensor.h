@@ -12,6 +12,7 @@ enum class DataType : int {
   kAbsent = 0,
   kFloat32 = 1,
   kInt8 = 3,
+  kInt16 = 5,
   kInt32 = 6,
   kInt64 = 7,
   kBool = 9,
@@ -47,13 +48,19 @@ constexpr bool IsHalf(DataType type) {
   return type == DataType::kFloat16 || type == DataType::kBFloat16;
 }
 
+// Of weights: whether they are levels, with a scale for each output.
+constexpr bool IsQuantized(DataType type) {
+  return type == DataType::kInt8 || type == DataType::kInt16;
+}
+
 constexpr bool IsFloating(DataType type) {
   return type == DataType::kFloat32 || type == DataType::kFloat64 || IsHalf(type);
 }
 
 constexpr size_t SizeOf(DataType type) {
   if (type == DataType::kInt8 || type == DataType::kBool) return 1;
-  return IsHalf(type) ? 2 : type == DataType::kInt64 || type == DataType::kFloat64 ? 8 : 4;
+  if (IsHalf(type) || type == DataType::kInt16) return 2;
+  return type == DataType::kInt64 || type == DataType::kFloat64 ? 8 : 4;
 }
 
 std::string ToString(DataType type);

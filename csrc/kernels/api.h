@@ -19,20 +19,28 @@ enum class StripFormat : uint8_t {
   kFloat16,   // [depth][lanes], widened as they are read
   kBFloat16,  // likewise
   kInt8,      // [lanes] float scales, [lanes] int32 column sums, then [depth / 4][lanes][4] int8
+  kInt16,     // likewise with [depth / 2][lanes][2] int16; the column sums are not used
   kUnpacked,  // an UnpackedStrip, for weights that are used too little to repay packing
 };
-inline constexpr size_t kStripFormatCount = 5;
+inline constexpr size_t kStripFormatCount = 6;
 
 struct UnpackedStrip {
   const void* weights;  // [columns][depth] of the compute type
   size_t columns;
 };
 
-// Starts each row that multiplies a kInt8 matrix; the row's bytes follow.
+// Starts each row that multiplies a matrix of integers; the row's levels follow.
 struct QuantizedRow {
   float scale;
-  int32_t zero_point;
+  int32_t zero_point;  // 0 for int16
 };
+
+// A sum of int16 products restarts after each block of the depth. Within a block, the Euclidean
+// lengths of a row and of a column are bounded, and so by Cauchy-Schwarz is every partial sum.
+inline constexpr size_t kInt16Block = 512;
+inline constexpr int64_t kLongestInt16Row = 32767;
+inline constexpr int64_t kLongestInt16Column = 65535;
+static_assert(kLongestInt16Row * kLongestInt16Column <= INT32_MAX);
 
 // out = bias + rows * strips. A sum is taken in one order whatever the other rows and strips are,
 // so results do not depend on batching or on threads.
@@ -157,7 +165,8 @@ struct Target {
   CellKernels<float> f32;
   CellKernels<double> f64;
   bool widens_in_hardware;  // float16 to float32
-  void (*quantize_row)(const float* row, size_t depth, QuantizedRow* out);
+  void (*to_int8_row)(const float* row, size_t depth, QuantizedRow* out);
+  void (*to_int16_row)(const float* row, size_t depth, QuantizedRow* out);
   void (*from_float16)(const uint16_t* in, size_t count, float* out);
   void (*from_bfloat16)(const uint16_t* in, size_t count, float* out);
   void (*to_float16)(const float* in, size_t count, uint16_t* out);

@@ -179,7 +179,7 @@ void Multiply(const Product<typename Tiles::Sum>& p) {
         reinterpret_cast<uintptr_t>(strips) + (p.backwards ? 0 - widest : width) * p.strip_bytes;
     size_t begin = 0;
     do {
-      tile.strips = strips + begin * Tiles::kBytesPerLoad;
+      tile.strips = strips + begin / Tiles::kDepthPerLoad * Tiles::kBytesPerLoad;
       RunTiles<Tiles>(p, tile, first, width, begin);
       begin = tile.end;
     } while (begin < p.depth);

@@ -2,8 +2,9 @@
 // set's flags and with ORT_RECURRENT_TABLE naming the table.
 #include "kernels/convert-inl.h"
 #include "kernels/gates-inl.h"
-#include "kernels/int8-inl.h"
+#include "kernels/integers-inl.h"
 #include "kernels/product-inl.h"
+#include "kernels/quantize-inl.h"
 #include "kernels/unpacked-inl.h"
 
 namespace ort_recurrent::kernels {
@@ -26,7 +27,8 @@ constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
     table.small_cells[size_t(GateStage::kRnn)] = StepSmallCells<GateStage::kRnn>;
     table.multiply[size_t(StripFormat::kFloat16)] = MultiplyHalves<hwy::float16_t>;
     table.multiply[size_t(StripFormat::kBFloat16)] = MultiplyHalves<hwy::bfloat16_t>;
-    table.multiply[size_t(StripFormat::kInt8)] = Multiply<Int8Tiles>;
+    table.multiply[size_t(StripFormat::kInt8)] = Multiply<IntegerTiles<Int8Dot>>;
+    table.multiply[size_t(StripFormat::kInt16)] = Multiply<IntegerTiles<Int16Dot>>;
   }
   return table;
 }
@@ -41,7 +43,8 @@ constinit const Target ORT_RECURRENT_TABLE = {
     MakeCellKernels<float>(std::make_index_sequence<kGateStageCount>()),
     MakeCellKernels<double>(std::make_index_sequence<kGateStageCount>()),
     !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX2,
-    QuantizeRow,
+    ToInt8Row,
+    ToInt16Row,
     Widen<hwy::float16_t>,
     Widen<hwy::bfloat16_t>,
     Narrow<hwy::float16_t>,

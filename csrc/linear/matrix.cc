@@ -1,6 +1,7 @@
 #include "linear/matrix.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "base/shared_weights.h"
@@ -40,6 +41,37 @@ DataType StoredType(const MatrixSource& source, std::span<const ColumnRun> runs,
   return DataType::kFloat32;
 }
 
+// These throw unless no product with the column can overflow. They return the column sum that its
+// strip holds.
+int32_t CheckColumn(std::span<const int8_t> column) {
+  if (column.size() > kMaxInt8Depth) {
+    Fail("int8 weights may have ", kMaxInt8Depth, " inputs at most, but have ", column.size());
+  }
+  int32_t sum = 0;
+  int8_t lowest = 0;
+  for (const int8_t level : column) {
+    sum += level;
+    lowest = std::min(lowest, level);
+  }
+  if (lowest == INT8_MIN) Fail("int8 weights must lie in [-127, 127], but one is -128");
+  return sum;
+}
+
+int32_t CheckColumn(std::span<const int16_t> column) {
+  using kernels::kInt16Block, kernels::kLongestInt16Column;
+  for (size_t k = 0; k < column.size(); k += kInt16Block) {
+    int64_t squares = 0;
+    for (const int32_t level : column.subspan(k, std::min(kInt16Block, column.size() - k))) {
+      squares += level * level;
+    }
+    if (squares > kLongestInt16Column * kLongestInt16Column) {
+      Fail("each block of ", kInt16Block, " int16 weights of an output may have a Euclidean length",
+           " of ", kLongestInt16Column, " at most, but one has ", std::sqrt(double(squares)));
+    }
+  }
+  return 0;
+}
+
 }  // namespace
 
 std::vector<ColumnRun> InterleavedRuns(size_t hidden, std::span<const size_t> blocks,
@@ -59,7 +91,9 @@ Matrix<T>::Matrix(const kernels::Target& target, const MatrixSource& source,
                   std::span<const ColumnRun> runs, MatrixUse use)
     : target_(&target), depth_(source.depth), strip_count_(runs.size()), use_(use) {
   if (source.type == DataType::kInt8) {
-    PackInt8(source, runs);
+    PackLevels<int8_t>(source, runs, StripFormat::kInt8);
+  } else if (source.type == DataType::kInt16) {
+    PackLevels<int16_t>(source, runs, StripFormat::kInt16);
   } else if (use == MatrixUse::kFewSteps && source.type == kDataTypeOf<T>) {
     MakeStrips(StripFormat::kUnpacked, sizeof(kernels::UnpackedStrip),
                [&](size_t s, std::byte* strip) {
@@ -121,43 +155,36 @@ void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun
 }
 
 template <class T>
-void Matrix<T>::PackInt8(const MatrixSource& source, std::span<const ColumnRun> runs) {
-  if (depth_ > kMaxInt8Depth) {
-    Fail("int8 weights may have ", kMaxInt8Depth, " inputs at most, but have ", depth_);
-  }
-  const size_t lanes = cell().lanes;
-  MakeStrips(StripFormat::kInt8, (2 + CeilDiv(depth_, 4)) * 4 * lanes,
-             [&](size_t s, std::byte* strip) {
-               std::memset(strip, 0, strip_bytes_);
-               for (size_t c = 0; c < runs[s].count; ++c) {
-                 const int8_t* column =
-                     static_cast<const int8_t*>(source.data) + (runs[s].first + c) * depth_;
-                 int32_t sum = 0;
-                 int8_t lowest = 0;
-                 for (size_t k = 0; k < depth_; ++k) {
-                   sum += column[k];
-                   lowest = std::min(lowest, column[k]);
-                 }
-                 if (lowest == INT8_MIN)
-                   Fail("int8 weights must lie in [-127, 127], but one is -128");
-                 std::memcpy(strip + 4 * c, source.scales + runs[s].first + c, 4);
-                 std::memcpy(strip + 4 * (lanes + c), &sum, 4);
-                 std::byte* quad = strip + 4 * (2 * lanes + c);
-                 size_t k = 0;
-                 for (; k + 4 <= depth_; k += 4) std::memcpy(quad + k * lanes, column + k, 4);
-                 if (k < depth_) std::memcpy(quad + k * lanes, column + k, depth_ - k);
-               }
-             });
+template <class Level>
+void Matrix<T>::PackLevels(const MatrixSource& source, std::span<const ColumnRun> runs,
+                           StripFormat format) {
+  const size_t lanes = cell().lanes, column_bytes = depth_ * sizeof(Level);
+  quantize_ = sizeof(Level) == 1 ? target_->to_int8_row : target_->to_int16_row;
+  // Room for a QuantizedRow, and for the last vector of levels.
+  prepared_row_bytes_ = PaddedStride<std::byte>(column_bytes + sizeof(Level) * kCacheLine);
+  MakeStrips(format, (2 + CeilDiv(column_bytes, 4)) * 4 * lanes, [&](size_t s, std::byte* strip) {
+    std::memset(strip, 0, strip_bytes_);
+    for (size_t c = 0; c < runs[s].count; ++c) {
+      const Level* column = static_cast<const Level*>(source.data) + (runs[s].first + c) * depth_;
+      const int32_t sum = CheckColumn(std::span(column, depth_));
+      std::memcpy(strip + 4 * c, source.scales + runs[s].first + c, 4);
+      std::memcpy(strip + 4 * (lanes + c), &sum, 4);
+      const std::byte* from = reinterpret_cast<const std::byte*>(column);
+      std::byte* lane = strip + 4 * (2 * lanes + c);
+      size_t k = 0;
+      for (; k + 4 <= column_bytes; k += 4) std::memcpy(lane + k * lanes, from + k, 4);
+      if (k < column_bytes) std::memcpy(lane + k * lanes, from + k, column_bytes - k);
+    }
+  });
 }
 
 template <class T>
 const void* const* Matrix<T>::Prepare(const void* const* rows, size_t count, const void** prepared,
                                       std::byte* scratch) const {
-  if (format_ != StripFormat::kInt8) return rows;
-  const auto quantize = target_->quantize_row;
+  if (!quantize_) return rows;
   for (size_t r = 0; r < count; ++r) {
     auto* row = reinterpret_cast<kernels::QuantizedRow*>(scratch + r * prepared_row_bytes());
-    quantize(static_cast<const float*>(rows[r]), depth_, row);
+    quantize_(static_cast<const float*>(rows[r]), depth_, row);
     prepared[r] = row;
   }
   return prepared;

@@ -17,7 +17,7 @@ inline constexpr size_t kMaxInt8Depth = 65536;
 struct MatrixSource {
   DataType type;
   const void* data;
-  const float* scales;  // [columns], for int8
+  const float* scales;  // [columns], for int8 and int16
   size_t depth;
 };
 
@@ -58,10 +58,7 @@ class Matrix {
   size_t strip_bytes() const { return strip_bytes_; }
 
   // Scratch that Prepare needs for each row.
-  size_t prepared_row_bytes() const {
-    return format_ == kernels::StripFormat::kInt8 ? PaddedStride<std::byte>(depth_ + kCacheLine)
-                                                  : 0;
-  }
+  size_t prepared_row_bytes() const { return prepared_row_bytes_; }
   // Returns `rows` in the form that Multiply takes: themselves, or `prepared`, which may be `rows`.
   const void* const* Prepare(const void* const* rows, size_t count, const void** prepared,
                              std::byte* scratch) const;
@@ -78,12 +75,16 @@ class Matrix {
   // Chooses the format, and has `fill` write each strip, given its index and its place.
   template <class Fill>
   void MakeStrips(kernels::StripFormat format, size_t strip_bytes, Fill fill);
-  void PackInt8(const MatrixSource& source, std::span<const ColumnRun> runs);
+  template <class Level>
+  void PackLevels(const MatrixSource& source, std::span<const ColumnRun> runs,
+                  kernels::StripFormat format);
   void PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs, DataType stored);
 
   const kernels::Target* target_ = nullptr;
   kernels::StripFormat format_ = kernels::StripFormat::kNative;
   void (*multiply_)(const kernels::Product<T>&) = nullptr;
+  void (*quantize_)(const float*, size_t, kernels::QuantizedRow*) = nullptr;
+  size_t prepared_row_bytes_ = 0;
   size_t depth_ = 0;
   size_t strip_count_ = 0;
   size_t strip_bytes_ = 0;

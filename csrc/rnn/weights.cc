@@ -18,13 +18,13 @@ void CheckWeightShape(const Spec& spec, const Inputs& inputs, Input input,
 }
 
 void CheckWeightType(const Spec& spec, const Inputs& inputs, Input input, DataType compute,
-                     bool may_be_int8) {
+                     bool is_matrix) {
   const DataType type = inputs[input].type;
-  const bool narrow = IsHalf(type) || (may_be_int8 && type == DataType::kInt8);
+  const bool narrow = IsHalf(type) || (is_matrix && IsQuantized(type));
   if (type == compute || (narrow && compute == DataType::kFloat32)) return;
   Fail(spec.Label(input), " must be ",
        compute == DataType::kFloat64 ? "float64, like X"
-       : may_be_int8                 ? "float32, float16, bfloat16 or int8"
+       : is_matrix                   ? "float32, float16, bfloat16, int16 or int8"
                                      : "float32, float16 or bfloat16",
        ", but is ", ToString(type));
 }
@@ -40,7 +40,7 @@ void CheckMatrixTypeAndRank(const Spec& spec, const Inputs& inputs, Input input,
 
 void CheckScales(const Spec& spec, const Inputs& inputs, Input matrix, Input scale,
                  size_t columns) {
-  const bool quantized = inputs[matrix].type == DataType::kInt8;
+  const bool quantized = IsQuantized(inputs[matrix].type);
   if (inputs[scale].type != (quantized ? DataType::kFloat32 : DataType::kAbsent)) {
     Fail(spec.Label(scale), " must be ", quantized ? "float32" : "left out", " when ",
          spec.Label(matrix), " is ", ToString(inputs[matrix].type), ", but is ",

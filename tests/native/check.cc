@@ -20,6 +20,9 @@ void Expect(bool holds, const std::string& what) {
   if (!holds) std::printf("FAILED %d: %s\n", ++failures, what.c_str());
 }
 
+// Low enough for int16 that any block of weights keeps its bound.
+double TopLevel(DataType type) { return type == DataType::kInt8 ? 127 : 2800; }
+
 // A tensor, and the values that it holds after rounding to its type.
 struct Values {
   Values(DataType type, Ints dims, double scale)
@@ -27,8 +30,11 @@ struct Values {
     for (size_t i = 0; i < exact.size(); ++i) {
       float value = float(std::uniform_real_distribution(-scale, scale)(generator));
       if (type == DataType::kInt8) {
-        tensor.As<int8_t>()[i] = int8_t(value / scale * 127);
-        exact[i] = tensor.As<int8_t>()[i] * scale / 127;
+        tensor.As<int8_t>()[i] = int8_t(value / scale * TopLevel(type));
+        exact[i] = tensor.As<int8_t>()[i] * scale / TopLevel(type);
+      } else if (type == DataType::kInt16) {
+        tensor.As<int16_t>()[i] = int16_t(value / scale * TopLevel(type));
+        exact[i] = tensor.As<int16_t>()[i] * scale / TopLevel(type);
       } else if (type == DataType::kFloat64) {
         exact[i] = tensor.As<double>()[i] = value;
       } else {
@@ -109,7 +115,7 @@ void CheckLayer(const Case& c) {
   if (c.linear_before_reset) attributes["linear_before_reset"] = int64_t{1};
   if (c.clips) attributes["clip"] = 0.5f;
   Layer layer(Spec(*FindRecurrentOp(c.op + "Sequence"), AttributesOf(attributes)));
-  const bool is_double = c.weights == DataType::kFloat64, is_int8 = c.weights == DataType::kInt8;
+  const bool is_double = c.weights == DataType::kFloat64;
   const DataType type = is_double ? c.weights : DataType::kFloat32;
   const int64_t width = int64_t(layer.spec().gates()) * c.hidden;
   const double scale = 1 / std::sqrt(double(c.hidden + c.inputs));
@@ -118,12 +124,12 @@ void CheckLayer(const Case& c) {
       r(c.weights, {c.directions, width, c.hidden}, scale);
   OwnedTensor scales(DataType::kFloat32, {c.directions, width}),
       lengths(DataType::kInt32, {c.rows});
-  std::fill_n(scales.As<float>(), scales.count, float(scale / 127));
+  std::fill_n(scales.As<float>(), scales.count, float(scale / TopLevel(c.weights)));
   for (int64_t n = 0; n < c.rows; ++n)
     lengths.As<int32_t>()[n] = int32_t(n ? generator() % uint32_t(c.steps + 1) : c.steps);
   Inputs inputs;
   inputs[kX] = x.tensor, inputs[kW] = w.tensor, inputs[kR] = r.tensor, inputs[kLengths] = lengths;
-  if (is_int8) inputs[kWScale] = inputs[kRScale] = scales;
+  if (IsQuantized(c.weights)) inputs[kWScale] = inputs[kRScale] = scales;
   if (c.constant) layer.PackConstants(inputs, {});
 
   const auto run = [&](size_t threads) {
@@ -137,9 +143,13 @@ void CheckLayer(const Case& c) {
   };
   OwnedTensor y = run(0);
   const std::vector<double> expected = Reference(c, x, w, r, lengths.As<int32_t>());
+  const double tolerance = c.weights == DataType::kInt8    ? 1e-2
+                           : c.weights == DataType::kInt16 ? 5e-4
+                           : is_double                     ? 1e-13
+                                                           : 2e-6;
   size_t wrong = 0;
   for (size_t i = 0; i < expected.size(); ++i)
-    wrong += !(std::fabs(at(y, i) - expected[i]) < (is_int8 ? 1e-2 : is_double ? 1e-13 : 2e-6));
+    wrong += !(std::fabs(at(y, i) - expected[i]) < tolerance);
   Expect(wrong == 0, name);
 
   // Several callers at once, each with a pool that runs in turn, side by side or overfull.
@@ -254,11 +264,13 @@ int main() {
   int count = 0;
   for (const auto& s : sizes) {
     for (const DataType weights : {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16,
-                                   DataType::kInt8, DataType::kFloat64}) {
+                                   DataType::kInt16, DataType::kInt8, DataType::kFloat64}) {
       for (int repeat = 0; repeat < 2; ++repeat, ++count) {
+        // Each size moves every type on to other ops.
+        const size_t op = size_t(count + count / 12) % 4;
         const char* ops[] = {"LSTM", "GRU", "GRU", "RNN"};
-        CheckLayer({ops[count % 4], count % 4 == 1, s[0], s[1], s[2], s[3], s[4], weights,
-                    count % 7 == 0, count % 3 != 0});
+        CheckLayer({ops[op], op == 1, s[0], s[1], s[2], s[3], s[4], weights, count % 7 == 0,
+                    count % 3 != 0});
       }
     }
   }

@@ -36,7 +36,7 @@ class Fuzzer : public FuzzedDataProvider {
   int64_t Small() { return std::max(Usually(1 + Below(3)), -INT64_MAX); }
 
   OwnedTensor MakeTensor(DataType type, Ints dims) {
-    if (Rarely()) type = DataType(Pick({1, 3, 6, 7, 9, 10, 11, 16, 0}));
+    if (Rarely()) type = DataType(Pick({1, 3, 5, 6, 7, 9, 10, 11, 16, 0}));
     if (Rarely()) dims.resize(size_t(Below(10)), 1);
     for (int64_t& dim : dims) dim = Rarely() ? Size() : dim;
     // An empty tensor may claim any other sizes.
@@ -105,7 +105,9 @@ class Fuzzer : public FuzzedDataProvider {
     const int64_t d = int64_t(spec.directions), state = projects ? Size() : hidden;
     const int64_t width = int64_t(spec.gates()) * hidden;
     const DataType matrix =
-        Below(4) == 3 ? Pick({DataType::kInt8, DataType::kFloat16, DataType::kBFloat16}) : type;
+        Below(4) == 3
+            ? Pick({DataType::kInt8, DataType::kInt16, DataType::kFloat16, DataType::kBFloat16})
+            : type;
     const auto laid_out = [&](DataType element, const Layout& layout, int64_t features) {
       const Layout::Shape shape =
           layout.ShapeOf({steps, d, spec.broadcast_rows && Below(2) ? 1 : rows, features, 1});
@@ -117,10 +119,9 @@ class Fuzzer : public FuzzedDataProvider {
     };
     std::vector<OwnedTensor> tensors;
     for (const Input input : spec.op.inputs) {
-      const bool needed = input == kX || input == kW || input == kR ||
-                          (input == kProjection && projects) ||
-                          (input >= kWScale && matrix == DataType::kInt8 &&
-                           (input != kProjectionScale || projects));
+      const bool needed =
+          input == kX || input == kW || input == kR || (input == kProjection && projects) ||
+          (input >= kWScale && IsQuantized(matrix) && (input != kProjectionScale || projects));
       const bool optional = input != kProjection && input < kWScale;
       OwnedTensor& tensor = tensors.emplace_back();
       if (!needed && !(optional ? Below(2) : Rarely())) continue;
@@ -182,7 +183,8 @@ class Fuzzer : public FuzzedDataProvider {
     const int64_t linear_at = int64_t(tensors.size()), columns = Size();
     const bool quantized = Below(2);
     tensors.push_back(
-        MakeTensor(quantized ? DataType::kInt8 : DataType::kFloat32, {columns, common}));
+        MakeTensor(quantized ? Pick({DataType::kInt8, DataType::kInt16}) : DataType::kFloat32,
+                   {columns, common}));
     tensors.push_back(MakeTensor(DataType::kFloat32, {columns}));
 
     const int64_t filters_at = int64_t(tensors.size()), groups = Pick<int64_t>({1, common, 2});

@@ -27,15 +27,15 @@ View Looped(const View& view, Dims loops) {
   return view.Broadcast(shape);
 }
 
-// Operands: x, then the constants: weights [outputs, inputs], a bias, and scales for int8.
+// Operands: x, then the constants: weights [outputs, inputs], a bias, and scales for integers.
 void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Tensor> constants) {
   const Tensor weights = ConstantOperand(instruction, 1, constants);
   const Tensor bias = ConstantOperand(instruction, 2, constants);
   const Tensor scales = ConstantOperand(instruction, 3, constants);
-  const bool quantized = weights.type == DataType::kInt8;
+  const bool quantized = IsQuantized(weights.type);
   if (weights.dims.size() != 2 || CountOf(weights.dims) == 0 ||
       !(quantized || IsHalf(weights.type) || weights.type == DataType::kFloat32)) {
-    Fail("its weights must be a matrix of float32, float16, bfloat16 or int8, but are ",
+    Fail("its weights must be a matrix of float32, float16, bfloat16, int16 or int8, but are ",
          ToString(weights.type), " of shape ", ToString(weights.dims));
   }
   for (const Tensor& vector : {bias, scales}) {
@@ -45,7 +45,8 @@ void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Ten
            ToString(vector.type), " of shape ", ToString(vector.dims));
     }
   }
-  if (quantized != bool(scales)) Fail("it must have scales if and only if its weights are int8");
+  if (quantized != bool(scales))
+    Fail("it must have scales if and only if its weights are int8 or int16");
   const kernels::Target& target = *kernels::ThisCpu().target;
   const size_t columns = size_t(weights.dims[0]), lanes = target.f32.lanes;
   const MatrixSource source{weights.type, weights.data, static_cast<const float*>(scales.data),

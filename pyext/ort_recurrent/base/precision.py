@@ -6,13 +6,19 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-WeightType = Literal["float32", "float16", "bfloat16", "int8"]
+WeightType = Literal["float32", "float16", "bfloat16", "int16", "int8"]
 WEIGHT_TYPES: tuple[WeightType, ...] = get_args(WeightType)
+# These hold levels, and have a scale for each output.
+INTEGER_TYPES = ("int16", "int8")
 
 # Beyond this many inputs, the kernels' 32-bit sums could overflow.
 _MAX_INT8_INPUTS = 65536
 # The levels that an output's largest weight may be mapped to.
 _TOP_LEVELS = (127, 127.5, 128, 126.5, 126)
+# No sum of int16 products overflows if each block of an output's levels has a Euclidean length of
+# 65,535 at most. Rounding adds less than the margin.
+_INT16_BLOCK = 512
+_INT16_LENGTH = 65535 - 16
 
 
 class PrecisionError(ValueError):
@@ -28,15 +34,17 @@ def check_weight_type(weights: object) -> None:
 def shrink(
     matrix: NDArray[Any], weights: WeightType, name: str
 ) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
-    """Return ``matrix``, of shape [..., outputs, inputs], as ``weights``, and its scales if int8.
+    """Return ``matrix``, of shape [..., outputs, inputs], as ``weights``, with any scales.
 
     Raises PrecisionError, with ``name``, if a value does not fit.
     """
     values = matrix.astype(np.float32, copy=False)
     if weights == "float32":
         return values, None
-    if weights == "int8":
-        return _quantize(values, name)
+    if weights in INTEGER_TYPES:
+        if not np.isfinite(values).all():
+            raise PrecisionError(f"{name} holds a NaN or an infinity, which {weights} cannot")
+        return _to_int8(values, name) if weights == "int8" else _to_int16(values)
     with np.errstate(over="ignore"):
         small = values.astype(np.float16 if weights == "float16" else ml_dtypes.bfloat16)
     overflow = np.isfinite(values) & ~np.isfinite(small)
@@ -47,11 +55,19 @@ def shrink(
     return small, None
 
 
-def _quantize(
+def _to_int16(values: NDArray[np.float32]) -> tuple[NDArray[np.int16], NDArray[np.float32]]:
+    scales = np.abs(values).max(axis=-1, initial=0) / np.float32(32767)
+    for start in range(0, values.shape[-1], _INT16_BLOCK):
+        squares = np.square(values[..., start : start + _INT16_BLOCK], dtype=np.float64).sum(-1)
+        scales = np.maximum(scales, (np.sqrt(squares) / _INT16_LENGTH).astype(np.float32))
+    # A subnormal scale would be too coarse to keep the bound.
+    scales = np.maximum(scales, np.finfo(np.float32).tiny)
+    return np.rint(values / scales[..., np.newaxis]).astype(np.int16), scales
+
+
+def _to_int8(
     values: NDArray[np.float32], name: str
 ) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    if not np.isfinite(values).all():
-        raise PrecisionError(f"{name} holds a NaN or an infinity, which int8 cannot")
     if values.shape[-1] > _MAX_INT8_INPUTS:
         raise PrecisionError(
             f"{name} has {values.shape[-1]} inputs; int8 allows {_MAX_INT8_INPUTS}"

@@ -14,7 +14,7 @@ from ort_recurrent.graph.model_files import external_files, load_model, save_ato
 from ort_recurrent.transforms.rewriter import run_passes
 from ort_recurrent.transforms.streamable import make_streamable
 
-TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2, "int8": 1e-1}
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2, "int16": 5e-3, "int8": 1e-1}
 _ROUNDED_TO_16_BITS: dict[int, str] = {
     onnx.TensorProto.FLOAT16: "float16",
     onnx.TensorProto.BFLOAT16: "bfloat16",

@@ -47,7 +47,11 @@ def shrink_weights(editor: Editor, weights: WeightType, keep_float: Collection[s
 def _smaller(
     node: ir.Node, name: str, matrix: Array | None, weights: WeightType
 ) -> dict[str, Array]:
-    if matrix is None or matrix.dtype in (np.float64, np.int8) or matrix.dtype.name == weights:
+    if (
+        matrix is None
+        or matrix.dtype in (np.float64, np.int16, np.int8)
+        or matrix.dtype.name == weights
+    ):
         return {}
     small, scales = shrink(matrix, weights, f"{name} of {describe(node)}")
     return {name: small} if scales is None else {name: small, f"{name}_scale": scales}
