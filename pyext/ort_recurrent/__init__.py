@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ort_recurrent import kernels
-from ort_recurrent._core import cpu_target
-from ort_recurrent.base.gates import convert_gates
-from ort_recurrent.runtime.library import enable, get_library_path
-
 if TYPE_CHECKING:
+    from ort_recurrent import kernels
+    from ort_recurrent._core import cpu_target
+    from ort_recurrent.base.gates import convert_gates
+    from ort_recurrent.runtime.library import enable, get_library_path
+    from ort_recurrent.runtime.patching import patch, unpatch
     from ort_recurrent.runtime.session import InferenceSession
     from ort_recurrent.runtime.stream import Stream
     from ort_recurrent.transforms.rewriter import explain, rewrite
@@ -24,20 +24,30 @@ __all__ = [
     "get_library_path",
     "kernels",
     "make_streamable",
+    "patch",
     "rewrite",
+    "unpatch",
 ]
 
-# Imported on first use: `onnx` takes a second to load, and `enable` does not need it.
+# Imported on first use: `onnx` takes a second to load, and running a model does not need it.
 _MODULE_OF = {
     "InferenceSession": "runtime.session",
     "Stream": "runtime.stream",
+    "convert_gates": "base.gates",
+    "cpu_target": "_core",
+    "enable": "runtime.library",
     "explain": "transforms.rewriter",
+    "get_library_path": "runtime.library",
     "make_streamable": "transforms.streamable",
+    "patch": "runtime.patching",
     "rewrite": "transforms.rewriter",
+    "unpatch": "runtime.patching",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return importlib.import_module(f"{__name__}.kernels")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

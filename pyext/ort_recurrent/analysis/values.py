@@ -5,9 +5,8 @@ import functools
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 
-from ort_recurrent.base.probe_options import probe_options
+from ort_recurrent.base.probe_options import probe_options, run_probe
 from ort_recurrent.graph.fact import INTEGERS, Array, FactSource
 from ort_recurrent.graph.nodes import Declined, describe, operands
 from ort_recurrent.graph.symbols import AllPositive, Expr
@@ -34,8 +33,7 @@ def _run_in_ort(facts: FactSource, node: ir.Node, arrays: list[Array], index: in
     options = probe_options()
     data, feeds = model.SerializeToString(), {k: np.array(v, order="C") for k, v in feeds.items()}
     try:
-        session = ort.InferenceSession(data, options, ["CPUExecutionProvider"])
-        result: Array = session.run(None, feeds)[0]
+        result: Array = run_probe(data, options, feeds)[0]
     except Exception as error:  # ORT's errors have no narrower base
         raise Declined(f"ORT cannot compute {describe(node)}: {error}") from None
     return result

@@ -1,11 +1,19 @@
 """The package's logger."""
 
-import logging
-
 from ort_recurrent.base.plain_text import escaped
-
-_logger = logging.getLogger("ort_recurrent")
 
 
 def log_unchanged(why: str) -> None:
-    _logger.info("the model is left as it is: %s", escaped(why))
+    _log("INFO", why)
+
+
+def log_fault(why: str) -> None:
+    """For where a warning will not do, since the program may have made warnings errors."""
+    _log("WARNING", why)
+
+
+def _log(level: str, why: str) -> None:
+    import logging  # slow to import, and a start from the cache has nothing to say
+
+    logger = logging.getLogger("ort_recurrent")
+    logger.log(getattr(logging, level), "the model is left as it is: %s", escaped(why))

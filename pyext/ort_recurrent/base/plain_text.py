@@ -1,6 +1,11 @@
 """Text from a model stays text, wherever it is printed."""
 
-import logging
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import logging
 
 
 def escaped(text: str) -> str:

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, get_args
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -45,6 +44,8 @@ def shrink(
         if not np.isfinite(values).all():
             raise PrecisionError(f"{name} holds a NaN or an infinity, which {weights} cannot")
         return _to_int8(values, name) if weights == "int8" else _to_int16(values)
+    import ml_dtypes  # slow to import, and a start from the cache does not need it
+
     with np.errstate(over="ignore"):
         small = values.astype(np.float16 if weights == "float16" else ml_dtypes.bfloat16)
     overflow = np.isfinite(values) & ~np.isfinite(small)

@@ -1,7 +1,11 @@
-"""Options for the small sessions with which we ask ORT a question."""
+"""The small sessions with which we ask ORT a question."""
+
+from typing import Any
 
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as ort_core
+
+from ort_recurrent.base.providers import CPU
 
 FATAL_ONLY = 4  # one of ORT's log levels
 
@@ -15,6 +19,13 @@ def probe_options() -> ort.SessionOptions:
         options.use_per_session_threads = False
         options.intra_op_num_threads = 0  # ORT warns of a count that it ignores
     return options
+
+
+def run_probe(model: bytes, options: ort.SessionOptions, feeds: dict[str, Any]) -> list[Any]:
+    """Return a model's outputs. ORT's Python class is avoided: it may be patched or replaced."""
+    session = ort_core.InferenceSession(options, model, False, False)
+    session.initialize_session([CPU], [{}], set())
+    return list(session.run([output.name for output in session.outputs_meta], feeds, None))
 
 
 def _needs_global_thread_pool(options: ort.SessionOptions) -> bool:

@@ -1,15 +1,12 @@
 """The command `ort-recurrent`."""
 
 import argparse
-import importlib.metadata
 import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ort_recurrent.base.precision import WEIGHT_TYPES
-from ort_recurrent.cli import bench, inspect, optimize
-from ort_recurrent.cli.terminal import error_text, plain, silence_libraries
+from ort_recurrent.cli import cache, run
 
 
 def _dimension(text: str) -> tuple[str, int]:
@@ -38,6 +35,11 @@ def _count(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    import importlib.metadata
+
+    from ort_recurrent.base.precision import WEIGHT_TYPES
+    from ort_recurrent.cli import bench, inspect, optimize
+
     parser = argparse.ArgumentParser(
         prog="ort-recurrent", description="Faster recurrent networks for ONNX Runtime."
     )
@@ -45,6 +47,10 @@ def _parser() -> argparse.ArgumentParser:
         "--version", action="version", version=importlib.metadata.version("ort-recurrent")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("run", help=run.__doc__)  # for the list alone; see `main`
+    command = commands.add_parser("cache", help=cache.__doc__, description=cache.__doc__)
+    command.set_defaults(run=cache.run)
+    cache.add_arguments(command)
     parsers = {}
     for module in (inspect, optimize, bench):
         name = module.__name__.rpartition(".")[2]
@@ -96,7 +102,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = _parser().parse_args(arguments)
+    words = sys.argv[1:] if arguments is None else list(arguments)
+    if words[:1] == ["run"]:
+        # The other commands take a second to import, for which the user's program must not wait.
+        parser = argparse.ArgumentParser(prog="ort-recurrent run", description=run.__doc__)
+        run.add_arguments(parser)
+        return run.run(parser.parse_args(words[1:]), owns_process=arguments is None)
+    from ort_recurrent.cli.terminal import error_text, plain, silence_libraries
+
+    parsed = _parser().parse_args(words)
     silence_libraries()
     try:
         parsed.run(parsed)

@@ -18,8 +18,8 @@ from ort_recurrent.cli.given_inputs import GivenInputs, read_inputs
 from ort_recurrent.cli.trial_inputs import input_ports, working_inputs
 from ort_recurrent.graph.model_files import load_model
 from ort_recurrent.runtime.session import UnchangedSession
+from ort_recurrent.runtime.session_options import extension_op_in, register_extensions
 from ort_recurrent.runtime.stream_model import Arrays
-from ort_recurrent.transforms.session_options import register_extensions
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Trial:
 def stock_session(
     path: Path, model: onnx.ModelProto, options: ort.SessionOptions
 ) -> ort.InferenceSession:
-    register_extensions(model, options)
+    register_extensions(extension_op_in(model), options)
     return ort.InferenceSession(path, options, [CPU])
 
 

@@ -13,6 +13,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
+from ort_recurrent.base.data_files import data_folders, find_data_file
+
 ModelLike = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
@@ -51,15 +53,11 @@ def load_external_data(parsed: onnx.ModelProto, source: ModelLike, data_folder: 
     """Read the external data into a model that `parse_model` made from ``source``."""
     if isinstance(source, onnx.ModelProto):
         return
-    if data_folder:
-        folders = [Path(data_folder)]
-    elif isinstance(source, bytes):
+    folders = data_folders(source, data_folder)
+    if not folders:
         return
-    else:
-        # As in ORT, a model that is a link may have its data beside its target: hubs cache so.
-        folders = [Path(source).parent, Path(source).resolve().parent]
     try:
-        for tensor in _external_tensors(parsed):
+        for tensor in external_tensors(parsed):
             _read_external_data(tensor, folders)
     except (OSError, ValueError) as error:
         name = _name_of(source)
@@ -68,7 +66,7 @@ def load_external_data(parsed: onnx.ModelProto, source: ModelLike, data_folder: 
 
 def external_locations(model: onnx.ModelProto) -> set[str]:
     """Return the files, as the model names them, that hold weights which are not yet read."""
-    return {ExternalDataInfo(tensor).location for tensor in _external_tensors(model)}
+    return {ExternalDataInfo(tensor).location for tensor in external_tensors(model)}
 
 
 def initializer_names(model: onnx.ModelProto) -> set[str]:
@@ -79,32 +77,40 @@ def initializer_names(model: onnx.ModelProto) -> set[str]:
     return names
 
 
-def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+def external_tensors(
+    model: onnx.ModelProto, *, only_sparse: bool = False
+) -> list[onnx.TensorProto]:
     attributes = [attribute for node in nodes_in(model) for attribute in node.attribute]
     graphs = [model.graph, *(attribute.g for attribute in attributes)]
     sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
-    tensors = (
-        *(tensor for graph in graphs for tensor in graph.initializer),
-        *(attribute.t for attribute in attributes),
-        *(part for tensor in sparse for part in (tensor.values, tensor.indices)),
-    )
+    tensors = [part for tensor in sparse for part in (tensor.values, tensor.indices)]
+    if not only_sparse:
+        tensors += [tensor for graph in graphs for tensor in graph.initializer]
+        tensors += [attribute.t for attribute in attributes]
     return list(filter(uses_external_data, tensors))
 
 
-def _read_external_data(tensor: onnx.TensorProto, folders: Sequence[Path]) -> None:
-    """ONNX's own loader refuses every link, where ORT asks only that it ends in the folder."""
+def data_range(tensor: onnx.TensorProto, file_size: int) -> tuple[int, int]:
+    """Return where an external tensor starts and ends in its file."""
     info = ExternalDataInfo(tensor)
-    file = Path(os.path.realpath(folders[0] / info.location, strict=True))
-    if not file.is_file() or not any(file.is_relative_to(each.resolve()) for each in folders):
-        raise ValueError(f"{info.location!r} is not a file in the model's folder")
     start, length = info.offset or 0, info.length or ir.serde.TensorProtoTensor(tensor).nbytes
-    if not 0 <= start <= start + length <= file.stat().st_size:
+    if not 0 <= start <= start + length <= file_size:
         raise ValueError(f"{info.location!r} is too short to hold {tensor.name!r}")
-    with file.open("rb") as data:
-        data.seek(start)
-        tensor.raw_data = data.read(length)
+    return start, start + length
+
+
+def set_data(tensor: onnx.TensorProto, data: bytes) -> None:
+    tensor.raw_data = data
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
+
+
+def _read_external_data(tensor: onnx.TensorProto, folders: Sequence[Path]) -> None:
+    file = find_data_file(ExternalDataInfo(tensor).location, folders)
+    start, end = data_range(tensor, file.stat().st_size)
+    with file.open("rb") as data:
+        data.seek(start)
+        set_data(tensor, data.read(end - start))
 
 
 def external_files(path: Path) -> set[Path]:

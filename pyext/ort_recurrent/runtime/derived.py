@@ -2,40 +2,70 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import onnxruntime as ort
 
-from ort_recurrent.runtime.session import InferenceSession, UnchangedSession
+from ort_recurrent.runtime.cache_entries import DamagedEntry, StoredModel
+from ort_recurrent.runtime.cache_keys import key_of
+from ort_recurrent.runtime.loading import Running
+from ort_recurrent.runtime.session import UnchangedSession
+from ort_recurrent.runtime.session_options import copy_of
 
 if TYPE_CHECKING:
     import onnx
 
-_made: weakref.WeakKeyDictionary[ort.InferenceSession, dict[str, ort.InferenceSession]] = (
-    weakref.WeakKeyDictionary()
-)
-_making = threading.RLock()
+    Derive = Callable[[onnx.ModelProto], onnx.ModelProto]
 
 
 def derived_session(
-    session: ort.InferenceSession, key: str, derive: Callable[[onnx.ModelProto], onnx.ModelProto]
+    session: ort.InferenceSession, key: str, derive: Derive
 ) -> ort.InferenceSession | None:
-    """Return a session like ``session`` over ``derive`` of its rewritten model, if it has one."""
-    if not isinstance(session, InferenceSession):
-        return None
-    from ort_recurrent.base.signatures import DOMAIN
-    from ort_recurrent.graph.model_files import load_model
+    """Return a session like ``session`` over ``derive`` of its rewritten model, if it has one.
 
-    with _making:
-        made = _made.setdefault(session, {})
-        if key not in made:
-            model = load_model(session._model_bytes or session._model_path)
-            if all(entry.domain != DOMAIN for entry in model.opset_import):
+    It is made once for each key, and lasts as long as ``session``. The model is cached as the
+    rewritten one is, so ``key`` must cover all else that ``derive`` depends on.
+    """
+    running: Running | None = getattr(session, "_rewritten", None)
+    if running is None:
+        return None
+    with running.deriving:
+        if key not in running.derived:
+            model = _derived_model(running, key, derive)
+            if model is None:
                 return None
-            made[key] = UnchangedSession(
-                derive(model), session._sess_options_initial, session.get_providers()
-            )
-        return made[key]
+            options, providers = _options_like(session, running), session.get_providers()
+
+            def load(loadable: str | bytes) -> None:
+                running.derived[key] = UnchangedSession(loadable, options, providers)
+
+            model.load_with(load)
+        return running.derived[key]
+
+
+def _derived_model(running: Running, key: str, derive: Derive) -> StoredModel | None:
+    cache_key = key_of("derived", running.model.identity, key)
+    if entry := running.cache.get(cache_key):
+        return entry.model
+    from ort_recurrent.transforms.for_session import SplitModel
+
+    try:
+        rewritten = running.model.read().joined()
+    except DamagedEntry:
+        return None
+    return running.cache.put(cache_key, {}, SplitModel.of(derive(rewritten)))
+
+
+def _options_like(session: ort.InferenceSession, running: Running) -> ort.SessionOptions:
+    """The caller may have changed their options since, and their files are not ours to replace."""
+    if running.outline.has_other_ops:
+        return running.options  # a copy would lack them
+    own = session.get_session_options()
+    profiles, own.enable_profiling = own.enable_profiling, False
+    try:
+        options = copy_of(own)
+    finally:
+        own.enable_profiling = profiles
+    options.optimized_model_filepath = ""
+    return options

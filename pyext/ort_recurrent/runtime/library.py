@@ -7,6 +7,8 @@ from pathlib import Path
 
 import onnxruntime as ort
 
+from ort_recurrent.runtime.session_options import has_op
+
 _FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _REPLACE_STANDARD = "ort_recurrent.replace_standard"
 # The library sets this to "all" or "own", for the ops that it added.
@@ -53,13 +55,14 @@ def enable(
     return options
 
 
+def enable_own_ops(options: ort.SessionOptions) -> None:
+    """Register no more than a rewritten model needs: the options may serve other models too."""
+    enable(options, replace_standard=replaces_standard_ops(options))
+
+
 def _register(options: ort.SessionOptions, replace_standard: bool) -> None:
     if config_entry(options, _REGISTERED):
         # Options that were taken from a session have its config entries, but not its ops.
-        from ort_recurrent.transforms.session_options import (
-            has_op,
-        )  # slow to import, and rarely needed
-
         if has_op(options, "ort_recurrent", "RNNCell"):
             return
         options.add_session_config_entry(_REGISTERED, "")

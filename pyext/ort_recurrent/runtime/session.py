@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -20,7 +19,17 @@ from ort_recurrent.base.log import log_unchanged
 from ort_recurrent.base.plain_text import escaped
 from ort_recurrent.base.precision import WeightType, check_weight_type
 from ort_recurrent.base.providers import CPU
-from ort_recurrent.runtime.library import config_entry, enable
+from ort_recurrent.runtime.cache_entries import StoredModel
+from ort_recurrent.runtime.cached_rewrite import Obstacle, Outline, Settings
+from ort_recurrent.runtime.library import enable
+from ort_recurrent.runtime.loading import (
+    Running,
+    check_providers,
+    check_weights,
+    check_weights_late,
+    rewrite_for,
+)
+from ort_recurrent.runtime.session_options import check_opset, extension_op_in, register_extensions
 
 if TYPE_CHECKING:
     import onnx
@@ -30,6 +39,8 @@ if TYPE_CHECKING:
 
 class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
     """A session with the op library registered, over a model of any size, as it is."""
+
+    _ignores_patch = True
 
     def __init__(
         self,
@@ -44,11 +55,12 @@ class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
         super().__init__(model, options, providers, **kwargs)
 
     def _loadable(self, model: onnx.ModelProto, options: ort.SessionOptions) -> bytes | Path:
+        import tempfile
+
         from ort_recurrent.graph.model_files import save_with_external_data, serialize
-        from ort_recurrent.transforms.session_options import check_opset, register_extensions
 
         check_opset(model)
-        register_extensions(model, options)
+        register_extensions(extension_op_in(model), options)
         if data := serialize(model):
             return data
         # Past 2 GB, ORT needs files. They last as long as the session, which may reload them.
@@ -80,55 +92,82 @@ class InferenceSession(UnchangedSession):
         keep_float: Collection[str] = (),
         **kwargs: Any,
     ) -> None:
-        from onnx import ModelProto
-
-        from ort_recurrent.transforms.for_session import Obstacle, rewrite_for_session
-        from ort_recurrent.transforms.session_options import DATA_FOLDER
-
         check_weight_type(weights)
-        given = kwargs.pop("path_or_bytes", model)  # ORT's name for it
-        if not isinstance(given, str | os.PathLike | bytes | ModelProto):
-            raise TypeError(f"Unable to load from type '{type(given)}'")
+        given = _checked_model(kwargs.pop("path_or_bytes", model))  # ORT's name for it
         options = enable(sess_options)
-        load = functools.partial(
-            super().__init__,
-            options=options,
-            providers=providers,
-            provider_options=provider_options,
-            **kwargs,
-        )
+        start = super().__init__
+
+        def load(model: ModelLike) -> None:
+            start(model, options, providers, provider_options=provider_options, **kwargs)
+
+        def check(outline: Outline) -> None:
+            register_extensions(outline.extension_op, options)
+            check_providers(providers, options)
+            check_weights(sess_options, outline)
+
+        self._rewritten: Running | None = None
+        rewrite = rewrite_for(given, Settings(weights, tuple(sorted(keep_float))), options)
         try:
-            rewritten = rewrite_for_session(
-                given,
-                options,
-                providers,
-                are_callers_options=sess_options is not None,
-                data_folder=config_entry(options, DATA_FOLDER),
-                weights=weights,
-                keep_float=keep_float,
-            )
-            if rewritten is None:
-                load(model=given)
-            elif _load_rewritten(load, rewritten.model, given):
-                rewritten.check_against(self)
+            found = rewrite.find(check)
+            if found.reason:
+                log_unchanged(found.reason)
+            if found.model is None:
+                register_extensions(found.outline.extension_op, options)
+                load(given)
+            elif _load_rewritten(load, found.model, given):
+                check_weights_late(self, options, found.outline)
+                self._rewritten = Running(found.model, found.outline, rewrite.cache, options)
+                self._name_model(os.fspath(given) if isinstance(given, str | os.PathLike) else None)
             return
         except Obstacle as obstacle:
             reason = str(obstacle)
-        load(model=given)
+        load(given)
         log_unchanged(reason)
         if weights:
             warnings.warn(escaped(f"weights={weights!r} has no effect: {reason}"), stacklevel=2)
 
+    def _name_model(self, model: str | bytes | None) -> None:
+        self._model_path = model if isinstance(model, str) else None
+        self._model_bytes = model if isinstance(model, bytes) else None
+
+    def _create_inference_session(self, *arguments: Any, **named: Any) -> None:
+        """ORT calls this again when the providers change, for a model that it expects to have."""
+        create = functools.partial(super()._create_inference_session, *arguments, **named)
+        if self._rewritten is None:
+            create()
+            return
+
+        def load(model: str | bytes) -> None:
+            self._name_model(model)
+            create()
+
+        callers_path = self._model_path
+        try:
+            self._rewritten.model.load_with(load)
+        finally:
+            self._name_model(callers_path)
+        self._rewritten.derived.clear()
+
+
+def _checked_model(given: Any) -> ModelLike:
+    if isinstance(given, str | os.PathLike | bytes):
+        return given
+    from onnx import ModelProto
+
+    if not isinstance(given, ModelProto):
+        raise TypeError(f"Unable to load from type '{type(given)}'")
+    return given
+
 
 def _load_rewritten(
-    load: Callable[..., None], rewritten: onnx.ModelProto, given: ModelLike
+    load: Callable[[ModelLike], None], rewritten: StoredModel, given: ModelLike
 ) -> bool:
     """Load the rewritten model or, failing that, the given one. Return whether it was the first."""
     try:
-        load(model=rewritten)
+        rewritten.load_with(load)
     except Exception as error:
         # If the original is at fault this fails too, and in the user's own terms.
-        load(model=given)
+        load(given)
         reason = f"rewritten, it gave: {error}"
         log_unchanged(reason)
         warnings.warn(escaped(f"ort_recurrent left the model as it is; {reason}"), stacklevel=3)

@@ -1,92 +1,89 @@
-"""Rewriting a model for a session, whose options and providers may forbid it."""
+"""Rewriting a model for a session, with as few copies of its weights as can be."""
 
-from collections.abc import Collection, Sequence
+import copy
+import gc
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import BinaryIO
 
 import onnx
-import onnxruntime as ort
 
 from ort_recurrent.base.precision import WeightType
-from ort_recurrent.base.providers import runs_on_cpu
-from ort_recurrent.graph.model_files import (
-    ModelLike,
-    external_locations,
-    initializer_names,
-    load_external_data,
-    parse_model,
-)
-from ort_recurrent.transforms.rewriter import run_passes
-from ort_recurrent.transforms.session_options import (
-    check_opset,
-    copy_of,
-    discard_profile,
-    register_extensions,
-    supplies_weights,
-)
+from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.graph.held_weights import HeldWeights
+from ort_recurrent.graph.model_files import initializer_names, nodes_in, serialize
+from ort_recurrent.transforms.rewriter import outcome_of
 
-_SUPPLIED_WEIGHTS = "the options supply weights of their own"
-
-
-class Obstacle(Exception):
-    """Why a model must not be rewritten."""
+_WORTH_COLLECTING = 16 << 20
+_BUILT_IN = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 
 
 @dataclass
-class Rewritten:
-    model: onnx.ModelProto
-    unchecked: set[str]  # initializers that the options may yet turn out to replace
+class SplitModel:
+    """A model, and its large weights apart from it."""
 
-    def check_against(self, session: ort.InferenceSession) -> None:
-        """Raises Obstacle if the session that was made from the model must not be used."""
-        if self.unchecked and supplies_weights(session.get_session_options(), self.unchecked, ()):
-            discard_profile(session)
-            raise Obstacle(_SUPPLIED_WEIGHTS)
+    proto: onnx.ModelProto
+    weights: HeldWeights
+    # Raises if weights that are mapped from files may have changed while they were read.
+    check_sources: Callable[[], None] = lambda: None
+
+    @classmethod
+    def of(cls, model: bytes | onnx.ModelProto) -> "SplitModel":
+        """Raises ValueError if it is no model. A ModelProto stays as it is."""
+        weights = HeldWeights()
+        if isinstance(model, bytes):
+            return cls(weights.parse(model), weights)
+        proto = copy.deepcopy(model)
+        weights.take_from_proto(proto)
+        return cls(copy.deepcopy(proto), weights)  # a message keeps the memory of cleared fields
+
+    def size(self) -> int:
+        return self.weights.size_in(self.proto)
+
+    def files(self) -> list[str]:
+        return sorted(self.weights.files_of(self.proto))
+
+    def initializer_names(self) -> list[str]:
+        return sorted(initializer_names(self.proto))
+
+    def take_from_files(self, files: Mapping[str, memoryview]) -> None:
+        self.weights.take_from_files(self.proto, files)
+
+    def has_own_ops(self) -> bool:
+        return any(node.domain == DOMAIN for node in nodes_in(self.proto))
+
+    def has_other_ops(self) -> bool:
+        """Return whether it may need a library of ops besides ours."""
+        return any(node.domain not in (DOMAIN, *_BUILT_IN) for node in nodes_in(self.proto))
+
+    def joined(self) -> onnx.ModelProto:
+        return self.weights.joined(self.proto)
+
+    def serialized(self) -> bytes | None:
+        """Return None if the model is past protobuf's limit of 2 GB."""
+        is_too_large = self.size() > onnx.checker.MAXIMUM_PROTOBUF
+        data = None if is_too_large else serialize(self.joined())
+        self.check_sources()
+        return data
+
+    def write(self, file: BinaryIO, location: str) -> bytes:
+        graph = self.weights.write(self.proto, file, location)
+        self.check_sources()
+        return graph
+
+
+@dataclass
+class Unchanged:
+    reason: str
+    is_bug: bool
 
 
 def rewrite_for_session(
-    given: ModelLike,
-    options: ort.SessionOptions,
-    providers: Sequence[Any] | None,
-    *,
-    are_callers_options: bool,
-    data_folder: str | None,
-    weights: WeightType | None,
-    keep_float: Collection[str],
-) -> Rewritten | None:
-    """Return None if the pass changes nothing; it has then logged why. Raises Obstacle."""
-    try:
-        model = parse_model(given)
-        files = external_locations(model)
-    except (OSError, ValueError) as error:
-        raise Obstacle(error) from None  # ORT may know the format, and has its own errors if not
-    check_opset(model)
-    register_extensions(model, options)
-    _check_providers(providers, options)
-
-    unchecked = set()
-    if options.enable_profiling and not files:
-        # Copying these options would open a profile, so wait for the session's own copy.
-        unchecked = initializer_names(model)
-    elif are_callers_options and supplies_weights(
-        copy_of(options), initializer_names(model), files
-    ):
-        raise Obstacle(_SUPPLIED_WEIGHTS)
-
-    try:
-        load_external_data(model, given, data_folder)
-    except ValueError as error:
-        raise Obstacle(error) from None
-    rewritten = run_passes(model, weights, keep_float).model
-    return None if rewritten is None else Rewritten(rewritten, unchecked)
-
-
-def _check_providers(providers: Sequence[Any] | None, options: ort.SessionOptions) -> None:
-    names = [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
-    if not names and options.has_providers():
-        raise Obstacle("the options choose the providers")
-    # ORT drops a provider that it lacks. Those of plugins are listed only with their devices.
-    available = {*ort.get_available_providers(), *(d.ep_name for d in ort.get_ep_devices())}
-    present = [name for name in names if name in available]
-    if not runs_on_cpu(present):
-        raise Obstacle(f"a provider other than the CPU comes first in {present}")
+    model: SplitModel, weights: WeightType | None, keep_float: Collection[str]
+) -> SplitModel | Unchanged:
+    outcome = outcome_of(model.proto, weights, keep_float, model.weights)
+    if model.size() > _WORTH_COLLECTING:
+        gc.collect()  # the pass's graph has cycles, and would keep the weights alive
+    if outcome.model is not None:
+        return SplitModel(outcome.model, model.weights)
+    return Unchanged(outcome.reason, outcome.is_bug)

@@ -18,6 +18,7 @@ from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.normalize import normalize
 from ort_recurrent.editing.own_attributes import check_own_attributes
 from ort_recurrent.editing.runner import run_in_order
+from ort_recurrent.graph.held_weights import HeldWeights
 from ort_recurrent.graph.model_files import ModelLike, load_model, nodes_in
 from ort_recurrent.graph.nodes import Declined, all_nodes, label, why_set_aside
 from ort_recurrent.passes.order import finishing_passes, restructuring_passes
@@ -33,6 +34,8 @@ class Outcome:
     decisions: list[Decision]
     compiled: list[CompiledLayers] = field(default_factory=list)
     left: list[LeftToOrt] = field(default_factory=list)
+    reason: str = ""  # why nothing changed
+    is_bug: bool = False
 
 
 def restructure(editor: Editor, weights: WeightType | None = None) -> None:
@@ -55,6 +58,7 @@ def finish(
     pairs: Mapping[str, StatePair],
     weights: WeightType | None,
     keep_float: Collection[str],
+    held: HeldWeights | None = None,
 ) -> onnx.ModelProto | None:
     """Return the finished model, or None if nothing changed. ``pairs`` is its streaming state."""
     has_state = bool(pairs) and editor.changed
@@ -66,6 +70,8 @@ def finish(
         return None
     drop_stale_shapes(editor)
     editor.model.opset_imports.setdefault(DOMAIN, 1)
+    if held:
+        held.take_from(editor.model)
     return ir.serde.serialize_model(editor.model)
 
 
@@ -95,26 +101,42 @@ def _left_to_ort(editor: Editor) -> list[LeftToOrt]:
 def run_passes(
     original: onnx.ModelProto, weights: WeightType | None = None, keep_float: Collection[str] = ()
 ) -> Outcome:
+    outcome = outcome_of(original, weights, keep_float)
+    if outcome.model is None:
+        log_unchanged(outcome.reason)
+    return outcome
+
+
+def outcome_of(
+    original: onnx.ModelProto,
+    weights: WeightType | None,
+    keep_float: Collection[str],
+    held: HeldWeights | None = None,
+) -> Outcome:
+    """If ``held`` has the original's large weights, it gets the result's too."""
     check_weight_type(weights)
     check_own_attributes(original)
     try:
-        editor = Editor(normalize(original))
+        normalized = normalize(original)
+        if held:
+            held.lend_to(normalized)
+        editor = Editor(normalized)
         restructure(editor, weights)
-        model = finish(editor, find_state_pairs(editor), weights, keep_float)
+        model = finish(editor, find_state_pairs(editor), weights, keep_float, held)
     except (MemoryError, PrecisionError):
         raise
     except Exception as error:
         reason = _reason_for(error)
-        log_unchanged(reason)
         decisions = [
             Decision(node.name or "".join(node.output[:1]), node.op_type, reason=reason)
             for node in nodes_in(original)
             if node.op_type in _RECURRENT_OPS
         ]
-        return Outcome(None, decisions)
+        is_bug = not isinstance(error, Declined | RecursionError)
+        return Outcome(None, decisions, reason=reason, is_bug=is_bug)
     if model is None:
-        log_unchanged("; ".join(map(str, editor.decisions)) or "it has nothing left to rewrite")
-        return Outcome(None, editor.decisions)
+        reason = "; ".join(map(str, editor.decisions)) or "it has nothing left to rewrite"
+        return Outcome(None, editor.decisions, reason=reason)
     return Outcome(model, editor.decisions, editor.compiled, _left_to_ort(editor))
 
 

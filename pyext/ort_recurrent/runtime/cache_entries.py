@@ -1,0 +1,243 @@
+"""Entries of the cache, on disk or in memory: each is a record, and perhaps a model."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import threading
+import weakref
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+from ort_recurrent.runtime import cache_folder
+from ort_recurrent.runtime.cache_keys import digest_of
+
+if TYPE_CHECKING:
+    from ort_recurrent.transforms.for_session import SplitModel
+
+Record = dict[str, Any]
+Load = Callable[[str | bytes], None]
+
+_RECORD_FILE = "record"
+_MAX_BYTES_IN_MEMORY = 128 << 20
+
+
+class DamagedEntry(ValueError):
+    def __init__(self) -> None:
+        super().__init__("the cache's copy of the model is damaged")
+
+
+class ModelInMemory:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.identity = digest_of(data)
+
+    def load_with(self, load: Load) -> None:
+        load(self.data)
+
+    def read(self) -> SplitModel:
+        from ort_recurrent.transforms.for_session import SplitModel
+
+        return SplitModel.of(self.data)
+
+
+class _CheckedFile:
+    """A file that stays readable when it is removed, and takes no memory until it is read."""
+
+    def __init__(self, path: Path, checksum: int) -> None:
+        self.path, self._checksum = path, checksum
+        with path.open("rb") as file:
+            if _checksum_of(file) != checksum:
+                raise DamagedEntry
+            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def content(self) -> memoryview:
+        # Reading past the end of a file that has shrunk would end the process.
+        is_whole = self._mapping.size() == len(self._mapping)
+        if not is_whole or zlib.crc32(self._mapping) != self._checksum:
+            raise DamagedEntry
+        return memoryview(self._mapping)
+
+
+class ModelOnDisk:
+    """ORT maps the weights from their file, so the system can take that memory back."""
+
+    def __init__(self, graph: _CheckedFile, weights: _CheckedFile) -> None:
+        self._graph, self._weights = graph, weights
+        self.identity = graph.path.stem
+
+    def load_with(self, load: Load) -> None:
+        try:
+            load(str(self._graph.path))
+        except Exception:
+            is_in_place = self._graph.path.exists() and self._weights.path.exists()
+            if is_in_place or (data := self.read().serialized()) is None:
+                raise
+            load(data)
+
+    def read(self) -> SplitModel:
+        from ort_recurrent.transforms.for_session import SplitModel
+
+        model = SplitModel.of(bytes(self._graph.content()))
+        model.take_from_files({self._weights.path.name: self._weights.content()})
+        return model
+
+
+StoredModel = ModelInMemory | ModelOnDisk
+
+
+class Entry(NamedTuple):
+    record: Record
+    model: StoredModel | None = None
+
+
+# So that the sessions of one model share one object, and with it bytes or open files.
+_in_use: weakref.WeakValueDictionary[str, StoredModel] = weakref.WeakValueDictionary()
+_in_memory: dict[str, tuple[Entry, int]] = {}  # with their sizes; the last used comes last
+_memory_lock = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _memory_lock
+    _memory_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)  # its holder may not live on in a child
+
+
+class Cache:
+    """The entries in a folder, if there is one, and those that the process keeps."""
+
+    def __init__(self, folder: Path | None, *, keeps: bool, may_write: bool) -> None:
+        self._folder = folder
+        self._keeps = keeps  # whether an entry in memory may outlast its sessions
+        self._may_write = may_write  # whether a model too large for memory may go to a file
+
+    def get(self, key: str) -> Entry | None:
+        if self._folder and (entry := _read_entry(cache_folder.entry_path(self._folder, key))):
+            return entry
+        with _memory_lock:
+            if not self._keeps or key not in _in_memory:
+                return None
+            _in_memory[key] = _in_memory.pop(key)
+            return _in_memory[key][0]
+
+    def note(self, key: str, record: Record) -> None:
+        """Keep a record that has no model, in the place of any that the key had."""
+        if self._folder:
+            cache_folder.remove(cache_folder.entry_path(self._folder, key))
+        if not self._put_in_folder(key, record, None):
+            self._keep(key, Entry(record), 0)
+
+    def put(self, key: str, record: Record, model: SplitModel) -> StoredModel | None:
+        """Return the model as it is kept; None if it is past 2 GB and may not be written."""
+        if entry := self._put_in_folder(key, record, model):
+            return entry.model
+        if (data := model.serialized()) is None:
+            return _in_temporary_folder(key, model) if self._may_write else None
+        stored = _shared(ModelInMemory(data))
+        self._keep(key, Entry(record, stored), len(data))
+        return stored
+
+    def _put_in_folder(self, key: str, record: Record, model: SplitModel | None) -> Entry | None:
+        if self._folder is None or (model and model.size() > cache_folder.MAX_BYTES):
+            return None
+        path = cache_folder.entry_path(self._folder, key)
+        if entry := _read_entry(path):
+            return entry
+        with contextlib.suppress(OSError):  # no room, no right, or another process was first
+            _write_entry(self._folder, key, record, model)
+        entry = _read_entry(path)
+        with contextlib.suppress(OSError):
+            cache_folder.trim(self._folder, cache_folder.MAX_BYTES)
+        return entry
+
+    def _keep(self, key: str, entry: Entry, model_bytes: int) -> None:
+        size = model_bytes + len(repr(entry.record)) + 1024
+        if not self._keeps or size > _MAX_BYTES_IN_MEMORY:
+            return
+        with _memory_lock:
+            _in_memory[key] = entry, size
+            total = sum(size for _, size in _in_memory.values())
+            while total > _MAX_BYTES_IN_MEMORY:
+                total -= _in_memory.pop(next(iter(_in_memory)))[1]
+
+
+def _shared(model: StoredModel) -> StoredModel:
+    return _in_use.setdefault(model.identity, model)
+
+
+def _checksum_of(file: BinaryIO) -> int:
+    checksum = 0
+    while block := file.read(1 << 16):
+        checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _create(path: Path) -> BinaryIO:
+    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def _write_entry(folder: Path, key: str, record: Record, model: SplitModel | None) -> None:
+    """Nothing is flushed to the disk: the checksums show what a crash has lost."""
+    checksums = {}
+    with cache_folder.new_entry(folder, key) as entry:
+        if model:
+            # A new name each time, so that a graph never meets the weights of a rebuilt entry.
+            stem = os.urandom(8).hex()
+            names = f"{stem}.onnx", f"{stem}.data"
+            with _create(entry / names[0]) as graph, _create(entry / names[1]) as weights:
+                graph.write(model.write(weights, names[1]))
+                weights.write(b"\0")  # an empty file cannot be mapped
+                for name, file in zip(names, (graph, weights), strict=True):
+                    file.seek(0)
+                    checksums[name] = _checksum_of(file)
+        text = json.dumps({"key": key, "record": record, "files": checksums}).encode()
+        with _create(entry / _RECORD_FILE) as file:
+            file.write(b"%d\n%s" % (zlib.crc32(text), text))
+
+
+def read_record(entry: Path) -> tuple[Record, dict[str, int]]:
+    """Return an entry's record, and the checksums of its files. Raises OSError or ValueError."""
+    checksum, _, text = (entry / _RECORD_FILE).read_bytes().partition(b"\n")
+    if int(checksum) != zlib.crc32(text):
+        raise DamagedEntry
+    content = json.loads(text)
+    if content["key"] != entry.stem:
+        raise DamagedEntry
+    return content["record"], content["files"]
+
+
+def _read_entry(path: Path) -> Entry | None:
+    """Return None if it is absent or cannot be trusted; it then makes way for a new one."""
+    if not os.path.lexists(path):
+        return None
+    try:
+        if not cache_folder.is_private(path):
+            raise DamagedEntry
+        record, checksums = read_record(path)
+        files = [_CheckedFile(path / name, checksum) for name, checksum in checksums.items()]
+    except (OSError, ValueError):
+        cache_folder.remove(path)
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return Entry(record, _shared(ModelOnDisk(*files)) if files else None)
+
+
+def _in_temporary_folder(key: str, model: SplitModel) -> StoredModel | None:
+    """Past 2 GB, ORT needs files. They last as long as the sessions, which may reload them."""
+    import tempfile
+
+    folder = tempfile.TemporaryDirectory(prefix="ort_recurrent.", ignore_cleanup_errors=True)
+    _write_entry(Path(folder.name), key, {}, model)
+    entry = _read_entry(cache_folder.entry_path(Path(folder.name), key))
+    if entry is None or entry.model is None:
+        return None
+    weakref.finalize(entry.model, folder.cleanup)
+    return entry.model

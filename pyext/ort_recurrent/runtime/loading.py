@@ -1,0 +1,87 @@
+"""Starting a session over the rewritten model, where its options and providers allow that."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import onnxruntime as ort
+
+from ort_recurrent.base.providers import runs_on_cpu
+from ort_recurrent.runtime.cache_entries import Cache, StoredModel
+from ort_recurrent.runtime.cached_rewrite import CachedRewrite, Obstacle, Outline, Settings
+from ort_recurrent.runtime.library import config_entry
+from ort_recurrent.runtime.session_options import (
+    DATA_FOLDER,
+    copy_of,
+    discard_profile,
+    supplies_weights,
+)
+
+if TYPE_CHECKING:
+    from ort_recurrent.graph.model_files import ModelLike
+
+_SUPPLIED_WEIGHTS = "the options supply weights of their own"
+
+
+class Running:
+    """What a session over a rewritten model keeps of it, as its attribute ``_rewritten``."""
+
+    def __init__(
+        self, model: StoredModel, outline: Outline, cache: Cache, options: ort.SessionOptions
+    ) -> None:
+        self.model = model
+        self.outline = outline
+        self.cache = cache
+        self.options = options  # ORT's copy lacks the custom ops
+        self.derived: dict[str, ort.InferenceSession] = {}
+        self.deriving = threading.RLock()
+
+
+def rewrite_for(given: ModelLike, settings: Settings, options: ort.SessionOptions) -> CachedRewrite:
+    data_folder = config_entry(options, DATA_FOLDER)
+    # ORT would look for the cache's weights in that folder, or save a model that points to them.
+    is_mappable = not data_folder and not options.optimized_model_filepath
+    return CachedRewrite(given, settings, data_folder, is_mappable=is_mappable)
+
+
+def check_providers(providers: Sequence[Any] | None, options: ort.SessionOptions) -> None:
+    names = [entry if isinstance(entry, str) else entry[0] for entry in providers or ()]
+    if not names and options.has_providers():
+        raise Obstacle("the options choose the providers")
+    if runs_on_cpu(names):
+        return
+    # ORT drops a provider that it lacks. Those of plugins are listed only with their devices.
+    available = {*ort.get_available_providers(), *(d.ep_name for d in ort.get_ep_devices())}
+    present = [name for name in names if name in available]
+    if not runs_on_cpu(present):
+        raise Obstacle(f"a provider other than the CPU comes first in {present}")
+
+
+def _is_checked_late(options: ort.SessionOptions, outline: Outline) -> bool:
+    """Copying options that profile would open a profile, so we wait for the session's own copy."""
+    return bool(options.enable_profiling) and not outline.files
+
+
+def check_weights(options: ort.SessionOptions | None, outline: Outline) -> None:
+    """Raise Obstacle if the caller's options replace weights, which the pass takes as constant."""
+    if options is None or _is_checked_late(options, outline):
+        return
+    if supplies_weights(copy_of(options), outline.initializers, outline.files):
+        raise Obstacle(_SUPPLIED_WEIGHTS)
+
+
+def check_weights_late(
+    session: ort.InferenceSession, options: ort.SessionOptions, outline: Outline
+) -> None:
+    """The same, for a session that has started. If this raises, it must not be used."""
+    if not _is_checked_late(options, outline):
+        return
+    copy = session.get_session_options()
+    kept = copy.optimized_model_filepath, copy.log_severity_level, copy.graph_optimization_level
+    if supplies_weights(copy, outline.initializers, ()):
+        discard_profile(session)
+        raise Obstacle(_SUPPLIED_WEIGHTS)
+    copy.optimized_model_filepath, copy.log_severity_level, copy.graph_optimization_level = kept
+    copy.enable_profiling = True
