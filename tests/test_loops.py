@@ -83,10 +83,8 @@ def test_a_loop_bounded_by_its_condition(guarded):
     h, _ = g.loop(
         step, "", [h, 0], 0, g.Less(0, limit) if guarded else True, [np.float32, np.int64]
     )
-    if guarded:
-        lifted(g.model(h), g.feeds, g.feeds | {"n": np.array(0)})
-    else:
-        declined(g.model(h), g.feeds | {"n": np.array(0)}, "entry and its exit")
+    ops = check_rewrite(g.model(h), g.feeds, g.feeds | {"n": np.array(0)})
+    assert "Cos" not in ops and ops.count("Loop") == 1  # no tensor bounds it, so it runs in batches
 
 
 def test_the_counter_as_data():
@@ -213,24 +211,24 @@ def test_reversals_become_strides_only_when_whole(lengths):
     assert ops == ["ReverseSequence"] * (lengths == "given") + ["TensorIterator"]
 
 
-def test_an_exit_on_the_data_stays():
+def test_an_exit_on_the_data():
     g, x, h = start()
 
     def step(b, i, h):
         return b.Less(b.ReduceSum(h, keepdims=0), 0.5), smooth(b, h, b.Gather(x, i))
 
-    declined(g.model(*g.loop(step, g.length(x), [h], 0)), g.feeds, "depends on the data")
+    assert lifted(g.model(*g.loop(step, g.length(x), [h], 0)), g.feeds) == ["TensorIterator"]
 
 
 def test_an_op_outside_the_set_stays():
     g, x, h = start()
     results = g.loop(
-        lambda b, i, h: (True, b.Add(b.CumSum(h, 1, name="odd"), b.Gather(x, i))),
+        lambda b, i, h: (True, b.Add(b.Asinh(h, name="odd"), b.Gather(x, i))),
         g.length(x),
         [h],
         0,
     )
-    declined(g.model(*results), g.feeds, "CumSum node 'odd'")
+    declined(g.model(*results), g.feeds, "Asinh node 'odd'")
 
 
 def test_random_numbers_are_not_hoisted():
@@ -292,12 +290,18 @@ def test_zero_steps_give_empty_outputs():
     )
 
 
-def test_a_read_that_an_empty_input_would_fail_is_not_hoisted():
+@pytest.mark.parametrize("stacks", [False, True])
+def test_a_read_that_an_empty_input_would_fail_is_not_hoisted(stacks):
     g, x, h = start(0)
-    results = g.loop(
-        lambda b, i, h: (True, b.Add(h, b.Sub(b.Gather(x, i), b.Gather(x, 0)))), g.length(x), [h], 0
-    )
-    declined(g.model(*results), g.feeds, "takes no steps")
+
+    def step(b, i, h):
+        return True, *[b.Add(h, b.Sub(b.Gather(x, i), b.Gather(x, 0)))] * (1 + stacks)
+
+    model = g.model(*g.loop(step, g.length(x), [h], stacks))
+    if stacks:
+        declined(model, g.feeds, "takes no steps")
+    else:
+        lifted(model, g.feeds, g.feeds | {"x": g.random(4, 2, 3)})
 
 
 def test_dropout_that_is_switched_on_stays():

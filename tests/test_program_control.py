@@ -133,3 +133,23 @@ def test_searches_and_running_sums(axis, dtype):
     np.testing.assert_array_equal(last, x.shape[axis] - 1 - np.flip(x, axis).argmin(axis))
     np.testing.assert_array_equal(picked, x.max(axis, keepdims=True))
     np.testing.assert_array_equal(sums, x.cumsum(axis))
+
+
+@pytest.mark.parametrize("takes_it", [False, True])
+def test_a_side_that_does_not_fit_fails_only_when_chosen(takes_it):
+    def run():
+        return run_iterator(
+            [np.array([False, takes_it, False]), floats(3), floats(4)],
+            1,
+            **program(("Add", [1, 2]), ("Neg", [1]), ("Choose", [0, 3, 4])),
+            input_types=[9, FLOAT, FLOAT],
+            sliced_inputs=[0, 0, 0, -1, 1, 1, 0],
+            back_edges=[1, 5],
+            state_outputs=[0, 0],
+        )
+
+    if takes_it:
+        with pytest.raises(Exception, match="the branch that the data chose"):
+            run()
+    else:
+        assert_close(run(), [-floats(3)])

@@ -46,8 +46,7 @@ def optimised_by_ort_first(path):
 
 def check_nothing_is_left(folder, model):
     left = {"LSTM", "GRU", "RNN", "Loop", "Scan"} & set(ops_in(model))
-    stays = folder.name == "torch_script_loop_early_exit"
-    assert left == ({"Loop"} if stays else set()) or (folder / "error.txt").exists()
+    assert not left or (folder / "error.txt").exists()
 
 
 OPENERS = [enabled, rewritten, optimised_by_ort_first]

@@ -22,10 +22,15 @@ std::optional<size_t> ChosenOperand(Lowering& l) {
 
 bool IsNeeded(Lowering& l, size_t operand) { return ChosenOperand(l).value_or(operand) == operand; }
 
+void FailInBranch(kernels::Operands, ScalarWork::Line) {
+  Fail("the shapes do not fit in the branch that the data chose");
+}
+
 // Only the copies are guarded here. plan/guards.cc adds the tasks that they alone need.
 void LowerChoose(Lowering& l) {
   if (const std::optional<size_t> chosen = ChosenOperand(l)) return l.Define(l.Operand(*chosen));
-  const Value &a = l.Operand(1), &b = l.Operand(2);
+  if (!l.IsLowered(1) && !l.IsLowered(2)) Fail("the shapes fit in neither of its branches");
+  const Value &a = l.Operand(l.IsLowered(1) ? 1 : 2), &b = l.Operand(l.IsLowered(2) ? 2 : 1);
   if (a.shape != b.shape || l.builder.TypeOf(a) != l.builder.TypeOf(b)) {
     Fail("its condition is not known, so its values must agree in type and shape, but have shapes ",
          ToString(a.shape), " and ", ToString(b.shape));
@@ -36,7 +41,12 @@ void LowerChoose(Lowering& l) {
   for (const bool wanted : {true, false}) {
     std::vector<Task>& tasks = l.builder.work.tasks;
     const size_t first = tasks.size();
-    l.builder.Copy(wanted ? a : b, out);
+    if (l.IsLowered(wanted ? 1 : 2)) {
+      l.builder.Copy(wanted ? a : b, out);
+    } else {
+      const View condition{l.Whole(0).array, l.Whole(0).offset, {}, {}};
+      l.builder.Emit({ScalarWork{FailInBranch}, {out, condition.Broadcast(out.dims)}, out.rank()});
+    }
     for (size_t t = first; t < tasks.size(); ++t) tasks[t].guards = {{flag, wanted}};
   }
   l.Define(out);

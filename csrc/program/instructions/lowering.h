@@ -18,6 +18,10 @@ class Lowering {
   bool Has(size_t operand) const {
     return operand < operand_count() && instruction.operands[operand] >= 0;
   }
+  // Only a branch that may never run can be left without a value, when its shapes do not fit.
+  bool IsLowered(size_t operand) const {
+    return registers_[size_t(instruction.operands[operand])].has_value();
+  }
   Value& Operand(size_t operand) const;
   // The same, once it is checked to be float32.
   Value& FloatOperand(size_t operand) const;

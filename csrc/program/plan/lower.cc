@@ -1,6 +1,7 @@
 // From a program to tasks. Instructions are lowered on demand, so one that nothing needs, such as
 // the branch that a Choose does not take, may be wrong for these shapes.
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "program/instructions/lowering.h"
@@ -108,28 +109,62 @@ class ProgramLowering {
     return std::nullopt;
   }
 
+  struct Pending {
+    size_t result, next_operand;
+  };
+
+  const Instruction& SourceOf(size_t result) const {
+    return std::ranges::upper_bound(program_.instructions, result, {},
+                                    &Instruction::first_result)[-1];
+  }
+
+  // Defines the register, or returns an operand that must be defined first.
+  std::optional<size_t> TryDefining(Pending& wanted) {
+    if (const auto known = faults_.find(wanted.result); known != faults_.end()) Fail(known->second);
+    if (wanted.result < program_.inputs.size()) {
+      registers_[wanted.result] = InRegisterType(wanted.result, Input(wanted.result));
+      return std::nullopt;
+    }
+    const Instruction& source = SourceOf(wanted.result);
+    try {
+      return TryLowering(source, wanted.next_operand);
+    } catch (const std::invalid_argument& error) {
+      Fail("instruction ", &source - program_.instructions.data(), " (", source.name,
+           "): ", error.what());
+    }
+  }
+
+  // Whether it waits for one side of a choice that only the data will make.
+  bool WaitsForBranch(const Pending& waiting) {
+    const Instruction& source = SourceOf(waiting.result);
+    if (!source.opcode.needs || waiting.next_operand == 0) return false;
+    Lowering lowering(source, builder_, registers_);
+    return source.opcode.needs(lowering, 1) && source.opcode.needs(lowering, 2);
+  }
+
+  // A branch that does not fit may never be taken, so its choice goes on without it. Returns
+  // whether there was such a choice.
+  bool SkipBranch(std::vector<Pending>& pending, const char* fault) {
+    do {
+      faults_.try_emplace(pending.back().result, fault);
+      pending.pop_back();
+    } while (!pending.empty() && !WaitsForBranch(pending.back()));
+    if (!pending.empty()) ++pending.back().next_operand;
+    return !pending.empty();
+  }
+
   // Without recursion, since a chain may be as long as the program.
   Value& Require(size_t wanted) {
-    struct Pending {
-      size_t result, next_operand;
-    };
     std::vector<Pending> pending = {{wanted, 0}};
     while (!pending.empty()) {
-      auto& [result, next_operand] = pending.back();
-      if (registers_[result]) {
-        pending.pop_back();
-      } else if (result < program_.inputs.size()) {
-        registers_[result] = InRegisterType(result, Input(result));
-      } else {
-        const auto& all = program_.instructions;
-        const auto source =
-            std::ranges::upper_bound(all, result, {}, &Instruction::first_result) - 1;
-        try {
-          if (const auto operand = TryLowering(*source, next_operand))
-            pending.push_back({*operand, 0});
-        } catch (const std::invalid_argument& error) {
-          Fail("instruction ", source - all.begin(), " (", source->name, "): ", error.what());
+      try {
+        if (registers_[pending.back().result]) {
+          pending.pop_back();
+        } else if (const auto operand = TryDefining(pending.back())) {
+          pending.push_back({*operand, 0});
         }
+      } catch (const std::invalid_argument& error) {
+        if (!SkipBranch(pending, error.what())) throw;
       }
     }
     return *registers_[wanted];
@@ -188,7 +223,8 @@ class ProgramLowering {
   const PlanRequest& request_;
   Builder& builder_;
   Registers registers_;
-  std::vector<View> states_;  // by back edge, unless there is one step
+  std::map<size_t, std::string> faults_;  // why a register has no value
+  std::vector<View> states_;              // by back edge, unless there is one step
   Outline outline_;
 };
 

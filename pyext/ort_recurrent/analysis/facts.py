@@ -161,7 +161,8 @@ class Facts:
         if op_of(node) == "Constant":
             return [_constant_node(node)]
         if node.domain == DOMAIN and not is_recurrent(node):
-            return [self(value) for value in node.outputs]  # as the pass that made it left them
+            # As the pass that made it left them. In a loop, its integers are new in each step.
+            return [Fact(self(value).dtype, self(value).shape) for value in node.outputs]
         if is_standard(node) or is_recurrent(node):
             return _types_and_shapes(record_of(self, node))
         return []

@@ -1,44 +1,69 @@
-"""Proving how many steps a Loop takes."""
+"""Proving how many steps a Loop takes, or can take."""
+
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ort_recurrent.analysis.dead_ends import branch_for
 from ort_recurrent.graph.fact import FactSource
-from ort_recurrent.graph.nodes import (
-    Declined,
-    attribute,
-    made_by,
-    operand,
-    operands,
-    optional_input,
+from ort_recurrent.graph.nodes import Declined, attribute, made_by, operand, optional_input
+from ort_recurrent.graph.symbols import (
+    AllPositive,
+    Expr,
+    Int,
+    as_linear,
+    is_older,
+    ordered_terms,
+    symbols_in,
 )
-from ort_recurrent.graph.symbols import AllPositive, Expr, Int, as_linear, is_older
-from ort_recurrent.ops.table import COMPARISONS
 
 _NO_LIMIT = 2**31 - 1
+# A larger constant is there to catch a loop that has run away, and is no real bound.
+_MODEST_COUNT = 1 << 16
 
 
-def _margins(facts: FactSource, condition: ir.Value | None, which: str) -> frozenset[Int]:
-    """Return the values that must all be positive for the condition to hold."""
-    known = True if condition is None else facts(condition).scalar
-    if isinstance(known, AllPositive):
-        return known.values
-    if known is not True:
-        raise Declined(f"its {which} depends on the data, or is not a count of steps")
-    return frozenset()
+@dataclass(frozen=True)
+class Steps:
+    most: Int  # a negative number means none
+    may_end_early: bool
 
 
-def _check_bound_is_one_number(facts: FactSource, goes_on: ir.Value) -> None:
-    comparison = made_by(goes_on, "Identity")
-    comparison = made_by(operand(comparison) if comparison else goes_on, *COMPARISONS)
-    for value in operands(comparison) if comparison else ():
-        if (
-            value.is_graph_input()
-            and value.graph is not goes_on.graph
-            and facts(value).rank is None
-        ):
-            raise Declined(
-                f"its entry and its exit do not both read {value.name!r}, which may have any shape"
-            )
+def _margins(facts: FactSource, condition: ir.Value | None) -> tuple[set[Int], bool]:
+    """Return values that must all be positive for the condition to hold, and if that is enough.
+
+    TorchScript writes `a and b` as `b if a else False`.
+    """
+    margins: set[Int] = set()
+    is_enough = True
+    pending, seen = [] if condition is None else [(condition, True)], set()
+    while pending:
+        value, wanted = pending.pop()
+        value, known = facts.source(value), facts(value).scalar
+        if known is wanted or (value, wanted) in seen:
+            continue
+        seen.add((value, wanted))
+        if isinstance(known, AllPositive) and (wanted or len(known.values) == 1):
+            margins |= known.values if wanted else {1 - margin for margin in known.values}
+        elif node := made_by(value, "Not"):
+            pending.append((operand(node), not wanted))
+        elif node := made_by(value, "And" if wanted else "Or"):
+            pending += [(operand(node, 0), wanted), (operand(node, 1), wanted)]
+        elif parts := _only_way_through_if(facts, value, wanted):
+            pending += parts
+        else:
+            is_enough = False
+    return margins, is_enough
+
+
+def _only_way_through_if(
+    facts: FactSource, value: ir.Value, wanted: bool
+) -> list[tuple[ir.Value, bool]]:
+    if node := made_by(value, "If"):
+        index = list(node.outputs).index(value)
+        for taken in (True, False):
+            if facts(branch_for(node, not taken).outputs[index]).scalar is (not wanted):
+                return [(operand(node), taken), (branch_for(node, taken).outputs[index], wanted)]
+    return []
 
 
 def _at_least(a: Int, b: Int) -> bool:
@@ -46,27 +71,72 @@ def _at_least(a: Int, b: Int) -> bool:
     return isinstance(difference, int) and difference >= 0
 
 
-def trip_count(facts: FactSource, node: ir.Node) -> Int:
-    """Return the number of steps, which means none if it is negative."""
-    iteration = facts.loops[node].iteration
+def _given_count(facts: FactSource, node: ir.Node) -> Int | None:
     given = optional_input(node, 0)
-    most = None if given is None else facts(given).scalar
-    if given is not None and not isinstance(most, int | Expr):
+    count = None if given is None else facts(given).scalar
+    return count if isinstance(count, int | Expr) else None
+
+
+def counted_steps(facts: FactSource, node: ir.Node) -> Steps:
+    """Return the steps that the trip count and the counters allow, or raise Declined."""
+    iteration, most = facts.loops[node].iteration, _given_count(facts, node)
+    if optional_input(node, 0) is not None and most is None:
         raise Declined("its trip count is not known to be one integer")
     limits: list[Int] = [] if most is None or _at_least(most, _NO_LIMIT) else [most]
-    goes_on = attribute(node, "body").outputs[0]
-    _check_bound_is_one_number(facts, goes_on)
-    for margin in _margins(facts, goes_on, "exit"):
+    margins, only_counts = _margins(facts, attribute(node, "body").outputs[0])
+    for margin in margins:
         slope, rest = as_linear(margin, iteration) or (0, 0)
-        if slope != -1 or not is_older(rest, iteration):
-            raise Declined("its exit is not a count of steps")
-        limits.append(rest + 1)
+        if slope == -1 and is_older(rest, iteration):
+            limits.append(rest + 1)
+        else:
+            only_counts = False
     steps = next((a for a in limits if all(_at_least(b, a) for b in limits)), None)
     if steps is None or _at_least(steps, _NO_LIMIT):
         raise Declined("it has no single bound on its steps")
-    entry = _margins(facts, optional_input(node, 1), "entry")
+    entry, entry_only_counts = _margins(facts, optional_input(node, 1))
     # The exit is tested after a step, so something else must stop the first.
     stops_first = steps == most or steps in entry or _at_least(steps, 1)
-    if not stops_first or not all(_at_least(margin, steps) for margin in entry):
+    if not (stops_first and entry_only_counts and all(_at_least(m, steps) for m in entry)):
         raise Declined("its entry and its exit do not count the same steps")
-    return steps
+    return Steps(steps, may_end_early=not only_counts)
+
+
+def trip_count(facts: FactSource, node: ir.Node) -> Int:
+    """Return the number of steps, which means none if it is negative."""
+    steps = counted_steps(facts, node)
+    if steps.may_end_early:
+        raise Declined("its exit depends on the data")
+    return steps.most
+
+
+def _is_modest(count: Int) -> bool:
+    """Return whether only tensors' sizes, and no run-time number, can make it large."""
+    is_from_sizes = all(symbol > 0 for symbol in symbols_in(count))
+    return is_from_sizes and all(factor <= _MODEST_COUNT for _, factor in ordered_terms(count))
+
+
+def is_bounded(facts: FactSource, node: ir.Node) -> bool:
+    """Return whether the size of a tensor, or a modest constant, limits the steps."""
+    iteration, most = facts.loops[node].iteration, _given_count(facts, node)
+    if most is not None and _is_modest(most):
+        return True
+    margins, _ = _margins(facts, attribute(node, "body").outputs[0])
+    lines = [line for margin in margins if (line := as_linear(margin, iteration))]
+    return any(
+        slope < 0 and is_older(rest, iteration) and _is_modest(rest) for slope, rest in lines
+    )
+
+
+def tests_first_step(facts: FactSource, node: ir.Node, condition: ir.Value) -> bool | None:
+    """Return the condition's value in the first step, if all later steps have the opposite."""
+    iteration, known, wanted = facts.loops[node].iteration, facts(condition).scalar, True
+    if known in (AllPositive(frozenset({iteration})), AllPositive(frozenset({1 - iteration}))):
+        return iteration not in known.values
+    condition = facts.source(condition)
+    while negation := made_by(condition, "Not"):
+        condition, wanted = facts.source(operand(negation)), not wanted
+    if equal := made_by(condition, "Equal"):
+        a, b = (facts(operand(equal, i)).scalar for i in range(2))
+        if isinstance(a, int | Expr) and isinstance(b, int | Expr) and iteration in (a - b, b - a):
+            return wanted
+    return None

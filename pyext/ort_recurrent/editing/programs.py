@@ -21,12 +21,18 @@ def add_program(
         before, op_type(program), inputs, attributes, outputs=len(shapes), domain=DOMAIN
     )
     for value, output, shape in zip(node.outputs, program.outputs, shapes, strict=True):
-        editor.facts.set(value, Fact(output.tensor_type, shape))
-        # The op has no shape function, so the model must say.
-        value.type = ir.TensorType(output.tensor_type)
-        if shape is not None:
-            value.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
+        declare_result(editor, value, output.tensor_type, shape)
     return node
+
+
+def declare_result(
+    editor: Editor, value: ir.Value, dtype: ir.DataType, shape: Shape | None
+) -> None:
+    """The op has no shape function, so the model must say."""
+    editor.facts.set(value, Fact(dtype, shape))
+    value.type = ir.TensorType(dtype)
+    if shape is not None:
+        value.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
 
 
 def read_program(editor: Editor, node: ir.Node) -> Program:

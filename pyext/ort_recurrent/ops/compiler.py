@@ -9,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Fact, FactSource
-from ort_recurrent.graph.nodes import Declined, describe, is_used, op_of
+from ort_recurrent.graph.nodes import Declined, ancestors, describe, is_used, op_of, operands
 from ort_recurrent.graph.symbols import Expr, Int
+from ort_recurrent.ops.elementwise import Elementwise
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.table import record_of
+from ort_recurrent.ops.table import ops_of_kind, record_of
 from ort_recurrent.program.instructions import BOOL, FLOAT, Register, Source
 from ort_recurrent.program.operations.moves import ShapeOf
 from ort_recurrent.program.operations.resizing import SizeOf
@@ -26,6 +27,7 @@ _MAX_KNOWN_ELEMENTS = 65536
 _MAX_KEYED_ELEMENTS = 8
 
 REGISTER_TYPES = (FLOAT, BOOL, *INTEGERS)
+_ELEMENTWISE = ops_of_kind(Elementwise) | {"Identity"}
 
 
 class Compiler(Emitter):
@@ -36,13 +38,15 @@ class Compiler(Emitter):
         facts: FactSource,
         is_inside: Callable[[ir.Value], bool],
         outside: Callable[[ir.Value], ir.Value | Array] = lambda value: value,
+        takes_steps: bool = False,
     ) -> None:
         """A value that is not inside is the same in every step, and ``outside`` supplies it."""
         super().__init__()
-        self.facts = facts
+        self.facts, self.takes_steps = facts, takes_steps
         self._is_inside, self._outside = is_inside, outside
         self._registers: dict[ir.Value, Register | Declined] = {}
         self._outside_values: dict[Register, ir.Value] = {}
+        self._of_any_rank: set[ir.Value] = set()  # which only elementwise ops may read
         self._branches: set[ir.Graph] = set()
         # For each free size, a value and its axis from which the program can read it.
         self._places: ChainMap[Int, tuple[ir.Value, int]] = ChainMap()
@@ -51,6 +55,8 @@ class Compiler(Emitter):
 
     def bind_input(self, value: ir.Value, source: Source) -> Register:
         """Make ``value`` an input that the caller will slice or carry."""
+        if isinstance(source, ir.Value) and self._is_from_declared_scalars(source):
+            self._of_any_rank.add(value)
         fact = self._checked(value)
         assert fact.dtype is not None
         return self.bind(value, self.input(source, fact.dtype, fact.shape))
@@ -120,6 +126,8 @@ class Compiler(Emitter):
                 self._registers[value] = Declined(reason)
                 continue
             self._registers[value] = results[index]
+            if self.takes_steps and op_of(node) in _ELEMENTWISE:
+                self._of_any_rank.add(value)
             if results[index] in new:
                 self.declare(results[index], self.facts(value).shape)
             self.may_measure([value])
@@ -142,11 +150,28 @@ class Compiler(Emitter):
         if fact.dtype not in REGISTER_TYPES:
             kind = "not a tensor of a known type" if fact.dtype is None else fact.dtype.name.lower()
             raise Declined(f"{value.name!r} is {kind}, and programs work in float32")
-        if (fact.rank is None and not _may_be_a_setting(value, fact)) or (
-            fact.rank or 0
-        ) > MAX_RANK:
-            raise Declined(f"the rank of {value.name!r} is not known, or is above {MAX_RANK}")
+        if fact.rank is None and not self._may_have_any_rank(value):
+            raise Declined(f"the rank of {value.name!r} is not known")
+        if (fact.rank or 0) > MAX_RANK:
+            raise Declined(f"the rank of {value.name!r} is above {MAX_RANK}")
         return fact
+
+    def _may_have_any_rank(self, value: ir.Value) -> bool:
+        source = self.facts.source(value)
+        if _may_be_a_setting(value, self.facts(value)) or source in self._of_any_rank:
+            return True
+        return self._is_from_declared_scalars(source)
+
+    def _is_from_declared_scalars(self, value: ir.Value) -> bool:
+        """Return whether its rank is unknown only because ORT lets such inputs have any shape."""
+        if not self.takes_steps or self.facts(value).rank is not None:
+            return False
+        nodes = ancestors([value], lambda each: self.facts(each).rank is not None)
+        read = [value, *(each for node in nodes for each in operands(node))]
+        return all(op_of(node) in _ELEMENTWISE for node in nodes) and all(
+            each.producer() or self.facts(each).rank is not None or _is_declared_scalar(each)
+            for each in map(self.facts.source, read)
+        )
 
     def __getitem__(self, value: ir.Value) -> Register:
         source = value if value in self._registers else self.facts.source(value)
@@ -219,8 +244,11 @@ def _is_from_sizes(fact: Fact) -> bool:
 
 def _may_be_a_setting(value: ir.Value, fact: Fact) -> bool:
     """Nothing is known of the rank of an input declared as a scalar, nor of tests on it."""
-    is_declared_scalar = value.is_graph_input() and value.shape is not None and not len(value.shape)
-    return fact.dtype == BOOL or (is_declared_scalar and fact.dtype in INTEGERS)
+    return fact.dtype == BOOL or (_is_declared_scalar(value) and fact.dtype in INTEGERS)
+
+
+def _is_declared_scalar(value: ir.Value) -> bool:
+    return value.is_graph_input() and value.shape is not None and not len(value.shape)
 
 
 def _is_only_matched(value: ir.Value) -> bool:

@@ -27,6 +27,9 @@ def shape_in(register: Register) -> Shape:
 
 
 class Emitter(Builder, ABC):
+    # Whether the program is a loop's body. ORT runs the branches and loops of any other as well.
+    takes_steps = False
+
     @abstractmethod
     def __getitem__(self, value: ir.Value) -> Register:
         """Return the register that holds a value, or raise Declined."""

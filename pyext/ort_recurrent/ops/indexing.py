@@ -1,11 +1,12 @@
 """Indexing"""
 
+import functools
 import itertools
 import math
 
 import numpy as np
 
-from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.fact import INTEGERS, Array, Shape
 from ort_recurrent.graph.symbols import is_size, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, kept_except
@@ -14,6 +15,8 @@ from ort_recurrent.ops.moving import Move
 from ort_recurrent.ops.record import Op, SameShape, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.moves import END, with_size
+
+_MAX_CLASSES = 1 << 20
 
 
 @describes("Gather")
@@ -67,7 +70,7 @@ class ScatterND(SameShape):
 
     keeps_type = True
     folds = True
-    limits = "constant indices of one block, in order, and no `reduction`"
+    limits = "constant indices of one block, in order, or in a loop any one entry; no `reduction`"
 
     def block(self) -> list[range]:
         """Return the entries that are written, on each axis that the indices cover."""
@@ -93,6 +96,8 @@ class ScatterND(SameShape):
         return block
 
     def lower(self, b: Emitter) -> Register:
+        if b.takes_steps and not self.fact(1).load:
+            return self._write_entry(b)
         shape, block, updates = self.input_shape(), self.block(), b[self.input(2)]
         entry, listed = shape[len(block) :], self.input_shape(1)[:-1]
         given = self.input_shape(2)
@@ -116,6 +121,26 @@ class ScatterND(SameShape):
 
         return patched(data, 0)
 
+    def _write_entry(self, b: Emitter) -> Register:
+        """Lower `y[i] = new`, or `y[i, j] = new`, for indices that depend on the data."""
+        shape, listed, depth = self.input_shape(), self.input_shape(1)[:-1], self.fact(1).size
+        if not depth or set(listed) - {1} or self.attribute("reduction", "none") != "none":
+            raise self.declined("is not known to write one entry, or one fixed block")
+        given = self.input_shape(2)
+        if depth > len(shape) or len(given) != len(listed) + len(shape) - depth:
+            raise self.declined("is not valid")
+        data, point = b[self.input()], b.reshape(b[self.input(1)], [depth])
+        matches = []
+        for axis in range(depth):
+            positions = b.range(0, b.integer(shape[axis], data), 1)
+            # The Gather counts a negative index from the back, and fails on one out of range.
+            index = b.gather(positions, b.slice(point, 0, axis, axis + 1), 0)
+            later_axes = range(1, len(shape) - axis)
+            matches.append(b.unsqueeze(b.elementwise("Equal", positions, index), later_axes))
+        is_written = functools.reduce(functools.partial(b.elementwise, "And"), matches)
+        new = b.reshape_to(b[self.input(2)], shape[depth:], data)
+        return b.elementwise("Where", is_written, new, data)
+
 
 @describes("ReverseSequence", "Scatter", "ScatterElements")
 class Rearrangement(SameShape):
@@ -132,6 +157,9 @@ class Trilu(SameShape):
 class GatherElements(Op):
     def shape(self) -> Shape:
         return self.input_shape(1)
+
+    def lower(self, b: Emitter) -> Register:
+        return b.gather_elements(b[self.input()], b[self.input(1)], self.axis())
 
 
 @describes("GatherND")
@@ -151,6 +179,8 @@ class NonZero(Op):
 
 @describes("OneHot")
 class OneHot(Op):
+    limits = "integer indices and a constant depth"
+
     def new_axis(self) -> int:
         return args.positive_axis(self.attribute("axis", -1), self.input_rank() + 1)
 
@@ -161,9 +191,24 @@ class OneHot(Op):
     def data_axes(self) -> list[AxisUse]:
         return [Kept(axis) for axis in range(self.input_rank() + 1) if axis != self.new_axis()]
 
+    def lower(self, b: Emitter) -> Register:
+        axis, depth = self.new_axis(), self.fact(1).scalar
+        if self.fact().dtype not in INTEGERS or not isinstance(depth, int | float):
+            raise self.declined("needs integer indices and a constant depth")
+        if not 1 <= depth <= _MAX_CLASSES or self.input_shape(2) != (2,):
+            raise self.declined(f"needs a depth from 1 to {_MAX_CLASSES}, and two values")
+        indices, values = b[self.input()], b[self.input(2)]
+        wrapped = b.elementwise("Add", indices, int(depth))
+        indices = b.elementwise("Where", b.elementwise("Less", indices, 0), wrapped, indices)
+        classes = b.unsqueeze(b.range(0, int(depth), 1), range(1, self.input_rank() + 1 - axis))
+        is_hot = b.elementwise("Equal", b.unsqueeze(indices, [axis]), classes)
+        return b.elementwise("Where", is_hot, b.gather(values, 1, 0), b.gather(values, 0, 0))
+
 
 @describes("TopK")
 class TopK(Op):
+    limits = "in a loop, with k = 1"
+
     def shapes(self) -> list[Shape]:
         count = self.attribute("k") if self.optional(1) is None else self.fact(1).scalar
         size = count if is_size(count) else new_size()
@@ -171,3 +216,12 @@ class TopK(Op):
 
     def data_axes(self) -> list[AxisUse]:
         return kept_except(self.input_rank(), [self.axis(-1)])
+
+    def lower(self, b: Emitter) -> list[Register]:
+        if not b.takes_steps:
+            raise self.declined("is outside the set of ops that can be compiled, but in a loop")
+        x, axis = b[self.input()], self.axis(-1)
+        if self.result_shape()[axis] != 1:
+            raise self.declined("takes more than the best")
+        best = b.search("ArgMax" if self.attribute("largest", 1) else "ArgMin", x, axis)
+        return [b.gather_elements(x, best, axis), best]

@@ -8,7 +8,7 @@ from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
 from ort_recurrent.ops.axes import AxisUse, kept_except, kept_without
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, SameShape, Types, describes
-from ort_recurrent.program.instructions import INT64, Register
+from ort_recurrent.program.instructions import BOOL, INT64, Register
 from ort_recurrent.program.operations.moves import END
 
 
@@ -58,9 +58,15 @@ class Reduction(Reducing):
 
 @describes("ReduceMax", "ReduceMin")
 class ExactReduction(Reduction):
-    limits = "integers too"
+    limits = "integers and booleans too"
+
+    def reduce(self, b: Emitter, x: Register) -> Register:
+        total = self.total(b, self.name, x)
+        return b.elementwise("Greater", total, 0.0) if x.type == BOOL else total
 
     def operand(self, b: Emitter) -> Register:
+        if self.fact().dtype == BOOL:
+            return b[self.input()]
         # The extreme of no elements depends on the type, and a register does not know int32.
         if self.fact().dtype in INTEGERS and (self.fact().dtype == INT64 or self.fact().size):
             return b[self.input()]
@@ -69,6 +75,11 @@ class ExactReduction(Reduction):
 
 @describes("ReduceSum")
 class ReduceSum(ExactReduction):
+    limits = "integers too"
+
+    def operand(self, b: Emitter) -> Register:
+        return b[self.input()]
+
     def cannot_fail(self) -> bool:
         self.reduced()  # declines unless they are valid
         return True
@@ -76,6 +87,8 @@ class ReduceSum(ExactReduction):
 
 @describes("ReduceProd")
 class ReduceProd(ExactReduction):
+    limits = "integers too"
+
     def elements(self, index: int) -> Array | None:
         elements = self.fact().elements if self.fact().dtype in INTEGERS else None
         if elements is None or elements.ndim != 1 or not self.reduced():
@@ -114,7 +127,7 @@ class ReduceLogSumExp(Reduction):
 
 @describes("ArgMax", "ArgMin")
 class ArgExtreme(Reducing):
-    limits = "along an axis of a fixed size"
+    limits = "integers too"
 
     def reduced(self) -> list[int]:
         return [self.axis()]
@@ -123,28 +136,11 @@ class ArgExtreme(Reducing):
         return [INT64]
 
     def lower(self, b: Emitter) -> Register:
-        x, axis = self.floats(b), self.axis()
-        size = self.input_shape()[axis]
-        if not isinstance(size, int) or size == 0:
-            raise self.declined("works along an axis that may be empty")
-        reduction, worst = (
-            ("ReduceMax", -np.inf) if self.name == "ArgMax" else ("ReduceMin", np.inf)
-        )
-        # ORT keeps the best so far, so it passes over a NaN, unless it starts from one.
-        is_nan = b.elementwise("IsNaN", x)
-        best = b.reduce(reduction, b.elementwise("Where", is_nan, float(worst), x), [axis])
-        later_axes = range(1, self.input_rank() - axis)
-        positions = b.unsqueeze(b.range(0, size, 1), later_axes)
-        pick, never = (
-            ("ReduceMax", 0) if self.attribute("select_last_index") else ("ReduceMin", END)
-        )
-        candidates = b.elementwise("Where", b.elementwise("Equal", x, best), positions, never)
-        found = b.reduce(pick, candidates, [axis])
-        found = b.elementwise("Where", b.slice(is_nan, axis, 0, 1), 0, found)
-        return found if self.keeps_axes else b.squeeze(found, [axis])
+        axis, last = self.axis(), bool(self.attribute("select_last_index"))
+        return b.search(self.name, b[self.input()], axis, self.keeps_axes, last)
 
 
-@describes("CumProd", "CumSum")
+@describes("CumProd")
 class Cumulative(SameShape):
     def along(self) -> int:
         axis = self.fact(1).scalar
@@ -158,3 +154,19 @@ class Cumulative(SameShape):
     def cannot_fail(self) -> bool:
         self.along()  # declines unless it is valid
         return True
+
+
+@describes("CumSum")
+class CumSum(Cumulative):
+    limits = "integers too; a constant axis"
+
+    def lower(self, b: Emitter) -> Register:
+        x, axis = b[self.input()], self.along()
+
+        def in_order(x: Register) -> Register:
+            return b.slice(x, axis, -1, -END, -1) if self.attribute("reverse") else x
+
+        sums = b.cumsum(in_order(x), axis)
+        if self.attribute("exclusive"):
+            sums = b.slice(b.pad(sums, [(axis, 1, 0)]), axis, 0, -1)
+        return self.wrapped(b, in_order(sums))

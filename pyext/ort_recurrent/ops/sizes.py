@@ -80,6 +80,11 @@ class SequenceAt(Op):
         whole, axis, keeps_axis = args.unbound_tensor(self.facts, self.input())
         return with_size(args.shape_of(self.facts, whole), axis, *([1] if keeps_axis else []))
 
+    def lower(self, b: Emitter) -> Register:
+        whole, axis, keeps_axis = args.unbound_tensor(self.facts, self.input())
+        index = b.reshape(b[self.input(1)], [1] if keeps_axis else [])
+        return b.gather(b[whole], index, axis)
+
 
 @describes("ConstantOfShape")
 class ConstantOfShape(Op):

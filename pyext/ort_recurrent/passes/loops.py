@@ -6,14 +6,18 @@ from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor, sweep
 from ort_recurrent.graph.nodes import (
     Declined,
+    all_graphs,
+    all_nodes,
     attribute,
     describe,
+    is_used,
     label,
     op_of,
     subgraphs,
     why_set_aside,
 )
 from ort_recurrent.passes.flat_cells import replace_cells_in
+from ort_recurrent.recurrence.batches import runs_in_batches
 from ort_recurrent.recurrence.emit import emit_compiled, emit_if_one_cell
 from ort_recurrent.recurrence.lift import lift
 
@@ -22,17 +26,26 @@ def rewrite_loops(editor: Editor) -> None:
     _visit(editor, editor.model.graph)
 
 
-def _visit(editor: Editor, graph: ir.Graph) -> None:
+def _visit(editor: Editor, graph: ir.Graph) -> bool:
+    """Return whether any loop was rewritten."""
     changed = False
     for node in list(graph):
         if changed:
             editor.facts.add_node(node)  # more is known about what a loop's op returns
-        for inner in subgraphs(node):
-            _visit(editor, inner)
+        if runs_in_batches(node):
+            continue
+        inner_changed = [_visit(editor, inner) for inner in subgraphs(node)]
+        if any(inner_changed):
+            editor.facts.add_node(node)
+            changed = True
         if op_of(node) in ("Loop", "Scan"):
             with editor.deciding(label(node), node.op_type) as decision:
                 _rewrite(editor, node, decision)
                 changed = True
+    if changed and graph is not editor.model.graph:
+        graph.sort()
+        sweep(graph)
+    return changed
 
 
 def _rewrite(editor: Editor, node: ir.Node, decision: Decision) -> None:
@@ -40,11 +53,18 @@ def _rewrite(editor: Editor, node: ir.Node, decision: Decision) -> None:
     for inner in body:
         if reason := why_set_aside(inner):
             raise Declined(f"{describe(inner)} {reason}")
+    for inner in all_nodes(body):
+        if runs_in_batches(inner):
+            raise Declined(
+                "nothing bounds the steps of a loop inside it, which ORT must be able to stop"
+            )
+        if op_of(inner) in ("Loop", "Scan") and any(map(is_used, inner.outputs)):
+            raise Declined(f"its inner loop {label(inner)!r} stays")
     recurrence = lift(editor, node)
     if emit_if_one_cell(recurrence, decision):
         return
     # Cells within a larger body become cell ops, and the body is then read afresh.
-    if replace_cells_in(editor, body):
+    if sum(replace_cells_in(editor, graph) for graph in list(all_graphs(body))):
         body.sort()
         sweep(body)
         recurrence = lift(editor, node)

@@ -13,6 +13,8 @@ from ort_recurrent.recurrence.form import Recurrence
 
 def emit_if_one_cell(recurrence: Recurrence, decision: Decision) -> bool:
     """Return whether the body was one cell, and so became a sequence op."""
+    if recurrence.goes_on or recurrence.first_step_tests:
+        return False
     fold_ports(recurrence)
     try:
         new = emit_sequence(recurrence)
@@ -35,9 +37,7 @@ def _record(recurrence: Recurrence, new: ir.Node, decision: Decision) -> None:
 
 def _summary(recurrence: Recurrence) -> dict[str, int | None]:
     """Return the number of steps and the width of the first state; None for a free size."""
-    facts, first = recurrence.editor.facts, recurrence.slices[0]
-    sequence_shape = facts(first.outer).shape
-    sizes = {"T": sequence_shape[first.axis] if sequence_shape else None}
+    facts, sizes = recurrence.editor.facts, {"T": recurrence.steps()}
     if recurrence.states:
         state_shape = facts(recurrence.states[0].inner).shape
         sizes["H"] = state_shape[-1] if state_shape else 1

@@ -1,16 +1,20 @@
 """Replace a recurrence by a TensorIterator, with its body compiled."""
 
+import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.editing.programs import add_program
 from ort_recurrent.graph.fact import Fact, Shape
-from ort_recurrent.graph.nodes import Declined, is_used, reads
+from ort_recurrent.graph.nodes import Declined, is_used, op_of, reads
 from ort_recurrent.graph.symbols import Expr, Int, new_size, symbols_in
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.branching import note_steady_states
 from ort_recurrent.ops.compiler import Compiler
-from ort_recurrent.program.instructions import Register
-from ort_recurrent.program.operations.moves import with_size
+from ort_recurrent.ops.emitter import shape_in
+from ort_recurrent.program.instructions import FLOAT, INT64, Register
+from ort_recurrent.program.operations.moves import END, with_size
 from ort_recurrent.program.ports import BackEdge, ConcatenatedOutput, SlicedInput, StateOutput
+from ort_recurrent.recurrence.batches import add_in_batches
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 from ort_recurrent.recurrence.sink_preludes import sink_preludes
 
@@ -18,12 +22,15 @@ from ort_recurrent.recurrence.sink_preludes import sink_preludes
 def emit_iterator(recurrence: Recurrence) -> ir.Node:
     recurrence.keep_fallible_work_inside()
     facts = recurrence.editor.facts
-    compiler = Compiler(facts, recurrence.varying.__contains__, recurrence.outside_or_array)
+    compiler = Compiler(
+        facts, recurrence.varying.__contains__, recurrence.outside_or_array, takes_steps=True
+    )
     program = compiler.program
     stepped = _bind_slices(recurrence, compiler)
     for state in recurrence.states:
         _check_state(recurrence, state)
         compiler.bind_input(state.inner, state.initial)
+    _bind_first_step_tests(recurrence, compiler)
     # The registers of the prelude hold one step, under whatever name they are read.
     compiler.may_measure(
         v
@@ -32,8 +39,10 @@ def emit_iterator(recurrence: Recurrence) -> ir.Node:
     )
     for node in recurrence.nodes:
         compiler.lower(node)
+    _bind_count_and_exit(recurrence, compiler)
 
-    results, shapes = [], []
+    results: list[ir.Value] = []
+    shapes: list[Shape | None] = []
     for state in recurrence.states:
         register = compiler[state.inner]
         program.back_edges.append(BackEdge(register, compiler[state.next]))
@@ -42,15 +51,74 @@ def emit_iterator(recurrence: Recurrence) -> ir.Node:
             results.append(state.final)
             shapes.append(_final_shape(recurrence, state))
     for port in recurrence.stacked:
+        if recurrence.has_open_end and (port.axis or port.reverse):
+            port = _stacked_in_front(recurrence, compiler, port)
         stride, dtype = -1 if port.reverse else 1, facts(port.inner).dtype
         program.outputs.append(
             ConcatenatedOutput(compiler[port.inner], port.axis, stride, port.adds_axis, type=dtype)
         )
         results.append(port.result)
         shapes.append(_stacked_shape(recurrence, port))
-    node = add_program(recurrence.editor, recurrence.anchor, compiler.finish(), shapes)
-    recurrence.commit(list(zip(results, node.outputs, strict=True)))
+
+    editor, anchor, program = recurrence.editor, recurrence.anchor, compiler.finish()
+    if recurrence.is_bounded:
+        node = add_program(editor, anchor, program, shapes)
+        values = list(node.outputs)
+    else:
+        node, values = add_in_batches(editor, anchor, program, shapes)
+    if _keeps_shapes(recurrence):
+        note_steady_states(node)
+    recurrence.commit(list(zip(results, values, strict=True)))
     return node
+
+
+def _bind_count_and_exit(recurrence: Recurrence, compiler: Compiler) -> None:
+    if not recurrence.slices:
+        assert recurrence.count is not None
+        compiler.program.step_count = compiler.input(recurrence.count, INT64, ())
+    if recurrence.goes_on:
+        goes_on = compiler[recurrence.goes_on]
+        if recurrence.editor.facts(recurrence.goes_on).size != 1:
+            goes_on = compiler.slice(compiler.reshape(goes_on, [-1]), 0, 0, 1)  # as ORT reads it
+        compiler.program.continue_while = goes_on
+
+
+def _bind_first_step_tests(recurrence: Recurrence, compiler: Compiler) -> None:
+    """Tell the first step by the size of a state, which is 1 and then 2.
+
+    The planner knows sizes, so each step has only its own branch, and the later ones are batched.
+    """
+    if not recurrence.first_step_tests:
+        return
+    marker = compiler.input(np.zeros(1, np.float32), FLOAT, (None,))
+    compiler.program.back_edges.append(BackEdge(marker, compiler.expand(marker, [2])))
+    for condition, in_first_step in recurrence.first_step_tests.items():
+        holds = compiler.elementwise("Equal", compiler.shape(marker), 1 if in_first_step else 2)
+        shape = args.shape_of(compiler.facts, condition)
+        compiler.bind(condition, compiler.reshape_to(holds, shape))
+
+
+def _stacked_in_front(recurrence: Recurrence, compiler: Compiler, port: Stacked) -> Stacked:
+    """Return a port that runs forwards on axis 0. Nodes after the loop put its result right."""
+    editor, anchor, part = recurrence.editor, recurrence.anchor, compiler[port.inner]
+    if port.adds_axis:
+        part = compiler.unsqueeze(part, [port.axis])
+    order = [port.axis, *(axis for axis in range(len(shape_in(part))) if axis != port.axis)]
+    part = compiler.transpose(part, order)
+    joined = result = recurrence.placeholder(port.inner)
+    if port.reverse:
+        if editor.facts.opset < 10:
+            raise Declined("it needs a Slice that runs backwards, which its opset lacks")
+        part = compiler.slice(part, 0, -1, -END, -1)
+        bounds = [np.array([number], np.int64) for number in (-1, -END, 0, -1)]
+        (result,) = editor.add_node(anchor, "Slice", [result, *bounds]).outputs
+    if port.axis:
+        result = editor.add(anchor, "Transpose", result, perm=np.argsort(order).tolist())
+    recurrence.replacements.insert(0, (port.result, result))
+    inner = ir.Value(name=port.inner.name)
+    editor.facts.set(inner, Fact(editor.facts(port.inner).dtype, part.shape))
+    compiler.bind(inner, part)
+    return Stacked(inner, joined, adds_axis=False)
 
 
 def _bind_slices(recurrence: Recurrence, compiler: Compiler) -> set[ir.Value]:
@@ -91,6 +159,14 @@ def _check_state(recurrence: Recurrence, state: State) -> None:
             raise Declined(f"its state {state.inner.name!r} grows with each step")
 
 
+def _keeps_shapes(recurrence: Recurrence) -> bool:
+    """Return whether every state keeps its first shape. A Scan fails unless they do."""
+    facts = recurrence.editor.facts
+    pairs = [(facts(state.initial).shape, facts(state.next).shape) for state in recurrence.states]
+    is_proved = all(first is not None and first == later for first, later in pairs)
+    return (is_proved or op_of(recurrence.anchor) == "Scan") and not recurrence.first_step_tests
+
+
 def _outer_size(recurrence: Recurrence, dim: Int) -> Int:
     """A size that is the body's own may differ from step to step, so it means nothing outside."""
     outer = [port.outer for port in recurrence.slices] + [
@@ -100,16 +176,20 @@ def _outer_size(recurrence: Recurrence, dim: Int) -> Int:
     return new_size() if isinstance(dim, Expr) and not is_outer else dim
 
 
-def _final_shape(recurrence: Recurrence, state: State) -> Shape:
+def _final_shape(recurrence: Recurrence, state: State) -> Shape | None:
     facts = recurrence.editor.facts
-    pairs = zip(args.shape_of(facts, state.initial), args.shape_of(facts, state.next), strict=True)
-    return tuple(a if a == b else new_size() for a, b in pairs)
+    first, later = facts(state.initial).shape, facts(state.next).shape
+    if first is None or later is None or len(first) != len(later):
+        return None
+    return tuple(a if a == b else new_size() for a, b in zip(first, later, strict=True))
 
 
-def _stacked_shape(recurrence: Recurrence, port: Stacked) -> Shape:
-    facts, first = recurrence.editor.facts, recurrence.slices[0]
-    shape = [_outer_size(recurrence, dim) for dim in args.shape_of(facts, port.inner)]
+def _stacked_shape(recurrence: Recurrence, port: Stacked) -> Shape | None:
+    part = recurrence.editor.facts(port.inner).shape
+    if part is None:
+        return None
+    shape = [_outer_size(recurrence, dim) for dim in part]
     if port.adds_axis:
         shape.insert(port.axis, 1)
-    shape[port.axis] *= args.shape_of(facts, first.outer)[first.axis]
+    shape[port.axis] *= recurrence.steps()
     return tuple(shape)

@@ -21,7 +21,7 @@ def fold_ports(recurrence: Recurrence) -> None:
     for sliced in recurrence.slices:
         with contextlib.suppress(Declined):
             _fold_input(facts, sliced)
-    for stacked in recurrence.stacked:
+    for stacked in [] if recurrence.has_open_end else recurrence.stacked:
         with contextlib.suppress(Declined):
             _fold_output(facts, stacked)
 

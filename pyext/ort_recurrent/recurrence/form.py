@@ -8,6 +8,9 @@
 
 An *outer* value lies in the graph around the loop, and an *inner* one is what a single step sees.
 A value is *varying* if it may differ from step to step, as x, h and h2 do and R does not.
+
+The sliced inputs give the number of steps. If there are none, `count` does. A loop with an exit
+may stop sooner.
 """
 
 from dataclasses import dataclass, field
@@ -15,7 +18,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ort_recurrent.editing.editor import Editor, graph_of
-from ort_recurrent.graph.fact import Array, Fact
+from ort_recurrent.graph.fact import Array, Fact, FactSource
 from ort_recurrent.graph.nodes import (
     Declined,
     ancestors,
@@ -27,6 +30,7 @@ from ort_recurrent.graph.nodes import (
     reads,
     subgraphs,
 )
+from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops.table import may_fail
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
@@ -36,6 +40,11 @@ def _is_repeatable(node: ir.Node) -> bool:
     """Return whether the same inputs are known to give the same results."""
     is_random = node.op_type.startswith("Random") or node.op_type in _RANDOM
     return is_standard(node) and not subgraphs(node) and not is_random
+
+
+def _takes_entry_of_free_axis(facts: FactSource, node: ir.Node) -> bool:
+    is_pick = op_of(node) == "Gather" and facts(operand(node, 1)).size == 1
+    return (is_pick or op_of(node) == "Squeeze") and facts(operand(node)).size is None
 
 
 @dataclass
@@ -80,7 +89,32 @@ class Recurrence:
     replacements: list[tuple[ir.Value, ir.Value]] = field(default_factory=list)
     varying: set[ir.Value] = field(default_factory=set)
     takes_a_step: bool = False  # whether it is proved to
+    count: ir.Value | None = None  # an outer int64 scalar; a negative one means no steps
+    goes_on: ir.Value | None = None  # an inner bool: the step in which it is false is the last
+    is_bounded: bool = True  # by the size of a tensor, or by a modest constant
+    # Inner bools, each with its value in the first step. All later steps have the opposite.
+    first_step_tests: dict[ir.Value, bool] = field(default_factory=dict)
     _hoisted: dict[ir.Value, ir.Value] = field(default_factory=dict)
+
+    @property
+    def has_open_end(self) -> bool:
+        """Whether the stacked outputs must be made before their length is known."""
+        return self.goes_on is not None or not self.is_bounded
+
+    def steps(self) -> Int:
+        """Return the number of steps: a new symbol, if nothing is known of it."""
+        facts, steps = self.editor.facts, None
+        if self.slices:
+            shape = facts(self.slices[0].outer).shape
+            steps = shape[self.slices[0].axis] if shape else None
+        elif self.count is not None:
+            steps = facts(self.count).scalar
+        return steps if steps is not None and is_size(steps) and not self.goes_on else new_size()
+
+    def results(self) -> list[ir.Value]:
+        """Return the inner values that each step must give."""
+        values = [port.inner for port in self.stacked] + [state.next for state in self.states]
+        return values + ([self.goes_on] if self.goes_on else [])
 
     def mark_varying(self, ports: list[ir.Value]) -> None:
         """Find the values that differ from step to step, given those that enter the body."""
@@ -122,7 +156,7 @@ class Recurrence:
             return
         facts, (body,) = self.editor.facts, subgraphs(self.anchor)
         used = [value for node in self.nodes for value in reads(node)]
-        used += [port.inner for port in self.stacked] + [state.next for state in self.states]
+        used += self.results()
 
         def needs_no_work(value: ir.Value) -> bool:
             fact = facts(value)
@@ -131,8 +165,8 @@ class Recurrence:
 
         shared, kept = ancestors(used, needs_no_work), []
         for node in filter(shared.__contains__, body):
-            # A program plans with the shapes of an empty input, which lacks every entry.
-            if op_of(node) in ("Gather", "Squeeze") and facts(operand(node)).size is None:
+            # An empty input lacks that entry, and with no plan a stacked output has no shape.
+            if self.stacked and _takes_entry_of_free_axis(facts, node):
                 continue
             if may_fail(facts, node) or not self.varying.isdisjoint(reads(node)):
                 self.varying.update(node.outputs)
@@ -149,9 +183,13 @@ class Recurrence:
         """Drop the outputs that nothing reads and the states that they do not depend on."""
         self.stacked = [port for port in self.stacked if is_used(port.result)]
         ports = {port.inner for port in self.slices} | {state.inner for state in self.states}
+        ports |= self.first_step_tests.keys()
         live = [state for state in self.states if is_used(state.final)]
+        if not live and not self.stacked:
+            raise Declined(f"nothing reads what {describe(self.anchor)} computes")
         while True:
             roots = [port.inner for port in self.stacked] + [state.next for state in live]
+            roots += [self.goes_on] if self.goes_on else []
             nodes = ancestors(roots, lambda value: value in ports or value not in self.varying)
             read = {*roots, *(value for node in nodes for value in reads(node))}
             more = [state for state in self.states if state.inner in read and state not in live]
@@ -161,8 +199,6 @@ class Recurrence:
         self.states = [state for state in self.states if state in live]
         self.nodes = [node for node in self.nodes if node in nodes]
         self.slices = [port for port in self.slices if port.inner in read] or self.slices[:1]
-        if not roots:
-            raise Declined(f"nothing reads what {describe(self.anchor)} computes")
 
     def commit(self, results: list[tuple[ir.Value, ir.Value]]) -> None:
         """Put the op's results, as (old, new) pairs, in the place of the loop's."""

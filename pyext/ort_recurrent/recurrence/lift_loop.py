@@ -1,4 +1,4 @@
-"""Lift a counted Loop.
+"""Lift a Loop.
 
 Reads indexed by a counter become sliced inputs. Scan outputs, and carried values that only collect
 results (a sequence, a buffer written by ScatterND, a growing Concat), become stacked outputs.
@@ -6,22 +6,29 @@ results (a sequence, a buffer written by ScatterND, a growing Concat), become st
 The facts give each index as a * iteration + b. In a loop of T steps over xs of T entries, xs[i] is
 a port on xs itself and xs[T - 1 - i] the same backwards. Any other, such as xs[2 * i + 1], is a
 port on Gather(xs, Range(1, 2 * T + 1, 2)), which is computed before the loop.
+
+That would do work for steps that an exit skips, and take memory for steps that nothing bounds. Such
+loops carry their counters as states, and the body does those other reads itself.
 """
 
+import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.analysis.trip_count import trip_count
+from ort_recurrent.analysis.lists import listed_tensors
+from ort_recurrent.analysis.trip_count import Steps, counted_steps, is_bounded, tests_first_step
 from ort_recurrent.editing.editor import Editor, graph_of
-from ort_recurrent.graph.fact import INTEGERS
+from ort_recurrent.graph.fact import INTEGERS, Array
 from ort_recurrent.graph.nodes import (
     Declined,
+    all_nodes,
     attribute,
     is_used,
     made_by,
+    nodes_in_loops,
     op_of,
     operand,
     operands,
@@ -36,30 +43,47 @@ from ort_recurrent.graph.symbols import (
     is_older,
     is_size,
     ordered_terms,
+    sizes_in,
 )
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.table import RESHAPES
+from ort_recurrent.program.operations.moves import END
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 
 
 def lift_loop(editor: Editor, node: ir.Node) -> Recurrence:
-    return _Lifter(editor, node).recurrence
+    if node not in editor.facts.loops:
+        raise Declined("it is not a valid Loop")
+    with contextlib.suppress(Declined):
+        return _Lifter(editor, node, counted_steps(editor.facts, node)).recurrence
+    return _Lifter(editor, node, None).recurrence
+
+
+class _Read(NamedTuple):
+    port: Sliced
+    progression: tuple[int, Int]
+    visits_all: bool  # each entry once, if no exit cuts that short
 
 
 class _Lifter:
-    def __init__(self, editor: Editor, node: ir.Node) -> None:
+    def __init__(self, editor: Editor, node: ir.Node, counted: Steps | None) -> None:
+        """Without ``counted``, the loop's own trip count and conditions are used as they are."""
         self.facts, self.node = editor.facts, node
         self.add = functools.partial(editor.add, node)
-        if node not in self.facts.loops:
-            raise Declined("it is not a valid Loop")
-        self.loop, self.steps = self.facts.loops[node], trip_count(self.facts, node)
+        self.loop, self.steps = self.facts.loops[node], counted.most if counted else None
         body: ir.Graph = attribute(node, "body")
         self.recurrence = recurrence = Recurrence(editor, node, list(body))
-        recurrence.takes_a_step = is_size(self.steps - 1)
+        recurrence.takes_a_step = counted is not None and is_size(counted.most - 1)
+        may_end_early = counted is None or counted.may_end_early
+        if may_end_early and self.facts(body.outputs[0]).scalar is not True:
+            recurrence.goes_on = body.outputs[0]
         carried = body.inputs[2:]
         recurrence.mark_varying(
             [body.inputs[0], *(v for v in carried if v not in self.facts.carried_from)]
         )
+        reads_in_order = [read for inner in body if (read := self._read_in_order(inner))]
+        has_bound = bool(reads_in_order) or is_bounded(self.facts, node)
+        self.plans_ahead = has_bound and not may_end_early and not self._count_varies()
 
         self.ranges: dict[tuple[Int, Int, int], ir.Value] = {}
         self.counted = [body.inputs[0], *self.loop.counters, *(v for n in body for v in n.outputs)]
@@ -71,11 +95,75 @@ class _Lifter:
             body.outputs[1 + len(carried) :], node.outputs[len(carried) :], strict=True
         ):
             recurrence.stacked.append(Stacked(inner, result))
-        for inner_node in body:
-            self._lift_read(inner_node)
-        self._lift_counters()
+        for read in reads_in_order:
+            self._lift_read(read)
+        self._lift_first_step_tests(body)
+        if self.plans_ahead:
+            self._lift_counters()
+        else:
+            self._carry_step_number(body)
+            recurrence.prune()
+        if not recurrence.slices:
+            recurrence.count = self._count()
+        recurrence.is_bounded = bool(recurrence.slices) or self._is_bounded(reads_in_order)
 
-    def _integer(self, value: Int) -> ir.Value | np.ndarray[Any, Any]:
+    def _is_bounded(self, reads_in_order: list[_Read]) -> bool:
+        """A read that is needed fails when the steps run past its tensor's end."""
+        kept = set(self.recurrence.nodes)
+        is_read = any(read.port.inner.producer() in kept for read in reads_in_order)
+        return is_read or is_bounded(self.facts, self.node)
+
+    def _count(self) -> ir.Value:
+        """Return the most steps that the loop may take."""
+        editor, given, entry = self.recurrence.editor, *self.node.inputs[:2]
+        count: ir.Value | Array = np.array(END, np.int64)
+        if self.steps is not None:
+            count = self._integer(self.steps)
+        else:
+            if given is not None:
+                count = self._scalar(given)
+            if entry is not None and self.facts(entry).scalar is not True:
+                count = self.add("Where", self._scalar(entry), count, np.array(0, np.int64))
+        return count if isinstance(count, ir.Value) else editor.constant(graph_of(self.node), count)
+
+    def _scalar(self, value: ir.Value) -> ir.Value:
+        editor = self.recurrence.editor
+        return value if self.facts(value).rank == 0 else editor.as_scalar(self.node, value)
+
+    def _carry_step_number(self, body: ir.Graph) -> None:
+        recurrence, number = self.recurrence, body.inputs[0]
+        if not is_used(number) or not recurrence.nodes:
+            return
+        editor, zero = recurrence.editor, np.zeros([1] * (self.facts(number).rank or 0), np.int64)
+        increment = editor.add_node(recurrence.nodes[0], "Add", [number, np.array(1, np.int64)])
+        recurrence.nodes.insert(0, increment)
+        recurrence.varying.update(increment.outputs)
+        first = editor.constant(graph_of(self.node), zero)
+        recurrence.states.append(State(first, number, increment.outputs[0], None))
+
+    def _lift_first_step_tests(self, body: ir.Graph) -> None:
+        """The first step gets a plan of its own, which neither a stream nor an inner loop can."""
+        editor = self.recurrence.editor
+        conditions = [operand(node) for node in all_nodes(body) if op_of(node) == "If"]
+        tests = {
+            condition: first
+            for condition in conditions
+            if (first := tests_first_step(self.facts, self.node, condition)) is not None
+        }
+        if tests and not editor.keeps_every_state and not self._is_inner_loop():
+            self.recurrence.first_step_tests = tests
+
+    def _count_varies(self) -> bool:
+        """Return whether an outer loop's program would not know the count when it is planned."""
+        numbers = [loop.iteration for loop in self.facts.loops.values()]
+        steps = 0 if self.steps is None else self.steps
+        is_data = any(not is_size(symbol) or symbol in numbers for symbol in sizes_in(steps))
+        return is_data and self._is_inner_loop()
+
+    def _is_inner_loop(self) -> bool:
+        return self.node in nodes_in_loops(self.recurrence.editor.model.graph)
+
+    def _integer(self, value: Int) -> ir.Value | Array:
         """Return an outer int64 scalar with a symbolic value."""
         if isinstance(value, int):
             return np.array(value, np.int64)
@@ -93,7 +181,7 @@ class _Lifter:
         for value in reads(self.node):
             fact = self.facts(value)
             if fact.dtype in INTEGERS and fact.scalar == wanted:
-                scalar = self.recurrence.editor.as_scalar(self.node, value) if fact.rank else value
+                scalar = self._scalar(value)
                 is_wide = fact.dtype == ir.DataType.INT64
                 return scalar if is_wide else self.add("Cast", scalar, to=int(ir.DataType.INT64))
             if fact.shape is not None and wanted in fact.shape:
@@ -108,6 +196,7 @@ class _Lifter:
         return linear if linear and linear[0] and is_older(linear[1], self.loop.iteration) else None
 
     def _indices(self, slope: int, first: Int) -> ir.Value:
+        assert self.steps is not None
         bounds = first, first + slope * self.steps, slope
         if bounds not in self.ranges:
             # ORT turns a Gather straight from a Range into a Slice, which treats indices that are
@@ -128,14 +217,14 @@ class _Lifter:
             return True
         return None
 
-    def _lift_read(self, node: ir.Node) -> None:
-        """Make a sliced input of a node that reads one entry, chosen by the step's number."""
+    def _read_in_order(self, node: ir.Node) -> _Read | None:
+        """Recognise a node that reads one entry, chosen by the step's number."""
         facts, op, recurrence = self.facts, op_of(node), self.recurrence
         if op not in ("Gather", "SequenceAt", "Slice") or operand(node) in recurrence.varying:
-            return
+            return None
         data, inner = operand(node), node.outputs[0]
         if inner not in recurrence.varying or facts(inner).symbolic is not None:
-            return
+            return None
         if op == "SequenceAt":
             data, axis, keeps_axis = args.unbound_tensor(facts, facts.source(data))
             index = facts(operand(node, 1)).scalar
@@ -146,17 +235,25 @@ class _Lifter:
         else:
             (axis, index, _, _), *others = args.slices(facts, node)
             if others or args.shape_of(facts, inner)[axis] != 1:
-                return
+                return None
             keeps_axis = True
         progression = self._progression(index)
         if progression is None:
-            return
-        outer = recurrence.outside(data)
+            return None
         reverse = self._runs_backwards(index, args.shape_of(facts, data)[axis])
-        if reverse is None:
+        port = Sliced(data, inner, axis, bool(reverse), keeps_axis)
+        return _Read(port, progression, visits_all=reverse is not None)
+
+    def _lift_read(self, read: _Read) -> None:
+        port = read.port
+        if not read.visits_all and not self.plans_ahead:
+            return
+        port.outer = self.recurrence.outside(port.outer)
+        if not read.visits_all:
             # This also fails, as the loop would, if the steps run past the end.
-            outer = self.add("Gather", outer, self._indices(*progression), axis=axis)
-        recurrence.slices.append(Sliced(outer, inner, axis, bool(reverse), keeps_axis))
+            indices = self._indices(*read.progression)
+            port.outer = self.add("Gather", port.outer, indices, axis=port.axis)
+        self.recurrence.slices.append(port)
 
     def _lift_counters(self) -> None:
         """A counter that is used as data is read from a Range, as is the count if nothing is."""
@@ -184,7 +281,7 @@ class _Lifter:
         assert final is not None
         if state.inner in self.facts.carried_from:
             recurrence.replacements.append((final, state.initial))
-        elif state.inner in self.loop.counters:
+        elif state.inner in self.loop.counters and self.plans_ahead:
             if is_used(final):
                 recurrence.replacements.append((final, self._final_count(state)))
         elif not (
@@ -193,6 +290,7 @@ class _Lifter:
             recurrence.states.append(state)
 
     def _final_count(self, state: State) -> ir.Value:
+        assert self.steps is not None
         steps = self._integer(self.steps)
         if not is_size(self.steps):
             zero = np.array(0, np.int64)
@@ -231,12 +329,12 @@ class _Lifter:
             return False
         position = optional_input(insert, 2)
         at_front = position is not None and self.facts(position).scalar == 0
-        at_back = position is None or self.facts(position).scalar == self.loop.iteration
-        starts_empty = made_by(self.facts.source(state.initial), "SequenceEmpty") is not None
-        if not starts_empty or not (at_front or at_back):
-            raise Declined(
-                "it collects results in a sequence that does not start empty and grow at one end"
-            )
+        seeds = listed_tensors(self.facts, state.initial)
+        at_back = position is None or self.facts(position).scalar == self.loop.iteration + len(
+            seeds
+        )
+        if not at_front and not at_back:
+            raise Declined("it collects results in a sequence that does not grow at one end")
         joins = state.final.consumers()
         if (
             not self._only_collects(state, insert)
@@ -253,10 +351,20 @@ class _Lifter:
                 attribute(join, "axis"),
                 len(args.shape_of(self.facts, operand(insert, 1))) + adds_axis,
             )
-            self.recurrence.stacked.append(
-                Stacked(operand(insert, 1), join.outputs[0], axis, at_front, adds_axis)
-            )
+            port = Stacked(operand(insert, 1), join.outputs[0], axis, at_front, adds_axis)
+            pieces = [self.add("Unsqueeze", s, axes=[axis]) if adds_axis else s for s in seeds]
+            self._stack_after(pieces, port)
         return True
+
+    def _stack_after(self, pieces: list[ir.Value], port: Stacked) -> None:
+        """Add a stacked output whose result starts with these pieces; or ends, going backwards."""
+        if pieces and is_used(port.result):
+            whole, port.result = port.result, self.recurrence.placeholder(port.inner)
+            joined = [port.result, *pieces] if port.reverse else [*pieces, port.result]
+            self.recurrence.replacements.append(
+                (whole, self.add("Concat", *joined, axis=port.axis))
+            )
+        self.recurrence.stacked.append(port)
 
     def _lift_buffer(self, state: State) -> bool:
         facts, scatter = self.facts, self._update(state, "ScatterND")
@@ -279,13 +387,26 @@ class _Lifter:
             and facts(operand(reader, 1)).scalar == index
         ]
         if reverse is None or not self._only_collects(state, scatter, *entry_reads):
-            raise Declined("it is not known to write each entry of its buffer once, in order")
+            return False
+        if self.recurrence.goes_on and reverse:
+            return False
         self.recurrence.slices += [
             Sliced(state.initial, read.outputs[0], axis, reverse) for read in entry_reads
         ]
-        updates = operand(scatter, 2)
-        self.recurrence.stacked.append(Stacked(updates, state.final, axis, reverse, adds_axis))
+        port = Stacked(operand(scatter, 2), state.final, axis, reverse, adds_axis)
+        if self.recurrence.goes_on and is_used(state.final):
+            port.result = self.recurrence.placeholder(port.inner)
+            filled = self._with_unwritten(port.result, state.initial, axis)
+            self.recurrence.replacements.append((state.final, filled))
+        self.recurrence.stacked.append(port)
         return True
+
+    def _with_unwritten(self, written: ir.Value, buffer: ir.Value, axis: int) -> ir.Value:
+        """Return the entries written before an exit, followed by the rest of the buffer."""
+        axes, end = np.array([axis], np.int64), np.array([END], np.int64)
+        start = self.add("Gather", self.add("Shape", written), axes)
+        rest = self.recurrence.editor.add_node(self.node, "Slice", [buffer, start, end, axes])
+        return self.add("Concat", written, rest.outputs[0], axis=axis)
 
     def _written_entry(self, indices: ir.Value, buffer: ir.Value) -> tuple[int, Any, bool]:
         """Return the axis and the index of ``y[t]`` or ``y[:, t]``, and whether the updates lack
@@ -306,19 +427,16 @@ class _Lifter:
         return (1, facts(operand(pairs, 1)).uniform, False) if is_column else (0, None, False)
 
     def _lift_concat(self, state: State) -> bool:
-        facts, recurrence, concat = self.facts, self.recurrence, self._update(state, "Concat")
+        facts, concat = self.facts, self._update(state, "Concat")
         if concat is None or state.final is None:
             return False
         pieces, axis = operands(concat), args.axis_of(facts, concat)
         reverse = facts.source(pieces[0]) is not state.inner
         if len(pieces) != 2 or not self._only_collects(state, concat) or pieces[0] is pieces[1]:
             raise Declined(f"its state {state.inner.name!r} grows with each step")
-        piece, result = pieces[0 if reverse else 1], state.final
+        piece = pieces[0 if reverse else 1]
         if not isinstance(args.shape_of(facts, piece)[axis], int):
             raise Declined(f"the pieces of {state.inner.name!r} may differ in size")
-        if args.shape_of(facts, state.initial)[axis] != 0 and is_used(result):
-            result = recurrence.placeholder(piece)
-            joined = [result, state.initial] if reverse else [state.initial, result]
-            recurrence.replacements.append((state.final, self.add("Concat", *joined, axis=axis)))
-        recurrence.stacked.append(Stacked(piece, result, axis, reverse, adds_axis=False))
+        first = [state.initial] if args.shape_of(facts, state.initial)[axis] != 0 else []
+        self._stack_after(first, Stacked(piece, state.final, axis, reverse, adds_axis=False))
         return True

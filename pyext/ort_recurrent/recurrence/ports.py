@@ -57,6 +57,7 @@ class Ports:
     # What is read other than a step at a time. One tensor may be here and in `stepped` too.
     whole: set[ir.Value]
     steps: Int | None
+    has_exit: bool = False  # so that it may take fewer steps
 
     @property
     def runs_forwards(self) -> bool:
@@ -132,7 +133,8 @@ def _of_program(editor: Editor, node: ir.Node) -> Ports:
         states.append(CarriedState(node.inputs.index(initial), initial, finals.get(edge.state)))
     sliced = {port.register for port in program.sliced_inputs}
     whole = {source(register) for register in program.inputs() if register not in sliced}
-    return Ports(stepped, states, stacked, whole, _step_count(editor, stepped))
+    has_exit = program.continue_while is not None
+    return Ports(stepped, states, stacked, whole, _step_count(editor, stepped), has_exit)
 
 
 def _of_loop(recurrence: Recurrence, only_measures: OnlyMeasures) -> Ports:
@@ -145,6 +147,7 @@ def _of_loop(recurrence: Recurrence, only_measures: OnlyMeasures) -> Ports:
         [StackedOutput(p.result, not p.reverse, p.adds_axis) for p in recurrence.stacked],
         _shared_by_steps(recurrence, only_measures),
         _step_count(recurrence.editor, stepped),
+        has_exit=recurrence.goes_on is not None,
     )
 
 
@@ -156,8 +159,7 @@ def _shared_by_steps(recurrence: Recurrence, only_measures: OnlyMeasures) -> set
 
     body = attribute(recurrence.anchor, "body")
     pending = [value for node in recurrence.nodes for value in data_of(node)]
-    pending += [value for state in recurrence.states for value in (state.initial, state.next)]
-    pending += [port.inner for port in recurrence.stacked]
+    pending += recurrence.results() + [state.initial for state in recurrence.states]
     found: set[ir.Value] = set()
     while pending:
         value = pending.pop()

@@ -50,8 +50,7 @@ def _is_stepwise(facts: Facts, node: ir.Node, port: Sliced) -> bool:
 
 def _seen_whole(r: Recurrence) -> set[ir.Value]:
     used = [value for node in r.nodes for value in reads(node)]
-    used += [port.inner for port in r.stacked]
-    used += [value for state in r.states for value in (state.initial, state.next)]
+    used += r.results() + [state.initial for state in r.states]
     return set(map(r.editor.facts.source, used))
 
 
@@ -60,6 +59,9 @@ def sink_preludes(r: Recurrence) -> tuple[list[ir.Value], list[ir.Node]]:
 
     The recurrence's ports on the prelude's results must then be read from it.
     """
+    # Before an exit, a program does no work for many steps at once.
+    if not r.slices or r.goes_on:
+        return [], []
     facts, first = r.editor.facts, r.slices[0]
     # A chain's body lies in the same graph as its prelude, and may read from it directly.
     if not subgraphs(r.anchor) or facts(first.outer).shape is None:

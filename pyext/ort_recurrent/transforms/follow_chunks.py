@@ -265,6 +265,8 @@ class ChunkProof:
 
     def _check_steps(self, node: ir.Node, ports: Ports) -> None:
         """Check that a recurrence takes the same steps in chunks as it does over the whole."""
+        if ports.has_exit:
+            raise Declined("its exit depends on the data, and the next chunk would start it again")
         if not ports.runs_forwards:
             raise Declined("it runs backwards, so it looks ahead")
         if is_recurrent(node):
