@@ -361,3 +361,61 @@ def test_steps_that_leave_no_output_take_no_memory(tmp_path):
     peaks = subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / "model.onnx"])
     few, many = map(int, peaks.split())
     assert many - few < 20_000
+
+
+def test_a_list_that_reads_its_last_entry_and_its_length():
+    g, x, h, going, feeds = stoppable()
+
+    def step(b, i, ys):
+        ys = b.SequenceInsert(ys, smooth(b, b.SequenceAt(ys, -1), b.Gather(x, i)))
+        return b.And(going(b, i), b.Less(b.SequenceLength(ys), 7)), ys
+
+    (ys,) = list_loop(g, step, FOREVER, [], [h])
+    lifted(g.model(g.ConcatFromSequence(ys, axis=0, new_axis=1)), *feeds)
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+@pytest.mark.parametrize("new_axis", [0, 1])
+def test_a_list_that_only_some_steps_append_to(seeded, new_axis):
+    g = Graph()
+    scores = g.input("scores", g.random(40, 3))
+
+    def step(b, i, previous, words):
+        word = b.ArgMax(b.Gather(scores, i))
+        is_new = b.And(b.Greater(word, 0), b.Not(b.Equal(word, previous)))
+        appended = branch(b, is_new, lambda c: [c.SequenceInsert(words, word)], lambda c: [words])
+        return True, word, *appended
+
+    _, words = list_loop(g, step, g.length(scores), [[0]], [[7]] * seeded, INT, [INT])
+    model = g.model(g.ConcatFromSequence(words, axis=0, new_axis=new_axis))
+    lifted(model, g.feeds, {"scores": g.random(300, 3)})
+
+
+@pytest.mark.parametrize("counts", ["every step", "only words"])
+def test_a_transducer_with_several_words_a_frame(counts):
+    g = Graph()
+    x, h = g.input("x", g.random(30, 4, scale=1)), g.input("h", g.random(1, 4), [1, 4])
+
+    def frame(b, t, h, words):
+        heard = b.Gather(x, t)
+
+        def symbol(c, _, h, n, words):
+            word = c.ArgMax(c.MatMul(c.Add(heard, h), c.weights(4, 3)), axis=1, keepdims=0)
+
+            def emit(d):
+                state = gru_step(d, d.Gather(d.weights(3, 5), word), h, 5, 4)
+                return [True, state, d.Add(n, 1), d.SequenceInsert(words, word)]
+
+            is_blank = c.Equal(c.Gather(word, 0), 0)
+            goes_on, new_h, new_n, longer = branch(
+                c, is_blank, lambda d: [False, h, n, words], emit
+            )
+            new_n = c.Add(n, 1) if counts == "every step" else new_n
+            return c.And(goes_on, c.Less(new_n, 3)), new_h, new_n, longer
+
+        h, _, words = list_loop(b, symbol, FOREVER, [h, 0], words, INT, [FLOAT, INT])
+        return True, h, words
+
+    h, words = list_loop(g, frame, g.length(x), [h], [], INT)
+    model = g.model(h, g.ConcatFromSequence(words, axis=0))
+    lifted(model, g.feeds, g.feeds | {"x": g.random(100, 4, scale=1)})

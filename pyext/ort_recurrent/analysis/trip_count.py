@@ -1,11 +1,12 @@
 """Proving how many steps a Loop takes, or can take."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from ort_recurrent.analysis.dead_ends import branch_for
-from ort_recurrent.graph.fact import FactSource
+from ort_recurrent.graph.fact import INTEGERS, FactSource
 from ort_recurrent.graph.nodes import Declined, attribute, made_by, operand, optional_input
 from ort_recurrent.graph.symbols import (
     AllPositive,
@@ -28,11 +29,16 @@ class Steps:
     may_end_early: bool
 
 
-def _margins(facts: FactSource, condition: ir.Value | None) -> tuple[set[Int], bool]:
-    """Return values that must all be positive for the condition to hold, and if that is enough.
+class _Implied(NamedTuple):
+    """What must be so for a condition to hold."""
 
-    TorchScript writes `a and b` as `b if a else False`.
-    """
+    margins: set[Int]  # all positive
+    conditions: set[tuple[ir.Value, bool]]
+    margins_suffice: bool
+
+
+def _implied_by(facts: FactSource, condition: ir.Value | None) -> _Implied:
+    """TorchScript writes `a and b` as `b if a else False`."""
     margins: set[Int] = set()
     is_enough = True
     pending, seen = [] if condition is None else [(condition, True)], set()
@@ -52,7 +58,7 @@ def _margins(facts: FactSource, condition: ir.Value | None) -> tuple[set[Int], b
             pending += parts
         else:
             is_enough = False
-    return margins, is_enough
+    return _Implied(margins, seen, is_enough)
 
 
 def _only_way_through_if(
@@ -83,7 +89,7 @@ def counted_steps(facts: FactSource, node: ir.Node) -> Steps:
     if optional_input(node, 0) is not None and most is None:
         raise Declined("its trip count is not known to be one integer")
     limits: list[Int] = [] if most is None or _at_least(most, _NO_LIMIT) else [most]
-    margins, only_counts = _margins(facts, attribute(node, "body").outputs[0])
+    margins, _, only_counts = _implied_by(facts, attribute(node, "body").outputs[0])
     for margin in margins:
         slope, rest = as_linear(margin, iteration) or (0, 0)
         if slope == -1 and is_older(rest, iteration):
@@ -93,7 +99,7 @@ def counted_steps(facts: FactSource, node: ir.Node) -> Steps:
     steps = next((a for a in limits if all(_at_least(b, a) for b in limits)), None)
     if steps is None or _at_least(steps, _NO_LIMIT):
         raise Declined("it has no single bound on its steps")
-    entry, entry_only_counts = _margins(facts, optional_input(node, 1))
+    entry, _, entry_only_counts = _implied_by(facts, optional_input(node, 1))
     # The exit is tested after a step, so something else must stop the first.
     stops_first = steps == most or steps in entry or _at_least(steps, 1)
     if not (stops_first and entry_only_counts and all(_at_least(m, steps) for m in entry)):
@@ -115,16 +121,54 @@ def _is_modest(count: Int) -> bool:
     return is_from_sizes and all(factor <= _MODEST_COUNT for _, factor in ordered_terms(count))
 
 
+def step_bounds(facts: FactSource, node: ir.Node) -> list[Int]:
+    """Return numbers that the steps cannot exceed, unless there is only one step."""
+    iteration, most = facts.loops[node].iteration, _given_count(facts, node)
+    implied = _implied_by(facts, attribute(node, "body").outputs[0])
+    bounds = [] if most is None else [most]
+    # Symbols that grow in each step that is not the last, with their least first values.
+    growing: list[tuple[Expr, Int]] = [
+        (iteration, 0),
+        *_growing_while_it_goes_on(facts, node, implied),
+    ]
+    for margin in implied.margins:
+        for symbol, first in growing:
+            slope, rest = as_linear(margin, symbol) or (0, 0)
+            if slope < 0 and is_older(rest, iteration):
+                bounds.append(rest + slope * first + 1)
+    return bounds
+
+
+def _growing_while_it_goes_on(
+    facts: FactSource, node: ir.Node, implied: _Implied
+) -> list[tuple[Expr, Int]]:
+    """Find carried integers that grow in just the branch that lets the loop go on.
+
+    Return the symbol of each one's next value, with the least that this is in the first step.
+    """
+    body, found = attribute(node, "body"), []
+    starts = [operand(node, index) for index in range(2, len(node.inputs))]
+    for given, inner, result in zip(starts, body.inputs[2:], body.outputs[1:], strict=False):
+        value = facts.source(result)
+        while choice := made_by(value, "If"):
+            condition = facts.source(operand(choice))
+            taken = [each for each in (True, False) if (condition, each) in implied.conditions]
+            if not taken:
+                break
+            value = facts.source(
+                branch_for(choice, taken[0]).outputs[list(choice.outputs).index(value)]
+            )
+        first, before, after = (facts(each).scalar for each in (given, inner, value))
+        symbol, is_integer = facts(result).scalar, facts(inner).dtype in INTEGERS
+        are_known = is_integer and isinstance(first, int) and isinstance(after, Expr)
+        if are_known and facts(facts.source(result)).is_opaque and _at_least(after, before + 1):
+            found.append((symbol, first + 1))
+    return found
+
+
 def is_bounded(facts: FactSource, node: ir.Node) -> bool:
     """Return whether the size of a tensor, or a modest constant, limits the steps."""
-    iteration, most = facts.loops[node].iteration, _given_count(facts, node)
-    if most is not None and _is_modest(most):
-        return True
-    margins, _ = _margins(facts, attribute(node, "body").outputs[0])
-    lines = [line for margin in margins if (line := as_linear(margin, iteration))]
-    return any(
-        slope < 0 and is_older(rest, iteration) and _is_modest(rest) for slope, rest in lines
-    )
+    return any(map(_is_modest, step_bounds(facts, node)))
 
 
 def tests_first_step(facts: FactSource, node: ir.Node, condition: ir.Value) -> bool | None:

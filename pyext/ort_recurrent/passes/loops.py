@@ -20,6 +20,7 @@ from ort_recurrent.passes.flat_cells import replace_cells_in
 from ort_recurrent.recurrence.batches import runs_in_batches
 from ort_recurrent.recurrence.emit import emit_compiled, emit_if_one_cell
 from ort_recurrent.recurrence.lift import lift
+from ort_recurrent.recurrence.lists import simplify_lists
 
 
 def rewrite_loops(editor: Editor) -> None:
@@ -34,6 +35,8 @@ def _visit(editor: Editor, graph: ir.Graph) -> bool:
             editor.facts.add_node(node)  # more is known about what a loop's op returns
         if runs_in_batches(node):
             continue
+        if op_of(node) == "Loop" and node in editor.facts.loops:
+            node = simplify_lists(editor, node)
         inner_changed = [_visit(editor, inner) for inner in subgraphs(node)]
         if any(inner_changed):
             editor.facts.add_node(node)
