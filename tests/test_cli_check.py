@@ -7,10 +7,11 @@ import onnx
 import pytest
 
 from graphs import Graph, gru_step
-from helpers import SHARED, needs_shared, stock
+from helpers import SHARED, enabled, needs_shared, stock
 from ort_recurrent.cli import main
 from ort_recurrent.cli.branches import Branch, unreached_branches
 from ort_recurrent.cli.compared_constants import compared_constants
+from ort_recurrent.cli.comparison import largest_error
 from ort_recurrent.cli.frames import find_pairs, make_frames
 from ort_recurrent.cli.given_inputs import GivenInputs
 from ort_recurrent.cli.trial_inputs import working_inputs
@@ -73,6 +74,58 @@ def test_a_model_that_stock_refuses(command):
     report = json.loads(command(gru_model(layout=1), "optimize -o out.onnx --json")[1])
     assert report["reference"] == "enable"
     assert "layout" in report["stock_failure"]
+
+
+def loud_and_quiet_cells(g):
+    """Errors in the first cell count a hundred thousand times those in the second."""
+    x = g.input("x", g.random(1, 64), [1, 64])
+    states = [g.input(name, np.zeros((1, 64), np.float32), [1, 64]) for name in ("loud", "quiet")]
+    loud, quiet = (gru_step(g, x, state, 64, 64) for state in states)
+    return g.model(g.MatMul(g.Add(loud, g.Mul(quiet, 1e-5)), g.weights(64, 2)))
+
+
+@pytest.mark.parametrize(
+    ("options", "types"),
+    [
+        ("--tolerance 0.5", ["int8", "int8"]),
+        ("--tolerance 2e-3", ["int16", "int8"]),
+        ("--tolerance 1e-5", ["float32", "int8"]),
+    ],
+)
+def test_auto_gives_each_layer_the_fastest_type_within_the_tolerance(command, options, types):
+    g = Graph()
+    model = loud_and_quiet_cells(g)
+    line = f"optimize -o out.onnx --json --weights auto {options}"
+    report = json.loads(command(model, line, **g.feeds)[1])
+    cells = [layer["type"] for layer in report["layers"] if layer["op"] == "GRUCell"]
+    assert sorted(cells) == types
+    assert report["layers"][-1]["reason"] == "too small to gain"
+    written = onnx.load("out.onnx")
+    stored = {
+        onnx.helper.tensor_dtype_to_np_dtype(t.data_type).name for t in written.graph.initializer
+    }
+    assert stored & {"int16", "int8"} == set(types) - {"float32"}
+    actual, expected = enabled(written).run(None, g.feeds), stock(model).run(None, g.feeds)
+    assert largest_error(actual, expected) <= report["tolerance"]
+
+
+def test_auto_carries_the_state_and_prints_its_choice(command):
+    g = Graph()
+    x, h = g.input("x", g.random(1, 64), [1, 64]), g.input("h", g.random(1, 64), [1, 64])
+    model = g.model(gru_step(g, x, h, 64, 64))
+    line = "optimize -o out.onnx --weights auto --tolerance 5e-3"
+    text = command(model, line, x=g.random(40, 1, 64), h=g.feeds["h"])[1]
+    assert "int16" in text and "a faster type errs too much" in text
+    assert "over 40 frames with the state carried" in text
+
+
+@pytest.mark.parametrize("options", ["", "--tolerance 1 --no-check"])
+def test_auto_needs_a_tolerance_and_a_check(command, options):
+    g = Graph()
+    status, text = command(
+        loud_and_quiet_cells(g), f"optimize -o out.onnx --weights auto {options}", **g.feeds
+    )
+    assert status == 1 and "give --tolerance and --inputs" in text
 
 
 def test_errors_build_up_over_frames(command):

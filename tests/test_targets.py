@@ -17,6 +17,7 @@ KERNEL_TESTS = [
     "test_standard_ops.py",
     "test_kernels.py",
     "test_small_weights.py",
+    "test_smaller_layers.py::test_convolutions",
     "test_tensor_iterator.py",
     "test_stored_models.py::test_a_stored_model_gives_its_stored_outputs",
 ]

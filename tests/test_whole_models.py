@@ -219,7 +219,7 @@ def test_a_model_with_no_recurrence_is_not_touched():
     assert ort_recurrent.rewrite(model) == model
 
 
-def test_smaller_weights_leave_the_layers_around_a_sequence_op_alone():
+def test_smaller_weights_leave_small_layers_around_a_sequence_op_alone():
     g = Graph()
     model = recogniser(g, g.input("x", g.random(2, 6, 9), [None, 6, None]), 6)
     small = ort_recurrent.rewrite(model, weights="int8")

@@ -19,6 +19,15 @@ using Ints = Vec<int32_t>;
   asm("%{vex%} " name " %2, %1, %0" : "+x"(sums.raw) : "x"(x.raw), "x"(w.raw))
 #endif
 
+// Written out for the same reason.
+HWY_INLINE void AddInPlace(Ints& sums, Ints terms) {
+#if defined(__AVX2__)
+  asm("vpaddd %1, %0, %0" : "+v"(sums.raw) : "v"(terms.raw));
+#else
+  sums = hn::Add(sums, terms);
+#endif
+}
+
 // A Dot is one vector of sums. `Add` gives each lane the products of the levels in that lane of a
 // row and of the weights: four of int8, or two of int16.
 
@@ -57,7 +66,7 @@ struct Int8Dot {
     const Tag<int16_t> d16;
     const auto pairs =
         hn::SatWidenMulPairwiseAdd(d16, hn::BitCast(Tag<uint8_t>(), hn::Abs(x)), signed_w);
-    sums = hn::Add(sums, hn::WidenMulPairwiseAdd(Tag<int32_t>(), pairs, hn::Set(d16, 1)));
+    AddInPlace(sums, hn::WidenMulPairwiseAdd(Tag<int32_t>(), pairs, hn::Set(d16, 1)));
 #else
     sums = hn::SumOfMulQuadAccumulate(Tag<int32_t>(), x, w, sums);
 #endif
@@ -85,9 +94,8 @@ struct Int16Dot {
     const auto x = hn::BitCast(Tag<int16_t>(), levels), w = hn::BitCast(Tag<int16_t>(), weights);
 #if defined(ORT_RECURRENT_VNNI)
     ORT_RECURRENT_VNNI("vpdpwssd", sums, x, w);
-#elif defined(__AVX2__)
-    const Ints pairs = hn::WidenMulPairwiseAdd(Tag<int32_t>(), x, w);
-    asm("vpaddd %1, %0, %0" : "+v"(sums.raw) : "v"(pairs.raw));  // in place, as VNNI's are
+#elif HWY_ARCH_X86
+    AddInPlace(sums, hn::WidenMulPairwiseAdd(Tag<int32_t>(), x, w));
 #else
     sums = hn::ReorderWidenMulAccumulate(Tag<int32_t>(), x, w, sums, upper_sums);
 #endif

@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
     from ort_recurrent.base.precision import WEIGHT_TYPES
     from ort_recurrent.cli import bench, inspect, optimize
+    from ort_recurrent.cli.auto_weights import AUTO
 
     parser = argparse.ArgumentParser(
         prog="ort-recurrent", description="Faster recurrent networks for ONNX Runtime."
@@ -80,7 +81,8 @@ def _parser() -> argparse.ArgumentParser:
             metavar="OUTPUT=INPUT",
             help="carry this output to this input from frame to frame",
         )
-        add("--weights", choices=WEIGHT_TYPES, help="store the matrices in this type")
+        types = (*WEIGHT_TYPES, AUTO) if command is parsers[optimize] else WEIGHT_TYPES
+        add("--weights", choices=types, help="store the matrices in this type")
         add(
             "--keep-float",
             action="append",

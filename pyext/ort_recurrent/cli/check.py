@@ -10,7 +10,7 @@ from ort_recurrent.cli.comparison import has_values, largest_error
 from ort_recurrent.cli.exposed_state import exposed_pairs, first_state
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.terminal import say, shapes_text
-from ort_recurrent.cli.trial import run_original
+from ort_recurrent.cli.trial import Trial, run_original
 from ort_recurrent.runtime.session import UnchangedSession
 
 
@@ -31,7 +31,7 @@ class Check:
         return "the original under enable()" if self.stock_failure else "stock ONNX Runtime"
 
 
-def check(arguments: argparse.Namespace, result: onnx.ModelProto) -> Check:
+def reference_run(arguments: argparse.Namespace, result: onnx.ModelProto) -> Trial:
     trial = run_original(arguments, result, trace_branches=True)
     if not has_values(trial.outputs):
         stock = f". In stock ONNX Runtime: {trial.stock_failure}" if trial.stock_failure else ""
@@ -39,6 +39,10 @@ def check(arguments: argparse.Namespace, result: onnx.ModelProto) -> Check:
             f"on {shapes_text(trial.shapes)} every output is empty or not finite, which leaves "
             f"nothing to compare; supply other inputs with --inputs FILE.npz{stock}"
         )
+    return trial
+
+
+def check(arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto) -> Check:
     session, frames = UnchangedSession(result), trial.frames
     if arguments.streamable and (exposed := exposed_pairs(session, frames[0])):
         state = first_state(session, exposed, frames[0])

@@ -4,11 +4,13 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 
-from ort_recurrent.cli.check import Check, check, print_check
+from ort_recurrent.base.precision import WeightType
+from ort_recurrent.cli.auto_weights import AUTO, Choice, choose_weights, print_choices
+from ort_recurrent.cli.check import Check, check, print_check, reference_run
 from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
 from ort_recurrent.graph.model_files import external_files, load_model, save_atomically
 from ort_recurrent.transforms.rewriter import run_passes
@@ -44,28 +46,50 @@ def _refuse_bad_output(output: Path, files_read: Sequence[Path]) -> None:
         raise ValueError(f"cannot write {name}: it is not a regular file, or has no folder")
 
 
+def _fixed_weights(arguments: argparse.Namespace) -> WeightType | None:
+    """Return the one type for the whole model, if there is one."""
+    if arguments.weights != AUTO:
+        return cast(WeightType | None, arguments.weights)
+    if arguments.tolerance is None or arguments.inputs is None or arguments.no_check:
+        raise ValueError(
+            "--weights auto goes by the error on your own inputs: give --tolerance and --inputs, "
+            "and leave out --no-check"
+        )
+    return None
+
+
 def run(arguments: argparse.Namespace) -> None:
     output: Path = arguments.output
+    weights = _fixed_weights(arguments)
     with working("Rewriting"):
         original = load_model(arguments.model)
         sources = [arguments.model, *external_files(arguments.model)]
         _refuse_bad_output(output, [*sources, arguments.inputs] if arguments.inputs else sources)
-        outcome = run_passes(original, arguments.weights, arguments.keep_float)
+        outcome = run_passes(original, weights, arguments.keep_float)
         result, changed = outcome.model or original, outcome.model is not None
         if arguments.streamable:
-            result = make_streamable(
-                original, weights=arguments.weights, keep_float=arguments.keep_float
-            )
+            result = make_streamable(original, weights=weights, keep_float=arguments.keep_float)
             changed = changed or result.graph.input != original.graph.input
     tolerance, checked = _tolerance(arguments, original), None
+    choices: list[Choice] = []
     if not arguments.no_check:
         with working("Checking"):
-            checked = check(arguments, result)
+            trial = reference_run(arguments, result)
+            checked = check(arguments, trial, result)
         if not checked.error <= tolerance:
             raise ValueError(
                 f"the outputs differ by {checked.error:.3g} from {checked.reference_text}, "
                 f"which exceeds --tolerance {tolerance:g}; nothing was written"
             )
+        if arguments.weights == AUTO:
+            with working("Choosing the weights' types"):
+                result, choices = choose_weights(
+                    result,
+                    arguments.keep_float,
+                    lambda model: check(arguments, trial, model).error <= tolerance,
+                )
+                checked = check(arguments, trial, result)
+            changed = changed or any(choice.type != "float32" for choice in choices)
     before = sum(source.stat().st_size for source in sources)
     with working("Writing"):
         after = sum(file.stat().st_size for file in save_atomically(result, output))
@@ -77,9 +101,12 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             report |= {field.name: None for field in dataclasses.fields(Check)}
         report |= {"tolerance": tolerance, "bytes_before": before, "bytes_after": after}
+        report["layers"] = [dataclasses.asdict(choice) for choice in choices]
         print_json(report | {"nodes": [dataclasses.asdict(each) for each in outcome.decisions]})
         return
     print_decisions(outcome.decisions)
+    if choices:
+        print_choices(choices)
     if checked:
         print_check(checked, tolerance)
     else:

@@ -38,6 +38,7 @@ class Editor:
         # For each op of ours that this rewrite made, the decisions that led to it.
         self.made: dict[ir.Node, list[Decision]] = {}
         self.compiled: list[CompiledLayers] = []
+        self.products_in: dict[str, list[str]] = {}  # the names of those in each program
         self.why_left: dict[ir.Node, str] = {}  # to ORT, of the nodes that are not recurrent
         # What was added since the graph was last tidied.
         self._new_nodes: list[ir.Node] = []

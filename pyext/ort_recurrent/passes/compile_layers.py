@@ -212,6 +212,8 @@ class _GraphCompiler:
             editor.replace(old, editor.constant(graph_of(new), constant))
         taken = [each for node in region for each in _with_nested(node)]
         editor.succeed(new, *(node for node in taken if node.domain == DOMAIN))
+        products = (node for node in taken if op_of(node) in ("MatMul", "Gemm", "Conv"))
+        editor.products_in[label(new)] = [label(node) for node in products]
         ops = Counter(
             node.op_type for node in taken if node.op_type not in ("Constant", "Identity")
         )

@@ -1,90 +1,140 @@
-"""Store the matrices of our ops, and the constant products of programs, in a smaller type.
+"""Store the matrices of a model's layers in a smaller type.
 
 Biases and peepholes stay as they are, and so do float64 nodes, weights that arrive at run time and
-matrices that are int8 already. So do programs that hold no recurrence, but only the layers
-around one.
+matrices that are integers already. A convolution becomes a Linear of its windows, and a product
+that ORT would have run becomes a program.
 """
 
-from collections.abc import Collection
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.base.precision import PrecisionError, WeightType, shrink
-from ort_recurrent.base.signatures import INPUTS, MATRICES
+from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.editing.decisions import CompiledLayers
 from ort_recurrent.editing.editor import Editor
-from ort_recurrent.editing.programs import read_program, reissue_program
+from ort_recurrent.editing.programs import add_program, reissue_program
 from ort_recurrent.graph.fact import Array
-from ort_recurrent.graph.nodes import all_nodes, describe, label
-from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.graph.nodes import Declined, all_nodes, describe, label, op_of
+from ort_recurrent.graph.recurrent_node import RecurrentNode
+from ort_recurrent.ops.compiler import compile_nodes
+from ort_recurrent.passes.weighted_layers import OPERANDS, Layer, find_layers, layers_of_program
 from ort_recurrent.program.builder import Builder
-from ort_recurrent.program.decoding import is_program
-from ort_recurrent.program.instructions import Instruction
-
-_LINEAR_OPERANDS = ("X", "W", "B", "W_scale")
+from ort_recurrent.program.instructions import Instruction, Register
+from ort_recurrent.program.passes.rewriter import Rewriter, rewrite
+from ort_recurrent.program.passes.window_products import multiply_windows
+from ort_recurrent.program.ports import Program
 
 
 def shrink_weights(editor: Editor, weights: WeightType, keep_float: Collection[str]) -> None:
     """Raises PrecisionError for a weight that does not fit, or a name that is no node's."""
-    nodes = [
-        node
-        for node in all_nodes(editor.model.graph)
-        if is_program(node) or (node.domain and is_recurrent(node))
-    ]
-    names = {
-        node: {label(node), *(each.node for each in editor.made.get(node, []))} for node in nodes
-    }
-    known = {decision.node for decision in editor.decisions}.union(*names.values())
+    layers = without_kept(editor, find_layers(editor), keep_float)
+    store_as(editor, {layer: weights for layer in layers if layer.suits(weights)})
+
+
+def without_kept(editor: Editor, layers: list[Layer], keep_float: Collection[str]) -> list[Layer]:
+    """A name is a layer's, a node's, or that of a node whose work a program has taken."""
+
+    def names_of(node: ir.Node) -> set[str]:
+        made_from = (each.node for each in editor.made.get(node, []))
+        return {label(node), *made_from, *editor.products_in.get(label(node), ())}
+
+    names = {layer: {layer.name, *names_of(layer.node)} for layer in layers}
+    ours = (names_of(node) for node in all_nodes(editor.model.graph) if node.domain == DOMAIN)
+    known = {decision.node for decision in editor.decisions}.union(*names.values(), *ours)
     if unknown := sorted(set(keep_float) - known):
-        raise PrecisionError(
-            f"keep_float names {unknown[0]!r}, but the recurrent nodes are {sorted(known)}"
-        )
-    for node in nodes:
-        if names[node].isdisjoint(keep_float):
-            (_shrink_recurrent if is_recurrent(node) else _shrink_program)(editor, node, weights)
+        raise PrecisionError(f"keep_float names {unknown[0]!r}, but the layers are {sorted(known)}")
+    return [layer for layer in layers if names[layer].isdisjoint(keep_float)]
 
 
-def _smaller(
-    node: ir.Node, name: str, matrix: Array | None, weights: WeightType
-) -> dict[str, Array]:
-    if (
-        matrix is None
-        or matrix.dtype in (np.float64, np.int16, np.int8)
-        or matrix.dtype.name == weights
-    ):
-        return {}
-    small, scales = shrink(matrix, weights, f"{name} of {describe(node)}")
-    return {name: small} if scales is None else {name: small, f"{name}_scale": scales}
+def store_as(editor: Editor, types: Mapping[Layer, WeightType]) -> None:
+    by_node: defaultdict[ir.Node, dict[Layer, WeightType]] = defaultdict(dict)
+    for layer, weights in types.items():
+        by_node[layer.node][layer] = weights
+    # Readers first: the layers' programs name their inputs as they were before any change.
+    for node in reversed(list(editor.model.graph.all_nodes())):
+        if node not in by_node:
+            continue
+        layer, weights = next(iter(by_node[node].items()))
+        if layer.program:
+            if _shrink_program(layer.program, by_node[node]):
+                reissue_program(editor, node, layer.program)
+        elif layer.is_recurrent:
+            _shrink_recurrent(editor, layer, weights)
+        else:
+            with contextlib.suppress(Declined):
+                _take_from_ort(editor, node, weights)
 
 
-def _shrink_recurrent(editor: Editor, node: ir.Node, weights: WeightType) -> None:
-    recurrent = RecurrentNode.read(node)
-    changes: dict[str, Array] = {}
-    for name in MATRICES:
-        changes |= _smaller(node, name, recurrent.array(editor.facts, name), weights)
-    if changes:
+def _smaller(layer: Layer, weights: WeightType) -> dict[str, Array]:
+    """Return the new operands. Outside a recurrence, weights that do not fit stay as they are."""
+    changes = {}
+    for name, matrix in layer.matrices.items():
+        if matrix.dtype.name == weights:
+            continue
+        try:
+            changes[name], scales = shrink(matrix, weights, f"{name} of {describe(layer.node)}")
+        except PrecisionError:
+            if layer.is_recurrent:
+                raise
+            return {}
+        if scales is not None:
+            changes[f"{name}_scale"] = scales
+    return changes
+
+
+def _shrink_recurrent(editor: Editor, layer: Layer, weights: WeightType) -> None:
+    if changes := _smaller(layer, weights):
+        recurrent = RecurrentNode.read(layer.node)
         recurrent.inputs |= changes
-        editor.reissue(node, recurrent)
+        editor.reissue(layer.node, recurrent)
 
 
-def _shrink_instruction(node: ir.Node, instruction: Instruction, weights: WeightType) -> bool:
-    op = instruction.operation.name
-    names = _LINEAR_OPERANDS if op == "Linear" else INPUTS.get(op, ())
-    operands = dict(zip(names, instruction.operands, strict=False))
-    changes: dict[str, Array] = {}
-    for name in MATRICES:
-        if (register := operands.get(name)) is not None:
-            changes |= _smaller(node, name, register.constant, weights)
-    if changes:
+def _shrink_program(program: Program, types: Mapping[Layer, WeightType]) -> bool:
+    """Return whether anything changed."""
+    changed = False
+    convolutions: dict[Instruction, dict[str, Array]] = {}
+    for layer, weights in types.items():
+        instruction, changes = layer.instruction, _smaller(layer, weights)
+        if instruction is None or not changes:
+            continue
+        changed = True
+        if layer.op == "Conv":
+            convolutions[instruction] = changes
+            continue
+        operands = dict(zip(OPERANDS[layer.op], instruction.operands, strict=False))
         operands |= {name: Builder().constant(array) for name, array in changes.items()}
-        instruction.operands = [operands.get(name) for name in names]
-    return bool(changes)
+        instruction.operands = [operands.get(name) for name in OPERANDS[layer.op]]
+
+    def as_linear(b: Rewriter, instruction: Instruction) -> Register | None:
+        new = convolutions.get(instruction)
+        return multiply_windows(b, instruction, new["W"], new.get("W_scale")) if new else None
+
+    if convolutions:
+        rewrite(program, as_linear)
+    return changed
 
 
-def _shrink_program(editor: Editor, node: ir.Node, weights: WeightType) -> None:
-    program = read_program(editor, node)
-    has_cell = any(each.operation.name in INPUTS for each in program.instructions)
-    if not has_cell and not program.is_loop:
-        return
-    if sum(_shrink_instruction(node, each, weights) for each in program.instructions):
-        reissue_program(editor, node, program)
+def _with_bias(editor: Editor, product: ir.Node) -> list[ir.Node]:
+    """Return the product, and any Add of a constant that ORT would have fused with it."""
+    result = product.outputs[0]
+    if len(result.uses()) != 1 or result.is_graph_output():
+        return [product]
+    ((reader, index),) = result.uses()
+    is_sum = op_of(reader) == "Add" and reader.graph is product.graph
+    if is_sum and editor.facts.constant(reader.inputs[1 - index]) is not None:
+        return [product, reader]
+    return [product]
+
+
+def _take_from_ort(editor: Editor, product: ir.Node, weights: WeightType) -> None:
+    nodes = _with_bias(editor, product)
+    result = nodes[-1].outputs[0]
+    program = compile_nodes(editor.facts, nodes, [result])
+    if _shrink_program(program, dict.fromkeys(layers_of_program(product, program), weights)):
+        new = add_program(editor, nodes[-1], program, [editor.facts(result).shape])
+        editor.replace(result, new.outputs[0])
+        editor.succeed(new, product)
+        editor.compiled.append(CompiledLayers(label(new), {node.op_type: 1 for node in nodes}))

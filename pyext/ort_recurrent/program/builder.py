@@ -213,9 +213,15 @@ class Builder:
     def matmul(self, a: Operand, b: Operand) -> Register:
         return self.apply(sums.MatMul(), a, b)
 
-    def linear(self, x: Operand, weights: Operand, bias: Operand | None = None) -> Register:
-        """x @ weights.T + bias, with constant weights and bias."""
-        return self.apply(sums.Linear(), x, weights, bias)
+    def linear(
+        self,
+        x: Operand,
+        weights: Operand,
+        bias: Operand | None = None,
+        scales: Operand | None = None,
+    ) -> Register:
+        """x @ weights.T + bias, with constant weights and bias. Integer weights have scales."""
+        return self.apply(sums.Linear(), x, weights, bias, scales)
 
     def conv(
         self,

@@ -1,0 +1,55 @@
+"""Giving each layer of a rewritten model a type of its own."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from ort_recurrent.base.precision import WeightType
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.normalize import normalize
+from ort_recurrent.editing.runner import Pass, run_in_order
+from ort_recurrent.passes.shrink_weights import store_as, without_kept
+from ort_recurrent.passes.weighted_layers import Layer, find_layers
+from ort_recurrent.transforms.rewriter import serialized
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    index: int  # among the model's layers, since names may repeat
+    name: str
+    op: str
+    weight_count: int
+    faster_types: tuple[WeightType, ...]  # that are worth a try
+    reason: str | None  # why there are none
+
+
+def _summary(index: int, layer: Layer, is_kept: bool) -> LayerSummary:
+    types, reason = layer.faster_types(), None
+    if is_kept:
+        types, reason = (), "kept on request"
+    elif layer.is_front_end:
+        types, reason = (), "front end"
+    elif not types:
+        reason = "too small to gain"
+    return LayerSummary(index, layer.name, layer.op, layer.weight_count, types, reason)
+
+
+def summarize_layers(model: onnx.ModelProto, keep_float: Collection[str]) -> list[LayerSummary]:
+    editor = Editor(normalize(model))
+    editor.tidy()
+    layers = find_layers(editor)
+    free = set(without_kept(editor, layers, keep_float))
+    return [_summary(index, layer, layer not in free) for index, layer in enumerate(layers)]
+
+
+def with_types(model: onnx.ModelProto, types: Mapping[LayerSummary, WeightType]) -> onnx.ModelProto:
+    """Raises PrecisionError if a recurrent layer's weights do not fit their type."""
+
+    def store(editor: Editor) -> None:
+        layers = find_layers(editor)
+        store_as(editor, {layers[each.index]: weights for each, weights in types.items()})
+
+    editor = Editor(normalize(model))
+    run_in_order(editor, [Pass(store)])
+    return serialized(editor) or model
