@@ -219,6 +219,21 @@ def test_a_model_with_no_recurrence_is_not_touched():
     assert ort_recurrent.rewrite(model) == model
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("hidden", [4, 20])
+def test_a_sequence_op_in_a_program_may_give_its_features_before_its_steps(rows, hidden):
+    g = Graph()
+    x = g.input("x", g.random(9, rows, 3), [None, rows, 3])
+    h = g.input("h", g.random(1, rows, hidden), [1, rows, hidden])
+    weights = g.weights(1, 3 * hidden, 3), g.weights(1, 3 * hidden, hidden)
+    y, last = g.GRU(x, *weights, "", "", h, hidden_size=hidden, outputs=2)
+    channels_first = g.Transpose(g.Squeeze(y, [1]), perm=[1, 2, 0])
+    model = g.model(g.Relu(g.Conv(channels_first, g.weights(5, hidden, 1))), last)
+    rewritten = ort_recurrent.rewrite(model)
+    assert ops_in(rewritten) == ["TensorIterator"]
+    assert_close(enabled(rewritten).run(None, g.feeds), stock(model).run(None, g.feeds))
+
+
 def test_smaller_weights_leave_small_layers_around_a_sequence_op_alone():
     g = Graph()
     model = recogniser(g, g.input("x", g.random(2, 6, 9), [None, 6, None]), 6)

@@ -163,8 +163,11 @@ Kernel MakeKernel(const Recurring& layer, KernelRequest& request) {
   planned.rows = size_t(rows.count);
   for (size_t i = 0; i < task.operands.size(); ++i) {
     const int64_t* own = &task.operands[i].strides[task.loop_axes];
-    // Lowering has made the features contiguous.
-    if (layer.roles[i]) (planned.*layer.roles[i]).strides = {own[0], own[1], rows.strides[i], 1};
+    // Lowering has made the inputs' features contiguous, but a result lies as its layout says.
+    const int64_t by_feature = task.operands[i].dims.back() > 1 ? own[2] : 1;
+    if (layer.roles[i]) {
+      (planned.*layer.roles[i]).strides = {own[0], own[1], rows.strides[i], by_feature};
+    }
     if (!layer.roles[i]) planned.projected_stride = size_t(rows.strides[i]);
   }
   const Schedule schedule = MakeSchedule(planned, request.threads);
