@@ -20,6 +20,7 @@ BENCHMARKS = [
     "loops",
     "never_slower",
     "small_weights",
+    "weight_types",
     "agreement",
     "grid",
     "growth",

@@ -27,6 +27,8 @@ COMMANDS = [
 @pytest.fixture
 def beside_a_model(tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples/tagger.onnx", tmp_path / "model.onnx")
+    features = np.random.default_rng(0).normal(size=(20, 1, 16))
+    np.savez(tmp_path / "inputs.npz", features=features)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KERAS_BACKEND", "torch")
 

@@ -66,10 +66,10 @@ def finish(
         metadata = editor.model.metadata_props
         metadata[state_metadata.KEY] = write_pairs(_recorded_pairs(metadata) | dict(pairs))
     run_in_order(editor, finishing_passes(has_state, weights, keep_float))
-    return serialized(editor)
+    return serialized(editor, held)
 
 
-def serialized(editor: Editor) -> onnx.ModelProto | None:
+def serialized(editor: Editor, held: HeldWeights | None = None) -> onnx.ModelProto | None:
     """Return the model, or None if nothing changed."""
     if not editor.changed:
         return None
