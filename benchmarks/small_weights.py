@@ -54,7 +54,9 @@ def contenders(shape: Shape, peer_names: list[str]) -> dict[str, runtimes.Call]:
 
 def measure(shape: Shape, peer_names: list[str], effort: float) -> Result:
     calls = contenders(shape, peer_names)
-    times = runtimes.race(calls, 1, 0.1 * effort, tolerance=0.05)
+    # Without VNNI, ORT's int8 saturates. The table shows its error.
+    runtimes.check_agreement({name: calls[name] for name in calls if name != "ORT int8"}, 0.05)
+    times = runtimes.medians(calls, 1, 0.1 * effort)
     compared = [name for name in ("ORT", "ORT int8", "float16", "int16", "int8") if name in calls]
     return Result(shape, times, rms_errors({name: calls[name] for name in compared}, shape))
 

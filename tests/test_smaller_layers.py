@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import ort_recurrent
-from graphs import Graph, ops_in
+from graphs import Graph, gru_step, ops_in
 from helpers import assert_close, assert_identical, enabled, stock
 
 ERRORS = {"float16": 2e-3, "bfloat16": 2e-2, "int16": 2e-3, "int8": 6e-2}
@@ -139,6 +139,28 @@ def test_a_smaller_convolution_streams_as_it_runs_whole():
     ]
     whole = ort_recurrent.InferenceSession(model, weights="int8").run(None, g.feeds)
     assert_identical([np.concatenate(chunks, 2)], whole)
+
+
+@pytest.mark.parametrize(
+    ("between", "kind"), [("Relu", "float32"), ("Tanh", "int16"), ("LayerNormalization", "int16")]
+)
+def test_the_front_end_goes_on_while_values_grow_with_the_signal(between, kind):
+    g = Graph()
+    magnitudes = g.Abs(g.MatMul(g.input("x", g.random(6, 2, 256)), weights(g, 300, 256).T))
+    scale = [g.random(64)] if between == "LayerNormalization" else []
+    hidden = getattr(g, between)(dense(g, magnitudes, 300, 64), *scale)
+    model = g.model(gru(g, g.Relu(dense(g, hidden, 64, 140)), 140))
+    types = types_by_size(checked(g, model, "int16"))
+    assert (types[300 * 64], types[64 * 140]) == ("float32", kind)
+
+
+@pytest.mark.parametrize(("hidden", "kind"), [(16, "float32"), (17, "int8")])
+def test_small_cells_in_a_step_keep_their_float_kernels(hidden, kind):
+    g = Graph()
+    x, h = g.input("x", g.random(1, 50), [1, 50]), g.input("h", g.random(1, hidden), [1, hidden])
+    state = gru_step(g, g.Relu(x), h, 50, hidden)
+    small = checked(g, g.model(g.Sigmoid(state), state), "int8")
+    assert types_by_size(small) == {3 * hidden * 50: kind}
 
 
 @pytest.mark.parametrize("measure", ["Abs", "Mul", "Pow"])

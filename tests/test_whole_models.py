@@ -8,7 +8,7 @@ import pytest
 
 import ort_recurrent
 from graphs import Graph, check_rewrite, gru_step, ops_in
-from helpers import enabled, stock
+from helpers import assert_close, enabled, stock
 from ort_recurrent.base.state_metadata import read_pairs
 from ort_recurrent.cli import main
 from ort_recurrent.transforms.rewriter import run_passes

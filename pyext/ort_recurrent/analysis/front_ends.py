@@ -1,12 +1,15 @@
 """Which products belong to a model's front end: an STFT basis, a mel or a sinc filter bank.
 
 A front end takes a quiet band out of a loud signal, so an error that is small beside the signal
-can be all that the band holds. The rule goes by what surrounds a product. It is part of the front
-end if no activation or recurrence comes before it, and if its result is measured, by a square, a
-magnitude or a logarithm, before it meets one:
+can be all that the band holds. The rule goes by what surrounds a product. The front end starts at
+one that has no activation or recurrence before it, and whose result is measured, by a square, a
+magnitude or a logarithm, before it meets one. It goes on for as long as the values grow with the
+signal: up to a logarithm, a normalisation, a bounded activation or a recurrence.
 
     audio -> Conv -> Pow -> Add -> MatMul -> Log -> MatMul -> Relu -> LSTM
              ^^^^                  ^^^^^^
+    audio -> Conv -> Abs -> Conv -> Relu -> Conv -> Relu -> LSTM -> MatMul
+             ^^^^           ^^^^            ^^^^
 """
 
 from collections import defaultdict
@@ -20,13 +23,17 @@ from ort_recurrent.graph.nodes import all_nodes, operands, subgraphs
 from ort_recurrent.program.instructions import Instruction, Register
 from ort_recurrent.program.ports import Program
 
-_ACTIVATIONS = {
-    *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Erf", "Mish", "Softplus"),
-    *("Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Tanh", "Softsign", *INPUTS),
+_PRODUCTS = {"Conv", "MatMul", "Gemm", "Linear", "Einsum", "STFT", "DFT"}
+_BOUNDED = {"Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", *INPUTS}
+_ACTIVATIONS = _BOUNDED | {
+    *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Softplus"),
+    *("HardSwish", "Swish"),
 }
+_NORMALIZATIONS = {"LayerNorm", "LayerNormalization", "InstanceNormalization", "GroupNormalization"}
 _MEASURES = {"Abs", "Pow", "Sqrt", "Log", "Atan", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
 
 _Tensor = ir.Value | Register
+_Edges = tuple[Sequence[_Tensor], Sequence[_Tensor]]  # from each of the first to all the second
 
 
 class _Step(NamedTuple):
@@ -41,6 +48,14 @@ class _Step(NamedTuple):
     def measures(self) -> bool:
         is_square = self.op in ("Mul", "MulAdd") and len(set(self.operands[:2])) == 1
         return is_square or self.op in _MEASURES
+
+    @property
+    def evens_out_loudness(self) -> bool:
+        if self.op == "Div":
+            divisor = self.operands[-1]
+            constant = divisor.constant if isinstance(divisor, Register) else divisor.const_value
+            return constant is None
+        return self.op == "Log" or self.op in _BOUNDED or self.op in _NORMALIZATIONS
 
 
 def _steps_of_program(node: ir.Node, program: Program) -> Iterator[_Step]:
@@ -66,33 +81,39 @@ def _steps(graph: ir.Graph, programs: Mapping[ir.Node, Program]) -> Iterator[_St
             yield _Step("Identity", inner.outputs, node.outputs)
 
 
-def _reachable(starts: Iterable[_Tensor], edges: Mapping[_Tensor, list[_Tensor]]) -> set[_Tensor]:
+def _reachable(starts: Iterable[_Tensor], edges: Iterable[_Edges]) -> set[_Tensor]:
+    following: defaultdict[_Tensor, list[_Tensor]] = defaultdict(list)
+    for sources, targets in edges:
+        for source in sources:
+            following[source] += targets
     found: set[_Tensor] = set()
     pending = list(starts)
     while pending:
         tensor = pending.pop()
         if tensor not in found:
             found.add(tensor)
-            pending += edges.get(tensor, ())
+            pending += following[tensor]
     return found
 
 
 def front_end(graph: ir.Graph, programs: Mapping[ir.Node, Program]) -> set[ir.Node | Instruction]:
     """Return the nodes, and the instructions of the nodes' ``programs``, that meet the rule."""
     steps = [step for step in _steps(graph, programs) if step.op not in ("Shape", "Size")]
-    forwards: defaultdict[_Tensor, list[_Tensor]] = defaultdict(list)
-    backwards: defaultdict[_Tensor, list[_Tensor]] = defaultdict(list)
-    for step in steps:
-        for operand in step.operands:
-            forwards[operand] += step.results
-        for result in step.results:
-            backwards[result] += () if step.op in _ACTIVATIONS else step.operands
-    learned = _reachable((r for s in steps if s.op in _ACTIVATIONS for r in s.results), forwards)
-    measured = _reachable((s.operands[0] for s in steps if s.measures and s.operands), backwards)
+    after_activation = _reachable(
+        (result for step in steps if step.op in _ACTIVATIONS for result in step.results),
+        ((step.operands, step.results) for step in steps),
+    )
+    measured = _reachable(
+        (operand for step in steps if step.measures for operand in step.operands[:1]),
+        ((step.results, step.operands) for step in steps if step.op not in _ACTIVATIONS),
+    )
+    products = {result for step in steps if step.op in _PRODUCTS for result in step.results}
+    as_loud_as_the_signal = _reachable(
+        (products & measured) - after_activation,
+        ((step.operands, step.results) for step in steps if not step.evens_out_loudness),
+    )
     return {
         step.owner
         for step in steps
-        if step.owner is not None
-        and learned.isdisjoint(step.results)
-        and not measured.isdisjoint(step.results)
+        if step.owner is not None and not as_loud_as_the_signal.isdisjoint(step.results)
     }

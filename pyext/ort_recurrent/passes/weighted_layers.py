@@ -31,6 +31,8 @@ _FEWEST_INTEGERS = 1 << 13
 # the near ones, so the first figure is for shrinking all of them, and the second for one alone.
 _FEWEST_HALVES = 1 << 15
 _FEWEST_BEYOND_L2 = 1 << 18
+# A state of this size fits a vector, and has kernels for float32 that integers would miss.
+_SMALL_CELL = 16
 # A node that ORT would run must repay a program of its own too.
 _FEWEST_ALONE = 1 << 16
 
@@ -59,7 +61,9 @@ class Layer:
 
     def suits(self, weights: WeightType) -> bool:
         """Return whether it takes the type when that is asked for the whole model."""
-        return not self.is_front_end and (self.is_recurrent or self._repays(weights))
+        if self.is_front_end or (weights in INTEGER_TYPES and self._is_small_cell_in_step()):
+            return False
+        return self.is_recurrent or self._repays(weights)
 
     def faster_types(self) -> tuple[WeightType, ...]:
         """Return the types that are likely to be faster than float32, the fastest first."""
@@ -67,6 +71,10 @@ class Layer:
         if self.weight_count >= _FEWEST_BEYOND_L2:
             types += ("float16",)
         return tuple(filter(self._repays, types))
+
+    def _is_small_cell_in_step(self) -> bool:
+        is_in_step = self.program is not None and not self.program.is_loop
+        return is_in_step and "R" in self.matrices and self.matrices["R"].shape[-1] <= _SMALL_CELL
 
     def _repays(self, weights: WeightType) -> bool:
         is_integer = weights in INTEGER_TYPES
