@@ -17,8 +17,11 @@ std::vector<Part> PartsOf(const Lowering& l, size_t first, int64_t size) {
   window.ApplyPadding(l, kPadding, size);
   if (window.before < 0 || window.after < 0) Fail("its padding must not be negative");
   const int64_t padded_size = window.before + size + window.after;
+  // ORT rounds towards zero, so an axis a little shorter than the window has one result, or none.
+  const int64_t lacking = window.reach() - padded_size;
+  if (lacking >= window.stride && lacking < 2 * window.stride) return {};
   // A last window may hang over the end, if it starts before the padding there.
-  if (l.Integer(kCeilMode)) window.after += window.stride - 1;
+  if (l.Integer(kCeilMode) || lacking > 0) window.after += window.stride - 1;
   Sweep sweep = SweepOf(window, size);
   if (l.Integer(kCeilMode) && sweep.count > 1 &&
       (sweep.count - 1) * window.stride >= window.before + size) {
@@ -44,9 +47,13 @@ void LowerPool(Lowering& l) {
       rank == 3 ? std::vector<Part>{{SweepOf({}, 1), 1}} : PartsOf(l, kFirstAxis, x.shape[kHeight]);
   const std::vector<Part> acrosses = PartsOf(l, kFirstAxis + 5 * (rank - 3), x.shape[kWidth]);
   const auto end_of = [](const std::vector<Part>& parts) {
-    return parts.back().sweep.out_start + parts.back().sweep.count;
+    return parts.empty() ? 0 : parts.back().sweep.out_start + parts.back().sweep.count;
   };
   const Ints shape = {x.shape[0], x.shape[kChannels], end_of(downs), end_of(acrosses)};
+  if (downs.empty() || acrosses.empty()) {
+    const View empty = l.builder.Allocate(shape, kChannelsFirst);
+    return l.Define(rank == 3 ? empty.WithoutAxis(kHeight) : empty);
+  }
 
   const bool by_channel = PrefersChannelLanes(x, acrosses[0].sweep.in_step, 1, shape[kWidth]);
   const Order& order = by_channel ? kChannelsLast : kChannelsFirst;

@@ -4,7 +4,7 @@ import numpy as np
 
 from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.graph.nodes import Declined
-from ort_recurrent.graph.symbols import Int, new_size
+from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
@@ -250,6 +250,10 @@ class CompiledPooling(Pooling):
         kernel, sweeps = self.kernel(), tuple(self.sweeps())
         if any(max(s.before, s.after) >= size for size, s in zip(kernel, sweeps, strict=True)):
             raise self.declined("is not valid: its pads are as large as its kernel")
+        for length, sweep in zip(self.lengths(), sweeps, strict=True):
+            has_gaps = sweep.before and sweep.dilation > 1 and not is_size(length - sweep.dilation)
+            if has_gaps and self.name == "MaxPool":
+                raise self.declined("may have a window that meets only padding")
         ceil_mode = bool(self.attribute("ceil_mode"))
         if ceil_mode and self.attribute("auto_pad", "NOTSET") != "NOTSET":
             raise self.declined("has both auto_pad and ceil_mode")

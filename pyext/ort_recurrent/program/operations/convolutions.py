@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Self
 
-from ort_recurrent.graph.symbols import Int, new_size
+from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.program.instructions import Operands, Shape, shape_of
 from ort_recurrent.program.operations.moves import groups_of, window_count
 from ort_recurrent.program.operations.sums import FloatOperation
@@ -99,6 +99,11 @@ class Pool(FloatOperation):
         return (x[0], x[1], *(self._positions(*axis) for axis in axes))
 
     def _positions(self, sweep: Sweep, length: Int, size: int) -> Int:
+        room = length + sweep.before + sweep.after - (size - 1) * sweep.dilation - 1
+        if self.padding == Padding.EXPLICIT and sweep.stride > 1 and not is_size(room):
+            is_exact = is_size(exact_quotient(room + sweep.stride, sweep.stride))
+            if not is_exact:
+                return new_size()  # a window that does not quite fit may still give a result
         if not self.ceil_mode or self.padding != Padding.EXPLICIT:
             return sweep.positions(length, size, self.padding)
         if not isinstance(length, int):
