@@ -52,6 +52,11 @@ def check_nothing_is_left(folder, model):
 OPENERS = [enabled, rewritten, optimised_by_ort_first]
 
 
+def tolerance_for(folder):
+    """Over its 312 steps, stock's own cell state drifts 3e-5 from what float64 gives."""
+    return 1e-4 if folder.name == "silero-vad-sequence" else None
+
+
 def name_of(value):
     return getattr(value, "name", None)
 
@@ -66,7 +71,9 @@ def test_case(folder, open_session):
 @pytest.mark.parametrize("folder", MODELS, ids=name_of)
 def test_pretrained_model(folder, open_session):
     path, feeds = folder / "model.onnx", load_arrays(folder / "inputs.npz")
-    assert_close(open_session(path).run(None, feeds), stock(path).run(None, feeds))
+    assert_close(
+        open_session(path).run(None, feeds), stock(path).run(None, feeds), tolerance_for(folder)
+    )
 
 
 @pytest.mark.parametrize("folder", shared_cases() + MODELS, ids=name_of)
@@ -112,7 +119,58 @@ def test_a_per_frame_model_is_one_node(folder):
     assert [node.op_type for node in model.graph.node] == ["TensorIterator"]
     assert model.ByteSize() <= (folder / "model.onnx").stat().st_size
     frames, feeds = load_arrays(folder / "stream.npz"), load_arrays(folder / "inputs.npz")
-    ours, theirs = map(ort_recurrent.Stream, (enabled(model), stock(folder / "model.onnx")))
+    settings = {name: value for name, value in feeds.items() if not value.ndim}
+    ours = ort_recurrent.Stream(enabled(model))
+    # Stock is told what ours must find out. Each state's output has its place and its shape.
+    session = stock(folder / "model.onnx")
+    states = [port.name for port in session.get_inputs() if port.name not in frames | settings]
+    outputs = [port.name for port in session.get_outputs()][-len(states) :]
+    theirs = ort_recurrent.Stream(session, dict(zip(outputs, states, strict=True)))
     for index in range(40):
-        frame = {k: v[index] if v.ndim > feeds[k].ndim else v for k, v in frames.items()}
+        frame = settings | {name: values[index] for name, values in frames.items()}
         assert_close(list(ours.step(frame).values()), list(theirs.step(frame).values()))
+
+
+@pytest.mark.parametrize("name", ["silero-vad-6.2", "silero-vad-6.3"])
+@pytest.mark.parametrize(("rate", "samples"), [(16000, 576), (8000, 288)])
+def test_silero_at_each_rate_and_batch(name, rate, samples):
+    path = SHARED / "models" / name / "model.onnx"
+    frames = load_arrays(path.with_name("stream.npz"))["input"][:, 0, :samples]
+    ours, theirs = rewritten(path), stock(path)
+    for rows in (1, 3, 40):
+        state = np.random.default_rng(rows).normal(0, 0.3, (2, rows, 128)).astype(np.float32)
+        feeds = {"input": frames[50 : 50 + rows], "state": state, "sr": np.array(rate)}
+        assert_close(ours.run(None, feeds), theirs.run(None, feeds), 1e-4)
+
+
+@pytest.mark.parametrize("folder", WHOLE_SEQUENCE, ids=name_of)
+def test_a_whole_sequence_model_leaves_no_layer_to_ort(folder):
+    layers = {
+        "Conv",
+        "ConvTranspose",
+        "Einsum",
+        "MatMul",
+        "MaxPool",
+        "Relu",
+        "Softmax",
+        "Transpose",
+    }
+    assert not layers & set(ops_in(ort_recurrent.rewrite(folder / "model.onnx")))
+
+
+@pytest.mark.parametrize("folder", WHOLE_SEQUENCE, ids=name_of)
+@pytest.mark.parametrize(("share", "rows"), [(0.05, 3), (1.3, 1)])
+def test_whole_sequences_at_other_sizes(folder, share, rows):
+    theirs, feeds = stock(folder / "model.onnx"), load_arrays(folder / "inputs.npz")
+    for port in theirs.get_inputs():
+        for axis, dim in enumerate(port.shape):
+            size = feeds[port.name].shape[axis]
+            if not isinstance(dim, int) and "channels" not in dim:
+                wanted = rows if "batch" in dim else int(size * share)
+                # From the middle: a normalisation would magnify the rounding in a silent start.
+                entries = size // 2 + np.arange(wanted)
+                feeds[port.name] = feeds[port.name].take(entries % size, axis)
+    if "input_lengths" in feeds:
+        feeds["input_lengths"] = feeds["char_inputs"].shape[1] - np.arange(rows) % 2
+    ours = rewritten(folder / "model.onnx")
+    assert_close(ours.run(None, feeds), theirs.run(None, feeds), tolerance_for(folder))

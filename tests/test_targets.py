@@ -19,6 +19,7 @@ KERNEL_TESTS = [
     "test_small_weights.py",
     "test_smaller_layers.py::test_convolutions",
     "test_tensor_iterator.py",
+    "test_compiled_ops.py",
     "test_stored_models.py::test_a_stored_model_gives_its_stored_outputs",
 ]
 

@@ -246,6 +246,48 @@ def test_smaller_weights_leave_small_layers_around_a_sequence_op_alone():
     assert with_int8 == ["GRUSequence"]
 
 
+def test_compiled_layers_cannot_be_streamed_afterwards():
+    g = Graph()
+    model = recogniser(g, g.input("x", g.random(2, 6, 9), [None, 6, None]), 6)
+    assert ops_in(ort_recurrent.make_streamable(model)) == ONE_NODE
+    with pytest.raises(ValueError, match="start from the original model"):
+        ort_recurrent.make_streamable(ort_recurrent.rewrite(model))
+
+
+# Each takes two values of shape [T, N, 8], and gives another.
+RANDOM_LAYERS = [
+    lambda g, a, b: g.Tanh(a),
+    lambda g, a, b: g.Add(a, b),
+    lambda g, a, b: g.Mul(a, g.Sigmoid(b)),
+    lambda g, a, b: g.Tanh(g.MatMul(a, g.weights(8, 8))),
+    lambda g, a, b: g.Reshape(g.Relu(g.Reshape(a, [-1, 8])), g.Shape(b)),
+    lambda g, a, b: g.Add(a, g.ConstantOfShape(g.Shape(b))),
+    lambda g, a, b: g.Div(a, g.Cast(g.length(b), to=1)),
+    lambda g, a, b: g.Div(a, g.Cast(g.length(b, 2), to=1)),
+    lambda g, a, b: g.Slice(g.Concat(a, b, axis=0), [0], g.Slice(g.Shape(b), [0], [1])),
+    lambda g, a, b: g.Add(a, g.Sign(g.Cast(g.Size(g.NonZero(g.Exp(b))), to=1))),
+    lambda g, a, b: g.TopK(a, [8], outputs=2)[0],
+    lambda g, a, b: g.Trilu(a, g.Sub(g.length(b, 1), 2)),
+    lambda g, a, b: gru(g, a, 8)[0],
+]
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize("seed", range(25))
+def test_random_graphs_around_nodes_that_stay(seed, has_state):
+    g = Graph(seed)
+    values = [g.input("x", g.random(5, 2, 8))]
+    for _ in range(24):
+        layer = RANDOM_LAYERS[g.rng.integers(len(RANDOM_LAYERS))]
+        values.append(layer(g, str(g.rng.choice(values[-4:])), str(g.rng.choice(values))))
+    last = gru(g, values[-1], 8, g.input("h", g.random(1, 2, 8)) if has_state else "")
+    model = g.model(*last, values[-2], values[12], g.Shape(values[6]))
+    ops = check_rewrite(model, g.feeds, resized(g, x=(3, 2, 8)))
+    # Nothing is computed both in a program and by ORT.
+    compiled = sum(each.ops.get("Tanh", 0) for each in run_passes(model).compiled)
+    assert compiled + ops.count("Tanh") <= ops_in(model).count("Tanh")
+
+
 def conv_lstm(b, x, h, c):
     gates = b.Conv(b.Concat(x, h, axis=1), b.weights(16, 7, 3, 3), b.weights(16), pads=[1] * 4)
     i, f, n, o = b.Split(gates, axis=1, outputs=4)

@@ -235,4 +235,9 @@ class Pad(Op):
             fill = b[self.input(2)]
         elif mode == PadMode.CONSTANT and x.type == FLOAT and self.attribute("value"):
             fill = b.constant(self.attribute("value"))
-        return b.pad(x, self.fixed_borders(), mode, fill)
+        borders = self.fixed_borders()
+        if mode == PadMode.CONSTANT and any(before * after < 0 for _, before, after in borders):
+            # A cut may reach through the data into what is added at the other end.
+            x = b.pad(x, [(axis, max(i, 0), max(j, 0)) for axis, i, j in borders], mode, fill)
+            return b.pad(x, [(axis, min(i, 0), min(j, 0)) for axis, i, j in borders])
+        return b.pad(x, borders, mode, fill)
