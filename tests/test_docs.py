@@ -42,6 +42,11 @@ def test_python_block(page, index):
     code = "".join(blocks[first:])
     for module in re.findall(r"^import (torch|keras)", code, re.M):
         pytest.importorskip(module)
+    for part in re.findall(r'"(enc|erb_dec|df_dec)\.onnx"', code):  # of DeepFilterNet3
+        path = SHARED / "models" / f"dfn3-{part.replace('_', '-')}" / "model.onnx"
+        if not path.exists():
+            pytest.skip("needs ../shared")
+        shutil.copy(path, f"{part}.onnx")
     exec(compile(code, page.name, "exec"), {})
 
 

@@ -12,6 +12,7 @@ from helpers import SHARED, load_arrays, stock
 from intermediates import TensorList, Tracer
 from internals import AllPositive, Expr, analyse
 from node_cases import ORT_ERRORS, node_cases
+from ort_recurrent.graph.symbols import symbols_in
 
 FOLDERS = sorted(
     path.parent
@@ -28,16 +29,24 @@ def evaluate(claim, symbols):
         return None if None in values else all(value > 0 for value in values)
     if not isinstance(claim, Expr):
         return claim
-    if any(symbol not in symbols for monomial, _ in claim.terms for symbol in monomial):
+    if not symbols_in(claim) <= symbols.keys():
         return None
-    return sum(factor * math.prod(symbols[s] for s in monomial) for monomial, factor in claim.terms)
+
+    def value_of(part):
+        return (
+            symbols[part]
+            if isinstance(part, int)
+            else evaluate(part.dividend, symbols) // part.divisor
+        )
+
+    return sum(factor * math.prod(map(value_of, monomial)) for monomial, factor in claim.terms)
 
 
 def learn(claim, actual, symbols):
     """A symbol takes the value that it is first seen with, and must then keep it."""
     if isinstance(claim, Expr) and len(claim.terms) == 1:
         ((monomial, factor),) = claim.terms
-        if len(monomial) == 1 and factor == 1:
+        if len(monomial) == 1 and factor == 1 and isinstance(monomial[0], int):
             symbols.setdefault(monomial[0], actual)
             assert monomial[0] < 0 or actual >= 0, "a size is negative"
 

@@ -7,7 +7,7 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import ort_recurrent
-from graphs import Graph, gru_step
+from graphs import Graph, check_rewrite, gru_step, ops_in
 from helpers import assert_close, declare, enabled, load_arrays, needs_shared, shared_cases, stock
 from ort_recurrent import Stream, make_streamable
 
@@ -165,6 +165,27 @@ def test_chunks_equal_the_whole(body):
     check_chunks(*build(body), axis=0)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda g, x: g.Atan(x),
+        lambda g, x: g.Mod(x, 0.3, fmod=1),
+        lambda g, x: g.Cast(g.Mod(g.Cast(g.Mul(x, 9.0), to=7), 3), to=1),
+        lambda g, x: g.Einsum(x, g.weights(4, 4), equation="...i,ij->...j"),
+    ],
+)
+def test_an_op_with_a_record_compiles_in_loops_and_steps_and_streams(layer):
+    def in_a_loop(g, x):
+        return g.scan(lambda b, h, x: [b.Tanh(layer(b, b.Add(h, x)))] * 2, [g.random(3, 4)], [x])[1]
+
+    model, feeds = build(in_a_loop)
+    assert [op.removeprefix("Typed") for op in check_rewrite(model, feeds)] == ["TensorIterator"]
+
+    model, feeds = build(lambda g, x: g.Tanh(gru(g, layer(g, x))))
+    assert ops_in(make_streamable(model)) == ["TensorIterator"]
+    check_chunks(model, feeds, axis=0)
+
+
 def test_rows_sorted_by_length_keep_their_own_state():
     g = Graph()
     x, lengths = g.input("x", g.random(11, 3, 4)), g.input("lengths", np.array([4, 11, 7]), [None])
@@ -223,16 +244,6 @@ def test_a_reset_row_starts_from_the_models_own_state():
         ),
         lambda g, x: g.CumSum(gru(g, x), 0, name="culprit"),
         lambda g, x: g.Slice(gru(g, x), [1], [2**62], [0], name="culprit"),
-        lambda g, x: g.Conv(
-            g.Transpose(gru(g, x), perm=[1, 2, 0]), g.weights(4, 4, 3), pads=[1, 1], name="culprit"
-        ),
-        lambda g, x: gru(
-            g,
-            g.Transpose(
-                g.Conv(g.Transpose(x, perm=[1, 2, 0]), g.weights(4, 4, 3), name="culprit"),
-                perm=[2, 0, 1],
-            ),
-        ),
         lambda g, x: g.Div(gru(g, x), g.Cast(g.length(x), to=1), name="culprit"),
         lambda g, x: g.Add(
             gru(g, x), g.Unsqueeze(g.Cast(g.Range(0, g.length(x), 1), to=1), [1, 2]), name="culprit"

@@ -171,6 +171,12 @@ class Facts:
         """Return a symbol for a size that ``key`` determines."""
         return self._sizes.setdefault(key, new_size())
 
+    def new_size_from(self, size: Expr) -> Expr:
+        """Return a new symbol for some function of ``size``."""
+        derived = new_size()
+        self._roots[derived] = self.roots(size) | {derived}
+        return derived
+
     def roots(self, dim: Int) -> frozenset[Expr]:
         """Return the symbols that ``dim`` is made of, by arithmetic or by broadcasting."""
         return frozenset().union(*(self._roots.get(size, {size}) for size in sizes_in(dim)))

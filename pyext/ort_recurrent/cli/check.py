@@ -7,7 +7,13 @@ import onnx
 
 from ort_recurrent.cli.branches import Branch
 from ort_recurrent.cli.comparison import has_values, largest_error
-from ort_recurrent.cli.exposed_state import exposed_pairs, first_state
+from ort_recurrent.cli.exposed_state import (
+    exposed_pairs,
+    first_state,
+    run_and_flush,
+    sizes_for_a_check,
+    timing_in,
+)
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.terminal import say, shapes_text
 from ort_recurrent.cli.trial import Trial, run_original
@@ -32,6 +38,9 @@ class Check:
 
 
 def reference_run(arguments: argparse.Namespace, result: onnx.ModelProto) -> Trial:
+    timing = timing_in(result) if arguments.streamable else None
+    if timing and not arguments.inputs and not arguments.dim:
+        arguments = argparse.Namespace(**vars(arguments) | {"dim": sizes_for_a_check(timing)})
     trial = run_original(arguments, result, trace_branches=True)
     if not has_values(trial.outputs):
         stock = f". In stock ONNX Runtime: {trial.stock_failure}" if trial.stock_failure else ""
@@ -44,10 +53,13 @@ def reference_run(arguments: argparse.Namespace, result: onnx.ModelProto) -> Tri
 
 def check(arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto) -> Check:
     session, frames = UnchangedSession(result), trial.frames
-    if arguments.streamable and (exposed := exposed_pairs(session, frames[0])):
-        state = first_state(session, exposed, frames[0])
-        frames = [frame | state for frame in frames]
-    outputs = run_frames(session, frames, trial.pairs, list(trial.outputs[0]))
+    if arguments.streamable and (timing := timing_in(result)):
+        outputs = run_and_flush(session, timing, frames, trial.pairs)
+    else:
+        if arguments.streamable and (exposed := exposed_pairs(session, frames[0])):
+            state = first_state(session, exposed, frames[0])
+            frames = [frame | state for frame in frames]
+        outputs = run_frames(session, frames, trial.pairs, list(trial.outputs[0]))
     return Check(
         inputs=trial.shapes,
         error=largest_error(outputs, trial.outputs),

@@ -1,12 +1,48 @@
 """Running a model whose hidden state `--streamable` has made into further inputs and outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
+import onnx
 import onnxruntime as ort
 
 from ort_recurrent.base.state_metadata import read_pairs
+from ort_recurrent.base.timing_metadata import ModelTiming, read_timing
+from ort_recurrent.cli.frames import Outputs
 from ort_recurrent.runtime.stream import Stream
 from ort_recurrent.runtime.stream_model import Arrays
+
+_STRIDES_IN_A_CHECK = 16
+
+
+def timing_in(model: onnx.ModelProto) -> ModelTiming | None:
+    return read_timing({entry.key: entry.value for entry in model.metadata_props})
+
+
+def sizes_for_a_check(timing: ModelTiming) -> list[tuple[str, int]]:
+    """Return, as `--dim` would, a length of whole strides that is well past the look-ahead."""
+    frames = _STRIDES_IN_A_CHECK * timing.stride + (timing.flush.frames if timing.flush else 0)
+    return [(f"{name}:{axis}", frames) for name, axis in timing.inputs.items()]
+
+
+def run_and_flush(
+    session: ort.InferenceSession,
+    timing: ModelTiming,
+    sequences: Sequence[Arrays],
+    own_pairs: Mapping[str, str],
+) -> list[Outputs]:
+    """Return each sequence's whole outputs. The model's own state goes from each to the next."""
+    pairs = exposed_pairs(session, sequences[0])
+    stream, results = Stream(session, pairs), []
+    own_state: Arrays = {}
+    for sequence in sequences:
+        outputs = stream.step(sequence | own_state)
+        for name, rest in stream.flush().items():
+            frames = timing.outputs.get(name)
+            outputs[name] = np.concatenate([outputs[name], rest], frames.axis) if frames else rest
+        own_state = {name: outputs[output] for output, name in own_pairs.items()}
+        results.append(outputs)
+    return results
 
 
 def exposed_pairs(session: ort.InferenceSession, original_feeds: Arrays) -> dict[str, str]:

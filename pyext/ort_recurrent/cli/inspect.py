@@ -5,8 +5,10 @@ import dataclasses
 
 import onnx
 
+from ort_recurrent.base.timing_metadata import ModelTiming
+from ort_recurrent.cli.exposed_state import timing_in
 from ort_recurrent.cli.placement import placement_report, print_placement
-from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
+from ort_recurrent.cli.terminal import print_decisions, print_json, print_table, say, working
 from ort_recurrent.editing.normalize import normalize
 from ort_recurrent.graph.model_files import load_model
 from ort_recurrent.graph.nodes import all_nodes, label
@@ -23,9 +25,19 @@ def _programs_in(proto: onnx.ModelProto) -> list[dict[str, str]]:
     ]
 
 
+def _print_timing(timing: ModelTiming) -> None:
+    say("")
+    say(f"It streams in chunks of any multiple of {timing.stride} frames.")
+    rows = [[name, str(output.delay)] for name, output in timing.outputs.items()]
+    print_table(["output", "delay in its frames"], rows)
+    if timing.flush:
+        say(f"A flush ends a sequence, and returns the rest of {', '.join(timing.flush.outputs)}.")
+
+
 def run(arguments: argparse.Namespace) -> None:
     with working("Reading the model"):
         original = load_model(arguments.model)
+        timing = timing_in(original)
         outcome = run_passes(original)
         programs = _programs_in(outcome.model or original) if arguments.program else []
     if arguments.json:
@@ -33,11 +45,14 @@ def run(arguments: argparse.Namespace) -> None:
             "model": str(arguments.model),
             "nodes": [dataclasses.asdict(each) for each in outcome.decisions],
             **placement_report(outcome),
+            "timing": timing and dataclasses.asdict(timing),
         }
         print_json(report | {"programs": programs} if arguments.program else report)
         return
     print_decisions(outcome.decisions)
     print_placement(outcome)
+    if timing:
+        _print_timing(timing)
     if arguments.program and not programs:
         say("The model has no program.")
     for program in programs:

@@ -13,7 +13,10 @@ class Kept:
 
 @dataclass(frozen=True)
 class Window:
-    """Entry i along ``axis`` needs ``size`` entries, from i * stride - before on."""
+    """Entry i along ``axis`` needs ``size`` entries, from i * stride - before on.
+
+    ``before`` and ``after`` pad the input, or cut it if they are negative.
+    """
 
     axis: int
     size: int
@@ -21,6 +24,18 @@ class Window:
     dilation: int = 1
     before: int = 0
     after: int = 0
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Spread(Window):
+    """A window turned around: entry i adds to ``size`` entries, from i * stride - before on.
+
+    ``before`` and ``after`` cut the result, or extend it if they are negative.
+    """
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Convolutions and pools"""
 
+import dataclasses
+
 import numpy as np
 
 from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.graph.nodes import Declined
-from ort_recurrent.graph.symbols import Int, is_size, new_size
-from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, Window, kept_except
+from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
+from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, Spread, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
@@ -71,7 +73,12 @@ class Sliding(Op):
             return new_size()
         if not isinstance(length, int):
             keeps_length = padding != Padding.EXPLICIT or border == _reach(size, sweep) - 1
-            return length if keeps_length and sweep.stride == 1 else new_size()
+            if keeps_length and sweep.stride == 1:
+                return length
+            exact = exact_quotient(
+                length + border - _reach(size, sweep) + sweep.stride, sweep.stride
+            )
+            return exact if padding == Padding.EXPLICIT and exact and is_size(exact) else new_size()
         fits = padding != Padding.EXPLICIT or length + border >= _reach(size, sweep)
         return sweep.positions(length, size, padding) if fits else new_size()
 
@@ -86,14 +93,25 @@ class Sliding(Op):
 
     def spatial_axes(self) -> list[AxisUse]:
         uses: list[AxisUse] = []
-        for axis, (size, sweep) in enumerate(zip(self.kernel(), self.sweeps(), strict=True), 2):
-            if self.is_pointwise(size, sweep):
-                uses.append(Kept(axis))
-            elif self.padding() == Padding.EXPLICIT and not self.attribute("ceil_mode"):
-                uses.append(Window(axis, size, *sweep))
-            else:
-                uses.append(MIXED)  # where the windows lie depends on the length
+        axes = zip(self.lengths(), self.kernel(), self.sweeps(), strict=True)
+        for axis, (length, size, sweep) in enumerate(axes, 2):
+            is_kept = self.is_pointwise(size, sweep)
+            uses.append(Kept(axis) if is_kept else self.window(length, Window(axis, size, *sweep)))
         return uses
+
+    def window(self, length: Int, given: Window) -> AxisUse:
+        """Return it with `auto_pad` worked out, unless where it lies depends on the length."""
+        stride = given.stride
+        if self.padding() != Padding.EXPLICIT:
+            border = (length + stride - 1) // stride * stride - stride + given.reach - length
+            if not isinstance(border, int) or border < 0 or given.dilation > 1:
+                return MIXED
+            before = border // 2 if self.padding() == Padding.SAME_UPPER else border - border // 2
+            given = dataclasses.replace(given, before=before, after=border - before)
+        span = length + given.before + given.after - given.reach
+        if self.attribute("ceil_mode") and span // stride * stride != span:
+            return MIXED
+        return given
 
     def must_fail(self) -> bool:
         return self.input_rank() != len(self.kernel()) + 2
@@ -213,11 +231,10 @@ class ConvTranspose(Conv):
     def positions(self, length: Int, size: int, sweep: Sweep) -> Int:
         growth = _reach(size, sweep) - sweep.stride - sweep.before - sweep.after
         result = length * sweep.stride + growth
-        is_negative = result < 0 if isinstance(result, int) else growth < 0
-        return new_size() if is_negative else result
+        return result if is_size(result) else new_size()
 
-    def spatial_axes(self) -> list[AxisUse]:
-        return [use if isinstance(use, Kept) else MIXED for use in super().spatial_axes()]
+    def window(self, length: Int, given: Window) -> AxisUse:
+        return Spread(*dataclasses.astuple(given))
 
     def lower(self, b: Emitter) -> Register:
         weights, bias, groups = self.parameters()

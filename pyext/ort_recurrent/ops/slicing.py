@@ -9,7 +9,7 @@ from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.ops.axes import AxisUse, Window, kept_except
+from ort_recurrent.ops.axes import MIXED, AxisUse, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
@@ -39,6 +39,12 @@ class Slice(Move):
             return 1  # a loop reads the entry of its step
         if args.is_reversal(size, start, end, step):
             return size
+        window = cut_as_window(0, start, end, step)
+        if window and step == 1 and is_size(left := size + window.before + window.after):
+            return left
+        is_to_the_end = step == 1 and isinstance(end, int) and end >= args.END
+        if is_to_the_end and isinstance(start, int) and start < 0 and is_size(size + start):
+            return -start
         return self.facts.size_for(("slice", size, start, end, step))
 
     def rank(self) -> int | None:
@@ -56,7 +62,11 @@ class Slice(Move):
         return self.keeps_shape() and not self.cuts()
 
     def data_axes(self) -> list[AxisUse]:
-        return kept_except(self.input_rank(), [axis for axis, _, _, _ in self.cuts()])
+        uses = kept_except(self.input_rank())
+        for cut in self.cuts():
+            is_fixed = isinstance(self.input_shape()[cut[0]], int)
+            uses[cut[0]] = MIXED if is_fixed else cut_as_window(*cut) or MIXED
+        return uses
 
     def cannot_fail(self) -> bool:
         self.cuts()  # declines unless they are valid
@@ -88,6 +98,15 @@ class Slice(Move):
             (axis, b.slice(starts, 0, i, i + 1), b.slice(ends, 0, i, i + 1), step)
             for i, (axis, step) in enumerate(zip(axes, steps, strict=True))
         ]
+
+
+def cut_as_window(axis: int, start: Int, end: Int, step: int) -> Window | None:
+    """Return a cut that takes a fixed number of entries off each end, whatever the size."""
+    if not isinstance(start, int) or not isinstance(end, int):
+        return None
+    if start < 0 or step < 0 or 0 <= end < args.END:
+        return None
+    return Window(axis, 1, step, before=-start, after=min(end, 0))
 
 
 def _bound(b: Emitter, bound: Int, x: Register) -> int | Register:

@@ -111,6 +111,8 @@ def _as_cell(editor: Editor, recurrent: RecurrentNode) -> RecurrentNode | None:
     weights = recurrent.inputs.keys() - {"X", "H0", "C0"}
     if recurrent.sizes(editor.facts)["T"] != 1 or recurrent.directions != 1:
         return None
+    if editor.keeps_every_state:
+        return None  # streaming works on the axis of time, even if it has one step
     if not all(isinstance(recurrent.inputs[name], np.ndarray) for name in weights):
         return None
     attributes = {

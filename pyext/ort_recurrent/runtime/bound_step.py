@@ -57,6 +57,9 @@ class BoundStep:
         pairs: Mapping[str, str],
     ) -> None:
         input_buffers, output_buffers = _buffers_like(inputs), _buffers_like(outputs)
+        self.inputs = input_buffers  # those of the last step
+        for name, buffer in input_buffers.items():
+            buffer[...] = inputs[name]
         self._states = [_aligned_copies(state), _buffers_like(state)]
 
         # An output may feed several inputs. ORT writes one, and the others get copies.

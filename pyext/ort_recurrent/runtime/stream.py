@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike
 
+from ort_recurrent.runtime import timed_steps
 from ort_recurrent.runtime.bound_step import BoundStep
 from ort_recurrent.runtime.empty_steps import EmptyStep, empty_axes
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
@@ -41,7 +42,8 @@ class Stream:
         self._is_at_start = True  # if so, the next step may choose another batch size
         self._sized_for: dict[str, Any] | None = None  # the input shapes that sized the state
 
-        self._last_shapes: dict[str, Any] | None = None
+        self._last_shapes: tuple[dict[str, Any], ...] | None = None  # of inputs and outputs
+        self._last_inputs: Arrays = {}  # for `flush`; stale while a bound step holds them
         self._bound: BoundStep | None = None
         self._lacks_frames: dict[frozenset[tuple[str, int]], bool] = {}  # by the empty axes
 
@@ -56,11 +58,22 @@ class Stream:
                 return outputs
             self._unbind()
         inputs = self._checked_inputs(inputs)
+        if timed_steps.checked_frame_count(self._model, inputs) == 0:
+            return timed_steps.outputs_without_frames(self._model, inputs, self._state_for)
         if empty_axes(inputs):
             outputs = self._try_step_without_frames(inputs)
             if outputs is not None:
                 return outputs
         return self._plain_step(inputs)
+
+    def flush(self) -> dict[str, Any]:
+        """End the sequence: return the outputs that look-ahead still holds back, and reset."""
+        self._unbind()
+        outputs = {}
+        if not self._is_at_start:
+            outputs = timed_steps.flushed(self._model, self._last_inputs, self._values)
+        self.reset()
+        return outputs
 
     def reset(self, rows: int | Sequence[int] | ArrayLike | None = None) -> None:
         """Return to the initial state: in all rows, or in those that indices or a mask choose.
@@ -95,7 +108,7 @@ class Stream:
         self._unbind()
         self._values = copies_of(self._initial) | restored
         self._is_at_start = False
-        self._sized_for = None
+        self._sized_for, self._last_inputs = None, {}
 
     def __copy__(self) -> "Stream":
         twin = object.__new__(type(self))
@@ -116,6 +129,8 @@ class Stream:
 
     def _unbind(self) -> None:
         self._values = self._current()
+        if self._bound is not None and self._last_inputs:
+            self._last_inputs = copies_of(self._bound.inputs)
         self._bound = None
         self._last_shapes = None
 
@@ -160,9 +175,12 @@ class Stream:
         self._values, self._pairs = new_state, pairs
         self._has_started, self._is_at_start = True, False
         tensors = [*inputs.values(), *results.values()]
-        if shapes == self._last_shapes and BoundStep.can_hold(self._model, tensors):
+        if self._model.timing and self._model.timing.flush:
+            self._last_inputs = {name: np.array(value) for name, value in inputs.items()}
+        all_shapes = shapes, _shapes_of(_arrays_among(outputs))  # late outputs are shorter at first
+        if all_shapes == self._last_shapes and BoundStep.can_hold(self._model, tensors):
             self._bound = BoundStep(self._model.session, inputs, outputs, new_state, pairs)
-        self._last_shapes = shapes
+        self._last_shapes = all_shapes
         return outputs
 
     def _try_step_without_frames(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -179,6 +197,11 @@ class Stream:
         return step.outputs() if lacks_frames else None
 
     def _reset_rows(self, rows: np.ndarray[Any, Any]) -> None:
+        if self._model.timing and self._model.timing.is_late:
+            raise ValueError(
+                "the model's outputs come late, so all rows must start together; "
+                "reset them all, or give each caller a stream of its own"
+            )
         changes = []  # all are worked out first, so that a wrong row changes no state
         for name, value in self._current().items():
             axis = self._model.batch_axis(name, value, self._batch_axis)
@@ -187,6 +210,10 @@ class Stream:
             changes.append((value, chosen, np.broadcast_to(initial, value.shape)[chosen]))
         for value, chosen, initial_rows in changes:
             value[chosen] = initial_rows
+
+
+def _arrays_among(values: Mapping[str, Any]) -> Arrays:
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
 def _shapes_of(inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
 from ort_recurrent.base import state_metadata
+from ort_recurrent.base.timing_metadata import read_timing
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -55,6 +56,7 @@ class StreamModel:
         metadata = session.get_modelmeta().custom_metadata_map
         self.has_record = state_metadata.KEY in metadata
         self.recorded = state_metadata.read_pairs(metadata)
+        self.timing = read_timing(metadata)
 
     def run(
         self, feeds: Mapping[str, Any], options: ort.RunOptions | None = None

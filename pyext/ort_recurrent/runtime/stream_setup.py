@@ -63,11 +63,11 @@ def first_state(
     A free axis takes its size from an input's axis of the same name. Failing that, it takes the
     size that the model accepts and gives back, which is found by trying.
     """
-    seen = _sizes_of_free_axes(model, {**inputs, **given})
+    seen = sizes_of_free_axes(model, {**inputs, **given})
     shapes = {}
     for name in names:
         if name not in given:
-            shapes[name] = [_size_by_name(dim, seen) for dim in model.ports[name].shape]
+            shapes[name] = [size_by_name(dim, seen) for dim in model.ports[name].shape]
     unsized = [name for name, shape in shapes.items() if None in shape]
 
     def attempt(size: int) -> tuple[Arrays, dict[str, str]]:
@@ -113,7 +113,7 @@ def first_state(
     raise ValueError(message) from failure
 
 
-def _sizes_of_free_axes(model: StreamModel, feeds: Mapping[str, Any]) -> dict[str | None, set[int]]:
+def sizes_of_free_axes(model: StreamModel, feeds: Mapping[str, Any]) -> dict[str | None, set[int]]:
     """Return the sizes that the feeds give to each name of an axis; None stands for no name."""
     sizes = defaultdict(set)
     for name, value in feeds.items():
@@ -123,7 +123,7 @@ def _sizes_of_free_axes(model: StreamModel, feeds: Mapping[str, Any]) -> dict[st
     return dict(sizes)
 
 
-def _size_by_name(dim: int | str | None, seen: Mapping[str | None, set[int]]) -> int | None:
+def size_by_name(dim: int | str | None, seen: Mapping[str | None, set[int]]) -> int | None:
     if isinstance(dim, int):
         return dim
     if not dim:

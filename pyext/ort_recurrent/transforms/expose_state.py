@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.base.state_metadata import StatePair
-from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.editor import Editor, Operand
 from ort_recurrent.editing.programs import read_program, reissue_program
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.fact import Fact, Shape
@@ -18,12 +18,16 @@ from ort_recurrent.graph.nodes import Declined, is_used, op_of
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.graph.symbols import Expr, exact_quotient, new_size
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.decoding import is_program
-from ort_recurrent.program.ports import StateOutput
+from ort_recurrent.program.ports import LastOutput, Program, SlicedInput, StateOutput
 from ort_recurrent.recurrence.ports import ports_of
 
 
 class StateExposer:
+    # The value that a state now starts from, and what to call with its final value.
+    Opened = tuple[ir.Value, Callable[[ir.Value], None]]
+
     def __init__(self, editor: Editor) -> None:
         self.editor, self.facts, self.graph = editor, editor.facts, editor.model.graph
         self.pairs: dict[str, StatePair] = {}
@@ -38,14 +42,32 @@ class StateExposer:
         )
         self.count = 0
 
-    def expose(self, node: ir.Node, row_order: ir.Value | None) -> None:
-        """``row_order`` is the permutation, if any, that this chunk's rows went through."""
+    def expose(
+        self, node: ir.Node, row_order: ir.Value | None = None, mask: ir.Value | None = None
+    ) -> None:
+        """``row_order`` is the permutation, if any, that this chunk's rows went through.
+
+        ``mask`` says of each step whether to take it.
+        """
         if op_of(node) in ("Loop", "Scan") or is_program(node):
             if row_order is not None:
                 raise Declined("its rows are sorted anew in each chunk")
-            (self._expose_program if is_program(node) else self._expose_loop)(node)
+            if is_program(node):
+                self._expose_program(node, mask)
+            elif mask is None:
+                self._expose_loop(node)
+            else:
+                raise Declined("it stays a loop, so it cannot wait for frames that come late")
         else:
-            self._expose_sequence(node, row_order)
+            self._expose_sequence(node, row_order, mask)
+
+    def choose(self, node: ir.Node, condition: ir.Value, a: ir.Value, b: Operand) -> ir.Value:
+        add = self.editor.add
+        if self.facts(a).dtype != ir.DataType.BOOL:
+            return add(node, "Where", condition, a, b)
+        # ORT has no Where for bools.
+        otherwise = add(node, "And", add(node, "Not", condition), b)
+        return add(node, "Or", add(node, "And", condition, a), otherwise)
 
     def _name_of(self, dim: Expr) -> str | None:
         """Rows may be a multiple of the batch, as they are in a model with sub-bands."""
@@ -60,13 +82,16 @@ class StateExposer:
             name=self.editor.fresh_name(name), type=ir.TensorType(dtype), shape=ir.Shape(dims)
         )
 
-    def _add_input(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
+    def add_input(self, name: str, fact: Fact) -> ir.Value:
+        dtype, shape = fact.dtype, fact.shape
+        if dtype is None or shape is None:
+            raise Declined("the type or the rank of its state is not known")
         value = self._declare(name, dtype, shape)
         self.graph.inputs.append(value)
         self.facts.add_input(value, Fact(dtype, shape))
         return value
 
-    def _add_output(self, state: ir.Value, final: ir.Value, batch_axis: int | None) -> None:
+    def add_output(self, state: ir.Value, final: ir.Value, batch_axis: int | None) -> None:
         producer = final.producer()
         assert producer is not None
         if final.is_graph_output():
@@ -82,19 +107,17 @@ class StateExposer:
         rows = args.shape_of(self.facts, state)[axis]
         return isinstance(rows, Expr) or rows in self.leading_sizes
 
-    def _open(
+    def open(
         self,
         node: ir.Node,
         own: ir.Value | None,
         fact: Fact,
         batch_axis: int | None,
         row_order: ir.Value | None = None,
-    ) -> tuple[ir.Value, Callable[[ir.Value], None]]:
-        """Return the value that a state now starts from, and what to call with its final value."""
-        if fact.dtype is None or fact.shape is None:
-            raise Declined("the type or the rank of its state is not known")
+    ) -> Opened:
+        """Add a state, which starts from ``own`` or else from zero."""
         if batch_axis is None:
-            free = [i for i, dim in enumerate(fact.shape) if not isinstance(dim, int)]
+            free = [i for i, dim in enumerate(fact.shape or ()) if not isinstance(dim, int)]
             batch_axis = free[0] if len(free) == 1 else None
         name, add = f"state_{self.count}", self.editor.add
         self.count += 1
@@ -102,11 +125,11 @@ class StateExposer:
         def reorder(value: ir.Value, order: ir.Value | None) -> ir.Value:
             return value if order is None else add(node, "Gather", value, order, axis=batch_axis)
 
-        state, flag = self._add_input(name, fact.dtype, fact.shape), None
+        state, flag = self.add_input(name, fact), None
         start = reorder(state, row_order)
         if own is not None and self.facts(own).uniform != 0:
-            flag = self._add_input(f"{name}_started", ir.DataType.BOOL, fact.shape)
-            start = add(node, "Where", reorder(flag, row_order), start, own)
+            flag = self.add_input(f"{name}_started", Fact(ir.DataType.BOOL, fact.shape))
+            start = self.choose(node, reorder(flag, row_order), start, own)
 
         def finish(final: ir.Value) -> None:
             anchor = final.producer()
@@ -117,9 +140,9 @@ class StateExposer:
                     anchor, "TopK", [row_order, count], {"largest": 0}, outputs=2
                 )
                 final = add(anchor, "Gather", final, inverse.outputs[1], axis=batch_axis)
-            self._add_output(state, final, batch_axis)
+            self.add_output(state, final, batch_axis)
             if flag is not None:
-                self._add_output(
+                self.add_output(
                     flag,
                     add(anchor, "Expand", np.array(True), add(anchor, "Shape", final)),
                     batch_axis,
@@ -131,7 +154,24 @@ class StateExposer:
 
         return start, finish
 
-    def _expose_sequence(self, node: ir.Node, row_order: ir.Value | None) -> None:
+    def _add_mask(self, node: ir.Node, own: RecurrentNode, mask: ir.Value) -> None:
+        add = self.editor.add
+        if "lengths" in own.inputs:
+            raise Declined(
+                "it has lengths, which count within a chunk, in a model that looks ahead"
+            )
+        if (given := own.value("mask")) is not None:
+            axes = layouts.axes_of(own.layout("mask"))
+            others = [axis for axis, letters in enumerate(axes) if letters != "T"]
+            mask = add(node, "Unsqueeze", mask, axes=others) if others else mask
+            own.inputs["mask"] = add(node, "And", given, mask)
+        else:
+            own.inputs["mask"] = add(node, "Unsqueeze", mask, axes=[0])
+            own.attributes |= {"mask_layout": "NT", "broadcast_rows": 1}
+
+    def _expose_sequence(
+        self, node: ir.Node, row_order: ir.Value | None, mask: ir.Value | None
+    ) -> None:
         own, facts = RecurrentNode.read(node), self.facts
         if own.attributes.get("masked_output") == "previous":
             if "H0" in own.inputs:
@@ -149,9 +189,11 @@ class StateExposer:
             shape = layouts.shape_for(layout, own.output_sizes(facts, first))
             fact = Fact(facts(node.outputs[0]).dtype, shape)
             axis = layout.index("N") if "N" in layout else None
-            own.inputs[first], finishes[name] = self._open(
+            own.inputs[first], finishes[name] = self.open(
                 node, own.value(first), fact, axis, row_order
             )
+        if mask is not None:
+            self._add_mask(node, own, mask)
         own.attributes |= {"empty_rows": "initial", "final_state_layout": layout}
         outputs = self.editor.add_recurrent(node, own)
         for name, old in zip(own.output_names, node.outputs, strict=True):
@@ -173,8 +215,10 @@ class StateExposer:
         pairs = zip(before, after, strict=True)
         return Fact(self.facts(initial).dtype, tuple(b if a == 1 else a for a, b in pairs))
 
-    def _expose_program(self, node: ir.Node) -> None:
+    def _expose_program(self, node: ir.Node, mask: ir.Value | None) -> None:
         program, finishes = read_program(self.editor, node), []
+        if mask is not None:
+            _skip_masked_steps(program, mask)
         finals = {
             output.register: value
             for output, value in zip(program.outputs, node.outputs, strict=True)
@@ -184,7 +228,7 @@ class StateExposer:
             initial = state.source
             assert isinstance(initial, ir.Value)
             fact = self._steady(initial, finals.get(state))
-            state.source, finish = self._open(node, initial, fact, None)
+            state.source, finish = self.open(node, initial, fact, None)
             program.outputs.append(StateOutput(state, type=fact.dtype))
             finishes.append(finish)
         new = reissue_program(self.editor, node, program)
@@ -196,12 +240,23 @@ class StateExposer:
         assert ports is not None
         for state in ports.states:
             assert state.final is not None
-            start, finish = self._open(
+            start, finish = self.open(
                 node, state.initial, self._steady(state.initial, state.final), None
             )
             node.replace_input_with(state.input_index, start)
             finish(state.final)
         self.editor.note_change()
+
+
+def _skip_masked_steps(program: Program, mask: ir.Value) -> None:
+    if any(isinstance(output, LastOutput) for output in program.outputs):
+        raise Declined("it returns a value of its last step, but its frames come late")
+    builder = Builder(program)
+    is_taken = builder.input(mask, ir.DataType.BOOL, ())
+    program.sliced_inputs.append(SlicedInput(is_taken, axis=0))
+    for edge in program.back_edges:
+        choice = is_taken, edge.next, edge.state
+        edge.next = builder.elementwise("Where", *choice, type=edge.next.type)
 
 
 def _relaid(editor: Editor, before: ir.Node, value: ir.Value, layout: str, wanted: str) -> ir.Value:

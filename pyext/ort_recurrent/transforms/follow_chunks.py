@@ -1,8 +1,15 @@
 """Prove that a model can run in chunks, and find the recurrent nodes that step through time.
 
-Values that hold frames are followed from the inputs. Every node that reads one must treat each
-step on its own, or be a forward recurrence. What a recurrence ends with, such as its final state or
-its last output, may go to the model's outputs but not back into the frames.
+Each value is one of four kinds. For example, with x of shape [T, C]:
+
+    y, h = GRU(Conv(x))    x and y hold *frames*; h is an *ending*, as y[-1] would be
+    p = Range(T)           is *positional*: it holds no frames, yet would differ with the chunk
+    w = Transpose(weights) is none of those, and the same for every chunk
+
+Frames are followed from the inputs. A node that reads them must treat each step on its own, read
+them through a window, or be a forward recurrence. An ending may go to the model's outputs, but not
+back into the frames. A positional value may go to neither. A node that only *measures* a value,
+as a Reshape does its shape, takes nothing from it.
 """
 
 import contextlib
@@ -10,6 +17,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.analysis.time_axis import (
     TimeAxis,
     depends_on_length,
@@ -30,9 +38,15 @@ from ort_recurrent.graph.nodes import (
     reads,
 )
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
-from ort_recurrent.graph.symbols import Expr, product
+from ort_recurrent.graph.symbols import Expr, product, sizes_in
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.program.decoding import decode, is_program
+from ort_recurrent.program.ports import ConcatenatedOutput
 from ort_recurrent.recurrence.ports import Ports, ports_of
+from ort_recurrent.transforms.follow_timing import TimingPlan
+from ort_recurrent.transforms.timing import Timing
+
+NO_STEPS = "its main graph has no recurrent node or window that steps through a sequence"
 
 
 class NotStreamable(ValueError):
@@ -63,6 +77,10 @@ class ChunkProof:
         self.positional: set[ir.Value] = set()  # from the chunk's length, as a Range of it is
         self.hidden_sizes: set[Expr] = set()  # symbols that may stand for a function of the length
         self.row_orders: dict[ir.Value, ir.Value] = {}
+        self.plan = TimingPlan(self.facts, steps, self.frames, self.row_orders)
+        self.last_steps: set[ir.Node] = set()  # the nodes that take the last of the frames
+        # For each node whose endings are used, the timing of the frames that it reads.
+        self.final_timings: dict[ir.Node, Timing] = {}
         # Each recurrence through time, with the permutation that its rows have been through.
         self.recurrences: dict[ir.Node, ir.Value | None] = {}
         # Exporters run a first step only to take its shape, which is known without it.
@@ -75,10 +93,24 @@ class ChunkProof:
                 and not v.is_graph_output()
             ),
         )
-        for node in filter(needed.__contains__, list(graph)):
-            with blaming(node):
-                self._visit(node)
-                self._check_results([value for value in node.outputs if value.is_graph_output()])
+        for node in list(graph):
+            if self.plan.windows:
+                self.facts.add_node(node)  # again, now that the lengths before it have symbols
+            if node in needed:
+                with blaming(node):
+                    self._visit(node)
+                    self._check_results([v for v in node.outputs if v.is_graph_output()])
+        self._check_windows()
+
+    def _check_windows(self) -> None:
+        windows, feeds = self.plan.windows, self.plan.feeds.values()
+        if not windows and not self.recurrences:
+            raise NotStreamable(f"the model cannot be streamed: {NO_STEPS}")
+        are_cuts = all(op_of(n) == "Slice" and window.stride == 1 for n, window in windows.items())
+        histories = (h for each in feeds for feed in each.values() for h in feed.histories)
+        if windows and are_cuts and not any(history.kept for history in histories):
+            with blaming(next(iter(windows))):
+                raise Declined("it only drops steps, which no window has added or reads")
 
     def _check_results(self, results: list[ir.Value]) -> None:
         others = (v for v in results if v not in self.frames and v not in self.endings)
@@ -86,6 +118,8 @@ class ChunkProof:
             raise Declined("its result depends on a step's position or on the length")
         if any(self.frames[v].merged_after not in (None, 1) for v in results if v in self.frames):
             raise Declined("its steps are merged with an earlier axis")
+        for value in filter(self.frames.__contains__, results):
+            self.plan.add_result(value)
 
     def _measures(self, node: ir.Node, value: ir.Value) -> bool:
         """Return whether the node takes only sizes from the value."""
@@ -106,7 +140,7 @@ class ChunkProof:
         """Return whether a Gather or a Slice of frames uses the length other than along time."""
         time = self.frames[operand(node)].axis
         if op_of(node) == "Gather":
-            is_last = self.facts(operand(node, 1)).scalar == self.steps - 1
+            is_last = self.facts(operand(node, 1)).scalar == self.plan.size_of(operand(node)) - 1
             return not is_last or args.axis_of(self.facts, node) != time
         return any(
             not self.facts.roots(bound).isdisjoint({self.steps, *self.hidden_sizes})
@@ -137,32 +171,58 @@ class ChunkProof:
 
     def _visit(self, node: ir.Node) -> None:
         data = {value for value in reads(node) if not self._measures(node, value)}
-        timed, ended = not data.isdisjoint(self.frames), not data.isdisjoint(self.endings)
+        frames = [v for v in dict.fromkeys(reads(node)) if v in data and v in self.frames]
+        reads_ending = not data.isdisjoint(self.endings)
         positional = [v for v in data - self.frames.keys() if self._is_positional(v)]
-        if not timed and not ended:
+        if not frames and not reads_ending:
             return self._visit_without_frames(node, bool(positional))
         if positional:
             raise Declined(
                 f"it depends, through {positional[0].name!r}, on a step's position or on the length"
             )
         ports = ports_of(self.editor, node, self._measures)
-        if ended and (
-            timed or (ports and ports.stepped) or any(map(self._spans_time, node.outputs))
+        if reads_ending and (
+            frames or (ports and ports.stepped) or any(map(self._spans_time, node.outputs))
         ):
             raise Declined("it reads how the sequence ends, so it looks ahead")
-        if ended or self._takes_last_step(node):
+        if reads_ending:
             self.endings.update(node.outputs)
-        elif ports and ports.stepped:
-            self._visit_recurrence(node, ports, data)
-        elif is_recurrent(node):
-            self._visit_within_frames(node, data)
+        elif window := self.plan.window_in(node, frames):
+            self.plan.add_window(node, frames[0], window)
         else:
-            found = follow_time(self.facts, node, self.frames, self.steps)
-            self.frames |= dict(zip(node.outputs, found, strict=True))
+            self._visit_stepwise(node, ports, frames)
         self._follow_rows(node, data)
 
+    def _visit_stepwise(self, node: ir.Node, ports: Ports | None, frames: list[ir.Value]) -> None:
+        size, *other_sizes = {self.plan.size_of(value) for value in frames}
+        if other_sizes:
+            raise Declined("it joins sequences of different lengths")
+        if self._takes_last_step(node, size):
+            self.endings.update(node.outputs)
+            self.last_steps.add(node)
+        elif ports and ports.stepped and (ports.steps == size or not is_recurrent(node)):
+            self._visit_recurrence(node, ports, set(frames), size)
+        elif is_recurrent(node):
+            self._visit_within_frames(node, set(frames))
+        else:
+            found = follow_time(self.facts, node, self.frames, size)
+            if any(self._has_other_length(value, size) for value in node.outputs):
+                raise Declined("it joins sequences of different lengths")
+            self.frames |= dict(zip(node.outputs, found, strict=True))
+        is_final = any(value in self.endings and is_used(value) for value in node.outputs)
+        timing = self.plan.add_stepwise(node, frames, is_final)
+        if is_final:
+            self.final_timings[node] = timing
+
+    def _has_other_length(self, value: ir.Value, size: Expr) -> bool:
+        """Return whether any length but ``size`` shows in the value's shape."""
+        shape = args.shape_of(self.facts, value)
+        axis = time_axis_in(self.facts, value, self.steps)
+        lengths = {each for each in sizes_in(shape[axis]) if self.steps in self.facts.roots(each)}
+        return len(self.plan.lengths) > 1 and lengths != {size}
+
     def _visit_without_frames(self, node: ir.Node, is_positional: bool) -> None:
-        facts, outputs = self.facts, [self.facts(value) for value in node.outputs]
+        outputs = [self.facts(value) for value in node.outputs]
         if all(fact.load for fact in outputs) or not any(
             self._is_positional(value) or self._spans_time(value) for value in reads(node)
         ):
@@ -173,12 +233,18 @@ class ChunkProof:
             self.positional.update(node.outputs)
         elif all(fact.fill is not None or fact.symbolic is not None for fact in outputs):
             pass  # its facts say how it depends on the length
-        elif not is_positional and (axis := repeated_over_time(facts, node, self.steps)):
+        elif not is_positional and (axis := self._repeated_over_time(node)):
             self.frames[node.outputs[0]] = axis
         else:
             self.positional.update(node.outputs)
 
-    def _takes_last_step(self, node: ir.Node) -> bool:
+    def _repeated_over_time(self, node: ir.Node) -> TimeAxis | None:
+        for size in self.plan.lengths:
+            if axis := repeated_over_time(self.facts, node, size):
+                return None if self._has_other_length(node.outputs[0], size) else axis
+        return None
+
+    def _takes_last_step(self, node: ir.Node, size: Expr) -> bool:
         op, source = op_of(node), node.inputs[0]
         if (
             op not in ("Gather", "Slice")
@@ -186,7 +252,7 @@ class ChunkProof:
             or self.frames[source].merged_after is not None
         ):
             return False
-        axis, last = self.frames[source].axis, (-1, self.steps - 1)
+        axis, last = self.frames[source].axis, (-1, size - 1)
         if op == "Gather":
             return (
                 args.axis_of(self.facts, node) == axis
@@ -196,7 +262,7 @@ class ChunkProof:
         return any(
             start in last
             and step == 1
-            and (end == self.steps or (isinstance(end, int) and end >= args.END))
+            and (end == size or (isinstance(end, int) and end >= args.END))
             for start, end, step in cuts
         )
 
@@ -215,13 +281,13 @@ class ChunkProof:
         order = orders.pop() if len(orders) == 1 else node.outputs[0] if orders else None
         self.row_orders |= dict.fromkeys(node.outputs, order) if order is not None else {}
 
-    def _visit_within_frames(self, node: ir.Node, data: set[ir.Value]) -> None:
+    def _visit_within_frames(self, node: ir.Node, frames: set[ir.Value]) -> None:
         """A recurrent op may run along another axis, with time among its rows."""
         own = RecurrentNode.read(node)
         x = own.value("X")
         if (
             x is None
-            or data & self.frames.keys() != {x}
+            or frames != {x}
             or node.inputs.count(x) > 1
             or own.layout("x").find("N") != self.frames[x].axis
             or "lengths" in own.inputs
@@ -234,18 +300,23 @@ class ChunkProof:
                 raise Declined("its steps are merged with another axis")
             self.frames[value] = TimeAxis(axis, before)
 
-    def _visit_recurrence(self, node: ir.Node, ports: Ports, data: set[ir.Value]) -> None:
-        if is_recurrent(node) and ports.steps != self.steps:
-            return self._visit_within_frames(node, data)
+    def _visit_recurrence(
+        self, node: ir.Node, ports: Ports, frames: set[ir.Value], size: Expr
+    ) -> None:
         stepped = {p.value for p in ports.stepped if self.frames.get(p.value) == TimeAxis(p.axis)}
         if any(p.value not in stepped and self.facts(p.value).fill is None for p in ports.stepped):
             raise Declined("it steps through something other than the frames")
-        if not stepped >= data & self.frames.keys() or not ports.whole.isdisjoint(self.frames):
+        if not stepped >= frames or not ports.whole.isdisjoint(self.frames):
             raise Declined("each step sees the whole sequence, so it looks ahead")
-        self._check_steps(node, ports)
+        self._check_steps(node, ports, size)
+        if is_program(node) and self.plan.windows:
+            # Its facts are still those from when it was made.
+            for output, value in zip(decode(node).outputs, node.outputs, strict=True):
+                if isinstance(output, ConcatenatedOutput) and output.adds_axis:
+                    self.plan.set_size(value, output.axis, size)
         for value in (port.value for port in ports.stacked):
             axis = time_axis_in(self.facts, value, self.steps)
-            if args.shape_of(self.facts, value)[axis] == self.steps:
+            if args.shape_of(self.facts, value)[axis] == size:
                 self.frames[value] = TimeAxis(axis)
             elif is_recurrent(node):
                 own = RecurrentNode.read(node)
@@ -263,17 +334,12 @@ class ChunkProof:
             raise Declined("its rows are chosen anew in each chunk")
         self.recurrences[node] = order
 
-    def _check_steps(self, node: ir.Node, ports: Ports) -> None:
+    def _check_steps(self, node: ir.Node, ports: Ports, size: Expr) -> None:
         """Check that a recurrence takes the same steps in chunks as it does over the whole."""
-        if ports.has_exit:
-            raise Declined("its exit depends on the data, and the next chunk would start it again")
-        if not ports.runs_forwards:
-            raise Declined("it runs backwards, so it looks ahead")
+        check_goes_on(self.facts, node, ports)
         if is_recurrent(node):
-            if RecurrentNode.read(node).array(self.facts, "lengths") is not None:
-                raise Declined("its constant lengths would start again in each chunk")
-            if not node.domain:
-                raise Declined("it could not be rewritten")
+            if "lengths" in RecurrentNode.read(node).inputs and size != self.steps:
+                raise Declined("its lengths do not count the frames of the inputs")
         elif op_of(node) in ("Loop", "Scan"):
             if any(depends_on_length(self.facts, value, self.steps) for value in ports.whole):
                 raise Declined("its steps depend on the length")
@@ -281,3 +347,16 @@ class ChunkProof:
                 raise Declined(
                     "it stays a loop, and collects its results other than as scan outputs"
                 )
+
+
+def check_goes_on(facts: Facts, node: ir.Node, ports: Ports) -> None:
+    """Check that a recurrence can go on in the next call from where it ends in this one."""
+    if ports.has_exit:
+        raise Declined("its exit depends on the data, and the next chunk would start it again")
+    if not ports.runs_forwards:
+        raise Declined("it runs backwards, so it looks ahead")
+    if is_recurrent(node):
+        if RecurrentNode.read(node).array(facts, "lengths") is not None:
+            raise Declined("its constant lengths would start again in each chunk")
+        if not node.domain:
+            raise Declined("it could not be rewritten")

@@ -1,0 +1,80 @@
+"""The steps that a model's timing calls for: whole strides, none without frames, and a last one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ort_recurrent.runtime.empty_steps import StateSource
+from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of
+from ort_recurrent.runtime.stream_setup import size_by_name, sizes_of_free_axes
+
+
+def checked_frame_count(model: StreamModel, inputs: Mapping[str, Any]) -> int | None:
+    """Return the frames in a step, or None if the model or the step does not tell."""
+    if model.timing is None:
+        return None
+    counts: dict[str, int] = {}
+    for name, axis in model.timing.inputs.items():
+        if name not in inputs or np.ndim(inputs[name]) <= axis:
+            return None  # running it gives the error
+        counts[name] = np.shape(inputs[name])[axis]
+    if len(set(counts.values())) != 1:
+        raise ValueError(f"the inputs must have the same number of frames, but have {counts}")
+    name, count = counts.popitem()
+    if count % model.timing.stride:
+        raise ValueError(
+            f"a chunk must be a multiple of the model's stride of {model.timing.stride} frames, "
+            f"but {name!r} has {count}"
+        )
+    return count
+
+
+def outputs_without_frames(
+    model: StreamModel, inputs: Mapping[str, Any], state_for: StateSource
+) -> dict[str, Any]:
+    """Return the outputs that hold frames, empty. A trial of one stride gives their other sizes."""
+    assert model.timing is not None
+    filled = _with_zero_frames(model, inputs, model.timing.stride)
+    results = model.run_trial(filled | state_for(filled)[0])
+    return {name: results[name].take([], out.axis) for name, out in model.timing.outputs.items()}
+
+
+def flushed(model: StreamModel, last_inputs: Arrays, state: Arrays) -> dict[str, Any]:
+    """Return what is held back. Inputs other than frames stay as the last step gave them."""
+    flush = model.timing and model.timing.flush
+    if not flush:
+        return {}
+    inputs = last_inputs or _inputs_for_restored(model, state)
+    feeds = _with_zero_frames(model, inputs, flush.frames) | state
+    results = model.run(feeds | {flush.flag: np.ones(1, bool)})
+    return {name: results[name] for name in flush.outputs}
+
+
+def _with_zero_frames(model: StreamModel, inputs: Mapping[str, Any], count: int) -> dict[str, Any]:
+    assert model.timing is not None
+    filled = dict(inputs)
+    for name, axis in model.timing.inputs.items():
+        shape = list(np.shape(inputs[name]))
+        shape[axis] = count
+        filled[name] = np.zeros(shape, dtype_of(model.ports[name]))
+    return filled
+
+
+def _inputs_for_restored(model: StreamModel, state: Arrays) -> Arrays:
+    """With no step since the state was assigned, only the state tells the inputs' sizes."""
+    assert model.timing is not None
+    seen, inputs = sizes_of_free_axes(model, state), {}
+    for name in model.required:
+        if name in state:
+            continue
+        port, axis = model.ports[name], model.timing.inputs.get(name)
+        sizes = [0 if i == axis else size_by_name(dim, seen) for i, dim in enumerate(port.shape)]
+        shape = [size for size in sizes if size is not None]
+        if axis is None or shape != sizes:
+            raise ValueError(
+                f"flush() needs the input {name!r} of a step, and there has been none since the "
+                "state was assigned"
+            )
+        inputs[name] = np.zeros(shape, dtype_of(port))
+    return inputs

@@ -1,0 +1,84 @@
+"""Finding the axes of a model's inputs that may be time."""
+
+import onnx_ir as ir
+
+from ort_recurrent.base.signatures import QUANTIZED_LSTM
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.graph.nodes import Declined, describe, op_of, operands
+from ort_recurrent.graph.symbols import Expr, Int
+from ort_recurrent.program.decoding import is_program
+from ort_recurrent.recurrence.ports import ports_of
+from ort_recurrent.transforms.follow_chunks import NO_STEPS, blaming
+from ort_recurrent.transforms.read_windows import CONVOLUTIONS, POOLS
+
+InputAxis = tuple[int, int]  # the input's index, and its axis
+
+
+def step_counts(editor: Editor) -> dict[ir.Node, Int]:
+    """Return the number of steps of each recurrence in the main graph."""
+    counts = {}
+    for node in list(editor.model.graph):
+        with blaming(node):
+            if op_of(node) == QUANTIZED_LSTM:
+                raise Declined(
+                    "it takes one scale from all steps of a call, so chunks would round "
+                    "differently; with weights='int8' each step has its own"
+                )
+            ports = ports_of(editor, node)
+            if is_program(node) and ports is not None and not ports.stepped:
+                raise Declined("its layers are compiled already; start from the original model")
+            if ports is not None and ports.stepped:
+                if ports.steps is None:
+                    raise Declined(f"the rank of {ports.stepped[0].value.name!r} is not known")
+                counts[node] = ports.steps
+    return counts
+
+
+def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list[InputAxis]]:
+    """Return the free axes that recurrences step along, and then those that lead to their steps.
+
+    In a model with no recurrence, they are those that its convolutions and pools move along.
+    """
+    graph, facts = editor.model.graph, editor.facts
+    axes: dict[Int, InputAxis] = {}
+    named: dict[str, InputAxis] = {}  # axes of one name count as one
+    for index, value in enumerate(graph.inputs):
+        for axis, size in enumerate(facts(value).shape or ()):
+            if isinstance(size, Expr):
+                name = getattr(value.shape and value.shape[axis], "value", None)
+                is_shared = name and list(value.shape or ()).count(ir.SymbolicDim(name)) == 1
+                axes[size] = (
+                    named.setdefault(str(name), (index, axis)) if is_shared else (index, axis)
+                )
+    direct = list(dict.fromkeys(axes[size] for size in counts.values() if size in axes))
+    sliding = [node for node in graph if op_of(node) in (*CONVOLUTIONS, *POOLS)]
+    sizes = list(counts.values()) or [
+        size for node in sliding for size in (facts(node.outputs[0]).shape or ())[2:]
+    ]
+    earlier = sorted({axes[size] for size in _sizes_behind(editor, sizes) if size in axes})
+    if earlier:
+        return [direct, [axis for axis in earlier if axis not in direct]]
+    if not counts:
+        raise Declined(NO_STEPS)
+    node, steps = next(iter(counts.items()))
+    sized = (each for each in graph if any(steps in (facts(v).shape or ()) for v in each.outputs))
+    source = None if isinstance(steps, int) else next(sized, None)
+    reason = f"; {describe(source)} changes their number" if source else ""
+    raise Declined(
+        f"the steps of {describe(node)} are not those of a free axis of an input{reason}"
+    )
+
+
+def _sizes_behind(editor: Editor, sizes: list[Int]) -> set[Expr]:
+    """Return the symbols in the sizes, and those that nodes such as convolutions made them from."""
+    facts = editor.facts
+    found = {root for size in sizes for root in facts.roots(size)}
+    for node in reversed(editor.model.graph):
+        after = facts(node.outputs[0]).shape or () if node.outputs else ()
+        for value in operands(node)[:1]:
+            before = facts(value).shape or ()
+            if len(before) == len(after) and op_of(node) in (*CONVOLUTIONS, *POOLS, "Pad", "Slice"):
+                for old, new in zip(before, after, strict=True):
+                    if not found.isdisjoint(facts.roots(new)):
+                        found |= facts.roots(old)
+    return found
