@@ -228,7 +228,7 @@ def load_arrays(path):
         }
 
 
-def check_case(folder, open_session):
+def check_case(folder, open_session, tolerance=None):
     """Check a folder's model.onnx on its inputs.npz against its outputs.npz or error.txt."""
     feeds = load_arrays(folder / "inputs.npz")
     if (folder / "error.txt").exists():
@@ -237,4 +237,5 @@ def check_case(folder, open_session):
         return
     session, expected = open_session(folder / "model.onnx"), load_arrays(folder / "outputs.npz")
     wanted = [expected[output.name] for output in session.get_outputs()]
-    assert_close(run(session, feeds), wanted, 2e-3 if folder.name.startswith("fp16") else None)
+    tolerance = 2e-3 if folder.name.startswith("fp16") else tolerance
+    assert_close(run(session, feeds), wanted, tolerance)

@@ -133,13 +133,28 @@ REDUCTIONS = {
 }
 
 
+def _quantize(x, scale, zero, lowest, highest):
+    steps = np.float32(x) / np.float32(scale)
+    return np.round(np.minimum(np.fmax(steps, lowest - zero), highest - zero))
+
+
+def _quantization_scale(low, high, steps, _):
+    distance = np.maximum(high, 0) - np.minimum(low, 0)
+    return np.where(distance == 0, 1, distance / steps)
+
+
+QUANTIZING = {"Quantize": _quantize, "QuantizationScale": _quantization_scale}
+
+
 def _elementwise(op, *operands):
-    if op.name in WITH_PARAMETERS:
-        return WITH_PARAMETERS[op.name](*operands, op.alpha, op.beta)
+    if function := (WITH_PARAMETERS | QUANTIZING).get(op.name):
+        return function(*operands, op.alpha, op.beta)
     return FUNCTIONS[op.name](*operands)
 
 
 def _cast(op, x):
+    if op.to == 10:
+        return widened(x.astype(np.float32).astype(np.float16).astype(np.float32), 1)
     if op.to == 6:
         return x.astype(np.int64).astype(np.int32).astype(np.int64)
     return widened(x.astype(np.float32) if x.dtype == np.int64 and op.to == 1 else x, op.to)

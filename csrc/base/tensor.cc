@@ -10,6 +10,8 @@ std::string ToString(DataType type) {
       return "missing";
     case DataType::kFloat32:
       return "float32";
+    case DataType::kUint8:
+      return "uint8";
     case DataType::kInt8:
       return "int8";
     case DataType::kInt16:

@@ -11,6 +11,7 @@ namespace ort_recurrent {
 enum class DataType : int {
   kAbsent = 0,
   kFloat32 = 1,
+  kUint8 = 2,
   kInt8 = 3,
   kInt16 = 5,
   kInt32 = 6,
@@ -58,7 +59,7 @@ constexpr bool IsFloating(DataType type) {
 }
 
 constexpr size_t SizeOf(DataType type) {
-  if (type == DataType::kInt8 || type == DataType::kBool) return 1;
+  if (type == DataType::kInt8 || type == DataType::kUint8 || type == DataType::kBool) return 1;
   if (IsHalf(type) || type == DataType::kInt16) return 2;
   return type == DataType::kInt64 || type == DataType::kFloat64 ? 8 : 4;
 }

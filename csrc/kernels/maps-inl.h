@@ -106,6 +106,19 @@ HWY_INLINE Floats Erf(Floats x) {
   return hn::IfThenElse(hn::Lt(size, Splat<Floats>(0.6)), near, far);
 }
 
+// The level of x, less the zero point. Levels run from alpha to beta, and NaN takes the lowest.
+HWY_INLINE Floats Quantize(const Elements& e) {
+  const Floats steps = hn::Div(e.a, e.b), low = hn::Sub(e.alpha, e.c), high = hn::Sub(e.beta, e.c);
+  const Floats within = AtMost(hn::IfThenElse(hn::Gt(steps, low), steps, low), high);
+  return hn::Add(hn::Round(within), Splat<Floats>(0));  // an integer is never -0
+}
+
+// The scale at which alpha steps reach from a to b, and over zero; 1 if that is no distance.
+HWY_INLINE Floats QuantizationScale(const Elements& e) {
+  const Floats zero = Splat<Floats>(0), range = hn::Sub(Larger(e.b, zero), Smaller(e.a, zero));
+  return hn::IfThenElse(hn::Eq(range, zero), Splat<Floats>(1), hn::Div(range, e.alpha));
+}
+
 using E = const Elements&;
 
 constexpr MapKernel kMaps[] = {
@@ -122,6 +135,8 @@ constexpr MapKernel kMaps[] = {
     MapOf<2>("PRelu", [](E e) { return Activate(ActivationKind::kLeakyRelu, e.a, e.b, e.b); }),
     MapOf<3>("MulAdd", [](E e) { return hn::MulAdd(e.a, e.b, e.c); }),
     MapOf<3>("Clip", [](E e) { return AtMost(AtLeast(e.a, e.b), e.c); }),
+    MapOf<3>("Quantize", [](E e) { return Quantize(e); }),
+    MapOf<2>("QuantizationScale", [](E e) { return QuantizationScale(e); }),
     MapOf<3>("Where", [](E e) { return hn::IfThenElse(IsTrue(e.a), e.b, e.c); }),
     MapOf<2>("Less", [](E e) { return Truth(hn::Lt(e.a, e.b)); }),
     MapOf<2>("LessOrEqual", [](E e) { return Truth(hn::Le(e.a, e.b)); }),

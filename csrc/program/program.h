@@ -41,7 +41,7 @@ struct Instruction {
   std::shared_ptr<const void> packed{};  // what `load` made, for `lower`
 };
 
-// Bools are held as floats.
+// Bools, float16 and the 8-bit levels of quantised values are held as floats.
 constexpr DataType StorageOf(DataType type) {
   return type == DataType::kInt32 || type == DataType::kInt64 ? DataType::kInt64
                                                               : DataType::kFloat32;
@@ -50,7 +50,8 @@ constexpr DataType StorageOf(DataType type) {
 // What programs take, give and cast to.
 constexpr bool IsProgramType(DataType type) {
   return type == DataType::kFloat32 || type == DataType::kInt32 || type == DataType::kInt64 ||
-         type == DataType::kBool;
+         type == DataType::kBool || type == DataType::kFloat16 || type == DataType::kInt8 ||
+         type == DataType::kUint8;
 }
 
 struct InputPort {

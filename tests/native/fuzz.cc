@@ -202,6 +202,8 @@ class Fuzzer : public FuzzedDataProvider {
     for (int64_t count = Below(10); count > 0; --count) {
       std::string name = Pick({"Add",
                                "Tanh",
+                               "Quantize",
+                               "QuantizationScale",
                                "Where",
                                "Pow",
                                "Log",
@@ -243,9 +245,9 @@ class Fuzzer : public FuzzedDataProvider {
       };
       Ints operands = {any()}, integers;
       size_t results = 1;
-      if (is_one_of({"Where", "Range", "Choose"})) operands = {any(), any(), any()};
-      if (is_one_of({"Add", "Pow", "Concat", "Gather", "MatMul", "PRelu", "Mod", "Div", "Less",
-                     "GatherElements", "Loop"}))
+      if (is_one_of({"Where", "Range", "Choose", "Quantize"})) operands = {any(), any(), any()};
+      if (is_one_of({"Add", "QuantizationScale", "Pow", "Concat", "Gather", "MatMul", "PRelu",
+                     "Mod", "Div", "Less", "GatherElements", "Loop"}))
         operands.push_back(any());
       while (is_one_of({"Slice", "Pad", "LayerNorm", "Reshape", "Concat"}) && Below(4) == 3)
         operands.push_back(any());

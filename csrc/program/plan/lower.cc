@@ -61,7 +61,7 @@ class ProgramLowering {
       Fail("input ", index, " has rank ", tensor.dims.size(), ", past the limit of ", kMaxRank);
     }
     if (!IsProgramType(tensor.type)) {
-      Fail("input ", index, " must be float32, int32, int64 or bool, but is ",
+      Fail("input ", index, " must be float32, float16, int8, uint8, int32, int64 or bool, but is ",
            ToString(tensor.type));
     }
     const Ints shape(tensor.dims.begin(), tensor.dims.end());

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <limits>
 
+#include "kernels/cpu.h"
 #include "program/run/kernel_makers.h"
 
 namespace ort_recurrent::program {
@@ -12,11 +13,36 @@ using Loop = Nest::Loop;
 // From here on, memcpy's longer start is repaid.
 constexpr int64_t kFloatsForMemcpy = 512;
 
-// A bool is a byte, which may hold anything.
+enum class Bool : uint8_t {};  // a byte, which may hold anything
+enum class Half : uint16_t {};
+
+void ConvertRow(const Half* from, size_t count, float* to) {
+  kernels::ThisCpu().target->from_float16(reinterpret_cast<const uint16_t*>(from), count, to);
+}
+
+void ConvertRow(const float* from, size_t count, Half* to) {
+  kernels::ThisCpu().target->to_float16(from, count, reinterpret_cast<uint16_t*>(to));
+}
+
 template <class To, class From>
 To Converted(From value) {
-  if constexpr (std::is_same_v<To, uint8_t> || std::is_same_v<From, uint8_t>) {
+  if constexpr (std::is_same_v<From, Bool>) {
+    return Converted<To>(int32_t{value != Bool{}});
+  } else if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else if constexpr (std::is_same_v<From, Half>) {
+    float wide;
+    ConvertRow(&value, 1, &wide);
+    return Converted<To>(wide);
+  } else if constexpr (std::is_same_v<To, Half>) {
+    const float wide = float(value);
+    Half half;
+    ConvertRow(&wide, 1, &half);
+    return half;
+  } else if constexpr (std::is_same_v<To, Bool>) {
     return To(value != 0);
+  } else if constexpr (sizeof(To) == 1) {
+    return To(Converted<int32_t>(value));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     // Out of range it is undefined in C++. This is what ORT gives on x86.
     constexpr To kLowest = std::numeric_limits<To>::min();
@@ -33,6 +59,12 @@ void CopyElements(const Loop& rows, const Loop& columns, kernels::Operands opera
   for (int64_t r = 0; r < rows.count; ++r) {
     To* to = static_cast<To*>(operands[0]) + r * rows.strides[0];
     const From* from = static_cast<const From*>(operands[1]) + r * rows.strides[1];
+    if constexpr (requires { ConvertRow(from, 0, to); }) {
+      if (to_stride == 1 && from_stride == 1) {
+        ConvertRow(from, size_t(count), to);
+        continue;
+      }
+    }
 #pragma GCC unroll 4
     for (int64_t c = 0; c < count; ++c) to[c * to_stride] = Converted<To>(from[c * from_stride]);
   }
@@ -42,7 +74,10 @@ template <class Visit>
 auto WithType(DataType type, Visit visit) {
   if (type == DataType::kInt64) return visit(int64_t{});
   if (type == DataType::kInt32) return visit(int32_t{});
-  if (type == DataType::kBool) return visit(uint8_t{});
+  if (type == DataType::kBool) return visit(Bool{});
+  if (type == DataType::kFloat16) return visit(Half{});
+  if (type == DataType::kInt8) return visit(int8_t{});
+  if (type == DataType::kUint8) return visit(uint8_t{});
   return visit(float{});
 }
 

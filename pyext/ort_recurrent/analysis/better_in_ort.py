@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph.nodes import attribute, made_by, op_of, operand, operands, subgraphs
+from ort_recurrent.ops.products import MOST_QUANTIZED_WEIGHTS
+from ort_recurrent.program.instructions import LEVELS
 
 # With no more multiplications than this, a node costs ORT little besides calling it.
 _FEW_MULTIPLICATIONS = 1 << 22
@@ -28,19 +30,22 @@ _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 
 
-def better_in_ort(facts: Facts, nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
+def better_in_ort(
+    facts: Facts, nodes: Sequence[ir.Node], runs_per_frame: bool
+) -> dict[ir.Node, str]:
     """Return the reason for each of a graph's nodes that ORT should keep."""
     reasons = {}
     images = []
+    takes_quantized = runs_per_frame and not any(_needs_integer_kernel(facts, n) for n in nodes)
     for node in nodes:
         if _is_large_image_convolution(facts, node):
             reasons[node] = "it is a large image convolution, which ORT does as well"
             images.append(node)
         elif _is_large_synthesis(facts, node):
             reasons[node] = "it has a long stride and few output channels, which ORT does as well"
-        elif _is_quantized(node):
+        elif not takes_quantized and _is_quantized(facts, node):
             reasons[node] = "ORT fuses it with the quantized nodes around it"
-        elif any(better_in_ort(facts, list(branch)) for branch in subgraphs(node)):
+        elif any(better_in_ort(facts, list(branch), runs_per_frame) for branch in subgraphs(node)):
             reasons[node] = "a branch has work that ORT does as well"
     for node in _image_layers_around(facts, images, set(nodes)):
         reasons.setdefault(node, "ORT fuses it with the image convolutions around it")
@@ -90,8 +95,20 @@ def _is_large_synthesis(facts: Facts, node: ir.Node) -> bool:
     return not _is_small(facts, operand(node), outputs_of_group * math.prod(kernel))
 
 
-def _is_quantized(node: ir.Node) -> bool:
+def _needs_integer_kernel(facts: Facts, node: ir.Node) -> bool:
+    """Return whether the node is a convolution on integers, or reads many quantized weights."""
+    has_many = any(
+        (facts(value).size or 0) > MOST_QUANTIZED_WEIGHTS
+        for value in operands(node)
+        if facts(value).dtype in LEVELS or made_by(value, "DequantizeLinear")
+    )
+    return has_many or op_of(node) in ("ConvInteger", "QLinearConv")
+
+
+def _is_quantized(facts: Facts, node: ir.Node) -> bool:
     """Return whether ORT may turn the node, with its neighbours, into one kernel on integers."""
+    if any(facts(value).dtype in LEVELS for value in (*operands(node), *node.outputs)):
+        return True
     if any(made_by(value, "DequantizeLinear", "DynamicQuantizeLinear") for value in node.inputs):
         return True
     return _ends_integer_product(node, ("Cast", "Mul", "Add"))

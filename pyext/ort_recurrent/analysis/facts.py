@@ -35,7 +35,7 @@ from ort_recurrent.graph.nodes import (
 )
 from ort_recurrent.graph.recurrent_node import is_recurrent
 from ort_recurrent.graph.symbols import Expr, Int, new_integer, new_size, sizes_in
-from ort_recurrent.ops.record import Op, unknown_sizes
+from ort_recurrent.ops.record import RECORDS, Op, unknown_sizes
 from ort_recurrent.ops.table import record_of
 
 
@@ -163,7 +163,7 @@ class Facts:
         if node.domain == DOMAIN and not is_recurrent(node):
             # As the pass that made it left them. In a loop, its integers are new in each step.
             return [Fact(self(value).dtype, self(value).shape) for value in node.outputs]
-        if is_standard(node) or is_recurrent(node):
+        if is_standard(node) or op_of(node) in RECORDS:
             return _types_and_shapes(record_of(self, node))
         return []
 

@@ -5,7 +5,6 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Fact, FactSource
@@ -14,7 +13,7 @@ from ort_recurrent.graph.symbols import Expr, Int
 from ort_recurrent.ops.elementwise import Elementwise
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.table import ops_of_kind, record_of
-from ort_recurrent.program.instructions import BOOL, FLOAT, Register, Source
+from ort_recurrent.program.instructions import BOOL, FLOAT, TENSOR_TYPES, Register, Source, as_held
 from ort_recurrent.program.operations.moves import ShapeOf
 from ort_recurrent.program.operations.resizing import SizeOf
 from ort_recurrent.program.passes import optimize
@@ -26,7 +25,6 @@ MAX_INSTRUCTIONS = 65536
 _MAX_KNOWN_ELEMENTS = 65536
 _MAX_KEYED_ELEMENTS = 8
 
-REGISTER_TYPES = (FLOAT, BOOL, *INTEGERS)
 _ELEMENTWISE = ops_of_kind(Elementwise) | {"Identity"}
 
 
@@ -75,7 +73,7 @@ class Compiler(Emitter):
         """Let the program take sizes from these values, even if it has no other use for them."""
         for value in values:
             fact = self.facts(value)
-            if fact.dtype in REGISTER_TYPES and len(fact.shape or ()) <= MAX_RANK:
+            if fact.dtype in TENSOR_TYPES and len(fact.shape or ()) <= MAX_RANK:
                 for axis, size in enumerate(fact.shape or ()):
                     if isinstance(size, Expr):
                         self._places.setdefault(size, (value, axis))
@@ -110,8 +108,11 @@ class Compiler(Emitter):
             return
         first = len(self.program.instructions)
         try:
-            lowered = record_of(self.facts, node).lower(self)
+            record = record_of(self.facts, node)
+            lowered = record.lower(self)
             results = [lowered] if isinstance(lowered, Register) else lowered
+            pairs = zip(results, node.outputs, strict=False)
+            results = [record.narrowed(self, r, self.facts(value).dtype) for r, value in pairs]
             new = {result for each in self.program.instructions[first:] for result in each.results}
             if any((register.rank or 0) > MAX_RANK for register in new):
                 raise Declined(f"{describe(node)} needs a rank above {MAX_RANK}")
@@ -147,7 +148,7 @@ class Compiler(Emitter):
 
     def _checked(self, value: ir.Value) -> Fact:
         fact = self.facts(value)
-        if fact.dtype not in REGISTER_TYPES:
+        if fact.dtype not in TENSOR_TYPES:
             kind = "not a tensor of a known type" if fact.dtype is None else fact.dtype.name.lower()
             raise Declined(f"{value.name!r} is {kind}, and programs work in float32")
         if fact.rank is None and not self._may_have_any_rank(value):
@@ -186,9 +187,7 @@ class Compiler(Emitter):
         fact = self._checked(value)
         assert fact.dtype is not None
         if (constant := self.facts.constant(source)) is not None:
-            register = self.constant(
-                constant.astype(np.int64) if fact.dtype in INTEGERS else constant
-            )
+            register = self.constant(as_held(constant))
         elif self._is_inside(source) or source.graph in self._branches:
             raise Declined(f"{value.name!r} is carried in a form that a program cannot hold")
         else:

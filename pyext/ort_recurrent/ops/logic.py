@@ -4,13 +4,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ort_recurrent.graph.fact import INTEGERS, Array, Shape
+from ort_recurrent.graph.fact import INTEGERS, Array
+from ort_recurrent.graph.nodes import made_by
 from ort_recurrent.graph.symbols import AllPositive, Int, is_size
 from ort_recurrent.ops.arithmetic import Binary
-from ort_recurrent.ops.axes import AxisUse, kept_except
 from ort_recurrent.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.record import SameShape, Types, describes, named_type
+from ort_recurrent.ops.quantization import sums_as_floats
+from ort_recurrent.ops.record import Types, describes, named_type
 from ort_recurrent.program.instructions import BOOL, FLOAT, Register
 
 
@@ -117,7 +118,7 @@ class Where(Elementwise):
 
 @describes("CastLike")
 class CastLike(Unary):
-    limits = "between float32, int32, int64 and bool"
+    limits = "between float32, float16, int32, int64 and bool, and from 8 bits"
 
     def types(self) -> Types:
         return [self.fact(1).dtype]
@@ -129,6 +130,8 @@ class CastLike(Unary):
         to = self.result.dtype
         if to is None:
             raise self.declined("casts to a type that is not known")
+        if to == FLOAT and made_by(self.facts.source(self.input()), "MatMulInteger"):
+            return sums_as_floats(b, b[self.input()])
         return b.cast(b[self.input()], to)
 
 
@@ -155,21 +158,3 @@ class Cast(CastLike):
         fill = self.fact().cheap_fill
         survives = fill in (0, 1) or (is_size(fill) and self.result.dtype in INTEGERS)
         return fill if survives else None
-
-
-@describes("DequantizeLinear", "QuantizeLinear")
-class Quantization(SameShape):
-    folds = True
-
-    def data_axes(self) -> list[AxisUse]:
-        has_one_scale = self.fact(1).size == 1
-        return kept_except(self.input_rank()) if has_one_scale else super().data_axes()
-
-    def cannot_fail(self) -> bool:
-        return self.has_fixed_work()
-
-
-@describes("DynamicQuantizeLinear")
-class DynamicQuantizeLinear(SameShape):
-    def shapes(self) -> list[Shape]:
-        return [self.shape(), (), ()]

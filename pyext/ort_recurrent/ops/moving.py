@@ -14,6 +14,7 @@ class Move(Op):
 
     keeps_type = True
     folds = True
+    keeps_small_types = True
 
     def data(self) -> list[ir.Value]:
         return [self.input()]

@@ -1,10 +1,25 @@
 """Products"""
 
 from ort_recurrent.graph.fact import Shape
+from ort_recurrent.graph.nodes import made_by
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, broadcast_into
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.record import Op, describes, stretches, unknown_sizes
 from ort_recurrent.program.instructions import Register
+
+# Past this, ORT's 8-bit kernels gain more on a product than ORT loses on the nodes around it.
+MOST_QUANTIZED_WEIGHTS = 2**18
+
+
+def check_quantized_size(op: Op, matrix: int) -> None:
+    if (op.fact(matrix).size or 0) > MOST_QUANTIZED_WEIGHTS:
+        raise op.declined("has a large matrix of 8 bits, which ORT multiplies faster")
+
+
+def _check_if_quantized(op: Op) -> None:
+    """ORT may make one kernel on integers of a product and the DequantizeLinears before it."""
+    if all(made_by(value, "DequantizeLinear") for value in op.inputs[:2]):
+        check_quantized_size(op, 1)
 
 
 def multiply(b: Emitter, left: Register, right: Register) -> Register:
@@ -25,7 +40,6 @@ def transposed(b: Emitter, x: Register, order: list[int]) -> Register:
     return b.transpose(x, order) if x.constant is None else b.constant(x.constant.transpose(order))
 
 
-@describes("MatMulInteger", "QLinearMatMul")
 class MatrixProduct(Op):
     def shape(self) -> Shape:
         a, b = self.input_shape(), self.input_shape(3 if self.name == "QLinearMatMul" else 1)
@@ -54,6 +68,7 @@ class MatMul(MatrixProduct):
         return len(b) in (1, 2) and a[-1:] == b[:1]
 
     def lower(self, b: Emitter) -> Register:
+        _check_if_quantized(self)
         return multiply(b, self.floats(b), self.floats(b, 1))
 
 
@@ -90,6 +105,7 @@ class Gemm(Op):
 
     def lower(self, b: Emitter) -> Register:
         self.shape()  # declines unless they are matrices
+        _check_if_quantized(self)
         alpha, beta = self.attribute("alpha", 1.0), self.attribute("beta", 1.0)
         result = multiply(b, *(transposed(b, self.floats(b, i), self.order(i)) for i in (0, 1)))
         if alpha != 1:
@@ -98,3 +114,14 @@ class Gemm(Op):
             return result
         addend = self.floats(b, 2)
         return b.elementwise("Add", result, addend if beta == 1 else b.affine(addend, beta))
+
+
+@describes("com.microsoft.FusedMatMul")
+class FusedMatMul(Op):
+    """It is spelled out once its operands' ranks are known, which in a loop depend on this."""
+
+    keeps_type = True
+
+    def rank(self) -> int | None:
+        ranks = [self.fact(index).rank or 0 for index in (0, 1)]
+        return max(ranks) if min(ranks) >= 2 else None

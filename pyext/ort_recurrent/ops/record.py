@@ -19,7 +19,8 @@ from ort_recurrent.graph.symbols import new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.program.instructions import FLOAT, Register
+from ort_recurrent.program.instructions import FLOAT, HALF, LEVELS, Register
+from ort_recurrent.program.operations.elementwise import Cast
 
 Types = list[ir.DataType | None]
 Lowered = Register | Sequence[Register]
@@ -38,6 +39,8 @@ class Op:
     keeps_type: ClassVar[bool] = False
     # Whether constant inputs make the outputs constants, which are computed when asked for.
     folds: ClassVar[bool] = False
+    # Whether `lower` keeps a result of float16 or 8 bits within that type, though a float holds it.
+    keeps_small_types: ClassVar[bool] = False
     # For the docs: what `lower` needs beyond float32 data of a known rank.
     limits: ClassVar[str] = ""
 
@@ -158,6 +161,14 @@ class Op:
         """Registers have 64 bits, so a result of int32 must be made to overflow as it would."""
         is_narrow = self.result.dtype == ir.DataType.INT32
         return b.cast(result, ir.DataType.INT32) if is_narrow else result
+
+    def narrowed(self, b: Emitter, result: Register, dtype: ir.DataType | None) -> Register:
+        """Floats hold the smaller types too, so make a result what its own type would hold."""
+        if dtype in LEVELS and not self.keeps_small_types:
+            raise self.declined("is not compiled for integers of 8 bits")
+        if dtype != HALF or self.keeps_small_types or result.operation == Cast(HALF):
+            return result
+        return b.cast(result, HALF)
 
     def has_fixed_work(self) -> bool:
         """Return whether the data has a fixed size above 0, and all else is constant.

@@ -12,7 +12,7 @@ from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import listed_sizes, lists_only_sizes
 from ort_recurrent.ops.record import Op, SameShape, Types, describes
 from ort_recurrent.ops.reshaping import Reshape, expanded
-from ort_recurrent.program.instructions import FLOAT, INT64, Register
+from ort_recurrent.program.instructions import FLOAT, INT64, Register, as_held
 from ort_recurrent.program.operations.moves import with_size
 
 
@@ -114,8 +114,7 @@ class ConstantOfShape(Op):
         value = self.value()
         if value is None:
             raise self.declined("does not have one value")
-        is_integer = self.result.dtype in INTEGERS
-        return expanded(self, b, b.constant(value.astype(np.int64) if is_integer else value), 0)
+        return expanded(self, b, b.constant(as_held(value)), 0)
 
 
 @describes("Range")

@@ -17,6 +17,7 @@ from ort_recurrent.ops import (  # noqa: F401
     moving,
     normalization,
     products,
+    quantization,
     recurrent,
     reductions,
     resampling,

@@ -114,7 +114,7 @@ class _GraphCompiler:
     def _barriers(self, layers: list[ir.Node]) -> dict[ir.Node, str]:
         """Return the nodes that stay out of every program, with the reasons."""
         barriers = why_not_compiled(self.facts, layers, self.model_inputs)
-        barriers |= better_in_ort(self.facts, layers)
+        barriers |= better_in_ort(self.facts, layers, self.runs_per_frame)
         for node in reversed(layers):
             if node in barriers:
                 continue

@@ -18,6 +18,7 @@ from ort_recurrent.passes.scalar_bounds import pin_scalar_bounds
 from ort_recurrent.passes.shrink_weights import shrink_weights
 from ort_recurrent.passes.standard_nodes import rewrite_standard_nodes
 from ort_recurrent.passes.unfuse import unfuse
+from ort_recurrent.passes.widen_float16 import widen_float16
 
 
 def restructuring_passes(weights: WeightType | None) -> list[Pass]:
@@ -30,6 +31,7 @@ def restructuring_passes(weights: WeightType | None) -> list[Pass]:
         Pass(inline_decided_branches, only_prepares=True),
         Pass(rewrite_standard_nodes),
         Pass(partial(rewrite_quantized_lstms, wanted=weights == "int8")),
+        Pass(widen_float16, only_prepares=True),
         Pass(rewrite_loops),
         Pass(rewrite_chains),
         Pass(rewrite_flat_cells),

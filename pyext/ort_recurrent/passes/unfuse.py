@@ -1,43 +1,268 @@
-"""In loop bodies, spell out the ops that ORT fused before it saved the model."""
+"""Spell out the ops that ORT fused before it saved the model, so that the other passes know them.
 
+ORT fuses again those that stay with it. Quantised ones are spelled out only in loop bodies, since
+elsewhere they are sure to stay.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.editing.editor import Editor
-from ort_recurrent.graph.nodes import attributes_of, nodes_in_loops, op_of
-
-_PLAIN_ACTIVATIONS = (
-    "Elu",
-    "HardSigmoid",
-    "LeakyRelu",
-    "Relu",
-    "Sigmoid",
-    "Softplus",
-    "Softsign",
-    "Tanh",
+from ort_recurrent.editing.editor import Editor, Operand
+from ort_recurrent.graph.nodes import (
+    Declined,
+    all_nodes,
+    attributes_of,
+    is_used,
+    nodes_in_loops,
+    operand,
+    optional_input,
+    subgraphs,
 )
+from ort_recurrent.ops import arguments as args
+
+_DOMAIN = "com.microsoft"
+_FLOAT = ir.DataType.FLOAT
+# Each with its parameters, in the order in which FusedConv lists them.
+_ACTIVATIONS = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+_QUANTIZING_OPSET = 11
+_CONV_LISTS = ("dilations", "kernel_shape", "pads", "strides")
 
 
 def unfuse(editor: Editor) -> None:
-    for node in nodes_in_loops(editor.model.graph):
-        if (result := _spelled_out(editor, node)) is not None:
-            editor.replace(node.outputs[0], result)
+    # Some need ranks, which in a loop are known only once the others are spelled out.
+    if _unfuse_once(editor) and any(
+        node.domain == _DOMAIN for node in all_nodes(editor.model.graph)
+    ):
+        editor.tidy()
+        editor.facts.refresh()
+        _unfuse_once(editor)
 
 
-def _spelled_out(editor: Editor, node: ir.Node) -> ir.Value | None:
-    op, attributes = op_of(node), attributes_of(node)
-    if op == "com.microsoft.FusedGemm" and attributes.get("activation") in _PLAIN_ACTIVATIONS:
-        parameters = {
-            k.removeprefix("activation_"): v
-            for k, v in attributes.items()
-            if k.startswith("activation_")
-        }
-        product = {k: v for k, v in attributes.items() if not k.startswith("activation")}
-        return editor.add(
-            node,
-            attributes["activation"],
-            editor.add(node, "Gemm", *node.inputs, **product),
-            **parameters,
-        )
-    if op == "com.microsoft.QuickGelu" and attributes.get("alpha") == 1:
-        return editor.add(node, "Mul", node.inputs[0], editor.add(node, "Sigmoid", node.inputs[0]))
-    return None
+def _unfuse_once(editor: Editor) -> bool:
+    in_loops, changed = set(nodes_in_loops(editor.model.graph)), False
+    loop_rules = _RULES | _QUANTIZED_RULES if editor.facts.opset >= _QUANTIZING_OPSET else _RULES
+    for node in all_nodes(editor.model.graph):
+        if changed and not subgraphs(node):
+            editor.facts.add_node(node)
+        rules = loop_rules if node in in_loops else _RULES
+        if node.domain == _DOMAIN and node.op_type in rules and node.outputs:
+            with contextlib.suppress(Declined):
+                _Fused(editor, node).replace(rules[node.op_type])
+                changed = True
+    return changed
+
+
+class _Fused:
+    """No schema has checked the node, so it stays unless a rule reads all that it has."""
+
+    def __init__(self, editor: Editor, node: ir.Node) -> None:
+        self.editor, self.node = editor, node
+        self.unread_attributes = attributes_of(node)
+        self.unread_inputs = {i for i, value in enumerate(node.inputs) if value is not None}
+        self.results: dict[int, ir.Value] = {}  # other than the first, which a rule returns
+
+    def replace(self, rule: Callable[["_Fused"], ir.Value]) -> None:
+        self.results[0] = rule(self)
+        wanted = {i: value for i, value in enumerate(self.node.outputs) if is_used(value)}
+        if self.unread_attributes or self.unread_inputs or wanted.keys() - self.results.keys():
+            raise Declined("it has a part that the rule does not know")
+        for index, value in wanted.items():
+            self.editor.replace(value, self.results[index])
+
+    def input(self, index: int) -> ir.Value:
+        self.unread_inputs.discard(index)
+        return operand(self.node, index)
+
+    def optional(self, index: int) -> ir.Value | None:
+        self.unread_inputs.discard(index)
+        return optional_input(self.node, index)
+
+    def attribute(self, name: str, default: Any) -> Any:
+        value = self.unread_attributes.pop(name, default)
+        if type(value) is not type(default):
+            raise Declined(f"its attribute {name!r} has the wrong type")
+        return value
+
+    def attributes(self, **defaults: Any) -> dict[str, Any]:
+        return {name: self.attribute(name, default) for name, default in defaults.items()}
+
+    def numbers(self, name: str, kind: type) -> list[Any]:
+        values: list[Any] = self.attribute(name, [])
+        if not all(isinstance(value, kind) for value in values):
+            raise Declined(f"its attribute {name!r} has the wrong type")
+        return values
+
+    def add(self, op: str, *inputs: Operand | float, **attributes: Any) -> ir.Value:
+        """A number becomes a constant of the type of the node's first input."""
+        given = [self._constant(v) if isinstance(v, float) else v for v in inputs]
+        while given[-1] is None:
+            given.pop()
+        return self.editor.add(self.node, op, *given, **attributes)
+
+    def _constant(self, number: float) -> Operand:
+        dtype = self.editor.facts(operand(self.node)).dtype
+        if dtype is None:
+            raise Declined("its type is not known")
+        return np.array(number, dtype.numpy())
+
+    def plus_input(self, x: ir.Value, index: int) -> ir.Value:
+        addend = self.optional(index)
+        return x if addend is None else self.add("Add", x, addend)
+
+    def times(self, x: ir.Value, factor: float) -> ir.Value:
+        return x if factor == 1 else self.add("Mul", x, factor)
+
+    def activation(self) -> tuple[str, tuple[str, ...]]:
+        name = self.attribute("activation", "")
+        if name not in _ACTIVATIONS:
+            raise Declined("its activation is not known")
+        return name, _ACTIVATIONS[name]
+
+
+def _gemm(f: _Fused) -> ir.Value:
+    attributes = f.attributes(alpha=1.0, beta=1.0, transA=0, transB=0)
+    product = f.add("Gemm", f.input(0), f.input(1), f.optional(2), **attributes)
+    name, parameters = f.activation()
+    given = [each for each in parameters if f"activation_{each}" in f.unread_attributes]
+    return f.add(name, product, **{each: f.attribute(f"activation_{each}", 0.0) for each in given})
+
+
+def _matmul(f: _Fused) -> ir.Value:
+    factors = []
+    for index, letter in enumerate("AB"):
+        x = f.input(index)
+        swaps, moves = f.attribute(f"trans{letter}", 0), f.attribute(f"transBatch{letter}", 0)
+        order = list(range(len(args.shape_of(f.editor.facts, x)))) if swaps or moves else []
+        if moves and len(order) < 3:
+            raise Declined("it is not valid")
+        if moves:
+            order = [*order[1:-1], 0, order[-1]]
+        if swaps:
+            order[-2:] = order[-2:][::-1]
+        factors.append(x if order == sorted(order) else f.add("Transpose", x, perm=order))
+    return f.times(f.add("MatMul", *factors), f.attribute("alpha", 1.0))
+
+
+def _conv(f: _Fused) -> ir.Value:
+    attributes = f.attributes(auto_pad="NOTSET", group=1)
+    attributes |= {name: f.numbers(name, int) for name in _CONV_LISTS}
+    total = f.plus_input(f.add("Conv", f.input(0), f.input(1), f.optional(2), **attributes), 3)
+    values = f.numbers("activation_params", float)
+    if "activation" not in f.unread_attributes:
+        return total
+    if f.unread_attributes["activation"] == "Clip" and len(values) == 2:
+        name = f.attribute("activation", "")
+        if f.editor.facts.opset < 11:
+            return f.add(name, total, min=values[0], max=values[1])
+        return f.add(name, total, *values)
+    name, parameters = f.activation()
+    if len(values) != len(parameters):
+        raise Declined("it is not valid")
+    return f.add(name, total, **dict(zip(parameters, values, strict=True)))
+
+
+def _quick_gelu(f: _Fused) -> ir.Value:
+    x = f.input(0)
+    return f.add("Mul", x, f.add("Sigmoid", f.times(x, f.attribute("alpha", 1.702))))
+
+
+def _gelu(f: _Fused) -> ir.Value:
+    x = f.plus_input(f.input(0), 1)
+    twice_the_gate = f.add("Add", f.add("Erf", f.add("Div", x, math.sqrt(2))), 1.0)
+    return f.add("Mul", f.add("Mul", x, twice_the_gate), 0.5)
+
+
+def _fast_gelu(f: _Fused) -> ir.Value:
+    x = f.plus_input(f.input(0), 1)
+    cubic = f.add("Add", x, f.add("Mul", f.add("Pow", x, 3.0), 0.044715))
+    twice_the_gate = f.add("Add", f.add("Tanh", f.add("Mul", cubic, math.sqrt(2 / math.pi))), 1.0)
+    return f.add("Mul", f.add("Mul", x, 0.5), twice_the_gate)
+
+
+def _skip_normalization(f: _Fused) -> ir.Value:
+    op = f.node.op_type.removeprefix("Skip")
+    parameters = [f.input(2)] if op.startswith("Simplified") else [f.input(2), f.optional(3)]
+    total = f.plus_input(f.add("Add", f.input(0), f.input(1)), 2 + len(parameters))
+    f.results[3] = total
+    return f.add(op, total, *parameters, axis=-1, epsilon=f.attribute("epsilon", 1e-12))
+
+
+def _scaled_product(
+    f: _Fused, inputs: list[ir.Value | None], scales: tuple[ir.Value, ir.Value]
+) -> ir.Value:
+    sums = f.add("Cast", f.add("MatMulInteger", *inputs), to=int(_FLOAT))
+    if any(f.editor.facts(scale).dtype not in (_FLOAT, None) for scale in scales):
+        raise Declined("its scales are not float32")
+    return f.add("Mul", sums, f.add("Mul", *scales))
+
+
+def _dynamic_product(f: _Fused) -> ir.Value:
+    quantize = f.editor.add_node(f.node, "DynamicQuantizeLinear", [f.input(0)], outputs=3)
+    levels, scale, zero = quantize.outputs
+    product = _scaled_product(f, [levels, f.input(1), zero, f.optional(3)], (scale, f.input(2)))
+    return f.plus_input(product, 4)
+
+
+def _integer_product(f: _Fused) -> ir.Value:
+    if f.optional(4) is not None and f.editor.facts(f.input(4)).size not in (None, 1):
+        raise Declined("it has a zero point for each row, which ORT's MatMulInteger refuses")
+    inputs = [f.input(0), f.input(1), f.optional(4), f.optional(5)]
+    return f.plus_input(_scaled_product(f, inputs, (f.input(2), f.input(3))), 6)
+
+
+def _quantized_gemm(f: _Fused) -> ir.Value:
+    a, b = (
+        f.add("Transpose", f.input(index), perm=[1, 0]) if f.attribute(name, 0) else f.input(index)
+        for index, name in ((0, "transA"), (3, "transB"))
+    )
+    sums = f.plus_input(f.add("MatMulInteger", a, b, f.input(2), f.input(5)), 6)
+    scale = f.add("Mul", f.input(1), np.array(f.attribute("alpha", 1.0), np.float32))
+    scale = f.add("Mul", scale, f.input(4))
+    sums = f.add("Cast", sums, to=int(_FLOAT))
+    if f.optional(7) is None:
+        return f.add("Mul", sums, scale)
+    steps = f.add("Mul", sums, f.add("Div", scale, f.input(7)))
+    return f.add("QuantizeLinear", steps, np.array(1, np.float32), f.input(8))
+
+
+def _between_levels(f: _Fused) -> ir.Value:
+    """Each operand, and then the result, has a scale and a zero point."""
+    op = f.node.op_type.removeprefix("QLinear")
+    end = 6 if op in ("Add", "Mul") else 3
+    values = [
+        f.add("DequantizeLinear", f.input(i), f.input(i + 1), f.optional(i + 2))
+        for i in range(0, end, 3)
+    ]
+    result = f.add(op, *values, **(f.attributes(alpha=0.01) if op == "LeakyRelu" else {}))
+    # The zero point gives QuantizeLinear its type, so it cannot be left out.
+    return f.add("QuantizeLinear", result, f.input(end), f.input(end + 1))
+
+
+_RULES = {
+    "FusedGemm": _gemm,
+    "FusedMatMul": _matmul,
+    "TransposeMatMul": _matmul,
+    "FusedConv": _conv,
+    "QuickGelu": _quick_gelu,
+    "Gelu": _gelu,
+    "BiasGelu": _gelu,
+    "FastGelu": _fast_gelu,
+    "SkipLayerNormalization": _skip_normalization,
+    "SkipSimplifiedLayerNormalization": _skip_normalization,
+}
+_QUANTIZED_RULES = {
+    "DynamicQuantizeMatMul": _dynamic_product,
+    "MatMulIntegerToFloat": _integer_product,
+    "QGemm": _quantized_gemm,
+    **{f"QLinear{op}": _between_levels for op in ("Add", "Mul", "Sigmoid", "LeakyRelu")},
+}

@@ -11,9 +11,8 @@ from ort_recurrent.graph.nodes import Declined, attributes_of, describe
 from ort_recurrent.graph.symbols import Int
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import (
-    BOOL,
     FLOAT,
-    INT64,
+    TENSOR_TYPES,
     Array,
     Operation,
     Register,
@@ -143,7 +142,7 @@ class _Reader:
 
     def _types(self, name: str, count: int) -> list[ir.DataType]:
         types = [ir.DataType(number) for number in self._list(name)] or [FLOAT] * count
-        if len(types) != count or not {FLOAT, INT64, BOOL, ir.DataType.INT32}.issuperset(types):
+        if len(types) != count or not set(types).issubset(TENSOR_TYPES):
             raise ValueError(f"{name} is wrong")
         return types
 

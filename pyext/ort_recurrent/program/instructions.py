@@ -19,6 +19,9 @@ Shape: TypeAlias = tuple[Int, ...]
 Source: TypeAlias = ir.Value | Array | Callable[[], ir.Value | Array]
 
 FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
+# Tensors of these types are held in float32 registers.
+HALF, LEVELS = ir.DataType.FLOAT16, (ir.DataType.INT8, ir.DataType.UINT8)
+TENSOR_TYPES = (FLOAT, BOOL, ir.DataType.INT32, INT64, HALF, *LEVELS)
 
 
 def register_type(tensor_type: ir.DataType) -> ir.DataType:
@@ -26,6 +29,11 @@ def register_type(tensor_type: ir.DataType) -> ir.DataType:
     if tensor_type in (ir.DataType.INT32, INT64):
         return INT64
     return BOOL if tensor_type == BOOL else FLOAT
+
+
+def as_held(array: Array) -> Array:
+    """Return a constant in the type of its register."""
+    return array.astype(register_type(ir.DataType.from_numpy(array.dtype)).numpy(), copy=False)
 
 
 @dataclass(eq=False)

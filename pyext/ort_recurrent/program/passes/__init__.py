@@ -43,7 +43,9 @@ def optimize(program: Program) -> Program:
     # After, so that each takes its scales and its bias along.
     rewrite(program, scale_channels, split_joined_input)
     _simplify(program)
-    rewrite(program, fuse_multiply_add)
+    # Before a quantisation, one rounding less can tip a value into the next level.
+    if not any(each.operation.name == "Quantize" for each in program.instructions):
+        rewrite(program, fuse_multiply_add)
     share_common_subexpressions(program)
     return program
 

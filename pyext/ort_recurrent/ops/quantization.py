@@ -1,0 +1,194 @@
+"""Quantisation
+
+A level of 8 bits is held as a float. Sums of products of levels are then exact below 2^24.
+"""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.ops.axes import AxisUse, kept_except
+from ort_recurrent.ops.emitter import Emitter, shape_in
+from ort_recurrent.ops.products import MOST_QUANTIZED_WEIGHTS, MatrixProduct, check_quantized_size
+from ort_recurrent.ops.record import Op, SameShape, describes
+from ort_recurrent.program.instructions import FLOAT, INT64, LEVELS, Register
+from ort_recurrent.program.operations.elementwise import Cast
+from ort_recurrent.program.passes.patterns import operands_of
+
+_LARGEST_EXACT_SUM = 2**24
+_WIDEST_SPAN = 255  # between a level and its zero point
+
+
+def _range_of(op: Op, dtype: ir.DataType | None) -> tuple[int, int]:
+    if dtype is None or dtype not in LEVELS:
+        raise op.declined("is compiled only for levels of 8 bits")
+    limits = np.iinfo(dtype.numpy())
+    return int(limits.min), int(limits.max)
+
+
+def _is_zero(register: Register) -> bool:
+    return register.constant is not None and not register.constant.any()
+
+
+def _quantized(
+    b: Emitter, x: Register, scale: Register, zero: Register, levels: tuple[int, int]
+) -> Register:
+    steps = b.elementwise("Quantize", x, scale, zero, alpha=levels[0], beta=levels[1])
+    return steps if _is_zero(zero) else b.elementwise("Add", steps, zero)
+
+
+def _steps_from(b: Emitter, levels: Register, zero: Register) -> Register:
+    """Return the levels less the zero point. As a rule, that has only just been added."""
+    if _is_zero(zero):
+        return levels
+    match operands_of(levels, "Add"):
+        case [steps, added] if operands_of(steps, "Quantize") and _is_same(added, zero):
+            return steps
+    return b.elementwise("Sub", levels, zero)
+
+
+def _is_same(a: Register, b: Register) -> bool:
+    if a.constant is None or b.constant is None:
+        return a is b
+    return np.array_equal(a.constant, b.constant)
+
+
+def _one_value(op: Op, b: Emitter, index: int) -> Register:
+    """Return a scale or a zero point for a whole tensor. One that is left out is 0."""
+    if op.optional(index) is None:
+        return b.constant(0.0)
+    if op.fact(index).size != 1:
+        raise op.declined(f"has more than one value in input {index}")
+    register = b[op.input(index)]
+    if register.constant is not None:
+        return b.constant(register.constant.reshape(()))
+    return b.reshape(register, []) if register.rank else register
+
+
+class Quantization(SameShape):
+    folds = True
+    keeps_small_types = True
+    limits = "8 bits, with a float32 scale for the tensor or for each entry of an axis"
+
+    def data_axes(self) -> list[AxisUse]:
+        has_one_scale = self.fact(1).size == 1
+        return kept_except(self.input_rank()) if has_one_scale else super().data_axes()
+
+    def cannot_fail(self) -> bool:
+        return self.has_fixed_work()
+
+    def parameter(self, b: Emitter, index: int) -> Register:
+        """Return the scale or the zero point, ready to broadcast."""
+        if self.attribute("block_size", 0) or self.attribute("precision", 0) not in (0, FLOAT):
+            raise self.declined("works in blocks, or not in float32")
+        if self.fact(1).dtype != FLOAT:
+            raise self.declined("has a scale that is not float32")
+        if self.optional(index) is None or self.fact(1).size == 1:
+            return _one_value(self, b, index)
+        axis = self.axis(1)
+        if self.input_shape(index) != (self.input_shape()[axis],):
+            raise self.declined("is not known to have one scale for each entry of its axis")
+        return b.unsqueeze(b[self.input(index)], range(1, self.input_rank() - axis))
+
+
+@describes("QuantizeLinear")
+class QuantizeLinear(Quantization):
+    def lower(self, b: Emitter) -> Register:
+        levels = _range_of(self, self.result.dtype)
+        return _quantized(b, self.floats(b), self.parameter(b, 1), self.parameter(b, 2), levels)
+
+
+@describes("DequantizeLinear")
+class DequantizeLinear(Quantization):
+    def lower(self, b: Emitter) -> Register:
+        _range_of(self, self.fact().dtype)
+        steps = _steps_from(b, b[self.input()], self.parameter(b, 2))
+        return b.elementwise("Mul", steps, self.parameter(b, 1))
+
+
+@describes("DynamicQuantizeLinear")
+class DynamicQuantizeLinear(SameShape):
+    keeps_small_types = True
+
+    def shapes(self) -> list[Shape]:
+        return [self.shape(), (), ()]
+
+    def lower(self, b: Emitter) -> list[Register]:
+        x, axes = self.floats(b), range(self.input_rank())
+        low, high = (
+            b.reduce(name, x, axes, keepdims=False) if axes else x
+            for name in ("ReduceMin", "ReduceMax")
+        )
+        scale = b.elementwise("QuantizationScale", low, high, alpha=255)
+        zero = _quantized(b, b.elementwise("Neg", low), scale, b.constant(0.0), (0, 255))
+        return [_quantized(b, x, scale, zero, (0, 255)), scale, zero]
+
+
+def _exact_parts(largest_terms: Array) -> list[range]:
+    """Divide the depth so that no sum can round. The argument is [depth, columns]."""
+    parts, start = [], 0
+    while start < len(largest_terms):
+        sums = np.cumsum(largest_terms[start:], axis=0).max(axis=1)
+        parts.append(range(start, start + int((sums <= _LARGEST_EXACT_SUM).sum())))
+        start = parts[-1].stop
+    return parts
+
+
+def sums_as_floats(b: Emitter, sums: Register) -> Register:
+    """Convert the result of an integer product, which in one part was a float to begin with."""
+    if isinstance(sums.operation, Cast) and sums.instruction:
+        return sums.instruction.reads[0]
+    return b.cast(sums, FLOAT)
+
+
+@describes("MatMulInteger")
+class MatMulInteger(MatrixProduct):
+    limits = f"a constant matrix of at most {MOST_QUANTIZED_WEIGHTS:,} weights"
+
+    def for_each_column(self, index: int) -> Array:
+        """Return the matrix's scales or zero points. Those that are left out are 0."""
+        values = np.zeros((), int) if self.optional(index) is None else self.fact(index).constant
+        if values is None or values.shape not in ((), (1,), self.result_shape()[-1:]):
+            raise self.declined(f"does not have a constant for each column in input {index}")
+        return values.reshape(-1)
+
+    def sums(self, b: Emitter, x_zero: int, matrix: int, matrix_zero: int) -> Register:
+        """Return the product, given which inputs are the zero points and the matrix."""
+        weights = self.fact(matrix).constant
+        if weights is None or weights.ndim != 2 or not weights.size:
+            raise self.declined("does not multiply by a constant matrix")
+        check_quantized_size(self, matrix)
+        for index in (0, matrix):
+            _range_of(self, self.fact(index).dtype)
+        x = _steps_from(b, b[self.input()], _one_value(self, b, x_zero))
+        if shape_in(x)[-1:] != weights.shape[:1]:
+            raise self.declined("is not known to have as many inputs as its matrix has rows")
+        weights = weights.astype(np.int64) - self.for_each_column(matrix_zero)
+        if np.abs(weights).sum(axis=0).max() * _WIDEST_SPAN >= 2**31:
+            raise self.declined("has sums that could overflow")
+        sums = []
+        for part in _exact_parts(np.abs(weights) * _WIDEST_SPAN):
+            # As float16 they are still exact, and no pass folds a scale into them.
+            block = np.ascontiguousarray(weights[part.start : part.stop].T, np.float16)
+            sums.append(b.cast(b.linear(b.slice(x, -1, part.start, part.stop), block), INT64))
+        return functools.reduce(functools.partial(b.elementwise, "Add"), sums)
+
+    def lower(self, b: Emitter) -> Register:
+        return self.sums(b, x_zero=2, matrix=1, matrix_zero=3)
+
+
+@describes("QLinearMatMul")
+class QLinearMatMul(MatMulInteger):
+    keeps_small_types = True
+
+    def lower(self, b: Emitter) -> Register:
+        if any(self.fact(index).dtype != FLOAT for index in (1, 4, 6)):
+            raise self.declined("has a scale that is not float32")
+        sums = sums_as_floats(b, self.sums(b, x_zero=2, matrix=3, matrix_zero=5))
+        # In ORT's order, which decides the last bit.
+        scales = b.elementwise("Mul", _one_value(self, b, 1), self.for_each_column(4))
+        scaled = b.elementwise("Mul", sums, b.elementwise("Div", scales, _one_value(self, b, 6)))
+        levels = _range_of(self, self.result.dtype)
+        return _quantized(b, scaled, b.constant(1.0), _one_value(self, b, 7), levels)
