@@ -232,7 +232,8 @@ def test_orts_dynamic_quantiser(tmp_path, per_channel, weight_type, in_a_loop):
         results = g.scan(lambda b, h, c, x: [*lstm_step(b, x, h, c, 5, 6), h], [h, c], [x])
     else:
         x = g.Relu(g.MatMul(g.input("x", g.random(2, 7)), g.weights(7, 5)))
-        results = [gru_step(g, x, h, 5, 6)]
+        h_next = gru_step(g, x, h, 5, 6)
+        results = [g.Softmax(h_next), h_next]
     quantize_dynamic(
         onnx.shape_inference.infer_shapes(g.model(*results)),
         tmp_path / "small.onnx",

@@ -11,7 +11,7 @@ half of a Split of `x @ W` means the Product of x and the second half of W's col
 """
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -160,6 +160,10 @@ class Algebra:
         # A leaf that stands for x @ matrix + bias, computed for all steps before the loop.
         self.projections: dict[ir.Value, tuple[ir.Value, Array, Array | None]] = {}
         self.value_of: dict[Poly, ir.Value] = {}
+        # For each piece of a Concat that a product reads, the last few such Concats.
+        self._concats: defaultdict[Poly, deque[dict[Poly, ir.Value]]] = defaultdict(
+            lambda: deque(maxlen=16)
+        )
         self._meanings: dict[tuple[ir.Value, range], Poly] = {}
         self._atoms: dict[Hashable, Atom] = {}
         self._depth = 0
@@ -189,12 +193,25 @@ class Algebra:
                 self.value_of.setdefault(poly, value)
         return self._meanings[key]
 
+    def joined(self, meanings: list[Poly]) -> list[ir.Value] | None:
+        """Return values with these meanings, if one Concat has them all among its pieces."""
+        for pieces in self._concats.get(meanings[0], ()):
+            if pieces.keys() >= set(meanings):
+                return [pieces[meaning] for meaning in meanings]
+        return None
+
+    def _note_concat(self, concat: ir.Node) -> None:
+        pieces = {self(piece): piece for piece in operands(concat)}
+        for meaning in pieces:
+            self._concats[meaning].appendleft(pieces)
+
     def visited(self) -> set[ir.Value]:
         return {value for value, _ in self._meanings}
 
     def forget(self) -> None:
         """Call after the graph has changed."""
         self.value_of.clear()
+        self._concats.clear()
         self._meanings.clear()
 
     def _atom(self, key: Hashable, atom: Atom) -> Poly:
@@ -318,6 +335,7 @@ class Algebra:
             and args.axis_of(self.facts, concat) + 1 == self.facts(x).rank
         ):
             pieces = operands(concat)
+            self._note_concat(concat)
         ends = list(itertools.accumulate(map(self.width, pieces), initial=0))
         if ends[-1] != len(matrix):
             return None

@@ -4,7 +4,7 @@ It goes by sizes, and a free size never counts as small.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -58,6 +58,18 @@ def is_worth_a_program(nodes: Sequence[ir.Node], runs_per_frame: bool) -> bool:
         return len(nodes) >= _FEWEST_NODES or any(map(subgraphs, nodes))
     working = [node for node in nodes if op_of(node) not in _VIEWS]
     return len(working) >= _FEWEST_NODES or any(op_of(node) in _WORTH_IT_ALONE for node in working)
+
+
+def has_few_weights(facts: Facts, nodes: Iterable[ir.Node]) -> bool:
+    """A table that is only looked into does not count."""
+    constants = {
+        facts.source(value)
+        for node in nodes
+        if op_of(node) != "Gather" and not all(facts(result).load for result in node.outputs)
+        for value in operands(node)
+        if facts(value).load
+    }
+    return sum(facts(value).size or 0 for value in constants) <= _FEW_MULTIPLICATIONS
 
 
 def _weights_shape(facts: Facts, node: ir.Node) -> list[int] | None:

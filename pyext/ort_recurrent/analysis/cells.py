@@ -48,6 +48,7 @@ class Cell:
     attributes: dict[str, Any]
     c: Poly | None = None
     c_next: Poly | None = None
+    more_x: tuple[Poly, ...] = ()  # the input is x with these joined on
 
 
 @dataclass
@@ -81,7 +82,10 @@ def _activations(poly: Poly) -> list[Activation]:
 
 
 class _Matcher:
-    def __init__(self, algebra: Algebra, state: ir.Value, previous: Poly | None) -> None:
+    def __init__(
+        self, algebra: Algebra, state: ir.Value, previous: Poly | None, joins: bool
+    ) -> None:
+        self.joins = joins
         self.algebra = algebra
         self.previous = previous
         self.width = algebra.width(state)
@@ -106,25 +110,29 @@ class _Matcher:
         affine.rest = add(rest)
         return affine
 
-    def operands(self, gate: _Affine) -> tuple[Poly, Poly]:
-        """Return x and h. Where both have the state's width, either choice computes the same."""
-        for x, h in itertools.permutations(gate.matrices, 2):
-            if (
-                len(gate.matrices) == 2
-                and len(gate.matrices[h]) == self.width
-                and self.previous in (None, h)
-            ):
-                return x, h
+    def operands(self, gate: _Affine) -> tuple[list[Poly], Poly]:
+        """Return x's pieces, and h. Of those with the state's width, any as h computes the same."""
+        for h in reversed(gate.matrices):
+            if len(gate.matrices[h]) == self.width and self.previous in (None, h):
+                with contextlib.suppress(Declined):
+                    return self.input_pieces(gate, h), h
         raise Declined("a gate is not an affine function of one input and the state")
 
+    def input_pieces(self, gate: _Affine, h: Poly) -> list[Poly]:
+        """Several must be ones that the model joins itself, which proves that they can be."""
+        pieces = [operand for operand in gate.matrices if operand != h]
+        if len(pieces) != 1 and not (self.joins and pieces and self.algebra.joined(pieces)):
+            raise Declined("a gate does not read one input")
+        return pieces
+
     def cell(
-        self, kind: str, gates: list[_Affine], functions: list[Activation], x: Poly, h: Poly
+        self, kind: str, gates: list[_Affine], functions: list[Activation], x: list[Poly], h: Poly
     ) -> Cell:
-        if any(gate.rest or gate.matrices.keys() != {x, h} for gate in gates):
+        if any(gate.rest or gate.matrices.keys() != {*x, h} for gate in gates):
             raise Declined("the gates do not all read the same input and state")
         weights = {
-            name: np.concatenate([gate.matrices[operand].T for gate in gates])
-            for name, operand in (("W", x), ("R", h))
+            name: np.block([[gate.matrices[piece].T for piece in pieces] for gate in gates])
+            for name, pieces in (("W", x), ("R", [h]))
         }
         weights["B"] = np.concatenate([gate.bias for gate in gates])
         attributes: dict[str, Any] = {"hidden_size": len(gates[0].bias)}
@@ -133,7 +141,7 @@ class _Matcher:
             attributes["activations"] = list(names)
             attributes["activation_alpha"] = [float(p[0]) for p in parameters if len(p) > 0]
             attributes["activation_beta"] = [float(p[1]) for p in parameters if len(p) > 1]
-        return Cell(kind, x, h, weights, attributes)
+        return Cell(kind, x[0], h, weights, attributes, more_x=tuple(x[1:]))
 
     def rnn(self, h_next: Poly) -> Iterator[Cell]:
         term = _only_term(h_next)
@@ -153,9 +161,9 @@ class _Matcher:
 
     def _gru_gates(self, z: Activation, n: Activation, h: Poly, turned: bool) -> Iterator[Cell]:
         update = self.affine(minus(ZERO, z.argument) if turned else z.argument, self.width)
-        others = [operand for operand in update.matrices if operand != h]
-        if len(others) != 1 or self.previous not in (None, h):
+        if self.previous not in (None, h):
             return
+        x = self.input_pieces(update, h)
         candidate = self.affine(n.argument, self.width)
         for reset in _activations(add(itertools.chain(candidate.rest, *candidate.matrices))):
             found = self._without_reset(candidate, reset, h)
@@ -163,7 +171,7 @@ class _Matcher:
                 continue
             gate, recurrent_bias = found
             gates = [update, self.affine(reset.argument, self.width), gate]
-            cell = self.cell("GRU", gates, [z, n], others[0], h)
+            cell = self.cell("GRU", gates, [z, n], x, h)
             if recurrent_bias is not None:
                 cell.attributes["linear_before_reset"] = 1
                 cell.weights["B"] = np.concatenate([cell.weights["B"], recurrent_bias])
@@ -285,14 +293,16 @@ class _Matcher:
             yield cell
 
 
-def find_cells(algebra: Algebra, state: ir.Value, previous: Poly | None = None) -> Iterator[Cell]:
+def find_cells(
+    algebra: Algebra, state: ir.Value, previous: Poly | None = None, joins: bool = False
+) -> Iterator[Cell]:
     """Yield each way that ``state`` is the new h of a cell.
 
     ``previous`` is the meaning of the old h. Without it no RNN is found, as any layer with two
-    inputs would pass for one.
+    inputs would pass for one. With ``joins``, the input may be a Concat.
     """
     try:
-        matcher = _Matcher(algebra, state, previous)
+        matcher = _Matcher(algebra, state, previous, joins)
     except Declined:
         return
     if matcher.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16):

@@ -10,23 +10,29 @@ x[0] to x[3] are *picks* of one axis, and the same value in two steps, such as h
 side by side comes to h3 and h2. There h3, which is a twin in the earlier step, is read by the later
 one: so it is the old value of a state, and h4 the new one. That gives the body. Earlier steps then
 join for as long as they are the same graph, node for node. Here h2's does, and h1's stays as it is.
+
+A decoder has no picks, since each step feeds on the one before alone. There the search starts from
+the last two products that use the same weights.
 """
 
 import contextlib
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Container, Hashable
+from collections.abc import Callable, Collection, Container, Hashable
 
 import numpy as np
 import onnx_ir as ir
 
+from ort_recurrent.analysis.better_in_ort import better_in_ort, has_few_weights
 from ort_recurrent.analysis.picks import PickedAxis, picks_of
+from ort_recurrent.analysis.shared_weights import products_by_weights
 from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.nodes import (
     Declined,
     all_graphs,
     ancestors,
+    describe,
     label,
     op_of,
     reads,
@@ -35,6 +41,7 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.recurrence.emit import emit_compiled, emit_if_one_cell
 from ort_recurrent.recurrence.lift_chain import Step, chain_recurrence
 
+_CHAIN = "unrolled chain"
 _FEWEST_STEPS = 3
 _READS_SIZES = ("ConstantOfShape", "Expand", "Flatten", "Reshape", "Shape")
 
@@ -57,6 +64,7 @@ class _Chains:
         # A node leaves this once a chain has replaced it.
         self.order = {node: i for i, node in enumerate(self.nodes)}
         self.picks: dict[ir.Value, tuple[PickedAxis, int]] = {}
+        self.refused: set[ir.Node] = set()  # the nodes of chains that were found, but stay
 
     def rewrite_all(self) -> None:
         pickers: defaultdict[PickedAxis, dict[ir.Node, None]] = defaultdict(dict)
@@ -76,6 +84,45 @@ class _Chains:
                 if len(by_index) >= _FEWEST_STEPS and last - stride in by_index:
                     with contextlib.suppress(Declined):
                         self._rewrite(by_index[last - stride], by_index[last], stride)
+        self._rewrite_decoders()
+
+    def _rewrite_decoders(self) -> None:
+        groups = products_by_weights(self.facts, self.order, _FEWEST_STEPS)
+        # From the first product of a step, the most of it follows.
+        groups.sort(key=lambda products: self.order[products[-1]])
+        reasons: list[tuple[list[ir.Node], str]] = []
+        for products in groups:
+            for uses_in_a_step in (1, 2):
+                if self._is_a_recurrence(products) and not self.refused.issuperset(products[-2:]):
+                    before, last = products[-1 - uses_in_a_step], products[-1]
+                    try:
+                        self._rewrite([before.outputs[0]], [last.outputs[0]], 1)
+                    except Declined as declined:
+                        reasons.append((products, str(declined)))
+        # One decision says it for all the products of a step.
+        reported: set[ir.Node] = set()
+        for products, reason in reversed(reasons):
+            if self._is_a_recurrence(products) and self.refused.isdisjoint(products):
+                if reported.isdisjoint(products):
+                    decision = Decision(label(products[-1]), _CHAIN, reason=reason)
+                    self.editor.decisions.append(decision)
+                reported |= ancestors(products[-1].outputs, self._lies_before(products[0]))
+
+    def _lies_before(self, node: ir.Node) -> Callable[[ir.Value], bool]:
+        return lambda value: self._position(value) < self.order[node]
+
+    def _is_a_recurrence(self, products: list[ir.Node]) -> bool:
+        """Return whether the products are still there, and the last ones feed each other."""
+        last = products[-1]
+        if last not in self.order:
+            return False
+        for _ in range(_FEWEST_STEPS - 1):
+            recent = [node for node in products[: products.index(last)][-2:] if node in self.order]
+            feeding = ancestors(reads(last), self._lies_before(recent[0])) if recent else set()
+            if feeding.isdisjoint(recent):
+                return False
+            last = max(feeding.intersection(recent), key=self.order.__getitem__)
+        return True
 
     def _kind(self, value: ir.Value) -> Hashable:
         """Return what must agree for two values to be made alike."""
@@ -204,12 +251,25 @@ class _Chains:
         if not ancestors(entering, lambda v: 0 <= self._position(v) < start).isdisjoint(computed):
             raise Declined("the steps feed each other through more than their states")
 
-        decision = Decision(label(recurrence.anchor), "unrolled chain")
-        if not emit_if_one_cell(recurrence, decision):
-            emit_compiled(recurrence, decision)
-        self.editor.decisions.append(decision)
+        if not self.refused.isdisjoint(computed):
+            return
+        with self.editor.deciding(label(recurrence.anchor), _CHAIN) as decision:
+            if not slices:
+                self._check_is_worth_it(recurrence.nodes)
+            if not slices or not emit_if_one_cell(recurrence, decision):
+                emit_compiled(recurrence, decision)
+        if decision.reason:
+            self.refused |= computed
+            return
         for node in computed:
             self.order.pop(node, None)
+
+    def _check_is_worth_it(self, step: list[ir.Node]) -> None:
+        """Layers that share their weights look like a decoder too, and may be large."""
+        for node, reason in better_in_ort(self.facts, step, runs_per_frame=True).items():
+            raise Declined(f"{describe(node)} stays: {reason}")
+        if not has_few_weights(self.facts, step):
+            raise Declined("each step has so many weights that ORT loses little between its nodes")
 
     def _matching_steps(
         self, body: list[ir.Value], previous: Step, updates: Step, stride: int

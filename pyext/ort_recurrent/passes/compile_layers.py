@@ -13,8 +13,9 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.better_in_ort import better_in_ort, is_worth_a_program
+from ort_recurrent.analysis.better_in_ort import better_in_ort, has_few_weights, is_worth_a_program
 from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.analysis.frame_state import carried_states
 from ort_recurrent.analysis.regions import connected_parts, levels_of
 from ort_recurrent.base.signatures import DOMAIN
 from ort_recurrent.editing.decisions import CompiledLayers
@@ -38,9 +39,29 @@ from ort_recurrent.program.ports import Program
 
 def compile_layers(editor: Editor, has_state: bool) -> None:
     if not editor.made:
-        return  # a model with no recurrence is not ours to touch
+        _compile_frame_without_cell(editor)
+        return
     has_cell = any(RecurrentNode.read(node).form == "Cell" for node in editor.made_recurrent_ops())
     _compile_graph(editor, editor.model.graph, runs_per_frame=has_state or has_cell)
+
+
+def _compile_frame_without_cell(editor: Editor) -> None:
+    """A model that carries no state has no recurrence, and is not ours to touch."""
+    graph = editor.model.graph
+    if any(node.domain == DOMAIN for node in all_nodes(graph)):
+        return
+    states = sorted(carried_states(editor.facts, graph), key=lambda each: not each.grows)
+    if not states:
+        return
+    with editor.deciding(states[0].state.name or "", "carried state") as decision:
+        if states[0].grows:
+            raise Declined(f"it grows with each frame, into {states[0].output.name!r}")
+        if not has_few_weights(editor.facts, all_nodes(graph)):
+            raise Declined("the model has so many weights that ORT loses little between its nodes")
+        _compile_graph(editor, graph, runs_per_frame=True)
+        if not editor.made:
+            raise Declined("the model has too few nodes in a row that a program can take")
+        decision.becomes = "TensorIterator"
 
 
 def _compile_graph(editor: Editor, graph: ir.Graph, runs_per_frame: bool) -> None:

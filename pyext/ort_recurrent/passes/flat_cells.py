@@ -27,11 +27,14 @@ from ort_recurrent.ops import arguments as args
 
 def rewrite_flat_cells(editor: Editor) -> None:
     for graph in list(all_graphs(editor.model.graph)):
-        replace_cells_in(editor, graph)
+        replace_cells_in(editor, graph, joins=True)
 
 
-def replace_cells_in(editor: Editor, graph: ir.Graph) -> bool:
-    """Return whether any was found."""
+def replace_cells_in(editor: Editor, graph: ir.Graph, joins: bool = False) -> bool:
+    """Return whether any was found. With ``joins``, a cell's input may be a Concat.
+
+    A loop does better without such a cell: it multiplies the pieces that need no state ahead.
+    """
     algebra, found = Algebra(editor.facts), False
     for node in list(graph):
         if op_of(node) not in ("Mul", "Add", "Sub", "Sum") or not is_used(node.outputs[0]):
@@ -39,7 +42,7 @@ def replace_cells_in(editor: Editor, graph: ir.Graph) -> bool:
         with contextlib.suppress(Declined):
             # A projection after an LSTM's output is part of the cell only if it comes round again.
             for last in (node, *_projection_of(editor, node)):
-                cell = next(find_cells(algebra, last.outputs[0]), None)
+                cell = next(find_cells(algebra, last.outputs[0], joins=joins), None)
                 if cell is not None:
                     _replace(editor, algebra, last, cell)
                     found = True
@@ -60,6 +63,14 @@ def _replace(editor: Editor, algebra: Algebra, node: ir.Node, cell: Cell) -> Non
         raise Declined("an operand of the cell is not a value of its own")
     values = {name: algebra.value_of[poly] for name, poly in meanings.items() if poly is not None}
     values["Ho"] = node.outputs[0]
+    pieces = [values["X"]]
+    if cell.more_x:
+        pieces = algebra.joined([cell.x, *cell.more_x]) or []
+        if not pieces:
+            raise Declined("the pieces of the cell's input are not joined")
+        values["X"] = editor.add(
+            node, "Concat", *pieces, axis=len(args.shape_of(facts, pieces[0])) - 1
+        )
     widths = {"X": cell.weights["W"].shape[1], "H0": cell.weights["R"].shape[1]}
     for name, value in values.items():
         if name != "Ho" and algebra.width(value) != widths.get(
@@ -67,7 +78,8 @@ def _replace(editor: Editor, algebra: Algebra, node: ir.Node, cell: Cell) -> Non
         ):
             raise Declined("an operand of the cell is broadcast along its rows")
     targets = {name: values.pop(name) for name in ("Ho", "Co") if name in values}
-    _check_dataflow(node, list(values.values()), targets.get("Co"))
+    states = [value for name, value in values.items() if name != "X"]
+    _check_dataflow(node, pieces + states, targets.get("Co"))
 
     def layout(value: ir.Value, last: str) -> str:
         return layouts.layout_of(row_layout(args.shape_of(facts, value), last))

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.picks import PickedAxis
-from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.editor import Editor, graph_of
 from ort_recurrent.graph.nodes import op_of, reads
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
@@ -35,6 +35,9 @@ def chain_recurrence(
             indices = np.arange(first, first + len(steps), dtype=np.int64)
             outer = editor.add(recurrence.anchor, "Gather", outer, indices, axis=picked.axis)
         recurrence.slices.append(Sliced(outer, inner, picked.axis, stride < 0, picked.keeps_axis))
+
+    if not slices:
+        recurrence.count = editor.constant(graph_of(nodes[-1]), np.array(len(steps), np.int64))
 
     # Values that depend on no state are still right where they are.
     stateful = set(updates)
