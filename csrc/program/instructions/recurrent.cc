@@ -69,8 +69,6 @@ void Lower(Lowering& l) {
   const Floats32& sequence = *recurring.sequence;
 
   std::vector<View> operands;
-  // The driver writes each row of features in one piece. Other layouts get a copy.
-  std::vector<std::pair<View, View>> copies;
   const auto sizes = layer.OutputSizes(sequence);
   for (size_t i = 0; i < spec.op.output_count(); ++i) {
     const size_t which = i + (spec.op.form == OpForm::kCell);
@@ -78,10 +76,7 @@ void Lower(Lowering& l) {
     const Layout::Shape shape = layout.ShapeOf(sizes[which]);
     const View out =
         l.builder.Allocate({Dims(shape).begin(), Dims(shape).end()}, PlainOrder(shape.rank));
-    const View place = OutputOperand(out, layout, sizes[which]);
-    const bool fits = place.strides.back() == 1;
-    operands.push_back(fits ? place : l.builder.Allocate(place.dims, PlainOrder(place.rank())));
-    if (!fits) copies.emplace_back(operands.back(), place);
+    operands.push_back(OutputOperand(out, layout, sizes[which]));
     recurring.roles.push_back(kOutputRoles[which]);
     l.Define(out);
   }
@@ -102,7 +97,6 @@ void Lower(Lowering& l) {
     recurring.roles.push_back(projects ? nullptr : kInputRoles[input]);
   }
   l.builder.Emit({std::move(recurring), std::move(operands), 1, spec.op.output_count()});
-  for (const auto& [written, place] : copies) l.builder.Copy(written, place);
 }
 
 }  // namespace
