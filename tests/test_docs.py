@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 
+import ops_table
 from helpers import ROOT, SHARED, needs_shared
 from ort_recurrent.cli import main
 
@@ -64,6 +65,18 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_table_of_ops_is_current():
+    assert ops_table.PAGE.read_text() == ops_table.current_page(), "run python tests/ops_table.py"
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|cc|h))`", (ROOT / "docs/architecture.md").read_text())
+    folders = "benchmarks", "csrc", "pyext", "tests"
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 def example(name, *arguments):

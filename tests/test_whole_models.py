@@ -212,6 +212,33 @@ def test_quantized_layers_stay_together():
     assert "TensorIterator" not in check_rewrite(g.model(scores), g.feeds, tolerance=0.02)
 
 
+@pytest.mark.parametrize("kind", ["fourier", "symmetric"])
+@pytest.mark.parametrize("pools", [False, True])
+def test_fewer_products_hide_no_value_that_is_not_finite(kind, pools):
+    g = Graph()
+    if kind == "fourier":
+        angles = 2 * np.pi * np.outer(np.arange(129), np.arange(256)) / 256
+        filters = np.concatenate([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    else:
+        filters = g.random(64, 251)
+        filters += np.array([[1], [-1]] * 32, np.float32) * filters[:, ::-1]
+    y = g.Conv(g.input("x", g.random(1, 1, 3000), [1, 1, None]), filters[:, None], strides=[64])
+    if pools:
+        y = g.MaxPool(g.Abs(y), kernel_shape=[3], strides=[3])
+    steps = g.input("steps", g.random(3, 1, 4))
+    model = g.model(y, g.GRU(steps, g.weights(1, 12, 4), g.weights(1, 12, 4), hidden_size=4))
+    g.feeds["x"][0, 0, [317, 900, 1500, 1510, 2200]] = np.inf, -np.inf, np.inf, -np.inf, np.nan
+    rewritten = ort_recurrent.rewrite(model)
+    instructions = [
+        a.strings for n in rewritten.graph.node for a in n.attribute if a.name == "instructions"
+    ]
+    assert instructions
+    assert not any(b"Conv" in names for names in instructions)
+    ours, theirs = (each.run(None, g.feeds)[0] for each in (enabled(rewritten), stock(model)))
+    assert 0 < np.isfinite(ours).sum() < ours.size
+    assert not (np.isfinite(ours) & ~np.isfinite(theirs)).any()
+
+
 def test_a_model_with_no_recurrence_is_not_touched():
     g = Graph()
     x = g.Conv(g.input("x", g.random(2, 3, 9)), g.weights(4, 3, 3))
