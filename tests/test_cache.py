@@ -317,7 +317,7 @@ def test_a_derived_model_is_cached_by_its_key(path):
     assert derived_session(InferenceSession(negation()), "first", decline) is None
 
 
-def test_a_derived_session_writes_none_of_the_callers_files(path, tmp_path):
+def test_a_derived_session_writes_none_of_the_callers_files(path, tmp_path, capfd):
     settings = options()
     settings.optimized_model_filepath = saved = str(tmp_path / "saved.onnx")
     settings.enable_profiling, settings.profile_file_prefix = True, str(tmp_path / "profile")
@@ -325,3 +325,4 @@ def test_a_derived_session_writes_none_of_the_callers_files(path, tmp_path):
     derived_session(session, "first", first_output_only)
     assert len(onnx.load(saved).graph.output) == 3
     assert [session.end_profiling()] == list(map(str, tmp_path.glob("profile*")))
+    assert "overwritten" not in capfd.readouterr().err

@@ -11,9 +11,10 @@ from onnxruntime import InferenceSession as ImportedBefore
 import oracle
 import ort_recurrent
 from graphs import ops_in
-from helpers import assert_close, assert_identical, options
-from ort_recurrent.runtime.library import config_entry, replaces_standard_ops
+from helpers import ROOT, assert_close, assert_identical, options
+from ort_recurrent.runtime.library import config_entry
 from starts import Lstm, is_rewritten, negation, output_of, python
+from test_session import FEEDS, through_extensions
 
 LSTM = Lstm()
 DATA = LSTM.model.SerializeToString()
@@ -100,9 +101,24 @@ def test_our_class_may_take_the_place_of_orts(monkeypatch):
 def test_nothing_is_registered_for_a_model_with_nothing_to_gain():
     settings = options()
     ort.InferenceSession(negation().SerializeToString(), settings)
+    ort.InferenceSession(DATA, settings)  # nor on options that may serve such a model next
     assert config_entry(settings, "ort_recurrent.registered") is None
-    ort.InferenceSession(DATA, settings)
-    assert not replaces_standard_ops(settings)  # they may serve another model next
+
+
+def test_options_taken_from_a_session_serve_any_model(capfd):
+    taken = ort.InferenceSession(DATA).get_session_options()
+    ort_recurrent.unpatch()
+    ort.InferenceSession(ROOT / "tests/stored/v1/iterator.int8.onnx", ort_recurrent.enable(taken))
+    assert not capfd.readouterr().err
+
+
+def test_the_programs_own_ops_are_kept():
+    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    (model, expected), settings = through_extensions(), options()
+    settings.register_custom_ops_library(library)
+    session = ort.InferenceSession(model.SerializeToString(), settings)
+    assert is_rewritten(session)
+    assert_close(session.run(None, FEEDS), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

@@ -1,6 +1,7 @@
 // The library's one exported function.
 #include <cstdio>
 #include <deque>
+#include <map>
 #include <mutex>
 
 #if !defined(_WIN32)
@@ -15,6 +16,9 @@ namespace {
 
 constexpr char kRegisteredEntry[] = "ort_recurrent.registered";
 constexpr char kReplaceStandardEntry[] = "ort_recurrent.replace_standard";
+// Names between spaces, on options that serve one model. ORT builds the schema of every registered
+// op anew for each session, which for all of ours takes 1.5 ms and 350 KiB.
+constexpr char kOnlyOpsEntry[] = "ort_recurrent.only_ops";
 
 // ORT owns neither a domain nor its ops. Releasing one calls ORT, so see Runtime.
 class Domain {
@@ -65,28 +69,46 @@ std::string ModuleAt([[maybe_unused]] const void* address) {
 struct Runtime {
   const OrtApi* const table = api;
   const std::string module = ModuleAt(table);
-  const Domain own{"ort_recurrent", OwnSchemas()};
-  const Domain standard{"", StandardSchemas()};
-  const Runtime* const previous;  // stays reachable, for leak checkers
+  std::map<std::string, Domain> domains;  // by their names and those of their ops
+  const Runtime* const previous;          // stays reachable, for leak checkers
 
   explicit Runtime(const Runtime* earlier) : previous(earlier) {}
   bool IsLoaded() const { return ModuleAt(table) == module; }
+
+  void Add(OrtSessionOptions* options, const char* domain, const std::vector<Schema>& schemas) {
+    if (schemas.empty()) return;
+    std::string key = domain;
+    for (const Schema& schema : schemas) key += Join(" ", schema.name);
+    domains.try_emplace(key, domain, schemas).first->second.AddTo(options);
+  }
 };
 
 std::mutex registering;
-const Runtime* runtime = nullptr;
+Runtime* runtime = nullptr;
+
+std::vector<Schema> Among(const std::string& names, std::vector<Schema> schemas) {
+  std::erase_if(schemas, [&](const Schema& schema) {
+    return Join(" ", names, " ").find(Join(" ", schema.name, " ")) == std::string::npos;
+  });
+  return schemas;
+}
 
 void Register(OrtSessionOptions* options) {
+  kernels::ThisCpu();  // reports a wrong ORT_RECURRENT_TARGET now, not at the first node
+  if (!runtime || runtime->table != api || !runtime->IsLoaded()) runtime = new Runtime(runtime);
+  if (const std::optional<std::string> names = ConfigEntry(options, kOnlyOpsEntry)) {
+    runtime->Add(options, "ort_recurrent", Among(*names, OwnSchemas()));
+    runtime->Add(options, "", Among(*names, StandardSchemas()));
+    return;
+  }
   // A second registration would fail later, when a model loads.
   if (!ConfigEntry(options, kRegisteredEntry).value_or("").empty()) return;
-  kernels::ThisCpu();  // reports a wrong ORT_RECURRENT_TARGET now, not at the first node
   const std::string replace = ConfigEntry(options, kReplaceStandardEntry).value_or("1");
   if (replace != "0" && replace != "1") {
     Fail("config entry ", kReplaceStandardEntry, " must be 0 or 1, but is ", Quoted(replace));
   }
-  if (!runtime || runtime->table != api || !runtime->IsLoaded()) runtime = new Runtime(runtime);
-  runtime->own.AddTo(options);
-  if (replace == "1") runtime->standard.AddTo(options);
+  runtime->Add(options, "ort_recurrent", OwnSchemas());
+  if (replace == "1") runtime->Add(options, "", StandardSchemas());
   Check(api->AddSessionConfigEntry(options, kRegisteredEntry, replace == "1" ? "all" : "own"));
 }
 

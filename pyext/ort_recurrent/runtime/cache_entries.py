@@ -32,7 +32,8 @@ class DamagedEntry(ValueError):
 
 
 class ModelInMemory:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, ops: list[str]) -> None:
+        self.ops = ops  # those for which our library has kernels
         self.data = data
         self.identity = digest_of(data)
 
@@ -66,7 +67,8 @@ class _CheckedFile:
 class ModelOnDisk:
     """ORT maps the weights from their file, so the system can take that memory back."""
 
-    def __init__(self, graph: _CheckedFile, weights: _CheckedFile) -> None:
+    def __init__(self, graph: _CheckedFile, weights: _CheckedFile, ops: list[str]) -> None:
+        self.ops = ops
         self._graph, self._weights = graph, weights
         self.identity = graph.path.stem
 
@@ -140,7 +142,7 @@ class Cache:
             return entry.model
         if (data := model.serialized()) is None:
             return _in_temporary_folder(key, model) if self._may_write else None
-        stored = _shared(ModelInMemory(data))
+        stored = _shared(ModelInMemory(data, model.library_ops()))
         self._keep(key, Entry(record, stored), len(data))
         return stored
 
@@ -188,6 +190,7 @@ def _write_entry(folder: Path, key: str, record: Record, model: SplitModel | Non
     checksums = {}
     with cache_folder.new_entry(folder, key) as entry:
         if model:
+            record = record | {"ops": model.library_ops()}
             # A new name each time, so that a graph never meets the weights of a rebuilt entry.
             stem = os.urandom(8).hex()
             names = f"{stem}.onnx", f"{stem}.data"
@@ -227,7 +230,10 @@ def _read_entry(path: Path) -> Entry | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    return Entry(record, _shared(ModelOnDisk(*files)) if files else None)
+    if not files:
+        return Entry(record)
+    graph, weights = files
+    return Entry(record, _shared(ModelOnDisk(graph, weights, record["ops"])))
 
 
 def _in_temporary_folder(key: str, model: SplitModel) -> StoredModel | None:

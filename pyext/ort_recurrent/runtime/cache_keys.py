@@ -40,18 +40,18 @@ def stamp_of(source: Path | bytes) -> str:
 
 @functools.cache
 def _installation() -> str:
-    """Our source stands for our version: that is quicker to read, and right in a checkout too."""
-    digest = hashlib.sha256(f"{ort.__version__} {np.__version__}".encode())
+    """Our files stand for our version: they are quicker to find, and right in a checkout too.
+
+    Their sizes and dates tell them apart, as they do for Python's own cache of compiled code.
+    """
+    files = []
     for folder, inner, names in os.walk(Path(__file__).parents[1]):
-        inner[:] = sorted(name for name in inner if name != "__pycache__")
-        for name in sorted(names):
-            path = os.path.join(folder, name)
-            digest.update(f"{name} {os.path.getsize(path)}".encode())
-            if name.endswith(".py"):
-                with open(path, "rb", buffering=0) as file:
-                    digest.update(file.readall())
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        files += [os.path.join(folder, name) for name in names]
     for package in ("onnx", "onnx_ir"):
         spec = PathFinder.find_spec(package)
         if spec and spec.origin:
-            digest.update(f"{package} {int(os.path.getmtime(spec.origin))}".encode())
-    return digest.hexdigest()
+            files.append(spec.origin)
+    statuses = {file: os.stat(file) for file in sorted(files)}
+    stamps = [(file, status.st_size, int(status.st_mtime)) for file, status in statuses.items()]
+    return digest_of(repr((ort.__version__, np.__version__, stamps)).encode())

@@ -9,9 +9,9 @@ import onnxruntime as ort
 
 from ort_recurrent.runtime.cache_entries import DamagedEntry, StoredModel
 from ort_recurrent.runtime.cache_keys import key_of
+from ort_recurrent.runtime.library import copy_with_ops
 from ort_recurrent.runtime.loading import Running
 from ort_recurrent.runtime.session import UnchangedSession
-from ort_recurrent.runtime.session_options import copy_of
 
 if TYPE_CHECKING:
     import onnx
@@ -33,9 +33,10 @@ def derived_session(
     with running.deriving:
         if key not in running.derived:
             model = _derived_model(running, key, derive)
-            if model is None:
+            options = _options_for(model, session, running) if model else None
+            if model is None or options is None:
                 return None
-            options, providers = _options_like(session, running), session.get_providers()
+            providers = session.get_providers()
 
             def load(loadable: str | bytes) -> None:
                 running.derived[key] = UnchangedSession(loadable, options, providers)
@@ -57,15 +58,14 @@ def _derived_model(running: Running, key: str, derive: Derive) -> StoredModel | 
     return running.cache.put(cache_key, {}, SplitModel.of(derive(rewritten)))
 
 
-def _options_like(session: ort.InferenceSession, running: Running) -> ort.SessionOptions:
+def _options_for(
+    model: StoredModel, session: ort.InferenceSession, running: Running
+) -> ort.SessionOptions | None:
     """The caller may have changed their options since, and their files are not ours to replace."""
-    if running.outline.has_other_ops:
-        return running.options  # a copy would lack them
-    own = session.get_session_options()
-    profiles, own.enable_profiling = own.enable_profiling, False
-    try:
-        options = copy_of(own)
-    finally:
-        own.enable_profiling = profiles
+    if running.outline.has_other_ops:  # which a copy would lack
+        return None if running.options.optimized_model_filepath else running.options
+    plain = running.plain_options or session._sess.session_options  # the latter is a new copy
+    plain.enable_profiling = False
+    options = copy_with_ops(plain, model.ops)
     options.optimized_model_filepath = ""
     return options

@@ -3,14 +3,17 @@
 import sys
 import threading
 import weakref
+from collections.abc import Collection
 from pathlib import Path
 
 import onnxruntime as ort
 
-from ort_recurrent.runtime.session_options import has_op
+from ort_recurrent.base.signatures import GATE_COUNT
+from ort_recurrent.runtime.session_options import copy_of, has_op
 
 _FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _REPLACE_STANDARD = "ort_recurrent.replace_standard"
+_ONLY_OPS = "ort_recurrent.only_ops"
 # The library sets this to "all" or "own", for the ops that it added.
 _REGISTERED = "ort_recurrent.registered"
 
@@ -58,6 +61,18 @@ def enable(
 def enable_own_ops(options: ort.SessionOptions) -> None:
     """Register no more than a rewritten model needs: the options may serve other models too."""
     enable(options, replace_standard=replaces_standard_ops(options))
+
+
+def copy_with_ops(options: ort.SessionOptions, ops: Collection[str]) -> ort.SessionOptions:
+    """Return a copy for one model, with just those of our ops that it uses: each costs memory."""
+    if config_entry(options, _REPLACE_STANDARD) == "0":
+        ops = [op for op in ops if op not in GATE_COUNT]
+    copy = copy_of(options)
+    copy.add_session_config_entry(_ONLY_OPS, " ".join(["only", *ops]))  # never empty
+    copy.register_custom_ops_library(get_library_path())
+    with _enabling:
+        _enabled.add(copy)
+    return copy
 
 
 def _register(options: ort.SessionOptions, replace_standard: bool) -> None:

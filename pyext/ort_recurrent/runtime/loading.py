@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import onnxruntime as ort
 
 from ort_recurrent.base.providers import runs_on_cpu
-from ort_recurrent.runtime.cache_entries import Cache, StoredModel
+from ort_recurrent.runtime.cache_entries import Cache, Load, StoredModel
 from ort_recurrent.runtime.cached_rewrite import CachedRewrite, Obstacle, Outline, Settings
-from ort_recurrent.runtime.library import config_entry
+from ort_recurrent.runtime.library import config_entry, copy_with_ops, enable_own_ops
 from ort_recurrent.runtime.session_options import (
     DATA_FOLDER,
     copy_of,
@@ -26,17 +26,32 @@ _SUPPLIED_WEIGHTS = "the options supply weights of their own"
 
 
 class Running:
-    """What a session over a rewritten model keeps of it, as its attribute ``_rewritten``."""
+    """A rewritten model as a session runs it. The session keeps this as ``_rewritten``."""
 
     def __init__(
-        self, model: StoredModel, outline: Outline, cache: Cache, options: ort.SessionOptions
+        self, model: StoredModel, outline: Outline, cache: Cache, given: ort.SessionOptions
     ) -> None:
         self.model = model
         self.outline = outline
         self.cache = cache
-        self.options = options  # ORT's copy lacks the custom ops
         self.derived: dict[str, ort.InferenceSession] = {}
         self.deriving = threading.RLock()
+        # A copy would lack the caller's ops and providers, or open a profile of its own.
+        if outline.has_other_ops or given.has_providers() or given.enable_profiling:
+            enable_own_ops(given)
+            self.options, self.plain_options = given, None
+        else:
+            self.plain_options = copy_of(given)
+            self.options = copy_with_ops(self.plain_options, model.ops)
+
+    def start(self, session: ort.InferenceSession, load: Load) -> None:
+        """``load`` creates the session with ``self.options``. Raises Obstacle, or ORT's errors."""
+        self.model.load_with(load)
+        if self.plain_options:
+            # What `get_session_options` returns, which may go on to serve another model.
+            session._sess_options = self.plain_options
+        elif _is_checked_late(self.options, self.outline):
+            _check_weights_late(session, self.outline)
 
 
 def rewrite_for(given: ModelLike, settings: Settings, options: ort.SessionOptions) -> CachedRewrite:
@@ -72,16 +87,8 @@ def check_weights(options: ort.SessionOptions | None, outline: Outline) -> None:
         raise Obstacle(_SUPPLIED_WEIGHTS)
 
 
-def check_weights_late(
-    session: ort.InferenceSession, options: ort.SessionOptions, outline: Outline
-) -> None:
+def _check_weights_late(session: ort.InferenceSession, outline: Outline) -> None:
     """The same, for a session that has started. If this raises, it must not be used."""
-    if not _is_checked_late(options, outline):
-        return
-    copy = session.get_session_options()
-    kept = copy.optimized_model_filepath, copy.log_severity_level, copy.graph_optimization_level
-    if supplies_weights(copy, outline.initializers, ()):
+    if supplies_weights(session._sess.session_options, outline.initializers, ()):  # a new copy
         discard_profile(session)
         raise Obstacle(_SUPPLIED_WEIGHTS)
-    copy.optimized_model_filepath, copy.log_severity_level, copy.graph_optimization_level = kept
-    copy.enable_profiling = True

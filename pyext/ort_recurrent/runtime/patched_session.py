@@ -10,12 +10,10 @@ import onnxruntime as ort
 from ort_recurrent.base.log import log_fault, log_unchanged
 from ort_recurrent.base.plain_text import escaped
 from ort_recurrent.runtime.cached_rewrite import Obstacle, Settings
-from ort_recurrent.runtime.library import enable_own_ops
 from ort_recurrent.runtime.loading import (
     Running,
     check_providers,
     check_weights,
-    check_weights_late,
     rewrite_for,
 )
 
@@ -58,23 +56,23 @@ def _create_rewritten(
     if found.model is None:
         raise Obstacle(found.reason)
 
+    running = Running(found.model, found.outline, rewrite.cache, options)
+
     def load(model: str | bytes) -> None:
         is_path = isinstance(model, str)
         session._model_path, session._model_bytes = (model, None) if is_path else (None, model)
-        session._sess_options = options
+        session._sess_options = running.options
         create()
 
-    enable_own_ops(options)
     try:
-        found.model.load_with(load)
-        check_weights_late(session, options, found.outline)
+        running.start(session, load)
     except Exception:
         session._sess_options = callers_options
         raise
     finally:
         # Libraries read these, and `set_providers` starts again from them.
         session._model_path, session._model_bytes = path, data
-    session._rewritten = Running(found.model, found.outline, rewrite.cache, options)
+    session._rewritten = running
     return "rewritten (from the cache)" if found.is_cached else "rewritten"
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,14 +19,12 @@ from ort_recurrent.base.log import log_unchanged
 from ort_recurrent.base.plain_text import escaped
 from ort_recurrent.base.precision import WeightType, check_weight_type
 from ort_recurrent.base.providers import CPU
-from ort_recurrent.runtime.cache_entries import StoredModel
 from ort_recurrent.runtime.cached_rewrite import Obstacle, Outline, Settings
 from ort_recurrent.runtime.library import enable
 from ort_recurrent.runtime.loading import (
     Running,
     check_providers,
     check_weights,
-    check_weights_late,
     rewrite_for,
 )
 from ort_recurrent.runtime.session_options import check_opset, extension_op_in, register_extensions
@@ -97,8 +95,8 @@ class InferenceSession(UnchangedSession):
         options = enable(sess_options)
         start = super().__init__
 
-        def load(model: ModelLike) -> None:
-            start(model, options, providers, provider_options=provider_options, **kwargs)
+        def load(model: ModelLike, chosen: ort.SessionOptions = options) -> None:
+            start(model, chosen, providers, provider_options=provider_options, **kwargs)
 
         def check(outline: Outline) -> None:
             register_extensions(outline.extension_op, options)
@@ -114,10 +112,18 @@ class InferenceSession(UnchangedSession):
             if found.model is None:
                 register_extensions(found.outline.extension_op, options)
                 load(given)
-            elif _load_rewritten(load, found.model, given):
-                check_weights_late(self, options, found.outline)
-                self._rewritten = Running(found.model, found.outline, rewrite.cache, options)
-                self._name_model(os.fspath(given) if isinstance(given, str | os.PathLike) else None)
+                return
+            running = Running(found.model, found.outline, rewrite.cache, options)
+            try:
+                running.start(self, lambda model: load(model, running.options))
+            except Obstacle:
+                raise
+            except Exception as error:
+                load(given)  # if the original is at fault this fails too, in the user's own terms
+                _warn_of_fault(f"rewritten, it gave: {error}")
+                return
+            self._rewritten = running
+            self._name_model(os.fspath(given) if isinstance(given, str | os.PathLike) else None)
             return
         except Obstacle as obstacle:
             reason = str(obstacle)
@@ -143,7 +149,7 @@ class InferenceSession(UnchangedSession):
 
         callers_path = self._model_path
         try:
-            self._rewritten.model.load_with(load)
+            self._rewritten.start(self, load)
         finally:
             self._name_model(callers_path)
         self._rewritten.derived.clear()
@@ -159,17 +165,6 @@ def _checked_model(given: Any) -> ModelLike:
     return given
 
 
-def _load_rewritten(
-    load: Callable[[ModelLike], None], rewritten: StoredModel, given: ModelLike
-) -> bool:
-    """Load the rewritten model or, failing that, the given one. Return whether it was the first."""
-    try:
-        rewritten.load_with(load)
-    except Exception as error:
-        # If the original is at fault this fails too, and in the user's own terms.
-        load(given)
-        reason = f"rewritten, it gave: {error}"
-        log_unchanged(reason)
-        warnings.warn(escaped(f"ort_recurrent left the model as it is; {reason}"), stacklevel=3)
-        return False
-    return True
+def _warn_of_fault(reason: str) -> None:
+    log_unchanged(reason)
+    warnings.warn(escaped(f"ort_recurrent left the model as it is; {reason}"), stacklevel=3)

@@ -9,13 +9,12 @@ from typing import BinaryIO
 import onnx
 
 from ort_recurrent.base.precision import WeightType
-from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
 from ort_recurrent.graph.held_weights import HeldWeights
 from ort_recurrent.graph.model_files import initializer_names, nodes_in, serialize
 from ort_recurrent.transforms.rewriter import outcome_of
 
 _WORTH_COLLECTING = 16 << 20
-_BUILT_IN = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 
 
 @dataclass
@@ -54,7 +53,13 @@ class SplitModel:
 
     def has_other_ops(self) -> bool:
         """Return whether it may need a library of ops besides ours."""
-        return any(node.domain not in (DOMAIN, *_BUILT_IN) for node in nodes_in(self.proto))
+        ops = {(node.op_type, node.domain) for node in nodes_in(self.proto)}
+        return any(domain != DOMAIN and not onnx.defs.has(op, domain) for op, domain in ops)
+
+    def library_ops(self) -> list[str]:
+        """Return the ops in it for which our library has kernels."""
+        nodes = nodes_in(self.proto)
+        return sorted({n.op_type for n in nodes if n.domain == DOMAIN or n.op_type in GATE_COUNT})
 
     def joined(self) -> onnx.ModelProto:
         return self.weights.joined(self.proto)
