@@ -8,5 +8,7 @@ sys.path.append(str(ROOT / "tests"))
 import oracle
 from growing_models import GROWING_MODELS
 from helpers import resident_bytes
+from large_models import LARGE_MODELS
+from start_probe import measure_start
 
-__all__ = ["GROWING_MODELS", "oracle", "resident_bytes"]
+__all__ = ["GROWING_MODELS", "LARGE_MODELS", "measure_start", "oracle", "resident_bytes"]

@@ -25,6 +25,8 @@ BENCHMARKS = [
     "grid",
     "growth",
     "sessions",
+    "starting",
+    "libraries",
     "rewriting",
 ]
 THREADS = [1, 2]
