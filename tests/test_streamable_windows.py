@@ -182,6 +182,10 @@ CAUSAL = {
     "Pad and then moves": lambda g, x: g.conv(
         g.Transpose(g.Pad(g.Transpose(x, perm=[0, 2, 1]), [0, 2, 0, 0, 0, 0]), perm=[0, 2, 1]), 3
     ),
+    "Pad with the edge": lambda g, x: g.conv(g.Pad(x, [0, 0, 2, 0, 0, 0], mode="edge"), 3),
+    "a Pad for each axis": lambda g, x: g.Conv(
+        g.Pad(g.pad(x, 2, 0), [0, 1, 0, 0, 1, 0]), g.weights(4, 6, 3)
+    ),
     "Concat": lambda g, x: g.conv(
         g.Concat(g.ConstantOfShape(g.Concat(g.Shape(x, end=2), [2], axis=0)), x, axis=2), 3
     ),
@@ -374,6 +378,7 @@ def with_lengths(g, x):
             g.gru(x), kernel_shape=[3], strides=[2], ceil_mode=1, name="culprit"
         ),
         lambda g, x: g.conv(g.gru(x), 2, dilations=[1 << 40], name="culprit"),
+        lambda g, x: g.conv(g.Pad(g.gru(x), [0, 0, 1, 0, 0, 1], mode="edge"), 3, name="culprit"),
         with_lengths,
     ],
 )
@@ -397,6 +402,14 @@ def test_one_fixed_step_goes_on_from_call_to_call(op, rows):
     steps = [stream.step({"x": x}).popitem()[1] for x in np.split(feeds["x"], 9, axis=2)]
     assert_close([np.concatenate(steps, axis=2)], stock(whole).run(None, feeds))
     assert len(ops_in(streamable)) == 1
+
+
+@pytest.mark.parametrize("spelling", ["pads", "Pad", "MaxPool"])
+def test_one_fixed_step_does_not_forget_a_window_over_time(spelling):
+    g = Layers()
+    y = g.gru(CAUSAL[spelling](g, g.input("x", g.random(2, 4, 1), [2, 4, 1])))
+    with pytest.raises(ValueError, match="window on an axis of size one"):
+        make_streamable(g.model(y))
 
 
 def test_one_fixed_step_backwards_is_refused():

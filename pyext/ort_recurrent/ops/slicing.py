@@ -236,7 +236,7 @@ class Pad(Op):
     def data_axes(self) -> list[AxisUse]:
         borders = self.fixed_borders()
         uses = kept_except(self.input_rank(), [axis for axis, _, _ in borders])
-        if self.attribute("mode", "constant") == "constant":
+        if self.attribute("mode", "constant") in ("constant", "edge"):
             for axis, before, after in borders:
                 uses[axis] = Window(axis, 1, before=before, after=after)
         return uses

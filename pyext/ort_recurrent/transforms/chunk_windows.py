@@ -89,13 +89,16 @@ class WindowChunker:
         """``chunk`` has the type and the axes of ``like``, which the plan knows."""
         add, axis = self.editor.add, self.plan.frames[like].axis
         for history in histories:
-            fill = self._scalar_like(like, history.fill)
+            if history.fill is None:
+                fill = self._cut(node, chunk, axis, 0, 1)
+            else:
+                fill = self.editor.constant(self.graph, self._scalar_like(like, history.fill))
             has_early = history.fills_start and history.of.delay > 0
             if has_early or (history.fills_end and self.clock.has_flush):
                 within = self._along(node, like, self.clock.within(history.of))
                 chunk = self.states.choose(node, within, chunk, fill)
             if history.kept > 0:
-                own = self.editor.constant(self.graph, fill) if history.fills_start else None
+                own = fill if history.fills_start else None
                 earlier, finish = self._open(node, like, history.kept, own)
                 chunk = add(node, "Concat", earlier, chunk, axis=axis)
                 finish(self._cut(node, chunk, axis, -history.kept, args.END))

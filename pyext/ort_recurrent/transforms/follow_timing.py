@@ -113,8 +113,11 @@ class TimingPlan:
 
     def _only_moves(self, node: ir.Node, given: list[ir.Value]) -> bool:
         """Return whether padding that the node's input is owed can be owed to its results."""
-        if op_of(node) not in MOVES - {"Concat"} or given != [node.inputs[0]]:
+        if op_of(node) not in (MOVES - {"Concat"}) | {"Pad"} or given != [node.inputs[0]]:
             return False
+        border = self.timing_of(given[0]).border
+        if op_of(node) == "Pad" and border:  # of other axes, and the corners must agree
+            return border.fill == read_windows.fill_of(self.facts, node, given[0])
         return all(v in self.frames and self.frames[v].merged_after is None for v in node.outputs)
 
     def add_result(self, value: ir.Value) -> None:

@@ -10,10 +10,10 @@ from ort_recurrent.graph.fact import Fact
 from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, operands, optional_input
 from ort_recurrent.graph.symbols import Expr, Int, new_size
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.ops.axes import Window
+from ort_recurrent.ops.axes import Kept, Window
 from ort_recurrent.ops.slicing import cut_as_window
 from ort_recurrent.ops.table import record_of
-from ort_recurrent.transforms.timing import Length
+from ort_recurrent.transforms.timing import Fill, Length
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 POOLS = ("AveragePool", "LpPool", "MaxPool")
@@ -94,13 +94,15 @@ def _joined_padding(facts: Facts, node: ir.Node, frames: ir.Value, axis: int) ->
     return Window(axis, 1, before=before, after=after)
 
 
-def fill_of(facts: Facts, node: ir.Node, frames: ir.Value) -> float:
+def fill_of(facts: Facts, node: ir.Node, frames: ir.Value) -> Fill:
     """Return the value that the node's padding has, or acts as."""
     op, dtype = op_of(node), facts(frames).dtype
     if op == "MaxPool":
         if dtype is None or not dtype.is_floating_point():
             raise Declined("it pools values that are not floats")
         return float(np.finfo(dtype.numpy()).min)
+    if op == "Pad" and attribute(node, "mode") == "edge":
+        return None
     fill = attribute(node, "value", 0.0) if op == "Pad" else 0.0
     if op == "Concat":
         fill = next(facts(piece).uniform for piece in operands(node) if piece is not frames)
@@ -109,6 +111,16 @@ def fill_of(facts: Facts, node: ir.Node, frames: ir.Value) -> float:
     if not isinstance(fill, int | float):
         raise Declined("it pads with a value that is not constant")
     return fill
+
+
+def has_window_on_one_entry(facts: Facts, node: ir.Node) -> bool:
+    """In a model of one fixed step, such a node may stand for a window over earlier frames."""
+    if op_of(node) not in (*CONVOLUTIONS, *POOLS, "Pad") or facts(node.outputs[0]).load:
+        return False
+    record = record_of(facts, node)
+    uses = list(zip(record.input_shape(), record.axes(0), strict=True))
+    first = 0 if op_of(node) == "Pad" else 2  # a kernel does not move along rows or channels
+    return any(size == 1 and not isinstance(use, Kept) for size, use in uses[first:])
 
 
 def leaves_padding_uncounted(node: ir.Node, window: Window) -> bool:

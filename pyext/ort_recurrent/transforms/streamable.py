@@ -20,6 +20,7 @@ from ort_recurrent.transforms.chunk_windows import WindowChunker
 from ort_recurrent.transforms.expose_state import StateExposer
 from ort_recurrent.transforms.find_time import InputAxis, candidates_for_time, step_counts
 from ort_recurrent.transforms.follow_chunks import ChunkProof, NotStreamable, blaming, check_goes_on
+from ort_recurrent.transforms.read_windows import has_window_on_one_entry
 from ort_recurrent.transforms.rewriter import finish, restructure
 
 
@@ -106,6 +107,13 @@ def _expose_chunks(proof: ChunkProof) -> StateExposer:
 def _expose_single_steps(editor: Editor, nodes: Iterable[ir.Node]) -> StateExposer:
     """The model was exported with one fixed step. Each call goes on where the last one ended."""
     exposer = StateExposer(editor)
+    for node in editor.model.graph:
+        with blaming(node):
+            if has_window_on_one_entry(editor.facts, node):
+                raise Declined(
+                    "it has a window on an axis of size one, which may be time; "
+                    "export the model with a free axis of time"
+                )
     for node in nodes:
         with blaming(node):
             ports = ports_of(editor, node)

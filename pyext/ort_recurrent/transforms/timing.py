@@ -19,6 +19,9 @@ from ort_recurrent.base.timing_metadata import MAX_FRAMES
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.ops.axes import Spread, Window
 
+# What padding holds: a number, or None if it repeats the frame at the edge.
+Fill = float | None
+
 
 @dataclass(frozen=True)
 class Length:
@@ -51,7 +54,7 @@ class Border:
 
     before: int
     after: int
-    fill: float
+    fill: Fill
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,15 @@ class History:
     kept: int  # if negative, that many are skipped
     unread: int = 0
     # What must stand outside the sequence, at each of its ends.
-    fill: float = 0.0
+    fill: Fill = 0.0
     fills_start: bool = False
     fills_end: bool = False
 
     def __post_init__(self) -> None:
         if abs(self.kept) > MAX_FRAMES:
             raise Declined(f"it needs more than {MAX_FRAMES} earlier frames")
+        if self.fill is None and (self.fills_end or (self.fills_start and self.of.delay)):
+            raise Declined("its padding repeats the last frame, or a first frame that comes late")
 
 
 class Feed:
@@ -117,7 +122,7 @@ class Feed:
         if self.timing.border:
             self.slide(Window(axis=0, size=1), self.timing.border.fill)
 
-    def pad(self, before: int, after: int, fill: float) -> None:
+    def pad(self, before: int, after: int, fill: Fill) -> None:
         if min(before, after) < 0:
             cut = Window(axis=0, size=1, before=min(before, 0), after=min(after, 0))
             least = self.timing.whole_length.least + cut.before + cut.after
@@ -132,7 +137,7 @@ class Feed:
             border = Border(owed.before + before, owed.after + after, fill)
             self.timing = replace(self.timing, border=border)
 
-    def slide(self, window: Window, fill: float) -> None:
+    def slide(self, window: Window, fill: Fill) -> None:
         """Prepare for the window to run without padding. `timing` becomes that of its result."""
         border = self.timing.border
         has_own_padding = window.before > 0 or window.after > 0
