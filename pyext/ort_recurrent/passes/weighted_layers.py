@@ -105,7 +105,9 @@ def layers_of_program(node: ir.Node, program: Program) -> Iterator[Layer]:
 
 
 def _dense_matrix(editor: Editor, node: ir.Node) -> Array | None:
-    if op_of(node) not in ("MatMul", "Gemm") or better_in_ort(editor.facts, [node]):
+    if op_of(node) not in ("MatMul", "Gemm") or better_in_ort(
+        editor.facts, [node], runs_per_frame=False
+    ):
         return None
     matrix = editor.facts.constant(optional_input(node, 1))
     if matrix is None or matrix.ndim != 2 or matrix.dtype != np.float32:
