@@ -9,6 +9,8 @@ from report import Figures, Table, headline, micros, section, summary
 from settings import Settings
 
 WIDTHS = (64, 256, 1024)
+ONE_NODE = ("float16_overflow_before_op", "gated_delta_scan")
+HARD_EXPORTS = ("torch_script_loop_early_exit", "keras3_convlstm2d")
 
 
 def has_loop(model: onnx.ModelProto) -> bool:
@@ -32,13 +34,28 @@ def measure(
     return table, ratios
 
 
+def hard_cases(settings: Settings) -> dict[str, generated.Case]:
+    """Return the decoders, and the loops that are quantised or in float16."""
+    folders = [f for f in settings.folders("open/loops/*") if f.name not in ONE_NODE]
+    folders += [f for f in settings.folders("cases/exports/*") if f.name in HARD_EXPORTS]
+    return {folder.name: runtimes.load_case(folder) for folder in folders}
+
+
 def run(settings: Settings) -> Figures:
     cases = {f.name: runtimes.load_case(f) for f in settings.folders("cases/exports/*")}
     cases = {name: case for name, case in cases.items() if has_loop(case[0])}
+    groups = {"Small exports": cases, "Decoders and other hard loops": hard_cases(settings)}
+    tables, ratios = [], {}
+    for title, group in groups.items():
+        if group:
+            table, ratios[title] = measure(f"{title}, in µs on one thread", group, settings.effort)
+            table.note(f"Over stock: {summary(ratios[title])}.")
+            tables.append(table)
     if not cases:
         return {}
-    exports, ratios = measure("Small exports, in µs on one thread", cases, settings.effort)
-    exports.note(f"Over stock: {summary(ratios)}.")
     wide = {f"GRU Scan, H={width}": generated.gru_scan(width) for width in WIDTHS}
     widths, _ = measure("One loop of 50 steps, as it widens", wide, settings.effort)
-    return {"loops": section("loops", [exports, widths]), "headline-loops": headline(ratios)}
+    return {
+        "loops": section("loops", [*tables, widths]),
+        "headline-loops": headline(ratios["Small exports"]),
+    }

@@ -419,3 +419,33 @@ def test_a_transducer_with_several_words_a_frame(counts):
     h, words = list_loop(g, frame, g.length(x), [h], [], INT)
     model = g.model(h, g.ConcatFromSequence(words, axis=0))
     lifted(model, g.feeds, g.feeds | {"x": g.random(100, 4, scale=1)})
+
+
+def test_an_unknown_rank_is_blamed_on_its_cause():
+    g, x, h = start()
+    gain = g.input("gain", FLOAT(2))
+
+    def step(b, i, h):
+        return True, b.MatMul(b.Mul(b.Add(h, b.Gather(x, i)), gain), b.weights(3, 3))
+
+    declined(g.model(*g.loop(step, g.length(x), [h], 0)), g.feeds, "the input 'gain' have any")
+
+
+def test_an_op_without_a_rule_is_blamed_and_not_the_state():
+    g, x, h = start()
+
+    def step(b, i, h):
+        return True, b.Add(h, b.Det(b.MatMul(h, b.Transpose(b.Gather(x, i))), name="odd"))
+
+    declined(g.model(*g.loop(step, g.length(x), [h], 0)), g.feeds, "Det node 'odd'")
+
+
+def test_a_list_that_cannot_be_masked_is_blamed():
+    g, x, _ = start()
+
+    def step(b, i, ys):
+        entry, is_odd = b.Gather(x, i), b.Equal(b.Mod(i, 2), 1)
+        return True, *branch(b, is_odd, lambda c: [c.SequenceInsert(ys, entry)], lambda c: [ys])
+
+    (ys,) = list_loop(g, step, g.length(x), [], [])
+    declined(g.model(g.ConcatFromSequence(ys, axis=0)), g.feeds, "tensors may differ in shape")

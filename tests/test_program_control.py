@@ -153,3 +153,9 @@ def test_a_side_that_does_not_fit_fails_only_when_chosen(takes_it):
             run()
     else:
         assert_close(run(), [-floats(3)])
+
+
+def test_max_steps_limits_a_count():
+    ports = {"step_count": 0, "back_edges": [1, 2], "state_outputs": [0, 0], "max_steps": 9}
+    with pytest.raises(Exception, match="9 steps at most"):
+        run_iterator([integer(10), floats(3)], 1, **program(("Neg", [1])), **ports)

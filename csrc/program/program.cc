@@ -200,6 +200,7 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
                  size_t output_count)
     : inputs(constants.size()), outputs(output_count) {
   attributes.CheckFormatVersion();
+  if (attributes.Has("step_count")) max_steps = INT64_MAX;  // an exit may come long before
   max_steps = std::min(max_steps, attributes.Get("max_steps", max_steps));
   // An input with a port changes from step to step, even if the tensor is a constant.
   std::vector<Tensor> invariants(constants.begin(), constants.end());

@@ -5,6 +5,15 @@
 #include "program/view.h"
 
 namespace ort_recurrent::program {
+namespace {
+
+int64_t CheckedSteps(const Program& program, int64_t steps) {
+  if (steps > program.max_steps)
+    Fail("it may have ", program.max_steps, " steps at most, but has ", steps);
+  return steps;
+}
+
+}  // namespace
 
 Slices SlicesOf(const SlicedInput& port, Dims shape) {
   const size_t axis = AxisOf(shape, port.axis);
@@ -46,13 +55,12 @@ int64_t CountSteps(const Program& program, std::span<const Tensor> inputs) {
       Fail("the count of steps must be one int64, but is ", ToString(count.type), " of shape ",
            ToString(count.dims));
     }
-    return std::max<int64_t>(*static_cast<const int64_t*>(count.data), 0);
+    return CheckedSteps(program, std::max<int64_t>(*static_cast<const int64_t*>(count.data), 0));
   }
   int64_t steps = 1;
   for (const SlicedInput& port : program.sliced) {
-    const int64_t own = SlicesOf(port, inputs[program.inputs[port.input].place].dims).steps;
-    if (own > program.max_steps)
-      Fail("it may have ", program.max_steps, " steps at most, but has ", own);
+    const int64_t own =
+        CheckedSteps(program, SlicesOf(port, inputs[program.inputs[port.input].place].dims).steps);
     if (&port != &program.sliced[0] && own != steps) {
       Fail("input ", port.input, " gives ", own, " steps, but input ", program.sliced[0].input,
            " gives ", steps);

@@ -200,45 +200,16 @@ class Fuzzer : public FuzzedDataProvider {
     Ints all_operands, all_integers;
     int64_t registers = int64_t(tensors.size());
     for (int64_t count = Below(10); count > 0; --count) {
-      std::string name = Pick({"Add",
-                               "Tanh",
-                               "Quantize",
-                               "QuantizationScale",
-                               "Where",
-                               "Pow",
-                               "Log",
-                               "Slice",
-                               "Transpose",
-                               "Squeeze",
-                               "Unsqueeze",
-                               "Reshape",
-                               "Expand",
-                               "Concat",
-                               "Gather",
-                               "Linear",
-                               "MatMul",
-                               "ReduceMean",
-                               "ReduceMax",
-                               op.name,
-                               "Relu",
-                               "PRelu",
-                               "Mod",
-                               "Div",
-                               "Less",
-                               "Cast",
-                               "Shape",
-                               "Range",
-                               "Choose",
-                               "Pad",
-                               "Window",
-                               "LayerNorm",
-                               "Conv",
-                               "ConvTranspose",
-                               "MaxPool",
-                               "AveragePool",
-                               "ArgMax",
-                               "CumSum",
-                               "GatherElements",
+      std::string name = Pick({"Add",       "Tanh",          "Quantize",  "QuantizationScale",
+                               "Where",     "Pow",           "Log",       "Slice",
+                               "Transpose", "Squeeze",       "Unsqueeze", "Reshape",
+                               "Expand",    "Concat",        "Gather",    "Linear",
+                               "MatMul",    "ReduceMean",    "ReduceMax", op.name,
+                               "Relu",      "PRelu",         "Mod",       "Div",
+                               "Less",      "Cast",          "Shape",     "Range",
+                               "Choose",    "Pad",           "Window",    "LayerNorm",
+                               "Conv",      "ConvTranspose", "MaxPool",   "AveragePool",
+                               "ArgMax",    "ArgMin",        "CumSum",    "GatherElements",
                                "Loop"});
       const auto is_one_of = [&](std::initializer_list<std::string> names) {
         return std::ranges::count(names, name) > 0;
@@ -270,7 +241,7 @@ class Fuzzer : public FuzzedDataProvider {
         for (int64_t more = Below(3); more > 0; --more) {
           integers.insert(integers.end(), {axis(), Usually(Below(5) - 1), Usually(Below(5) - 1)});
         }
-      } else if (name == "ArgMax") {
+      } else if (is_one_of({"ArgMax", "ArgMin"})) {
         integers = {axis(), Below(2), Below(2)};
       } else if (name == "Loop") {
         integers = {Usually(1)};
@@ -283,6 +254,10 @@ class Fuzzer : public FuzzedDataProvider {
                                     {"back_edges", Ints{1, Usually(2)}}};
         const std::string prefix = Join("i", names.size(), "_");
         for (const auto& [key, value] : inner) map[prefix + key] = value;
+        if (Below(4) == 3) {
+          map.erase(prefix + "sliced_inputs");
+          map[prefix + "step_count"] = Usually(0);
+        }
         if (Below(2)) map[prefix + "continue_while"] = Usually(Below(3));
         const bool joins = Below(2);
         map[prefix + (joins ? "concatenated_outputs" : "state_outputs")] =
@@ -355,9 +330,10 @@ class Fuzzer : public FuzzedDataProvider {
 
     if (Below(4) == 3) map["continue_while"] = any();
     if (Below(8) == 7) {
+      if (!Rarely()) map.erase("sliced_inputs");
       map["step_count"] = linear_at + 1;
       tensors[size_t(linear_at + 1)] = {DataType::kInt64, {}};
-      *tensors[size_t(linear_at + 1)].As<int64_t>() = Below(300) - 2;
+      *tensors[size_t(linear_at + 1)].As<int64_t>() = Usually(Below(100) - 2);
     }
 
     std::vector<Tensor> constants(tensors.begin(), tensors.end());

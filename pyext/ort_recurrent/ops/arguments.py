@@ -24,6 +24,12 @@ FactOf = Callable[[ir.Value], Fact]
 END = 2**31 - 1
 
 
+class UnknownRank(Declined):
+    def __init__(self, value: ir.Value) -> None:
+        super().__init__(f"the rank of {value.name!r} is not known")
+        self.value = value
+
+
 def symbolic_list(facts: FactOf, node: ir.Node, name: str, index: int) -> list[Int] | None:
     """Return a list of integers, which may be symbols, or None if the node does not give it."""
     if name in node.attributes:
@@ -49,7 +55,7 @@ def fixed_list(facts: FactOf, node: ir.Node, name: str, index: int) -> list[int]
 def shape_of(facts: FactOf, value: ir.Value) -> Shape:
     shape = facts(value).shape
     if shape is None:
-        raise Declined(f"the rank of {value.name!r} is not known")
+        raise UnknownRank(value)
     return shape
 
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ort_recurrent.graph.fact import INTEGERS, Array, Fact, FactSource
 from ort_recurrent.graph.nodes import Declined, ancestors, describe, is_used, op_of, operands
 from ort_recurrent.graph.symbols import Expr, Int
+from ort_recurrent.ops.arguments import UnknownRank
 from ort_recurrent.ops.elementwise import Elementwise
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.table import ops_of_kind, record_of
@@ -152,7 +153,7 @@ class Compiler(Emitter):
             kind = "not a tensor of a known type" if fact.dtype is None else fact.dtype.name.lower()
             raise Declined(f"{value.name!r} is {kind}, and programs work in float32")
         if fact.rank is None and not self._may_have_any_rank(value):
-            raise Declined(f"the rank of {value.name!r} is not known")
+            raise UnknownRank(value)
         if (fact.rank or 0) > MAX_RANK:
             raise Declined(f"the rank of {value.name!r} is above {MAX_RANK}")
         return fact
@@ -183,7 +184,7 @@ class Compiler(Emitter):
         with contextlib.suppress(Declined):
             return self._from_sizes(value)
         if found is not None:
-            raise Declined(*found.args)
+            raise found.with_traceback(None)
         fact = self._checked(value)
         assert fact.dtype is not None
         if (constant := self.facts.constant(source)) is not None:

@@ -1,7 +1,11 @@
 """Lift each Loop and Scan, into a sequence op if it is one cell and a TensorIterator if not."""
 
+import contextlib
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
+from ort_recurrent.analysis.unknown_ranks import cause_of_unknown_rank
 from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor, sweep
 from ort_recurrent.graph.nodes import (
@@ -16,6 +20,7 @@ from ort_recurrent.graph.nodes import (
     subgraphs,
     why_set_aside,
 )
+from ort_recurrent.ops.arguments import UnknownRank
 from ort_recurrent.passes.flat_cells import replace_cells_in
 from ort_recurrent.recurrence.batches import runs_in_batches
 from ort_recurrent.recurrence.emit import emit_compiled, emit_if_one_cell
@@ -35,20 +40,33 @@ def _visit(editor: Editor, graph: ir.Graph) -> bool:
             editor.facts.add_node(node)  # more is known about what a loop's op returns
         if runs_in_batches(node):
             continue
+        list_fault = None
         if op_of(node) == "Loop" and node in editor.facts.loops:
-            node = simplify_lists(editor, node)
+            node, list_fault = simplify_lists(editor, node)
         inner_changed = [_visit(editor, inner) for inner in subgraphs(node)]
         if any(inner_changed):
             editor.facts.add_node(node)
             changed = True
         if op_of(node) in ("Loop", "Scan"):
             with editor.deciding(label(node), node.op_type) as decision:
-                _rewrite(editor, node, decision)
+                if list_fault:
+                    raise list_fault
+                with _blaming_the_cause(editor, node):
+                    _rewrite(editor, node, decision)
                 changed = True
     if changed and graph is not editor.model.graph:
         graph.sort()
         sweep(graph)
     return changed
+
+
+@contextlib.contextmanager
+def _blaming_the_cause(editor: Editor, loop: ir.Node) -> Iterator[None]:
+    try:
+        yield
+    except UnknownRank as unknown:
+        cause = cause_of_unknown_rank(editor.facts, loop, unknown.value)
+        raise Declined(f"{cause}, so {unknown}" if cause else str(unknown)) from None
 
 
 def _rewrite(editor: Editor, node: ir.Node, decision: Decision) -> None:

@@ -8,7 +8,6 @@ decides whether to append, each step gives all that it might have appended, with
             out.append(word)            stack(out) = words[kept]
 """
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,25 +21,40 @@ from ort_recurrent.analysis.lists import appended_by, listed_tensors
 from ort_recurrent.analysis.trip_count import step_bounds
 from ort_recurrent.editing.editor import Editor, graph_of, sweep
 from ort_recurrent.graph.fact import INTEGERS, Array
-from ort_recurrent.graph.nodes import Declined, attribute, is_used, op_of, operand, subgraphs
+from ort_recurrent.graph.nodes import (
+    Declined,
+    attribute,
+    is_used,
+    made_by,
+    op_of,
+    operand,
+    subgraphs,
+)
 
 # An inner loop rewrites all of its places in each step.
 _MOST_PLACES = 64
 
 
-def simplify_lists(editor: Editor, loop: ir.Node) -> ir.Node:
-    """Return the loop, or the node that has taken its place."""
-    body: ir.Graph = attribute(loop, "body")
+def simplify_lists(editor: Editor, loop: ir.Node) -> tuple[ir.Node, Declined | None]:
+    """Return the loop or the node that has taken its place, and why a list makes it stay."""
+    facts, body, fault = editor.facts, attribute(loop, "body"), None
     for inner in list(body.inputs[2:]):
-        with contextlib.suppress(Declined):
-            index = list(body.inputs).index(inner) - 2
-            seeds = listed_tensors(editor.facts, operand(loop, index + 2))
-            insert = appended_by(editor.facts, body.outputs[index + 1])
-            if insert is not None and editor.facts.source(operand(insert)) is inner:
+        index = list(body.inputs).index(inner) - 2
+        try:
+            seeds = listed_tensors(facts, operand(loop, index + 2))
+        except Declined:
+            continue  # it is no list, or one that an outer loop carries
+        following = facts.source(body.outputs[index + 1])
+        insert = made_by(following, "SequenceInsert")
+        try:
+            if insert is None or facts.source(operand(insert)) is not inner:
+                if inner not in facts.carried_from and is_used(loop.outputs[index]):
+                    loop = _Masker(editor).replace_list(loop, index, seeds)
+            elif appended_by(facts, following):
                 loop = _replace_reads(editor, loop, insert, seeds)
-            else:
-                loop = _Masker(editor).replace_list(loop, index, seeds)
-    return loop
+        except Declined as declined:
+            fault = Declined(f"its list {inner.name!r} cannot be collected: {declined}")
+    return loop, fault
 
 
 def _replace_reads(
