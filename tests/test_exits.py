@@ -11,7 +11,7 @@ import pytest
 
 import ort_recurrent
 from graphs import Graph, check_rewrite, gru_step, ops_in
-from helpers import enabled
+from helpers import assert_close, enabled
 from test_loops import declined, lifted, smooth, start
 
 FLOAT, INT, BOOL = np.float32, np.int64, np.bool_
@@ -375,19 +375,21 @@ def test_a_list_that_reads_its_last_entry_and_its_length():
 
 
 @pytest.mark.parametrize("seeded", [False, True])
-@pytest.mark.parametrize("new_axis", [0, 1])
-def test_a_list_that_only_some_steps_append_to(seeded, new_axis):
+@pytest.mark.parametrize(("axis", "new_axis"), [(0, 0), (0, 1), (-1, 0), (1, 1), (-1, 1)])
+def test_a_list_that_only_some_steps_append_to(seeded, axis, new_axis):
     g = Graph()
     scores = g.input("scores", g.random(40, 3))
 
     def step(b, i, previous, words):
         word = b.ArgMax(b.Gather(scores, i))
         is_new = b.And(b.Greater(word, 0), b.Not(b.Equal(word, previous)))
-        appended = branch(b, is_new, lambda c: [c.SequenceInsert(words, word)], lambda c: [words])
+        entry = b.Add(word, np.arange(6).reshape(2, 3))
+        appended = branch(b, is_new, lambda c: [c.SequenceInsert(words, entry)], lambda c: [words])
         return True, word, *appended
 
-    _, words = list_loop(g, step, g.length(scores), [[0]], [[7]] * seeded, INT, [INT])
-    model = g.model(g.ConcatFromSequence(words, axis=0, new_axis=new_axis))
+    seeds = [np.full((2, 3), 9)] * seeded
+    _, words = list_loop(g, step, g.length(scores), [[0]], seeds, INT, [INT])
+    model = g.model(g.ConcatFromSequence(words, axis=axis, new_axis=new_axis))
     lifted(model, g.feeds, {"scores": g.random(300, 3)})
 
 
@@ -449,3 +451,67 @@ def test_a_list_that_cannot_be_masked_is_blamed():
 
     (ys,) = list_loop(g, step, g.length(x), [], [])
     declined(g.model(g.ConcatFromSequence(ys, axis=0)), g.feeds, "tensors may differ in shape")
+
+
+@pytest.mark.parametrize("name", ["ArgMax", "ArgMin last", "TopK values", "TopK least"])
+def test_searches_rank_nan_as_stock_does(name):
+    g = Graph()
+    x = g.input("x", g.rng.choice(FLOAT([0, 1, np.nan, np.inf, -np.inf]), (200, 3, 3)))
+    lifted(g.model(*g.scan(lambda b, x: [LOOKUPS[name](b, x, None)], [], [x])), g.feeds)
+
+
+@pytest.mark.parametrize(("opset", "compiles"), [(11, False), (13, True)])
+def test_batches_stack_results_from_opset_13(opset, compiles):
+    g = Graph()
+    n, h = g.input("n", 1500), g.input("h", g.random(2, 3))
+    model = g.model(*g.loop(lambda b, i, h: (True, b.Cos(h), h), n, [h]), opset=opset)
+    assert ("Cos" not in check_rewrite(model, g.feeds)) == compiles
+
+
+def test_the_layers_after_batches_are_compiled():
+    g = Graph()
+    n, h = g.input("n", 5), g.input("h", g.random(2, 3), [2, 3])
+    _, ys = g.loop(lambda b, i, h: (True, b.Cos(h), h), n, [h])
+    assert "Tanh" not in in_batches(g.model(g.Tanh(g.Softmax(g.Sin(ys)))), g.feeds)
+
+
+@pytest.mark.parametrize("weights", ["float16", "int8"])
+def test_an_inner_loop_has_smaller_weights_too(weights):
+    g = Graph()
+    x, h = g.input("x", g.random(3, 16)), g.input("h", g.random(16))
+
+    def outer(b, h, x):
+        def step(c, j, h):
+            return True, c.Sin(c.MatMul(h, c.random(16, 16, scale=0.1)))
+
+        return b.loop(step, 3, [b.Add(h, x)], 0)
+
+    model = g.model(*g.scan(outer, [h], [x], 0))
+    small, full = (ort_recurrent.rewrite(model, weights=each) for each in (weights, None))
+    matrices = [onnx.numpy_helper.to_array(t) for t in small.graph.initializer if len(t.dims) == 2]
+    assert [each.dtype.name for each in matrices] == [weights]
+    assert_close(enabled(small).run(None, g.feeds), enabled(full).run(None, g.feeds), 0.02)
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_walk_back_over_the_list_of_an_earlier_loop(seeded):
+    g = Graph()
+    scores = g.input("scores", g.random(9, 5))
+
+    def forwards(b, i, best, pointers):
+        moves = b.Add(b.Unsqueeze(best, [1]), b.weights(5, 5))
+        best = b.Add(b.ReduceMax(moves, axes=[0], keepdims=0), b.Gather(scores, b.Add(i, 1)))
+        return True, best, b.SequenceInsert(pointers, b.ArgMax(moves, keepdims=0))
+
+    count, seeds = g.Sub(g.length(scores), 1), [np.arange(5)] * seeded
+    best, pointers = list_loop(g, forwards, count, [g.Gather(scores, 0)], seeds, INT)
+    g.nodes[-1].name = "forwards"
+    last = g.ArgMax(best, keepdims=0)
+
+    def backwards(b, i, tag, path):
+        tag = b.Gather(b.SequenceAt(pointers, b.Sub(-1, i)), tag)
+        return True, tag, b.SequenceInsert(path, tag, 0)
+
+    _, path = list_loop(g, backwards, g.SequenceLength(pointers), [last], [last], INT, [INT])
+    model = g.model(g.ConcatFromSequence(path, axis=0, new_axis=1))
+    lifted(model, *({"scores": g.random(steps, 5)} for steps in (1, 2, 50)))

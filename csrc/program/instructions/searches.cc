@@ -41,8 +41,9 @@ View WithAxisLast(const View& view, size_t axis) {
 void LowerSearch(Lowering& l) {
   const View x = l.Whole(0);
   const size_t axis = AxisOf(x.dims, l.Integer(0));
-  if (x.dims[axis] == 0) Fail("axis ", axis, " of shape ", ToString(x.dims), " is empty");
   const View rest = x.WithoutAxis(axis);
+  if (x.dims[axis] == 0 && rest.count() != 0)
+    Fail("axis ", axis, " of shape ", ToString(x.dims), " is empty");
   const View out = l.builder.Allocate(rest.dims, MemoryOrder({&rest, 1}), DataType::kInt64);
   const auto search =
       l.builder.TypeOf(x) == DataType::kInt64 ? SearchFor<int64_t> : SearchFor<float>;

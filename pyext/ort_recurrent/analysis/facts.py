@@ -160,7 +160,8 @@ class Facts:
             return control_flow.infer(self, node)
         if op_of(node) == "Constant":
             return [_constant_node(node)]
-        if node.domain == DOMAIN and not is_recurrent(node):
+        is_declared = any(value.meta.get("is_declared") for value in node.outputs)
+        if is_declared or (node.domain == DOMAIN and not is_recurrent(node)):
             # As the pass that made it left them. In a loop, its integers are new in each step.
             return [Fact(self(value).dtype, self(value).shape) for value in node.outputs]
         if is_standard(node) or op_of(node) in RECORDS:

@@ -13,7 +13,7 @@ from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move
 from ort_recurrent.ops.record import Op, SameShape, describes, unknown_sizes
-from ort_recurrent.program.instructions import Register
+from ort_recurrent.program.instructions import FLOAT, Register
 from ort_recurrent.program.operations.moves import END, with_size
 
 _MAX_CLASSES = 1 << 20
@@ -223,5 +223,14 @@ class TopK(Op):
         x, axis = b[self.input()], self.axis(-1)
         if self.result_shape()[axis] != 1:
             raise self.declined("takes more than the best")
-        best = b.search("ArgMax" if self.attribute("largest", 1) else "ArgMin", x, axis)
+        search = "ArgMax" if self.attribute("largest", 1) else "ArgMin"
+        if x.type == FLOAT:
+            # Unlike ArgMax, TopK ranks a NaN above infinity.
+            is_nan = b.elementwise("IsNaN", x)
+            best = b.search(search, b.elementwise("Where", is_nan, math.inf, x), axis)
+            by_nan = b.search(search, is_nan, axis)
+            deciding = by_nan if search == "ArgMax" else best
+            best = b.elementwise("Where", b.gather_elements(is_nan, deciding, axis), by_nan, best)
+        else:
+            best = b.search(search, x, axis)
         return [b.gather_elements(x, best, axis), best]

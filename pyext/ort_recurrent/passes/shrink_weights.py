@@ -23,6 +23,7 @@ from ort_recurrent.ops.compiler import compile_nodes
 from ort_recurrent.passes.weighted_layers import OPERANDS, Layer, find_layers, layers_of_program
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import Instruction, Register
+from ort_recurrent.program.operations.loops import changing_inner_constants
 from ort_recurrent.program.passes.rewriter import Rewriter, rewrite
 from ort_recurrent.program.passes.window_products import multiply_windows
 from ort_recurrent.program.ports import Program
@@ -59,7 +60,9 @@ def store_as(editor: Editor, types: Mapping[Layer, WeightType]) -> None:
             continue
         layer, weights = next(iter(by_node[node].items()))
         if layer.program:
-            if _shrink_program(layer.program, by_node[node]):
+            with changing_inner_constants(layer.program):
+                changed = _shrink_program(layer.program, by_node[node])
+            if changed:
                 reissue_program(editor, node, layer.program)
         elif layer.is_recurrent:
             _shrink_recurrent(editor, layer, weights)

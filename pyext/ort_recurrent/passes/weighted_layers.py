@@ -18,6 +18,7 @@ from ort_recurrent.graph.nodes import all_nodes, attribute, label, op_of, option
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.program.decoding import is_program
 from ort_recurrent.program.instructions import Instruction
+from ort_recurrent.program.operations.loops import nested_instructions
 from ort_recurrent.program.passes.window_products import window_matrix
 from ort_recurrent.program.ports import Program
 
@@ -95,12 +96,14 @@ def _shrinkable(matrices: dict[str, Array | None]) -> dict[str, Array]:
 
 def layers_of_program(node: ir.Node, program: Program) -> Iterator[Layer]:
     counts: Counter[str] = Counter()
-    for instruction in program.instructions:
+    outermost = set(program.instructions)
+    for instruction in nested_instructions(program):
         op = instruction.operation.name
         counts[op] += 1
         operands = zip(OPERANDS.get(op, ()), instruction.operands, strict=False)
         found = {name: each.constant for name, each in operands if each and name in MATRICES}
-        if matrices := _shrinkable({"W": window_matrix(instruction)} | found):
+        filters = window_matrix(instruction) if instruction in outermost else None
+        if matrices := _shrinkable({"W": filters} | found):
             yield Layer(f"{label(node)}/{op}{counts[op]}", op, node, matrices, program, instruction)
 
 

@@ -12,7 +12,7 @@ the program again and again:
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +20,7 @@ import onnx_ir as ir
 from ort_recurrent.editing.editor import Editor, graph_of
 from ort_recurrent.editing.programs import add_program, declare_result
 from ort_recurrent.graph.fact import Shape
-from ort_recurrent.graph.nodes import Declined, attribute, label, op_of, optional_input
+from ort_recurrent.graph.nodes import Declined, all_nodes, attribute, label, op_of, optional_input
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.decoding import is_program
 from ort_recurrent.program.instructions import BOOL, INT64, Register
@@ -41,6 +41,15 @@ def runs_in_batches(node: ir.Node) -> bool:
     return len(work) == 1 and is_program(work[0]) and "step_count" in work[0].attributes
 
 
+def batching_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Yield each such Loop, with the nodes in it and those that collect its results."""
+    for loop in filter(runs_in_batches, all_nodes(graph)):
+        yield loop
+        yield from attribute(loop, "body")
+        neighbours = (*loop.predecessors(), *loop.successors())
+        yield from (node for node in neighbours if "Sequence" in node.op_type and not node.domain)
+
+
 def add_in_batches(
     editor: Editor, before: ir.Node, program: Program, shapes: Sequence[Shape | None]
 ) -> tuple[ir.Node, list[ir.Value]]:
@@ -50,7 +59,7 @@ def add_in_batches(
     """
     outputs = list(program.outputs)
     joins = any(isinstance(output, ConcatenatedOutput) for output in outputs)
-    if editor.facts.opset < (11 if joins else 9):
+    if editor.facts.opset < (13 if joins else 9):
         raise Declined("nothing bounds its steps, and its opset is too old to run them in batches")
     loop = _BatchLoop(editor, before)
     conditions = loop.count_down(program)
@@ -85,6 +94,7 @@ def add_in_batches(
         result = finals[place]
         if isinstance(output, ConcatenatedOutput):
             result = editor.add(before, "ConcatFromSequence", result, axis=0)
+            result.meta["is_declared"] = True  # no rule knows the shapes in a sequence
         declare_result(editor, result, output.tensor_type, shape)
         results.append(result)
     return node, results

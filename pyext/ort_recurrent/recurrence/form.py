@@ -94,6 +94,7 @@ class Recurrence:
     is_bounded: bool = True  # by the size of a tensor, or by a modest constant
     # Inner bools, each with its value in the first step. All later steps have the opposite.
     first_step_tests: dict[ir.Value, bool] = field(default_factory=dict)
+    _placeholders: list[ir.Value] = field(default_factory=list)
     _hoisted: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
     @property
@@ -177,6 +178,7 @@ class Recurrence:
         """Return a value for new outer nodes to read, until a result of the op replaces it."""
         value = self.editor.add_node(self.anchor, "Identity", [None]).outputs[0]
         self.editor.facts.set(value, Fact(self.editor.facts(like).dtype))
+        self._placeholders.append(value)
         return value
 
     def prune(self) -> None:
@@ -202,6 +204,19 @@ class Recurrence:
 
     def commit(self, results: list[tuple[ir.Value, ir.Value]]) -> None:
         """Put the op's results, as (old, new) pairs, in the place of the loop's."""
+        waiting: set[ir.Node] = set()
+        pending = list(self._placeholders)
+        while pending:
+            readers = pending.pop().consumers()
+            waiting.update(readers)
+            pending += [value for reader in readers for value in reader.outputs]
         for old, new in results + self.replacements:
             if is_used(old):
                 self.editor.replace(old, new)
+        # Only now is anything known of the nodes that were added on a placeholder.
+        pending = [new for _, new in results]
+        while pending:
+            for reader in pending.pop().consumers():
+                if reader in waiting:
+                    self.editor.facts.add_node(reader)
+                    pending += reader.outputs

@@ -50,6 +50,8 @@ from ort_recurrent.ops.table import RESHAPES
 from ort_recurrent.program.operations.moves import END
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 
+_LIST_READS = ("SequenceAt", "SequenceLength")
+
 
 def lift_loop(editor: Editor, node: ir.Node) -> Recurrence:
     if node not in editor.facts.loops:
@@ -223,7 +225,11 @@ class _Lifter:
         if op not in ("Gather", "SequenceAt", "Slice") or operand(node) in recurrence.varying:
             return None
         data, inner = operand(node), node.outputs[0]
-        if inner not in recurrence.varying or facts(inner).symbolic is not None:
+        if (
+            inner not in recurrence.varying
+            or facts(inner).symbolic is not None
+            or not is_used(inner)
+        ):
             return None
         if op == "SequenceAt":
             data, axis, keeps_axis = args.unbound_tensor(facts, facts.source(data))
@@ -335,16 +341,17 @@ class _Lifter:
         )
         if not at_front and not at_back:
             raise Declined("it collects results in a sequence that does not grow at one end")
-        joins = state.final.consumers()
-        if (
-            not self._only_collects(state, insert)
-            or state.final.is_graph_output()
-            or any(
-                op_of(join) != "ConcatFromSequence" or join.graph is not self.node.graph
-                for join in joins
-            )
+        readers = [n for n in state.final.consumers() if op_of(n) in _LIST_READS]
+        joins = [node for node in state.final.consumers() if node not in readers]
+        if not self._only_collects(state, insert):
+            raise Declined("its steps read its sequence of results, and not just the last entry")
+        if state.final.is_graph_output() or any(
+            op_of(join) != "ConcatFromSequence" or join.graph is not self.node.graph
+            for join in joins
         ):
-            raise Declined("its sequence of results is used for more than ConcatFromSequence")
+            raise Declined("its sequence of results is used for more than joining or indexing")
+        if readers:
+            self._read_from_stack(readers, seeds, operand(insert, 1), at_front)
         for join in joins:
             adds_axis = bool(attribute(join, "new_axis", 0))
             axis = args.positive_axis(
@@ -355,6 +362,28 @@ class _Lifter:
             pieces = [self.add("Unsqueeze", s, axes=[axis]) if adds_axis else s for s in seeds]
             self._stack_after(pieces, port)
         return True
+
+    def _read_from_stack(
+        self, readers: list[ir.Node], seeds: list[ir.Value], piece: ir.Value, at_front: bool
+    ) -> None:
+        """Let what indexes or measures a list afterwards use a stacked output instead."""
+        recurrence, shape = self.recurrence, args.shape_of(self.facts, piece)
+        is_steady = all(is_older(size, self.loop.iteration) for size in shape)
+        if not is_steady or any(self.facts(seed).shape != shape for seed in seeds):
+            raise Declined("the tensors in its sequence of results may differ in shape")
+        stack = recurrence.placeholder(piece)
+        for reader in readers:
+            add = functools.partial(recurrence.editor.add, reader)
+            if op_of(reader) == "SequenceLength":
+                new = add("Gather", add("Shape", stack), np.array(0, np.int64))
+            else:
+                index = operand(reader, 1)
+                if self.facts(index).rank != 0:
+                    index = recurrence.editor.as_scalar(reader, index)
+                new = add("Gather", stack, index)
+            recurrence.replacements.append((reader.outputs[0], new))
+        pieces = [self.add("Unsqueeze", seed, axes=[0]) for seed in seeds]
+        self._stack_after(pieces, Stacked(piece, stack, reverse=at_front))
 
     def _stack_after(self, pieces: list[ir.Value], port: Stacked) -> None:
         """Add a stacked output whose result starts with these pieces; or ends, going backwards."""

@@ -30,6 +30,7 @@ from ort_recurrent.graph.nodes import (
     operand,
     subgraphs,
 )
+from ort_recurrent.ops.arguments import positive_axis
 
 # An inner loop rewrites all of its places in each step.
 _MOST_PLACES = 64
@@ -173,8 +174,8 @@ class _Masker:
         """Raises Declined before it changes anything."""
         appends, final = self._in_body(loop, index), loop.outputs[index]
         joins, add = list(final.consumers()), functools.partial(self.editor.add, loop)
-        if final.is_graph_output() or not joins or not all(map(_joins_on_first_axis, joins)):
-            raise Declined("the list is used for more than joining it along its first axis")
+        if final.is_graph_output() or set(map(op_of, joins)) != {"ConcatFromSequence"}:
+            raise Declined("the list is used for more than joining it")
         if any(not self.steps.issuperset(value.consumers()) for value in self.lists):
             raise Declined("the loop reads the list")
         kinds = {(self.facts(each).dtype, self.facts(each).shape) for each in self.entries + seeds}
@@ -184,6 +185,8 @@ class _Masker:
         if dtype not in (ir.DataType.FLOAT, *INTEGERS):
             raise Declined("a program cannot hold the list's tensors")
         self.dtype, self.shape = dtype, [size for size in shape or () if isinstance(size, int)]
+        ranks = {join: len(self.shape) + bool(attribute(join, "new_axis", 0)) for join in joins}
+        axes = {join: positive_axis(attribute(join, "axis"), rank) for join, rank in ranks.items()}
 
         places = self._places(attribute(loop, "body"), appends)
         new, (values, mask) = _reissue_loop(self.editor, loop, index, [], [*places[:2]])
@@ -195,10 +198,18 @@ class _Masker:
         if seeds:
             kept = add("Concat", *(add("Unsqueeze", s, axes=[0]) for s in seeds), kept, axis=0)
         for join in joins:
-            is_stack = attribute(join, "new_axis", 0)
-            joined = kept if is_stack else add("Reshape", kept, _sizes(-1, *self.shape[1:]))
-            self.editor.replace(join.outputs[0], joined)
+            self.editor.replace(join.outputs[0], self._joined(kept, join, axes[join]))
         return new
+
+    def _joined(self, entries: ir.Value, join: ir.Node, axis: int) -> ir.Value:
+        """Return what a ConcatFromSequence gives, from the list's tensors along a first axis."""
+        if axis:
+            order = [*range(1, axis + 1), 0, *range(axis + 1, len(self.shape) + 1)]
+            entries = self.editor.add(join, "Transpose", entries, perm=order)
+        if attribute(join, "new_axis", 0):
+            return entries
+        sizes = _sizes(*self.shape[:axis], -1, *self.shape[axis + 1 :])
+        return self.editor.add(join, "Reshape", entries, sizes)
 
     # Following the list
 
@@ -308,7 +319,3 @@ def _count(appends: list[_Append]) -> int:
 
 def _sizes(*sizes: int) -> Array:
     return np.array(sizes, np.int64)
-
-
-def _joins_on_first_axis(node: ir.Node) -> bool:
-    return op_of(node) == "ConcatFromSequence" and attribute(node, "axis") == 0

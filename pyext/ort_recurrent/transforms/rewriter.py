@@ -23,6 +23,7 @@ from ort_recurrent.graph.model_files import ModelLike, load_model, nodes_in
 from ort_recurrent.graph.nodes import Declined, all_nodes, label, why_set_aside
 from ort_recurrent.passes.order import finishing_passes, restructuring_passes
 from ort_recurrent.passes.stale_shapes import drop_stale_shapes
+from ort_recurrent.recurrence.batches import batching_nodes
 from ort_recurrent.recurrence.state_pairs import find_state_pairs
 
 _RECURRENT_OPS = (*GATE_COUNT, "Loop", "Scan")
@@ -91,10 +92,14 @@ def _reason_for(error: Exception) -> str:
 
 def _left_to_ort(editor: Editor) -> list[LeftToOrt]:
     declined = {each.node: each.reason for each in editor.decisions if each.reason}
+    why_left = editor.why_left | dict.fromkeys(
+        batching_nodes(editor.model.graph),
+        "it runs an unbounded loop in batches, to let it be stopped",
+    )
     left = []
     for node in all_nodes(editor.model.graph):
         if node.domain != DOMAIN and node.op_type not in ("Constant", "Identity"):
-            reason = declined.get(label(node)) or editor.why_left.get(node)
+            reason = declined.get(label(node)) or why_left.get(node)
             left.append(
                 LeftToOrt(
                     label(node), node.op_type, reason or "it lies apart from what is compiled"
