@@ -31,9 +31,12 @@ class Clip:
 
         return call
 
+    @property
+    def pairs(self) -> dict[str, str]:
+        return {self.outputs[position]: name for name, position in self.state_positions.items()}
+
     def stream(self, session: ort.InferenceSession) -> ort_recurrent.Stream:
-        pairs = {self.outputs[position]: name for name, position in self.state_positions.items()}
-        return ort_recurrent.Stream(session, pairs, initial=self.zero_state)
+        return ort_recurrent.Stream(session, self.pairs, initial=self.zero_state)
 
     def streamed(self, session: ort.InferenceSession) -> Call:
         """Return a call of `Stream.step`, which gives the outputs that are not state, by name."""

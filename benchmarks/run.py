@@ -16,6 +16,7 @@ BENCHMARKS = [
     "models",
     "cliffs",
     "step",
+    "many",
     "layers",
     "loops",
     "never_slower",

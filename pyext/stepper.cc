@@ -1,3 +1,5 @@
+// Repeated steps of a session whose inputs and outputs are bound to fixed buffers. In Python, the
+// copies and checks around the run would take as long as a small model.
 #include "stepper.h"
 
 #include <pybind11/numpy.h>
@@ -16,67 +18,144 @@ using Buffers = std::vector<std::pair<py::str, py::array>>;
 // Each is the array to write, then the one to read.
 using Copies = std::vector<std::pair<py::array, py::array>>;
 
-bool HasSameForm(const py::array& a, const py::array& b) {
-  return std::equal(a.shape(), a.shape() + a.ndim(), b.shape(), b.shape() + b.ndim()) &&
-         (a.dtype().is(b.dtype()) || a.dtype().equal(b.dtype()));
+// Whether `inner` is like `outer` without its first `skipped` axes.
+bool IsLike(const py::array& inner, const py::array& outer, py::ssize_t skipped = 0) {
+  return outer.ndim() >= skipped &&
+         std::equal(inner.shape(), inner.shape() + inner.ndim(), outer.shape() + skipped,
+                    outer.shape() + outer.ndim()) &&
+         (inner.dtype().is(outer.dtype()) || inner.dtype().equal(outer.dtype()));
 }
 
 void Copy(py::array& to, const py::array& from) {
   std::memmove(to.mutable_data(), from.data(), size_t(to.nbytes()));
 }
 
-class Stepper {
+// The buffers of the inputs and outputs that are not state.
+class BoundPorts {
  public:
-  // One set of state to read, and the other to write.
-  struct Turn {
-    py::object binding;
-    Copies afterwards;
-  };
+  BoundPorts(py::object run, Buffers inputs, Buffers outputs)
+      : run_(std::move(run)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 
-  Stepper(py::object run, Buffers inputs, Buffers outputs,
-          std::array<std::pair<py::object, Copies>, 2> turns)
-      : run_(std::move(run)),
-        inputs_(std::move(inputs)),
-        outputs_(std::move(outputs)),
-        turns_{{turns[0].first, turns[0].second}, {turns[1].first, turns[1].second}} {}
-
-  // None, with the state unchanged, if the inputs do not fit the buffers or the run fails.
-  py::object TryStep(py::handle given) {
+  // False if the inputs do not fit, or the run fails: an ordinary run will then give the result, or
+  // ORT's usual error. In a `clip` of one frame, at least one input has a first axis for that.
+  bool TryRun(py::handle given, py::handle binding, bool clip = false) {
     try {
-      if (!TakeInputs(given)) return py::none();
-      run_(turns_[turn].binding);
+      if (!TakeInputs(given, clip)) return false;
+      run_(binding);
+      return true;
     } catch (py::error_already_set& error) {
-      // An ordinary run will give the result, or ORT's usual error.
       if (!error.matches(PyExc_Exception)) throw;
-      return py::none();
+      return false;
     }
-    for (auto& [to, from] : turns_[turn].afterwards) Copy(to, from);
-    turn ^= 1;
+  }
+
+  py::dict Outputs(bool clip = false) const {
+    constexpr int kEnsureCopy = 0x20;  // NumPy's flag, which pybind11 does not name
     py::dict results;
     for (const auto& [name, buffer] : outputs_) {
-      results[name] = py::array::ensure(buffer, kEnsureCopy);
+      const py::array copy = py::array::ensure(buffer, kEnsureCopy);
+      if (!copy) throw std::bad_alloc();
+      results[name] = clip ? py::object(copy[py::none()]) : py::object(copy);
     }
     return results;
+  }
+
+ private:
+  bool TakeInputs(py::handle given, bool clip) {
+    if (py::len(given) != inputs_.size()) return false;
+    bool has_frame_axis = false;
+    for (auto& [name, buffer] : inputs_) {
+      const py::array value = py::array::ensure(given[name], py::array::c_style);
+      if (!value) return false;
+      const bool is_clip = clip && IsLike(buffer, value, 1) && value.shape(0) == 1;
+      if (!is_clip && !IsLike(buffer, value)) return false;
+      has_frame_axis |= is_clip;
+      Copy(buffer, value);
+    }
+    return has_frame_axis == clip;
+  }
+
+  py::object run_;
+  Buffers inputs_, outputs_;
+};
+
+// One stream's steps. Each reads one set of state and writes the other.
+class Stepper {
+ public:
+  Stepper(py::object run, Buffers inputs, Buffers outputs,
+          std::array<std::pair<py::object, Copies>, 2> turns)
+      : ports_(std::move(run), std::move(inputs), std::move(outputs)), turns_(std::move(turns)) {}
+
+  // None, with the state unchanged, if the inputs do not fit the buffers or the run fails.
+  template <bool kClip>
+  py::object TryStep(py::handle given) {
+    auto& [binding, afterwards] = turns_[turn];
+    if (!ports_.TryRun(given, binding, kClip)) return py::none();
+    py::dict outputs = ports_.Outputs(kClip);
+    for (auto& [to, from] : afterwards) Copy(to, from);
+    turn ^= 1;
+    return outputs;
   }
 
   size_t turn = 0;
 
  private:
-  static constexpr int kEnsureCopy = 0x20;  // NumPy's flag, which pybind11 does not name
+  BoundPorts ports_;
+  std::array<std::pair<py::object, Copies>, 2> turns_;
+};
 
-  bool TakeInputs(py::handle given) {
-    if (py::len(given) != inputs_.size()) return false;
-    for (auto& [name, buffer] : inputs_) {
-      const py::array value = py::array::ensure(given[name], py::array::c_style);
-      if (!value || !HasSameForm(value, buffer)) return false;
-      Copy(buffer, value);
+// Steps of a fixed number of callers. Each has a row in the buffers of the states.
+class RowStepper {
+ public:
+  // Each of `states` is the buffer that the run reads, then the one that it writes.
+  RowStepper(py::object run, Buffers inputs, Buffers outputs, py::object binding, Copies states)
+      : ports_(std::move(run), std::move(inputs), std::move(outputs)),
+        binding_(std::move(binding)),
+        states_(std::move(states)) {}
+
+  // `callers` has, for each caller, a list of contiguous arrays, which become the next state. None,
+  // with those unchanged, if anything does not fit the buffers or the run fails.
+  py::object TryStep(const py::list& callers, py::handle given) {
+    std::vector<std::byte*> own;  // by caller, then by state
+    own.reserve(callers.size() * states_.size());
+    for (const py::handle caller : callers) {
+      if (!TakeState(caller, callers.size(), own)) return py::none();
+    }
+    CopyRows(own, true);
+    if (!ports_.TryRun(given, binding_)) return py::none();
+    py::dict outputs = ports_.Outputs();
+    CopyRows(own, false);
+    return outputs;
+  }
+
+ private:
+  bool TakeState(py::handle caller, size_t rows, std::vector<std::byte*>& own) const {
+    if (!py::isinstance<py::list>(caller) || py::len(caller) != states_.size()) return false;
+    auto state = states_.begin();
+    for (const py::handle each : caller) {
+      const py::array& buffer = (state++)->first;
+      py::array array = each.cast<py::array>();
+      const bool fits = IsLike(array, buffer, 1) && size_t(buffer.shape(0)) == rows;
+      if (!fits || !(array.flags() & py::array::c_style)) return false;
+      own.push_back(static_cast<std::byte*>(array.mutable_data()));
     }
     return true;
   }
 
-  py::object run_;
-  Buffers inputs_, outputs_;
-  Turn turns_[2];
+  void CopyRows(const std::vector<std::byte*>& own, bool to_buffers) {
+    for (size_t s = 0; s < states_.size(); ++s) {
+      py::array& buffer = to_buffers ? states_[s].first : states_[s].second;
+      const size_t bytes = size_t(buffer.nbytes() / buffer.shape(0));
+      std::byte* row = static_cast<std::byte*>(buffer.mutable_data());
+      for (size_t i = s; i < own.size(); i += states_.size(), row += bytes) {
+        to_buffers ? std::memcpy(row, own[i], bytes) : std::memcpy(own[i], row, bytes);
+      }
+    }
+  }
+
+  BoundPorts ports_;
+  py::object binding_;
+  Copies states_;
 };
 
 }  // namespace
@@ -84,8 +163,12 @@ class Stepper {
 void BindStepper(py::module_& module) {
   py::class_<Stepper>(module, "Stepper")
       .def(py::init<py::object, Buffers, Buffers, std::array<std::pair<py::object, Copies>, 2>>())
-      .def("try_step", &Stepper::TryStep)
+      .def("try_step", &Stepper::TryStep<false>)
+      .def("try_clip_of_one", &Stepper::TryStep<true>)
       .def_readonly("turn", &Stepper::turn);
+  py::class_<RowStepper>(module, "RowStepper")
+      .def(py::init<py::object, Buffers, Buffers, py::object, Copies>())
+      .def("try_step", &RowStepper::TryStep);
 }
 
 }  // namespace ort_recurrent

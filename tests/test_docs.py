@@ -105,3 +105,23 @@ def test_voice_detection_in_any_wav(tmp_path):
         speech = example("voice_detection.py", *wav)
         assert speech[0][0] - silence == pytest.approx(0.3, abs=0.15)
         assert speech[-1][1] - silence == pytest.approx(7.0, abs=0.3)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("silero_vad"), reason="needs silero-vad")
+def test_each_client_of_the_server_hears_what_one_stream_does():
+    pytest.importorskip("websockets")
+    alone, heard = example("voice_detection.py"), example("detection_server.py", "--clients", "3")
+    assert heard == [(start, end, f"client-{i}") for i in range(3) for start, end, _ in alone]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("silero_vad"), reason="needs silero-vad")
+def test_recordings_on_ray(tmp_path, monkeypatch):
+    pytest.importorskip("ray")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps it on the loopback address
+    for name in ("a.wav", "b.wav", "c.WAV"):
+        shutil.copy(ROOT / "examples/two_voices.wav", tmp_path / name)
+    alone, found = example("voice_detection.py"), example("recordings_on_ray.py", tmp_path)
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert found == [(start, end, name) for name in names for start, end, _ in alone]

@@ -4,6 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from graphs import Graph, gru_step
+from helpers import enabled, stock
+from ort_recurrent import rewrite
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.passes import optimize
 from ort_recurrent.program.ports import LastOutput
@@ -44,3 +47,17 @@ def test_a_value_wanted_only_for_its_shape_does_not_disturb_known_ones():
     counted = b.range(0, b.gather(b.shape(b.elementwise("Neg", x)), 0, 0), 1)
     b.program.outputs.append(LastOutput(b.elementwise("Neg", b.elementwise("Neg", counted))))
     assert execute(b.program, {"x": np.ones(4, np.float32)})[0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_each_group_of_a_large_batch_gets_its_own_inputs(threads):
+    g = Graph()
+    x, h = g.input("x", g.random(5, 200, 40)), g.input("h", g.random(200, 40))
+
+    def step(b, h, x):
+        h = gru_step(b, x, h, 40, 40)
+        return b.Sin(h), h
+
+    model = g.model(*g.scan(step, [h], [x]))
+    actual = enabled(rewrite(model), threads).run(None, g.feeds)
+    np.testing.assert_allclose(actual[1], stock(model).run(None, g.feeds)[1], atol=1e-4)

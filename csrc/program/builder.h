@@ -54,7 +54,7 @@ class Builder {
   std::vector<T> Known(Value& value);
 
   // Whether the plan will run tasks for several steps at once.
-  const bool batches_steps;
+  bool batches_steps;
   Work work;
 
  private:

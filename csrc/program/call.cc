@@ -32,7 +32,8 @@ void Call::Run() {
   while (done_ < steps_) {
     const std::shared_ptr<const Plan> sketch = PlanFor(0, true);
     const Outline& outline = sketch->outline;
-    const size_t left = outline.is_steady ? size_t(steps_ - done_) : 1;
+    const size_t left =
+        outline.is_steady ? size_t(StepsWithSameKeys(program_, inputs_, done_, steps_)) : 1;
     const size_t chunk_steps = CeilDiv(left, CeilDiv(left, size_t(outline.best_chunk_steps)));
     RunRound(PlanFor(int64_t(chunk_steps), outline.fits_any_length), int64_t(chunk_steps),
              int64_t(left / chunk_steps));
@@ -42,7 +43,7 @@ void Call::Run() {
 std::shared_ptr<const Plan> Call::PlanFor(int64_t chunk_steps, bool any_length) const {
   // Before an exit, the count is only a bound, and may be vast.
   const int64_t steps = program_.continue_while ? std::min<int64_t>(steps_, 2) : steps_;
-  return memory_.plans.Find({inputs_, steps, chunk_steps, threads_}, any_length);
+  return memory_.plans.Find({inputs_, steps, chunk_steps, threads_, done_}, any_length);
 }
 
 Tensor& Call::StateOf(size_t back_edge) const {
@@ -163,6 +164,7 @@ void Call::RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64
       BindPorts(outline, frame);
     }
     MoveTo(done_, frame);
+    if (chunk > 0) routine.RewindDelayLines(frame);
     const bool backwards = frame.backwards;
     RunSteps(routine.stages[size_t(Stage::kChunk)], frame);
     frame.backwards = !backwards;

@@ -1,6 +1,6 @@
 // One call of a program. It is one round, or a few: a round runs one plan, over chunks of equal
 // length. Another takes the steps that are left over, or follows a step that changed a state's
-// shape.
+// shape or a keyed input.
 #pragma once
 
 #include "program/plan/cache.h"

@@ -1,5 +1,6 @@
 #include "program/program.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "program/instructions/lowering.h"
@@ -185,6 +186,11 @@ std::vector<bool> ReadRegisters(const Program& program) {
   return is_read;
 }
 
+bool TakesEachFirstEntry(const SlicedInput& port) {
+  return port.axis == 0 && port.start == 0 && port.end == -1 && port.stride == 1 &&
+         port.part_size == 1 && !port.keeps_axis;
+}
+
 void Keep(InputPort& input, const Tensor& constant) {
   const size_t bytes = size_t(CountOf(constant.dims)) * SizeOf(constant.type);
   input.kept_dims.assign(constant.dims.begin(), constant.dims.end());
@@ -216,8 +222,13 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
                 [&](const int64_t* v) { sliced.push_back(ReadSlicedInput(claim(v[0]), v)); });
   ForEachRecord(attributes, "back_edges", 2,
                 [&](const int64_t* v) { back_edges.push_back({claim(v[0]), size_t(v[1])}); });
-  ForEachRecord(attributes, "keyed_inputs", 1,
-                [&](const int64_t* v) { inputs[claim(v[0])].is_keyed = true; });
+  ForEachRecord(attributes, "keyed_inputs", 1, [&](const int64_t* v) {
+    const auto port = std::ranges::find(sliced, size_t(v[0]), &SlicedInput::input);
+    if (port != sliced.end() && !TakesEachFirstEntry(*port)) {
+      Fail("keyed input ", v[0], " may be sliced only into the entries of axis 0, in order");
+    }
+    inputs[port == sliced.end() ? claim(v[0]) : port->input].is_keyed = true;
+  });
   if (const auto input = attributes.Find<int64_t>("step_count")) {
     if (!sliced.empty()) Fail("it must not have both step_count and sliced_inputs");
     step_count = claim(*input);

@@ -1,6 +1,7 @@
 #include "program/slices.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "program/view.h"
 
@@ -46,6 +47,34 @@ Ints ConcatenatedShape(const OutputPort& port, Ints part, int64_t steps) {
   int64_t& size = part[AxisOf(part, port.axis)];
   size = int64_t(CheckedProduct(size_t(size), size_t(steps)));
   return part;
+}
+
+Tensor KeyIn(const Program& program, size_t input, const Tensor& tensor, int64_t step) {
+  const bool is_sliced = std::ranges::count(program.sliced, input, &SlicedInput::input);
+  if (is_sliced && (tensor.dims.empty() || step >= tensor.dims[0]))
+    Fail("keyed input ", input, " has no step ", step);
+  const Dims shape = tensor.dims.subspan(is_sliced);
+  if (CountOf(shape) > kMaxKeyedCount || !IsProgramType(tensor.type)) {
+    Fail("keyed input ", input, " must hold ", kMaxKeyedCount, " integers at most, but is ",
+         ToString(tensor.type), " of shape ", ToString(shape));
+  }
+  const size_t offset = is_sliced ? size_t(step * CountOf(shape)) * SizeOf(tensor.type) : 0;
+  return {tensor.type, static_cast<const std::byte*>(tensor.data) + offset, shape};
+}
+
+int64_t StepsWithSameKeys(const Program& program, std::span<const Tensor> inputs, int64_t first,
+                          int64_t end) {
+  for (const SlicedInput& port : program.sliced) {
+    const InputPort& input = program.inputs[port.input];
+    if (!input.is_keyed) continue;
+    const Tensor key = KeyIn(program, port.input, inputs[input.place], first);
+    const size_t bytes = size_t(CountOf(key.dims)) * SizeOf(key.type);
+    for (int64_t step = first + 1; bytes && step < end; ++step) {
+      const void* other = static_cast<const std::byte*>(key.data) + size_t(step - first) * bytes;
+      if (std::memcmp(key.data, other, bytes)) end = step;
+    }
+  }
+  return end - first;
 }
 
 int64_t CountSteps(const Program& program, std::span<const Tensor> inputs) {

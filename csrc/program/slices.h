@@ -19,6 +19,12 @@ Slices SlicesOf(const OutputPort& port, Dims part, int64_t steps);
 // The whole of that output.
 Ints ConcatenatedShape(const OutputPort& port, Ints part, int64_t steps);
 
+// The values that a keyed input has in a step. Throws if it has too many.
+Tensor KeyIn(const Program& program, size_t input, const Tensor& tensor, int64_t step);
+// How many steps from `first` on, and before `end`, have the same values in every keyed input.
+int64_t StepsWithSameKeys(const Program& program, std::span<const Tensor> inputs, int64_t first,
+                          int64_t end);
+
 // `inputs` are the run-time ones. Throws if they disagree, or give too many. An exit may
 // leave fewer.
 int64_t CountSteps(const Program& program, std::span<const Tensor> inputs);

@@ -26,7 +26,7 @@ enum class Changes : uint8_t { kNever, kByCall, kByStep };
 
 struct Array {
   // All but ports end in slack, which a kernel may read.
-  enum Home : uint8_t { kScratch, kState, kPort, kConstant };
+  enum Home : uint8_t { kScratch, kState, kDelayLine, kPort, kConstant };
 
   size_t bytes() const { return size_t(count) * SizeOf(type); }
 
@@ -35,6 +35,7 @@ struct Array {
   int64_t count = 0;
   Changes changes = Changes::kNever;
   int64_t step_stride = 0;  // from one step's values to the next's
+  int64_t remembered = 0;   // of a delay line: the elements at its end that the next chunk needs
   size_t port = 0;
   const void* data = nullptr;             // of a constant
   std::shared_ptr<const Buffer> owner{};  // of `data`, if that is the plan's

@@ -9,14 +9,17 @@ if TYPE_CHECKING:
     from ort_recurrent.base.gates import convert_gates
     from ort_recurrent.runtime.library import enable, get_library_path
     from ort_recurrent.runtime.patching import patch, unpatch
+    from ort_recurrent.runtime.pool import StreamPool
     from ort_recurrent.runtime.session import InferenceSession
     from ort_recurrent.runtime.stream import Stream
+    from ort_recurrent.transforms.over import over_frames, over_streams
     from ort_recurrent.transforms.rewriter import explain, rewrite
     from ort_recurrent.transforms.streamable import make_streamable
 
 __all__ = [
     "InferenceSession",
     "Stream",
+    "StreamPool",
     "convert_gates",
     "cpu_target",
     "enable",
@@ -24,6 +27,8 @@ __all__ = [
     "get_library_path",
     "kernels",
     "make_streamable",
+    "over_frames",
+    "over_streams",
     "patch",
     "rewrite",
     "unpatch",
@@ -33,12 +38,15 @@ __all__ = [
 _MODULE_OF = {
     "InferenceSession": "runtime.session",
     "Stream": "runtime.stream",
+    "StreamPool": "runtime.pool",
     "convert_gates": "base.gates",
     "cpu_target": "_core",
     "enable": "runtime.library",
     "explain": "transforms.rewriter",
     "get_library_path": "runtime.library",
     "make_streamable": "transforms.streamable",
+    "over_frames": "transforms.over",
+    "over_streams": "transforms.over",
     "patch": "runtime.patching",
     "rewrite": "transforms.rewriter",
     "unpatch": "runtime.patching",

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <string_view>
 
+#include "program/slices.h"
+
 namespace ort_recurrent::program {
 namespace {
 
@@ -30,15 +32,10 @@ Ints PlanCache::KeyOf(const PlanRequest& request, bool any_length) const {
         key[key.size() - tensor.dims.size() + AxisOf(tensor.dims, port.axis)] = -1;
     }
     if (!program_.inputs[input].is_keyed) continue;
-    const int64_t count = CountOf(tensor.dims);
-    if (count > kMaxKeyedCount || !IsProgramType(tensor.type)) {
-      Fail("keyed input ", input, " must hold ", kMaxKeyedCount, " integers at most, but is ",
-           ToString(tensor.type), " of shape ", ToString(tensor.dims));
-    }
-    key.resize(key.size() + size_t(count));
-    if (count)
-      std::memcpy(&key[key.size() - size_t(count)], tensor.data,
-                  size_t(count) * SizeOf(tensor.type));
+    const Tensor values = KeyIn(program_, input, tensor, request.first_step);
+    const size_t count = size_t(CountOf(values.dims));
+    key.resize(key.size() + count);
+    if (count) std::memcpy(&key[key.size() - count], values.data, count * SizeOf(values.type));
   }
   return key;
 }

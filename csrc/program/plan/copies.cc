@@ -79,7 +79,10 @@ class CopyRemover {
       return writer.stage != task.stage || writer.guards != task.guards;
     };
     if (writes.empty() || std::ranges::any_of(writes, runs_at_other_times)) return false;
-    if (work_.ArrayOf(task.operands[0]).home != Array::kState) return true;
+    const Array::Home home = work_.ArrayOf(task.operands[0]).home;
+    // The start of a delay line is overwritten between chunks.
+    if (home == Array::kDelayLine) return task.stage == Stage::kChunk;
+    if (home != Array::kState) return true;
 
     const std::optional<Relocation> relocation = RelocationOf(task, 1);
     if (!relocation || task.stage != Stage::kChunk) return false;

@@ -6,10 +6,17 @@
 
 #include "program/instructions/lowering.h"
 #include "program/plan/passes.h"
+#include "program/plan/states.h"
 #include "program/slices.h"
 
 namespace ort_recurrent::program {
 namespace {
+
+// The first finds the parts of the states, and the second which of those are only delays.
+constexpr int kMaxTrials = 2;
+
+// By back edge.
+using PartsOfStates = std::vector<std::vector<StatePart>>;
 
 class ProgramLowering {
  public:
@@ -19,9 +26,9 @@ class ProgramLowering {
         builder_(builder),
         registers_(program.register_count) {}
 
-  Outline Lower() {
+  Outline Lower(const PartsOfStates& parts) {
     for (const SlicedInput& port : program_.sliced) BindSlices(port);
-    for (const BackEdge& edge : program_.back_edges) BindState(edge);
+    for (size_t i = 0; i < parts.size(); ++i) BindState(program_.back_edges[i], parts[i]);
     for (const BackEdge& edge : program_.back_edges) Require(edge.source);
     outline_.output_shapes.resize(program_.outputs.size());
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
@@ -29,7 +36,15 @@ class ProgramLowering {
     }
     if (program_.continue_while) BindExit(Require(*program_.continue_while));
     CloseBackEdges();
-    return std::move(outline_);
+    return outline_;
+  }
+
+  // Replaces `parts` if another lowering would do better with others.
+  bool Improve(PartsOfStates& parts) {
+    if (!builder_.batches_steps || RunsOnce() || !outline_.is_steady) return false;
+    if (!ImproveParts(builder_.work, states_, nexts_)) return false;
+    for (size_t i = 0; i < parts.size(); ++i) parts[i] = states_[i].parts();
+    return true;
   }
 
  private:
@@ -66,8 +81,9 @@ class ProgramLowering {
     }
     const Ints shape(tensor.dims.begin(), tensor.dims.end());
     if (input.kept) return builder_.Constant(tensor.data, shape, tensor.type);
-    if (input.is_keyed) return builder_.Literal(tensor.data, shape, tensor.type);
-    return Port(input.place, tensor.type, shape);
+    if (!input.is_keyed) return Port(input.place, tensor.type, shape);
+    const Tensor key = KeyIn(program_, index, tensor, request_.first_step);
+    return builder_.Literal(key.data, {key.dims.begin(), key.dims.end()}, key.type);
   }
 
   View InRegisterType(size_t input, const View& view) {
@@ -75,24 +91,21 @@ class ProgramLowering {
   }
 
   void BindSlices(const SlicedInput& port) {
+    if (program_.inputs[port.input].is_keyed) {
+      registers_[port.input] = InRegisterType(port.input, Input(port.input));
+      return;
+    }
     const View whole = Input(port.input);
     const Slices slices = SlicesOf(port, whole.dims);
     const View part = InRegisterType(port.input, PartOf(whole, slices, port.part_size));
     registers_[port.input] = port.keeps_axis ? part : part.WithoutAxis(slices.axis);
   }
 
-  // The body reads a snapshot, so that no order of tasks can show it a state that is half replaced.
-  void BindState(const BackEdge& edge) {
+  void BindState(const BackEdge& edge, const std::vector<StatePart>& parts) {
     const View initial = InRegisterType(edge.input, Input(edge.input));
     registers_[edge.input] = initial;
-    if (RunsOnce()) return;
-    const Order order = PlainOrder(initial.rank());
-    const View state = builder_.Allocate(initial.dims, order, builder_.TypeOf(initial));
-    builder_.work.arrays[state.array].home = Array::kState;
-    builder_.work.arrays[state.array].changes = Changes::kByStep;
-    builder_.Copy(initial, state, Stage::kFirst);
-    registers_[edge.input] = builder_.Copied(state, order);
-    states_.push_back(state);
+    if (!RunsOnce())
+      registers_[edge.input] = states_.emplace_back(builder_, initial, parts).current();
   }
 
   // Lowers the instruction, or returns an operand that must be defined first. `next` is the first
@@ -198,17 +211,17 @@ class ProgramLowering {
   }
 
   void CloseBackEdges() {
-    std::vector<Value> finals;
     for (const BackEdge& edge : program_.back_edges) {
       const Value &old = *registers_[edge.input], &next = *registers_[edge.source];
       if (builder_.TypeOf(next) != builder_.TypeOf(old))
         Fail("the state of input ", edge.input, " changes its type");
       if (next.shape != old.shape) outline_.is_steady = false;
       outline_.state_shapes.push_back(next.shape);
-      finals.push_back(next);
+      nexts_.push_back(next);
     }
+    std::vector<Value> finals = nexts_;
     for (size_t i = 0; i < states_.size(); ++i) {
-      if (outline_.is_steady) builder_.Copy(std::exchange(finals[i], states_[i]), states_[i]);
+      if (outline_.is_steady) finals[i] = states_[i].Replace(builder_, nexts_[i]);
       const size_t port = OutputPortNumber(program_.outputs.size()) + i;
       builder_.Copy(finals[i], Port(port, builder_.TypeOf(finals[i]), finals[i].shape),
                     Stage::kCarry);
@@ -224,14 +237,21 @@ class ProgramLowering {
   Builder& builder_;
   Registers registers_;
   std::map<size_t, std::string> faults_;  // why a register has no value
-  std::vector<View> states_;              // by back edge, unless there is one step
+  std::vector<State> states_;             // by back edge, unless there is one step
+  std::vector<Value> nexts_;              // by back edge
   Outline outline_;
 };
 
 }  // namespace
 
 Outline LowerProgram(const Program& program, const PlanRequest& request, Builder& builder) {
-  return ProgramLowering(program, request, builder).Lower();
+  PartsOfStates parts(program.back_edges.size());
+  for (int trial = 0;; ++trial) {
+    ProgramLowering lowering(program, request, builder);
+    Outline outline = lowering.Lower(parts);
+    if (trial == kMaxTrials || !lowering.Improve(parts)) return outline;
+    builder = Builder(builder.batches_steps);
+  }
 }
 
 }  // namespace ort_recurrent::program

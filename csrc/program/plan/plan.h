@@ -12,6 +12,7 @@ struct PlanRequest {
   int64_t steps;                   // of the whole call
   int64_t chunk_steps;             // or 0 for the outline alone
   size_t threads;
+  int64_t first_step = 0;  // where sliced inputs that are keyed have their values
 };
 
 // What a call must know before it can choose its chunks.

@@ -67,9 +67,11 @@ std::vector<std::vector<size_t>> FindSegments(const Work& work, size_t first, si
   return segments;
 }
 
-bool TouchesState(const Work& work, const Task& task) {
-  return std::ranges::any_of(
-      task.operands, [&](const View& view) { return work.ArrayOf(view).home == Array::kState; });
+// Whether a task that is in no cycle with others needs its own result from the step before.
+bool FeedsItself(const Work& work, const Task& task) {
+  const auto is_state = [&](const View& view) { return work.ArrayOf(view).home == Array::kState; };
+  return std::ranges::any_of(task.operands, is_state) ||
+         std::ranges::count(task.read(), task.operands[0].array, &View::array);
 }
 
 void ArrangeInSegments(Work& work, int64_t steps) {
@@ -77,7 +79,7 @@ void ArrangeInSegments(Work& work, int64_t steps) {
   const size_t first = size_t(chunk.begin() - work.tasks.begin());
   std::vector<Task> arranged;
   for (const std::vector<size_t>& segment : FindSegments(work, first, first + chunk.size())) {
-    const bool is_stepwise = segment.size() > 1 || TouchesState(work, work.tasks[segment[0]]);
+    const bool is_stepwise = segment.size() > 1 || FeedsItself(work, work.tasks[segment[0]]);
     if (is_stepwise) work.loops.push_back({steps});
     for (const size_t t : segment) {
       arranged.push_back(std::move(work.tasks[t]));
@@ -104,6 +106,9 @@ void BatchSteps(Work& work, int64_t steps) {
   const auto accesses = AccessesOf(work);
   for (size_t a = 0; a < work.arrays.size(); ++a) {
     Array& array = work.arrays[a];
+    if (array.home == Array::kDelayLine) {
+      array.count += int64_t(CheckedProduct(size_t(array.step_stride), size_t(steps)));
+    }
     if (array.home != Array::kScratch || array.changes != Changes::kByStep || accesses[a].empty())
       continue;
     const std::vector<size_t>& loop = work.tasks[accesses[a].front().task].within;
@@ -131,7 +136,7 @@ int64_t BestChunkSteps(const Work& work) {
   std::vector<int64_t> growth(work.tasks.size() + 1);
   for (size_t a = 0; a < work.arrays.size(); ++a) {
     const Array& array = work.arrays[a];
-    if (array.home != Array::kScratch || array.step_stride == 0) continue;
+    if (array.home == Array::kPort || array.step_stride == 0) continue;
     const int64_t bytes =
         std::min(array.step_stride, int64_t{1} << 32) * int64_t(SizeOf(array.type));
     growth[accesses[a].front().task] += bytes;

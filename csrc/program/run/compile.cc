@@ -166,6 +166,12 @@ Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads) {
   Routine routine;
   routine.arenas = arenas;
   routine.slot_count += ports;
+  for (const Array& array : work.arrays) {
+    if (array.home != Array::kDelayLine) continue;
+    const size_t end = array.arena_offset + array.bytes();
+    routine.delay_lines.push_back(
+        {array.arena_offset, end - size_t(array.remembered) * SizeOf(array.type), end});
+  }
   Compiler compiler(work, routine);
   for (size_t stage = 0; stage < kStageCount; ++stage) {
     routine.stages[stage] = compiler.CompileAll(

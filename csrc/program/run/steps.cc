@@ -1,6 +1,7 @@
 #include "program/run/steps.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace ort_recurrent::program {
 namespace {
@@ -51,6 +52,14 @@ Frame Routine::Begin(std::byte* scratch, ThreadPool* pool, PoolSize* pool_size,
   bases[kAbsolute] = 0;
   bases[kSharedArena] = reinterpret_cast<uintptr_t>(arena);
   return {*this, bases, scratch + BasesBytes(), arena + arenas.shared, pool, pool_size, backwards};
+}
+
+void Routine::RewindDelayLines(const Frame& frame) const {
+  std::byte* const arena = reinterpret_cast<std::byte*>(frame.bases[kSharedArena]);
+  for (const DelayLine& line : delay_lines) {
+    std::memmove(arena + line.start, arena + line.remembered_start,
+                 line.end - line.remembered_start);
+  }
 }
 
 Frame Routine::BeginWorker(const Frame& caller, size_t worker) const {

@@ -53,11 +53,19 @@ struct Arenas {
 };
 
 struct Routine {
+  // Offsets in the shared arena, in bytes.
+  struct DelayLine {
+    size_t start, remembered_start, end;
+  };
+
   size_t ScratchBytes() const;
   Frame Begin(std::byte* scratch, ThreadPool* pool, PoolSize* pool_size, bool backwards) const;
   Frame BeginWorker(const Frame& caller, size_t worker) const;
+  // Between chunks: moves what each line must remember to its start.
+  void RewindDelayLines(const Frame& frame) const;
 
   std::array<std::vector<Step>, kStageCount> stages;
+  std::vector<DelayLine> delay_lines;
   size_t slot_count = kFirstPort;
   size_t workspace_bytes = 0;
   size_t workers = 0;

@@ -96,10 +96,21 @@ def _parser() -> argparse.ArgumentParser:
         "--tolerance", type=_amount, help="the largest error to accept; the default suits --weights"
     )
     add("--streamable", action="store_true", help="expose the hidden state, to run in chunks")
+    add("--over", choices=("streams", "frames"), help="run many of these in one call")
+    add(
+        "--shared",
+        action="append",
+        default=[],
+        metavar="INPUT",
+        help="with --over, this input is the same for all",
+    )
     add("--no-check", action="store_true", help="write the model without running it")
     add = parsers[bench].add_argument
     add("--threads", type=_count, default=1, help="ORT's intra-op threads; 0 for all (default 1)")
     add("--seconds", type=_amount, default=1.0, help="to time each side for (default 1)")
+    add("--streams", type=_count, metavar="N", help="also time a StreamPool of N callers")
+    add("--frames", type=_count, metavar="N", help="also time Stream.run on N frames")
+    add("--frame-ms", type=_amount, help="a frame's duration, to count real-time streams")
     return parser
 
 

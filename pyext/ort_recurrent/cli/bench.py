@@ -10,10 +10,11 @@ import onnxruntime as ort
 from ort_recurrent._core import cpu_target
 from ort_recurrent.cli.comparison import largest_error
 from ort_recurrent.cli.frames import run_frames
+from ort_recurrent.cli.many_frames import clip_call, pool_call
 from ort_recurrent.cli.placement import placement_report, print_placement
 from ort_recurrent.cli.profiles import profile, recurrent_share, shares
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
-from ort_recurrent.cli.timing import time_in_turns
+from ort_recurrent.cli.timing import Timing, time_in_turns
 from ort_recurrent.cli.trial import run_original, stock_session
 from ort_recurrent.graph.model_files import load_model
 from ort_recurrent.runtime.session import InferenceSession, UnchangedSession
@@ -44,6 +45,34 @@ def _by_hand(
     return step
 
 
+def _figures(timing: Timing, frames: int, frame_ms: float | None) -> dict[str, float]:
+    """Return what one frame costs, and how many live streams that would keep up with."""
+    figures = {"median_us": timing.median * 1e6 / frames, "p99_us": timing.p99 * 1e6 / frames}
+    if frame_ms is not None:
+        figures["real_time_streams"] = int(frame_ms * 1e3 / figures["median_us"])
+    return figures
+
+
+def _print_times(arguments: argparse.Namespace, report: Mapping[str, Any]) -> None:
+    titles = {
+        "stock": "stock ONNX Runtime",
+        "plugin": "with ort-recurrent",
+        "pool": f"StreamPool of {arguments.streams}",
+        "clip": f"Stream.run of {arguments.frames}",
+    }
+    columns = ["per frame" if report["streaming"] else "per run", "median", "99th percentile"]
+    if arguments.frame_ms is not None:
+        columns.append("real-time streams" + (" for a core" if arguments.threads == 1 else ""))
+    rows = []
+    for name, title in titles.items():
+        if name in report:
+            median, p99, *streams = report[name].values()
+            rows.append(
+                [title, f"{median:,.1f} us", f"{p99:,.1f} us", *map("{:,}".format, streams)]
+            )
+    print_table(columns, rows)
+
+
 def _measure(
     arguments: argparse.Namespace, model: onnx.ModelProto, outcome: Outcome
 ) -> dict[str, Any]:
@@ -68,10 +97,17 @@ def _measure(
 
     stream = Stream(plugin, pairs, initial={name: feeds[name] for name in pairs.values()})
     frame = {name: value for name, value in feeds.items() if name not in pairs.values()}
-    calls = {
+    calls: dict[str, Callable[[], Any]] = {
         "stock": _by_hand(stock, feeds, pairs),
         "plugin": (lambda: stream.step(frame)) if pairs else _by_hand(plugin, feeds, {}),
     }
+    frame_counts = {"stock": 1, "plugin": 1, "pool": arguments.streams, "clip": arguments.frames}
+    for name, make_call in (("pool", pool_call), ("clip", clip_call)):
+        if frame_counts[name]:
+            calls[name] = make_call(plugin, trial.frames, pairs, frame_counts[name])
+            first = {output: rows[0] for output, rows in calls[name]().items()}
+            expected = {output: trial.outputs[0][output] for output in first}
+            difference = max(difference, largest_error(first, expected))
     times = time_in_turns(
         calls, seconds=arguments.seconds, pause=0 if arguments.threads == 1 else 0.06
     )
@@ -93,7 +129,7 @@ def _measure(
         "cpu_target": cpu_target(),
         "streaming": bool(pairs),
         "state": pairs,
-        **{name: {"median_us": t.median * 1e6, "p99_us": t.p99 * 1e6} for name, t in times.items()},
+        **{name: _figures(t, frame_counts[name], arguments.frame_ms) for name, t in times.items()},
         "speedup": times["stock"].median / times["plugin"].median,
         "largest_difference": difference,
         "recurrent_share": recurrent_share(stock_times, recurrent_node_names(model)),
@@ -114,14 +150,7 @@ def run(arguments: argparse.Namespace) -> None:
         f"{arguments.model.name}: {shapes_text(report['inputs'])}; "
         f"{report['threads'] or 'all'} thread(s), {report['cpu_target']}"
     )
-    names = {"stock": "stock ONNX Runtime", "plugin": "with ort-recurrent"}
-    print_table(
-        ["per frame" if report["streaming"] else "per run", "median", "99th percentile"],
-        (
-            [title, *(f"{value:,.1f} us" for value in report[name].values())]
-            for name, title in names.items()
-        ),
-    )
+    _print_times(arguments, report)
     say(f"speed-up {report['speedup']:.2f}x, largest difference {report['largest_difference']:.1e}")
     say(f"recurrent nodes and loops take about {report['recurrent_share']:.0%} of stock's time")
     print_placement(outcome)

@@ -11,6 +11,7 @@ import onnx
 from ort_recurrent.base.precision import WeightType
 from ort_recurrent.cli.auto_weights import AUTO, Choice, choose_weights, print_choices
 from ort_recurrent.cli.check import Check, check, print_check, reference_run
+from ort_recurrent.cli.over import check_repeated, repeated_model
 from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
 from ort_recurrent.graph.model_files import external_files, load_model, save_atomically
 from ort_recurrent.transforms.rewriter import run_passes
@@ -61,6 +62,8 @@ def _fixed_weights(arguments: argparse.Namespace) -> WeightType | None:
 def run(arguments: argparse.Namespace) -> None:
     output: Path = arguments.output
     weights = _fixed_weights(arguments)
+    if arguments.shared and not arguments.over:
+        raise ValueError("--shared goes with --over")
     with working("Rewriting"):
         original = load_model(arguments.model)
         sources = [arguments.model, *external_files(arguments.model)]
@@ -90,6 +93,11 @@ def run(arguments: argparse.Namespace) -> None:
                 )
                 checked = check(arguments, trial, result)
             changed = changed or any(choice.type != "float32" for choice in choices)
+    if arguments.over:
+        with working(f"Repeating it over {arguments.over}"):
+            step, result, changed = result, repeated_model(arguments, result), True
+            if not arguments.no_check:
+                check_repeated(arguments, trial, step, result, tolerance)
     before = sum(source.stat().st_size for source in sources)
     with working("Writing"):
         after = sum(file.stat().st_size for file in save_atomically(result, output))

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, INPUTS, PROGRAM_OPS
+from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, INPUTS
 from ort_recurrent.editing.decisions import CompiledLayers, Decision
 from ort_recurrent.graph.fact import Array, constant_fact
 from ort_recurrent.graph.nodes import (
@@ -94,8 +94,6 @@ class Editor:
             v if v is None or isinstance(v, ir.Value) else self.constant(graph, v) for v in inputs
         ]
         given = {k: v for k, v in (attributes or {}).items() if not (isinstance(v, list) and not v)}
-        if domain == DOMAIN and "output_types" in given:
-            op = PROGRAM_OPS[1]
         name = self.fresh_name(f"{label(before)}/{op}")
         results = [ir.Value(name=self.fresh_name(f"{name}:{i}")) for i in range(outputs)]
         node = ir.node(op, values, given, domain=domain, outputs=results, name=name)

@@ -3,25 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
 from ort_recurrent._core import Stepper
 from ort_recurrent.base.providers import runs_on_cpu
+from ort_recurrent.runtime.buffers import aligned_buffer, bind, is_bindable
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel
-
-_CACHE_LINE = 64
-
-
-def _buffer_like(array: Any) -> Any:
-    """NumPy aligns to 16 bytes only, and a vector that straddles two cache lines costs double."""
-    room = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
-    start = -room.ctypes.data % _CACHE_LINE
-    return room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
 
 
 def _buffers_like(arrays: Mapping[str, Any]) -> Arrays:
-    return {name: _buffer_like(array) for name, array in arrays.items()}
+    return {name: aligned_buffer(array.shape, array.dtype) for name, array in arrays.items()}
 
 
 def _aligned_copies(arrays: Arrays) -> Arrays:
@@ -29,12 +20,6 @@ def _aligned_copies(arrays: Arrays) -> Arrays:
     for name, array in arrays.items():
         copies[name][...] = array
     return copies
-
-
-def _is_plain(tensor: Any) -> bool:
-    if not isinstance(tensor, np.ndarray):
-        return False
-    return tensor.dtype.kind in "biuf" and tensor.dtype.isnative and tensor.size > 0
 
 
 class BoundStep:
@@ -46,7 +31,7 @@ class BoundStep:
         """Return whether every tensor is a plain array of numbers, for the CPU."""
         if model.echoed_inputs:  # ORT never writes a bound output that is also an input
             return False
-        return runs_on_cpu(model.session.get_providers()) and all(map(_is_plain, tensors))
+        return runs_on_cpu(model.session.get_providers()) and all(map(is_bindable, tensors))
 
     def __init__(
         self,
@@ -66,20 +51,17 @@ class BoundStep:
         receivers = {output: name for name, output in pairs.items()}
         turns = []
         for before, after in (self._states, self._states[::-1]):
-            binding = session.io_binding()
             written = {output: after[name] for output, name in receivers.items()}
-            for name, array in (input_buffers | before).items():
-                binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-            for name, array in (output_buffers | written).items():
-                binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+            binding = bind(session, input_buffers | before, output_buffers | written)
             followers = [name for name, output in pairs.items() if name != receivers[output]]
             turns.append((binding, [(after[name], written[pairs[name]]) for name in followers]))
 
         self._stepper = Stepper(
             session.run_with_iobinding, [*input_buffers.items()], [*output_buffers.items()], turns
         )
-        # It returns None, with the state unchanged, if the step does not fit the buffers or fails.
+        # These return None, and keep the state, if the step does not fit the buffers or fails.
         self.try_step = self._stepper.try_step
+        self.try_clip_of_one = self._stepper.try_clip_of_one
 
     @property
     def state(self) -> Arrays:

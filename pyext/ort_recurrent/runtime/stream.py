@@ -1,5 +1,6 @@
 """Running a model a frame at a time, with its state kept between calls."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -9,7 +10,9 @@ from numpy.typing import ArrayLike
 
 from ort_recurrent.runtime import timed_steps
 from ort_recurrent.runtime.bound_step import BoundStep
+from ort_recurrent.runtime.clips import frames_of, try_together
 from ort_recurrent.runtime.empty_steps import EmptyStep, empty_axes
+from ort_recurrent.runtime.repeated import RepeatedSteps, Rows, emptied, stacked
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
 from ort_recurrent.runtime.stream_setup import first_state, given_pairs, state_names
 
@@ -32,6 +35,7 @@ class Stream:
         batch_axis: int | Mapping[str, int] | None = None,
     ) -> None:
         self._model = StreamModel(session)
+        self._repeated = RepeatedSteps(session, "frames")
         self._batch_axis = batch_axis
         self._initial = self._model.checked_state(initial or {})
         # The output that feeds each state input, or None until the first step has found them.
@@ -57,7 +61,7 @@ class Stream:
             if outputs is not None:
                 return outputs
             self._unbind()
-        inputs = self._checked_inputs(inputs)
+        inputs = self._model.checked_inputs(inputs, self._pairs or {})
         if timed_steps.checked_frame_count(self._model, inputs) == 0:
             return timed_steps.outputs_without_frames(self._model, inputs, self._state_for)
         if empty_axes(inputs):
@@ -65,6 +69,28 @@ class Stream:
             if outputs is not None:
                 return outputs
         return self._plain_step(inputs)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run many frames, and return what `step` would for each, stacked on a new first axis.
+
+        An input with one more axis than the model declares has a row for each frame; any other is
+        the same in all. If a frame fails, the state stays as it was before the first.
+        """
+        if self._bound is not None:
+            outputs = self._bound.try_clip_of_one(inputs)
+            if outputs is not None:
+                return outputs
+        rows, count = frames_of(self._model, self._model.checked_inputs(inputs, self._pairs or {}))
+        if count == 0:
+            return emptied(copy.copy(self).step(rows.blank_row()))
+        if count > 1 and (outputs := self._try_frames_together(rows)) is not None:
+            return outputs
+        before = copy.copy(self)
+        try:
+            return stacked([self.step(rows.row(index)) for index in range(count)])
+        except BaseException:
+            vars(self).update(vars(before))
+            raise
 
     def flush(self) -> dict[str, Any]:
         """End the sequence: return the outputs that look-ahead still holds back, and reset."""
@@ -134,20 +160,12 @@ class Stream:
         self._bound = None
         self._last_shapes = None
 
-    def _checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        checked = {}
-        for name, value in inputs.items():
-            if name not in self._model.ports or name in (self._pairs or {}):
-                raise ValueError(f"{name!r} is state, or is not an input of the model")
-            checked[name] = value.numpy() if isinstance(value, ort.OrtValue) else value
-        return checked
-
     def _state_for(self, inputs: Mapping[str, Any]) -> tuple[Arrays, dict[str, str]]:
         """Return the state that a step with these inputs starts from, and its pairs."""
         may_resize = self._is_at_start and _shapes_of(inputs) != self._sized_for
         if self._has_started and not may_resize:
             assert self._pairs is not None
-            return self._values, self._pairs
+            return self._current(), self._pairs
         given = self._given_state()
         names = state_names(self._model, inputs, given, self._pairs)
         return first_state(self._model, names, inputs, copies_of(given), self._pairs or {})
@@ -170,10 +188,7 @@ class Stream:
         outputs = {name: value for name, value in results.items() if name not in pairs.values()}
 
         shapes = _shapes_of(inputs)
-        if self._is_at_start:
-            self._sized_for = shapes
-        self._values, self._pairs = new_state, pairs
-        self._has_started, self._is_at_start = True, False
+        self._advance(new_state, pairs, shapes)
         tensors = [*inputs.values(), *results.values()]
         if self._model.timing and self._model.timing.flush:
             self._last_inputs = {name: np.array(value) for name, value in inputs.items()}
@@ -181,6 +196,29 @@ class Stream:
         if all_shapes == self._last_shapes and BoundStep.can_hold(self._model, tensors):
             self._bound = BoundStep(self._model.session, inputs, outputs, new_state, pairs)
         self._last_shapes = all_shapes
+        return outputs
+
+    def _advance(self, state: Arrays, pairs: dict[str, str], shapes: dict[str, Any]) -> None:
+        if self._is_at_start:
+            self._sized_for = shapes
+        self._values, self._pairs = state, pairs
+        self._has_started, self._is_at_start = True, False
+
+    def _try_frames_together(self, rows: Rows) -> dict[str, Any] | None:
+        first, timing = rows.row(0), self._model.timing
+        if empty_axes(first) or (timing and (timing.is_late or timing.flush)):
+            return None  # such steps are more than a run of the model
+        timed_steps.checked_frame_count(self._model, first)
+        state, pairs = self._state_for(first)
+        results = try_together(self._repeated, rows, state, pairs)
+        if results is None:
+            return None
+        outputs, final = results
+        if self._bound is None:
+            self._advance(copies_of(final), pairs, _shapes_of(first))
+        else:
+            for name, buffer in self._bound.state.items():
+                buffer[...] = final[name]
         return outputs
 
     def _try_step_without_frames(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:

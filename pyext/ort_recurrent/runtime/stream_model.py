@@ -1,7 +1,7 @@
 """A session as a stream sees it: its inputs and outputs, and what they say of the state."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,21 @@ class StreamModel:
         quiet = ort.RunOptions()
         quiet.log_severity_level = _FATAL_ONLY
         return self.run(feeds, quiet)
+
+    def try_run(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return None if the run fails, for a caller who has another way to the cause."""
+        try:
+            return self.run_trial(feeds)
+        except Exception:  # ORT's errors have no narrower base
+            return None
+
+    def checked_inputs(self, inputs: Mapping[str, Any], state: Collection[str]) -> dict[str, Any]:
+        checked = {}
+        for name, value in inputs.items():
+            if name not in self.ports or name in state:
+                raise ValueError(f"{name!r} is state, or is not an input of the model")
+            checked[name] = value.numpy() if isinstance(value, ort.OrtValue) else value
+        return checked
 
     def checked_state(self, state: Mapping[str, ArrayLike]) -> Arrays:
         """Return new arrays of the inputs' types."""

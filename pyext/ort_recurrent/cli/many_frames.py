@@ -1,0 +1,37 @@
+"""`bench --streams` and `--frames`: calls that each run many frames."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import onnxruntime as ort
+
+from ort_recurrent.runtime.pool import StreamPool
+from ort_recurrent.runtime.stream import Stream
+from ort_recurrent.runtime.stream_model import Arrays
+
+Call = Callable[[], Arrays]
+
+
+def _rows(frames: Sequence[Arrays], state: Arrays, count: int) -> Arrays:
+    """Return the inputs that are not state, with a first axis of ``count`` of the frames."""
+    chosen = list(itertools.islice(itertools.cycle(frames), count))
+    names = [name for name in frames[0] if name not in state]
+    return {name: np.stack([frame[name] for frame in chosen]) for name in names}
+
+
+def pool_call(
+    session: ort.InferenceSession, frames: Sequence[Arrays], pairs: Mapping[str, str], count: int
+) -> Call:
+    state = {name: frames[0][name] for name in pairs.values()}
+    pool = StreamPool(session, pairs, initial=state)
+    callers, inputs = [pool.open() for _ in range(count)], _rows(frames, state, count)
+    return lambda: pool.step(callers, inputs)
+
+
+def clip_call(
+    session: ort.InferenceSession, frames: Sequence[Arrays], pairs: Mapping[str, str], count: int
+) -> Call:
+    state = {name: frames[0][name] for name in pairs.values()}
+    stream, inputs = Stream(session, pairs, initial=state), _rows(frames, state, count)
+    return lambda: stream.run(inputs)

@@ -1,0 +1,118 @@
+"""A session's step, run for many frames or callers in one call. See transforms/repetition.py."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnxruntime as ort
+
+from ort_recurrent.base.bugs import report_bug
+from ort_recurrent.base.log import log_slow
+from ort_recurrent.runtime.derived import derived_session
+from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of
+
+if TYPE_CHECKING:
+    import onnx
+
+_NOT_REWRITTEN = "the session is not a rewritten one from InferenceSession or patch()"
+
+
+class _StaysSlow(Exception):
+    pass
+
+
+class RepeatedSteps:
+    """The repeated forms of one session, each made when it is first wanted."""
+
+    def __init__(self, session: ort.InferenceSession, axis_name: str) -> None:
+        self._session, self._axis_name = session, axis_name
+        self._models: dict[tuple[str, ...], StreamModel | None] = {}
+
+    def model(self, varying: Sequence[str], carried: Mapping[str, str]) -> StreamModel | None:
+        """Return None, having logged why, if the steps must run one at a time.
+
+        ``carried`` must be the same in every call.
+        """
+        names = tuple(sorted(varying))
+        if names not in self._models:
+            try:
+                self._models[names] = StreamModel(self._derive(names, carried))
+            except _StaysSlow as reason:
+                log_slow(f"the {self._axis_name}", str(reason))
+                self._models[names] = None
+        return self._models[names]
+
+    def _derive(self, varying: Sequence[str], carried: Mapping[str, str]) -> ort.InferenceSession:
+        def repeated(model: onnx.ModelProto) -> onnx.ModelProto:
+            from ort_recurrent.graph.nodes import Declined
+            from ort_recurrent.transforms.repetition import Repetition, repeated_program
+
+            try:
+                return repeated_program(model, Repetition(self._axis_name, varying, carried))
+            except Declined as declined:
+                raise _StaysSlow(str(declined)) from None
+
+        key = json.dumps([self._axis_name, varying, carried], sort_keys=True)
+        try:
+            session = derived_session(self._session, key, repeated)
+        except (_StaysSlow, MemoryError):
+            raise
+        except Exception as error:
+            raise _StaysSlow(report_bug(error)) from None
+        if session is None:
+            raise _StaysSlow(_NOT_REWRITTEN)
+        return session
+
+
+class Rows:
+    """The inputs of many steps. One with an axis more than is declared has a row for each."""
+
+    def __init__(self, model: StreamModel, inputs: Mapping[str, Any], axis_name: str) -> None:
+        self.arrays: Arrays = {}
+        self.varying: list[str] = []
+        for name, value in inputs.items():
+            port = model.ports[name]
+            is_array = isinstance(value, np.ndarray | np.generic)
+            array = self.arrays[name] = np.asarray(value, None if is_array else dtype_of(port))
+            extra_axes = array.ndim - len(port.shape)
+            # ORT reports an unknown rank as it does a scalar's.
+            if extra_axes == 1 or (extra_axes > 1 and not port.shape):
+                self.varying.append(name)
+            elif extra_axes:
+                raise ValueError(
+                    f"input {name!r} has shape {array.shape}, but must have shape {port.shape} or "
+                    f"that with a first axis for the {axis_name}"
+                )
+
+    def check_count(self, count: int, axis_name: str) -> None:
+        for name in self.varying:
+            if len(self.arrays[name]) != count:
+                raise ValueError(
+                    f"input {name!r} has shape {self.arrays[name].shape}, but there are {count} "
+                    f"{axis_name}"
+                )
+
+    def row(self, index: int) -> Arrays:
+        return self.arrays | {name: self.arrays[name][index, ...] for name in self.varying}
+
+    def blank_row(self) -> Arrays:
+        """Return a row of zeros, to stand in where there are no rows."""
+        arrays = self.arrays
+        return arrays | {n: np.zeros(arrays[n].shape[1:], arrays[n].dtype) for n in self.varying}
+
+
+def stacked(rows: Sequence[Mapping[str, Any]]) -> Arrays:
+    """Join the outputs of single steps along a new first axis."""
+    for name in rows[0]:
+        shapes = sorted({np.shape(row[name]) for row in rows})
+        if len(shapes) > 1:
+            raise ValueError(f"output {name!r} cannot be stacked, since it has the shapes {shapes}")
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def emptied(row: Mapping[str, Any]) -> Arrays:
+    """Return no rows, of the shapes and types of this one."""
+    return {name: np.empty((0, *np.shape(v)), np.asarray(v).dtype) for name, v in row.items()}
