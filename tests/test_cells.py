@@ -8,6 +8,7 @@ import pytest
 from graphs import Graph, check_rewrite, gru_step, lstm_step
 from helpers import assert_close, enabled
 from ort_recurrent import rewrite
+from ort_recurrent.base.state_metadata import read_pairs
 from ort_recurrent.transforms.rewriter import run_passes
 
 LSTM_MISSES = [
@@ -245,3 +246,14 @@ def test_a_chain_whose_first_state_has_another_shape(first, prepare):
     check_rewrite(g.model(h), g.feeds)
     (first_step,) = run_passes(g.model(h)).compiled
     assert first_step.ops["Tanh"] == 1
+
+
+@pytest.mark.parametrize("state_first", [False, True])
+def test_the_state_is_told_from_an_input_of_its_width(state_first):
+    g = Graph()
+    h, c = g.input("h", g.random(2, 8)), g.input("c", g.random(2, 8))
+    x = g.Sin(g.input("x", g.random(2, 8)))
+    model = g.model(*lstm_step(g, *((h, x) if state_first else (x, h)), c, 8, 8))
+    check_rewrite(model, g.feeds)
+    metadata = {entry.key: entry.value for entry in rewrite(model).metadata_props}
+    assert read_pairs(metadata).keys() == {"h", "c"}

@@ -32,6 +32,7 @@ from ort_recurrent.analysis.algebra import (
     of,
     times,
 )
+from ort_recurrent.analysis.moves import moved_from
 from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
@@ -111,8 +112,12 @@ class _Matcher:
         return affine
 
     def operands(self, gate: _Affine) -> tuple[list[Poly], Poly]:
-        """Return x's pieces, and h. Of those with the state's width, any as h computes the same."""
-        for h in reversed(gate.matrices):
+        """Return x's pieces, and h.
+
+        Of those with the state's width, any as h computes the same. But only the product of x can
+        be done for many frames at once, so h is rather one that is given than one that is computed.
+        """
+        for h in sorted(list(gate.matrices)[::-1], key=self._is_computed):
             if len(gate.matrices[h]) == self.width and self.previous in (None, h):
                 with contextlib.suppress(Declined):
                     return self.input_pieces(gate, h), h
@@ -124,6 +129,10 @@ class _Matcher:
         if len(pieces) != 1 and not (self.joins and pieces and self.algebra.joined(pieces)):
             raise Declined("a gate does not read one input")
         return pieces
+
+    def _is_computed(self, meaning: Poly) -> bool:
+        value = self.algebra.value_of.get(meaning)
+        return value is None or moved_from(value).producer() is not None
 
     def cell(
         self, kind: str, gates: list[_Affine], functions: list[Activation], x: list[Poly], h: Poly

@@ -10,29 +10,21 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.analysis.moves import MOVING_OPS, moved_from
 from ort_recurrent.base.signatures import DOMAIN
 from ort_recurrent.base.state_metadata import StatePair, names_match
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
-from ort_recurrent.graph.nodes import all_nodes, ancestors, op_of, operand, operands, subgraphs
+from ort_recurrent.graph.nodes import all_nodes, ancestors, op_of, operands, subgraphs
 from ort_recurrent.graph.symbols import could_be_equal
-from ort_recurrent.ops.table import MOVES
 from ort_recurrent.recurrence.ports import ports_of
-
-_MOVES = {*MOVES, "Cast", "ScatterND"}
-
-
-def _origin(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and op_of(node) in _MOVES - {"Concat"}:
-        value = operand(node)
-    return value
 
 
 def _destinations(value: ir.Value, after_branch: dict[ir.Value, ir.Value]) -> set[ir.Value]:
     reached, pending = {value}, [value]
     while pending:
         value = pending.pop()
-        later = [v for node in value.consumers() if op_of(node) in _MOVES for v in node.outputs]
+        later = [v for node in value.consumers() if op_of(node) in MOVING_OPS for v in node.outputs]
         later += [after_branch[value]] if value in after_branch else []
         pending += set(later) - reached
         reached.update(later)
@@ -53,7 +45,9 @@ def _is_rival(facts: Facts, state: ir.Value, output: ir.Value, finals: set[ir.Va
     if names_match(state.name or "", output.name or ""):
         return True
     nodes = ancestors([output], finals.__contains__)
-    return any(state in operands(node) and op_of(node) not in ("Shape", *_MOVES) for node in nodes)
+    return any(
+        state in operands(node) and op_of(node) not in ("Shape", *MOVING_OPS) for node in nodes
+    )
 
 
 def _is_doubtful(
@@ -62,7 +56,7 @@ def _is_doubtful(
     """Return whether the graph leaves it open that one of the other outputs is the next state."""
     if names_match(state.name or "", output.name or ""):
         return False
-    computed = [other for other in others if _origin(other) not in finals]
+    computed = [other for other in others if moved_from(other) not in finals]
     return any(_could_be_alike(facts, state, other) for other in computed)
 
 
@@ -89,7 +83,7 @@ def find_state_pairs(editor: Editor) -> dict[str, StatePair]:
     ports = {node: ports_of(editor, node) for node in nodes if node.domain == DOMAIN}
     states = {node: each.states for node, each in ports.items() if each and each.states}
     for carried in (carried for each in states.values() for carried in each):
-        state = _origin(carried.initial)
+        state = moved_from(carried.initial)
         if carried.final is not None and state.graph is graph and state.is_graph_input():
             reached = _destinations(carried.final, after_branch)
             candidates[state] = [
