@@ -41,6 +41,26 @@ def test_programs_that_outgrow_the_caches(threads):
         check(Maker(seed, is_large=True), threads, f"seed {seed}")
 
 
+@pytest.mark.parametrize("columns", [3, 8, 16, 21, 126])
+def test_rows_that_are_read_backwards(columns):
+    b = Builder()
+    x = b.input(ir.Value(name="x"), ir.DataType.FLOAT, (5, columns))
+    b.program.outputs.append(LastOutput(b.slice(x, 1, -1, -1 - columns, -1)))
+    values = np.arange(5 * columns, dtype=np.float32).reshape(5, columns)
+    np.testing.assert_array_equal(execute(b.program, {"x": values})[0], values[:, ::-1])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("channels", [2, 20])
+def test_long_channels_that_lie_side_by_side_are_normalized(threads, channels):
+    b = Builder()
+    x = b.input(ir.Value(name="x"), ir.DataType.FLOAT, (30000, channels))
+    b.program.outputs.append(LastOutput(b.layer_norm(x, [0], 0.0)))
+    values = np.random.default_rng(0).normal(size=x.shape)
+    (actual,) = execute(b.program, {"x": values.astype(np.float32)}, threads)
+    np.testing.assert_allclose(actual, (values - values.mean(0)) / values.std(0), atol=1e-4)
+
+
 def test_a_value_wanted_only_for_its_shape_does_not_disturb_known_ones():
     b = Builder()
     x = b.input(ir.Value(name="x"), ir.DataType.FLOAT, (4,))

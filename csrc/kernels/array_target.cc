@@ -8,7 +8,14 @@ namespace ort_recurrent::kernels {
 
 extern const ArrayKernels ORT_RECURRENT_ARRAY_TABLE;
 constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
-    kMaps, kFolds, kIdentity, kInverseDeviation, Transpose<Tag<float>>, WeightedSum, Contract,
+    kMaps,
+    kFolds,
+    kIdentity,
+    kInverseDeviation,
+    Transpose<Tag<float>>,
+    ReverseRows<Tag<float>>,
+    WeightedSum,
+    Contract,
 };
 
 }  // namespace ort_recurrent::kernels

@@ -104,6 +104,8 @@ struct ArrayKernels {
   MapKernel identity;
   MapKernel inverse_deviation;  // 1 / sqrt(x + alpha)
   void (*transpose)(const Transposition&, Operands);
+  // Each row of the input, `in_stride` apart, is read backwards. It has a vector at least.
+  void (*reverse)(const Transposition&, Operands);
   void (*weighted_sum)(const Stencil&, Operands);
   void (*contract)(const Contraction&, Operands, Strips);
 };

@@ -1,4 +1,4 @@
-// Transposing with vectors.
+// Transposing and reversing with vectors.
 #pragma once
 
 #include "kernels/arrays.h"
@@ -62,6 +62,21 @@ void Transpose(const Transposition& given, Operands operands) {
         for (ptrdiff_t i = 0; i < 4; ++i)
           hn::StoreU(v[i], D(), out + (row + i) * t.out_stride + column);
       }
+    }
+  }
+}
+
+template <class D>
+void ReverseRows(const Transposition& given, Operands operands) {
+  const Transposition t = given;  // a copy, which the stores cannot alias
+  const D d;
+  constexpr size_t kWidth = hn::MaxLanes(D());
+  for (ptrdiff_t row = 0; row < ptrdiff_t(t.rows); ++row) {
+    float* const out = static_cast<float*>(operands[0]) + row * t.out_stride;
+    const float* const in = static_cast<const float*>(operands[1]) + row * t.in_stride;
+    for (size_t next = 0; next < t.columns; next += kWidth) {
+      const size_t column = Least(next, t.columns - kWidth);
+      hn::StoreU(hn::Reverse(d, hn::LoadU(d, in - (column + kWidth - 1))), d, out + column);
     }
   }
 }

@@ -180,6 +180,7 @@ class Blocker {
     size_t bytes = 1;
     double cycles = 0;
     int64_t least = 1, granule = 1;
+    bool has_the_lanes = false;  // of a large task, so that a narrower block would leave them idle
     for (const Group::Member& member : group.members()) {
       const Task& task = tasks[member.task];
       const int64_t share = group.ShareOf(member);
@@ -187,9 +188,12 @@ class Blocker {
       cycles += EstimatedCycles(task);
       least = std::max(least, (LeastIterations(task, member.axis) + share - 1) / share);
       // Blocks of whole vectors.
-      if (task.operands[0].strides[member.axis] == 1)
-        granule = std::lcm(granule, Lanes() / std::gcd(Lanes(), share));
+      if (task.operands[0].strides[member.axis] != 1) continue;
+      granule = std::lcm(granule, Lanes() / std::gcd(Lanes(), share));
+      has_the_lanes |= task.As<Mapping>() && Bytes(task, member.axis, true) > setting.room();
     }
+    const int64_t narrowest = has_the_lanes ? std::min(granule, units) : 1;
+    least = std::max(least, narrowest);
     // A task alone gains nothing from L1, and the recurrent driver makes its own blocks.
     const Task& last = tasks[group.members()[0].task];
     const bool is_alone = group.members().size() == 1;
@@ -215,7 +219,8 @@ class Blocker {
     }
     count = std::max(count, std::min(workers * kBlocksPerWorker, units / least));
     // Rounding down keeps what is left over small, since one worker does that.
-    blocks.units = std::max<int64_t>(1, units / int64_t(RoundUp(size_t(count), blocks.workers)));
+    blocks.units =
+        std::max<int64_t>(narrowest, units / int64_t(RoundUp(size_t(count), blocks.workers)));
     if (blocks.units > granule) blocks.units -= blocks.units % granule;
     return blocks;
   }

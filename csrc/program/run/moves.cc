@@ -100,6 +100,14 @@ std::optional<Kernel> VectorCopy(KernelRequest& request) {
   }
   if (columns.strides[1] == 1 || columns.strides[1] == 0)
     return MakeKernel(Mapping{&ArrayKernels().identity}, request);
+  if (columns.strides[1] == -1 && columns.count >= Lanes()) {
+    nest.TakeInnermost();
+    const Loop rows = nest.TakeRows();
+    const kernels::Transposition t{size_t(rows.count), size_t(columns.count), rows.strides[0],
+                                   rows.strides[1]};
+    return
+        [t, run = ArrayKernels().reverse](kernels::Operands operands, Frame&) { run(t, operands); };
+  }
   const Loop rows =
       nest.Take([](const Loop& loop) { return loop.strides[1] == 1 && loop.count >= 4; });
   if (rows.count == 1) return std::nullopt;
