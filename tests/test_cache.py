@@ -326,3 +326,10 @@ def test_a_derived_session_writes_none_of_the_callers_files(path, tmp_path, capf
     assert len(onnx.load(saved).graph.output) == 3
     assert [session.end_profiling()] == list(map(str, tmp_path.glob("profile*")))
     assert "overwritten" not in capfd.readouterr().err
+
+
+@posix
+def test_a_folder_with_an_odd_name_behind_a_link(path, tmp_path, cache):
+    (real := tmp_path / "кэш folder").mkdir()
+    cache.symlink_to(real)
+    assert isinstance(check(path)._rewritten.model, cache_entries.ModelOnDisk)

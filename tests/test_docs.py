@@ -1,6 +1,7 @@
 """Every example in the README, the docs and examples/ runs."""
 
 import importlib.util
+import os
 import re
 import shlex
 import shutil
@@ -15,6 +16,7 @@ from helpers import ROOT, SHARED, needs_shared
 from ort_recurrent.cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = "torch|keras|faster_whisper|silero_vad|livekit|pipecat"
 BLOCKS = [
     pytest.param(page, index, id=f"{page.name}-{index}")
     for page in PAGES
@@ -30,6 +32,10 @@ def beside_a_model(tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples/tagger.onnx", tmp_path / "model.onnx")
     features = np.random.default_rng(0).normal(size=(20, 1, 16))
     np.savez(tmp_path / "inputs.npz", features=features)
+    (tmp_path / "app.py").write_text(
+        "import onnxruntime; onnxruntime.InferenceSession('model.onnx')"
+    )
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KERAS_BACKEND", "torch")
 
@@ -41,8 +47,8 @@ def test_python_block(page, index):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[: index + 1]
     first = max(i for i, block in enumerate(blocks) if "import " in block)
     code = "".join(blocks[first:])
-    for module in re.findall(r"^import (torch|keras)", code, re.M):
-        pytest.importorskip(module)
+    for module in re.findall(rf"^(?:import|from) ({OPTIONAL})", code, re.M):
+        pytest.importorskip(module, exc_type=ImportError)
     for part in re.findall(r'"(enc|erb_dec|df_dec)\.onnx"', code):  # of DeepFilterNet3
         path = SHARED / "models" / f"dfn3-{part.replace('_', '-')}" / "model.onnx"
         if not path.exists():
@@ -64,7 +70,9 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(" ", "-").replace("`", "") for heading in headings
+            ]
 
 
 def test_the_table_of_ops_is_current():

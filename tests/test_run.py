@@ -105,8 +105,9 @@ onnxruntime.InferenceSession(sys.argv[1])
 
 @pytest.mark.parametrize("library", ["silero_vad", "faster_whisper", "piper", "livekit", "pipecat"])
 def test_real_libraries_give_the_same_results(library):
-    if not importlib.util.find_spec(library):
-        pytest.skip(f"needs {library}")
+    for module in [library, "torch"] if library == "silero_vad" else [library]:
+        if not importlib.util.find_spec(module):
+            pytest.skip(f"needs {module}")
     command = [sys.executable, ROOT / "benchmarks/library_programs.py", library]
     theirs, ours = (
         subprocess.run([*before, *command], capture_output=True, text=True)

@@ -35,17 +35,34 @@ _LEADS_TO = {
     "attribute": {5: "tensor", 6: "graph"},
 }
 _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 9, 13, 14
-# Those whose bytes are an array's, and that never give a shape.
-_HELD_TYPES = {
-    ir.DataType[name]
-    for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "INT16", "INT8", "UINT8")
-}
+# ORT may read a long list of int64 as sizes. Strings have no raw data.
+_HELD_TYPES = set(ir.DataType) - {ir.DataType.UNDEFINED, ir.DataType.STRING, ir.DataType.INT64}
 
 
 def _is_worth_holding(tensor: onnx.TensorProto, data: memoryview) -> bool:
     if tensor.data_type not in _HELD_TYPES or min(tensor.dims, default=0) < 0:
         return False
-    return _LARGE <= len(data) == math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize
+    bits = math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth
+    return _LARGE <= len(data) == (bits + 7) // 8
+
+
+def _view_of(tensor: ir.ExternalTensor, data: memoryview) -> ir.TensorProtocol:
+    dims = tensor.shape.numpy()
+    if tensor.dtype.bitwidth % 8 == 0:
+        values = np.frombuffer(data, tensor.dtype.numpy()).reshape(dims)
+        return ir.Tensor(values, tensor.dtype, name=tensor.name)
+
+    def unpack() -> ir.TensorProtocol:
+        proto = onnx.TensorProto(data_type=tensor.dtype.value, dims=dims, raw_data=bytes(data))
+        return ir.serde.TensorProtoTensor(proto)
+
+    return ir.LazyTensor(unpack, tensor.dtype, tensor.shape, cache=True, name=tensor.name)
+
+
+def _bytes_of(tensor: ir.TensorProtocol) -> memoryview:
+    if tensor.dtype.bitwidth % 8:
+        return memoryview(tensor.tobytes())
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
 
 
 def _replace_tensors(
@@ -65,6 +82,7 @@ class HeldWeights:
     def __init__(self) -> None:
         self._location = uuid.uuid4().hex
         self._data: list[memoryview] = []  # a tensor's offset is its index here
+        self._lent: dict[ir.TensorProtocol, memoryview] = {}
 
     def parse(self, data: bytes) -> onnx.ModelProto:
         """Return the model without its large weights. Raises ValueError if it is none."""
@@ -111,8 +129,9 @@ class HeldWeights:
         def lend(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
             if not isinstance(tensor, ir.ExternalTensor) or tensor.location != self._location:
                 return tensor
-            values = np.frombuffer(self._data[tensor.offset or 0], tensor.dtype.numpy())
-            return ir.Tensor(values.reshape(tensor.shape.numpy()), tensor.dtype, name=tensor.name)
+            data = self._data[tensor.offset or 0]
+            self._lent[view := _view_of(tensor, data)] = data
+            return view
 
         _replace_tensors(model, lend)
 
@@ -120,13 +139,15 @@ class HeldWeights:
         """Take the large weights out of the pass's model, before it is serialised."""
 
         def take(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-            is_read = not isinstance(tensor, ir.ExternalTensor)
-            if not is_read or tensor.dtype not in _HELD_TYPES or tensor.nbytes < _LARGE:
-                return tensor
-            try:
-                data = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
-            except ValueError:  # its data do not fit its shape, which ORT will say
-                return tensor
+            data = self._lent.get(tensor)
+            if data is None:
+                is_read = not isinstance(tensor, ir.ExternalTensor)
+                if not is_read or tensor.dtype not in _HELD_TYPES or tensor.nbytes < _LARGE:
+                    return tensor
+                try:
+                    data = _bytes_of(tensor)
+                except ValueError:  # its data do not fit its shape, which ORT will say
+                    return tensor
             return ir.ExternalTensor(
                 self._location,
                 self._hold(data),
