@@ -329,6 +329,12 @@ def _gather_elements(op, table, indices):
     return table[tuple(where)]
 
 
+def _put(op, x, index, entry):
+    changed = x.copy()
+    np.moveaxis(changed, op.axis, 0)[index] = entry
+    return changed
+
+
 def _loop(op, *operands):
     return _run(op.body, dict(zip(op.body.inputs(), operands, strict=True)))
 
@@ -337,6 +343,7 @@ _RULES = {
     "Search": _search,
     "CumSum": lambda op, x: x.cumsum(op.axis),
     "GatherElements": _gather_elements,
+    "Put": _put,
     "Loop": _loop,
     "Elementwise": _elementwise,
     "Cast": _cast,

@@ -128,17 +128,46 @@ def test_a_list_that_an_exit_cuts_short(seeded, front, axis, new_axis):
     lifted(g.model(g.ConcatFromSequence(ys, axis=axis, new_axis=new_axis)), *feeds)
 
 
-@pytest.mark.parametrize("index", ["step", "backwards", "data"])
+@pytest.mark.parametrize("index", ["step", "backwards", "ahead"])
 def test_a_buffer_keeps_what_an_exit_leaves_unwritten(index):
     g, x, h, going, feeds = stoppable()
 
     def step(b, i, h, y):
         h = smooth(b, h, b.Gather(x, i))
-        best = b.ArgMax(b.Reshape(h, [-1]), keepdims=0)
-        place = {"step": i, "backwards": b.Sub(-1, i), "data": best}[index]
+        place = {"step": i, "backwards": b.Sub(-1, i), "ahead": b.Add(i, 2)}[index]
         return going(b, i), h, b.ScatterND(y, b.Reshape(place, [1, 1]), b.Unsqueeze(h, [0]))
 
-    lifted(g.model(*g.loop(step, g.length(x), [h, g.Neg(x)], 0)), *feeds)
+    model = g.model(*g.loop(step, g.length(x), [h, g.Concat(x, x, axis=0)], 0))
+    lifted(model, *feeds, feeds[0] | {"x": g.random(0, 2, 3)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "depth", "dtype"), [((6,), 1, INT), ((6, 2, 3), 1, FLOAT), ((6, 6, 2), 2, INT)]
+)
+def test_a_buffer_that_is_written_where_the_data_say(shape, depth, dtype):
+    g = Graph()
+    places = g.input("places", g.rng.integers(-6, 6, (20, depth)))
+    y = g.input("y", (g.random(*shape) * 99).astype(dtype), list(shape))
+
+    def step(b, i, y):
+        total = b.Add(b.ReduceMax(y, axes=list(range(depth)), keepdims=0), dtype(1))
+        return True, b.ScatterND(y, b.Gather(places, i), total)
+
+    model = g.model(*g.loop(step, g.length(places), [y], 0, types=[dtype]))
+    lifted(model, g.feeds)
+    with pytest.raises(Exception, match="out of range"):
+        ort_recurrent.InferenceSession(model).run(
+            None, g.feeds | {"places": np.full((2, depth), 6)}
+        )
+
+
+def test_a_buffer_that_may_be_large_and_is_read_again_stays():
+    g, x, _ = start()
+
+    def step(b, i, y):
+        return True, b.ScatterND(y, b.Reshape(i, [1]), b.Cos(b.Gather(y, b.Sub(i, 1))))
+
+    declined(g.model(*g.loop(step, g.length(x), [x], 0)), g.feeds, "may be large")
 
 
 def test_a_greedy_decoder_with_a_batch_that_finishes():

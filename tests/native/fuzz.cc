@@ -200,23 +200,55 @@ class Fuzzer : public FuzzedDataProvider {
     Ints all_operands, all_integers;
     int64_t registers = int64_t(tensors.size());
     for (int64_t count = Below(10); count > 0; --count) {
-      std::string name = Pick({"Add",       "Tanh",          "Quantize",  "QuantizationScale",
-                               "Where",     "Pow",           "Log",       "Slice",
-                               "Transpose", "Squeeze",       "Unsqueeze", "Reshape",
-                               "Expand",    "Concat",        "Gather",    "Linear",
-                               "MatMul",    "ReduceMean",    "ReduceMax", op.name,
-                               "Relu",      "PRelu",         "Mod",       "Div",
-                               "Less",      "Cast",          "Shape",     "Range",
-                               "Choose",    "Pad",           "Window",    "LayerNorm",
-                               "Conv",      "ConvTranspose", "MaxPool",   "AveragePool",
-                               "ArgMax",    "ArgMin",        "CumSum",    "GatherElements",
+      std::string name = Pick({"Add",
+                               "Tanh",
+                               "Quantize",
+                               "QuantizationScale",
+                               "Where",
+                               "Pow",
+                               "Log",
+                               "Slice",
+                               "Transpose",
+                               "Squeeze",
+                               "Unsqueeze",
+                               "Reshape",
+                               "Expand",
+                               "Concat",
+                               "Gather",
+                               "Linear",
+                               "MatMul",
+                               "ReduceMean",
+                               "ReduceMax",
+                               op.name,
+                               "Relu",
+                               "PRelu",
+                               "Mod",
+                               "Div",
+                               "Less",
+                               "Cast",
+                               "Shape",
+                               "Range",
+                               "Choose",
+                               "Pad",
+                               "Window",
+                               "LayerNorm",
+                               "Conv",
+                               "ConvTranspose",
+                               "MaxPool",
+                               "AveragePool",
+                               "ArgMax",
+                               "ArgMin",
+                               "Put",
+                               "CumSum",
+                               "GatherElements",
                                "Loop"});
       const auto is_one_of = [&](std::initializer_list<std::string> names) {
         return std::ranges::count(names, name) > 0;
       };
       Ints operands = {any()}, integers;
       size_t results = 1;
-      if (is_one_of({"Where", "Range", "Choose", "Quantize"})) operands = {any(), any(), any()};
+      if (is_one_of({"Where", "Range", "Choose", "Put", "Quantize"}))
+        operands = {any(), any(), any()};
       if (is_one_of({"Add", "QuantizationScale", "Pow", "Concat", "Gather", "MatMul", "PRelu",
                      "Mod", "Div", "Less", "GatherElements", "Loop"}))
         operands.push_back(any());

@@ -1,13 +1,12 @@
 """Indexing"""
 
-import functools
 import itertools
 import math
 
 import numpy as np
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape
-from ort_recurrent.graph.symbols import is_size, new_size
+from ort_recurrent.graph.symbols import is_size, new_size, product
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, kept_except
 from ort_recurrent.ops.emitter import Emitter
@@ -17,6 +16,9 @@ from ort_recurrent.program.instructions import FLOAT, Register
 from ort_recurrent.program.operations.moves import END, with_size
 
 _MAX_CLASSES = 1 << 20
+# Up to either of these numbers of elements, a copy of a buffer costs less than a step in ORT.
+_NARROW_ENTRY = 4
+_SMALL_BUFFER = 1 << 13
 
 
 @describes("Gather")
@@ -70,7 +72,10 @@ class ScatterND(SameShape):
 
     keeps_type = True
     folds = True
-    limits = "constant indices of one block, in order, or in a loop any one entry; no `reduction`"
+    limits = (
+        "constant indices of one block, in order, or in a loop any one entry of a small or narrow "
+        "buffer; no `reduction`"
+    )
 
     def block(self) -> list[range]:
         """Return the entries that are written, on each axis that the indices cover."""
@@ -129,17 +134,21 @@ class ScatterND(SameShape):
         given = self.input_shape(2)
         if depth > len(shape) or len(given) != len(listed) + len(shape) - depth:
             raise self.declined("is not valid")
+        entry = product(shape[depth:])
+        is_narrow = isinstance(entry, int) and entry <= _NARROW_ENTRY
+        if not is_narrow and (self.fact().size or math.inf) > _SMALL_BUFFER:
+            raise self.declined("copies a buffer that may be large in each step")
         data, point = b[self.input()], b.reshape(b[self.input(1)], [depth])
-        matches = []
-        for axis in range(depth):
-            positions = b.range(0, b.integer(shape[axis], data), 1)
-            # The Gather counts a negative index from the back, and fails on one out of range.
-            index = b.gather(positions, b.slice(point, 0, axis, axis + 1), 0)
-            later_axes = range(1, len(shape) - axis)
-            matches.append(b.unsqueeze(b.elementwise("Equal", positions, index), later_axes))
-        is_written = functools.reduce(functools.partial(b.elementwise, "And"), matches)
-        new = b.reshape_to(b[self.input(2)], shape[depth:], data)
-        return b.elementwise("Where", is_written, new, data)
+
+        def written(whole: Register, axis: int) -> Register:
+            index = b.gather(point, axis, 0)
+            if axis + 1 == depth:
+                new = b.reshape_to(b[self.input(2)], shape[depth:], data)
+            else:
+                new = written(b.gather(whole, index, 0), axis + 1)
+            return b.put(whole, index, new, 0)
+
+        return written(data, 0)
 
 
 @describes("ReverseSequence", "Scatter", "ScatterElements")

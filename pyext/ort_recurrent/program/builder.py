@@ -174,6 +174,9 @@ class Builder:
     def gather_elements(self, table: Operand, indices: Operand, axis: int) -> Register:
         return self.apply(searches.GatherElements(axis), table, indices)
 
+    def put(self, x: Operand, index: Operand, entry: Operand, axis: int) -> Register:
+        return self.apply(searches.Put(axis), x, index, entry)
+
     # Branches and inner loops
 
     def loop(self, body: Program, operands: Mapping[Register, Register]) -> list[Register]:

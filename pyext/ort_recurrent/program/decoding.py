@@ -39,7 +39,13 @@ _CLASSES: dict[str, type[Operation]] = {
         *(Cast, moves.Range, moves.Slice, moves.Transpose, moves.Squeeze, moves.Unsqueeze),
         *(moves.Concat, moves.Pad, moves.Window, moves.Gather, moves.Choose),
         *(resizing.Reshape, resizing.Expand, sums.LayerNorm, sums.MatMul, sums.Linear),
-        *(convolutions.Conv, convolutions.ConvTranspose, searches.CumSum, searches.GatherElements),
+        *(
+            convolutions.Conv,
+            convolutions.ConvTranspose,
+            searches.CumSum,
+            searches.Put,
+            searches.GatherElements,
+        ),
     )
 }
 _CLASSES |= {"Shape": moves.ShapeOf, "MaxPool": convolutions.Pool, "AveragePool": convolutions.Pool}

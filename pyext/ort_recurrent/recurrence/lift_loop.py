@@ -61,6 +61,10 @@ def lift_loop(editor: Editor, node: ir.Node) -> Recurrence:
     return _Lifter(editor, node, None).recurrence
 
 
+def _is_only_measured(value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(op_of(node) == "Shape" for node in value.consumers())
+
+
 class _Read(NamedTuple):
     port: Sliced
     progression: tuple[int, Int]
@@ -415,27 +419,36 @@ class _Lifter:
             and facts(operand(reader, 1)).rank == 0
             and facts(operand(reader, 1)).scalar == index
         ]
-        if reverse is None or not self._only_collects(state, scatter, *entry_reads):
+        if reverse is None:
+            # Exporters take the shape of the update from the entry, which needs no port.
+            entry_reads = [read for read in entry_reads if _is_only_measured(read.outputs[0])]
+        if not self._only_collects(state, scatter, *entry_reads):
             return False
-        if self.recurrence.goes_on and reverse:
+        if reverse is not None:
+            self.recurrence.slices += [
+                Sliced(state.initial, read.outputs[0], axis, reverse) for read in entry_reads
+            ]
+        elif not self._never_repeats(index):
             return False
-        self.recurrence.slices += [
-            Sliced(state.initial, read.outputs[0], axis, reverse) for read in entry_reads
-        ]
-        port = Stacked(operand(scatter, 2), state.final, axis, reverse, adds_axis)
-        if self.recurrence.goes_on and is_used(state.final):
-            port.result = self.recurrence.placeholder(port.inner)
-            filled = self._with_unwritten(port.result, state.initial, axis)
+        if reverse is not None and not self.recurrence.goes_on:
+            updates = operand(scatter, 2)
+            self.recurrence.stacked.append(Stacked(updates, state.final, axis, reverse, adds_axis))
+        elif is_used(state.final):
+            # Some entries stay as they were, so one ScatterND writes the steps' updates afterwards.
+            ports = [Stacked(v, self.recurrence.placeholder(v)) for v in operands(scatter)[1:]]
+            filled = self.add("ScatterND", state.initial, *(port.result for port in ports))
+            self.recurrence.stacked += ports
             self.recurrence.replacements.append((state.final, filled))
-        self.recurrence.stacked.append(port)
         return True
 
-    def _with_unwritten(self, written: ir.Value, buffer: ir.Value, axis: int) -> ir.Value:
-        """Return the entries written before an exit, followed by the rest of the buffer."""
-        axes, end = np.array([axis], np.int64), np.array([END], np.int64)
-        start = self.add("Gather", self.add("Shape", written), axes)
-        rest = self.recurrence.editor.add_node(self.node, "Slice", [buffer, start, end, axes])
-        return self.add("Concat", written, rest.outputs[0], axis=axis)
+    def _never_repeats(self, index: Any) -> bool:
+        """An index that changes its sign may come to the same entry twice."""
+        progression = self._progression(index)
+        if progression is None:
+            return False
+        slope, first = progression
+        last = None if self.steps is None else first + slope * (self.steps - 1)
+        return is_size(first) if slope > 0 else is_size(-first - 1) or is_size(last)
 
     def _written_entry(self, indices: ir.Value, buffer: ir.Value) -> tuple[int, Any, bool]:
         """Return the axis and the index of ``y[t]`` or ``y[:, t]``, and whether the updates lack

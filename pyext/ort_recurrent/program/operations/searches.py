@@ -45,3 +45,11 @@ class CumSum(AlongAxis):
 class GatherElements(AlongAxis):
     def result_shape(self, operands: Operands) -> Shape:
         return shape_of(operands[1])
+
+
+@dataclass(frozen=True)
+class Put(AlongAxis):
+    """A copy of the first operand, with one entry replaced."""
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return shape_of(operands[0])
