@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "program/tensor_iterator.h"
+#include "rnn/layer.h"
 #include "support.h"
 
 namespace ort_recurrent::testing {
