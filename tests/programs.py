@@ -38,8 +38,8 @@ def floats(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
-def execute(program, feeds, threads=1):
-    """Run a typed program on the op."""
+def model_of(program, feeds):
+    """Return a model that is one typed program, and those of the feeds that it reads."""
     sources, attributes = encode(program)
     names = [each.name if isinstance(each, ir.Value) else f"c{i}" for i, each in enumerate(sources)]
     constants = {name: each for name, each in zip(names, sources, strict=True) if name not in feeds}
@@ -49,7 +49,13 @@ def execute(program, feeds, threads=1):
         op_type(program), names, [y.name for y in outputs], domain="ort_recurrent", **attributes
     )
     inputs = [declare(name, array.dtype) for name, array in feeds.items()]
-    session = enabled(make_model([node], inputs, outputs, constants), threads)
+    return make_model([node], inputs, outputs, constants), feeds
+
+
+def execute(program, feeds, threads=1):
+    """Run a typed program on the op."""
+    model, feeds = model_of(program, feeds)
+    session = enabled(model, threads)
     results = session.run(None, feeds)
     # The second run finds the plan, and the scratch memory, that the first has left.
     for first, second in zip(results, session.run(None, feeds), strict=True):

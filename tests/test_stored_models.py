@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import re
 import resource
 from concurrent.futures import ProcessPoolExecutor
 
@@ -13,7 +14,8 @@ from onnx import helper, numpy_helper
 import ort_recurrent
 from graphs import ops_in
 from helpers import ROOT, SANITIZED, assert_close, enabled, load_arrays
-from ort_recurrent.base.signatures import INPUTS
+from ort_recurrent.base.precision import WEIGHT_TYPES
+from ort_recurrent.base.signatures import FORMAT_VERSION, INPUTS, PROGRAM_ATTRIBUTES, PROGRAM_OPS
 
 STORED = sorted(ROOT.glob("tests/stored/v*/*.onnx"))
 ODD_INTEGERS = [-1, 0, 1, 2, 3, 7, -2, 100, 2**31, 2**40, -(2**40), 2**63 - 1, -(2**63)]
@@ -45,14 +47,39 @@ def test_every_op_is_stored():
     assert ops >= {"TensorIterator", *(op for op in INPUTS if len(op) > 4)}
 
 
+def newest_models():
+    return [onnx.load(path) for path in STORED if path.parent.name == f"v{FORMAT_VERSION}"]
+
+
+def test_every_documented_instruction_and_attribute_of_a_program_is_stored():
+    page = (ROOT / "docs/program-format.md").read_text()
+    first_cells = re.findall(r"^\| ((?:[A-Z]\w+, )*[A-Z]\w+) \|", page, re.M)
+    instructions = {name for cell in first_cells for name in cell.split(", ")}
+    instructions -= {"Name", "Attribute"}
+    attributes = set(re.findall(r"^\| `(\w+)` \|", page, re.M))
+    assert {"Floor", "Window", "AveragePool"} <= instructions and "back_edges" in attributes
+    nodes = [n for model in newest_models() for n in model.graph.node if n.op_type in PROGRAM_OPS]
+    stored = [attribute for node in nodes for attribute in node.attribute]
+    names = {name.decode() for a in stored if a.name == "instructions" for name in a.strings}
+    assert instructions - names == set()
+    assert (attributes | PROGRAM_ATTRIBUTES) - {attribute.name for attribute in stored} == set()
+
+
+@pytest.mark.parametrize("op", ["LSTMSequence", "GRUCell", "TensorIterator"])
+def test_every_weight_type_is_stored(op):
+    models = [model for model in newest_models() if op in ops_in(model)]
+    tensors = [tensor for model in models for tensor in model.graph.initializer]
+    types = {helper.tensor_dtype_to_np_dtype(tensor.data_type).name for tensor in tensors}
+    assert types >= set(WEIGHT_TYPES)
+
+
 @pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
 @pytest.mark.parametrize("open_session", [enabled, ort_recurrent.InferenceSession])
 def test_a_stored_model_gives_its_stored_outputs(path, open_session):
     feeds, expected = stored_arrays(path)
-    # A difference in the last bit may move an int8 activation by one level.
-    assert_close(
-        open_session(path).run(None, feeds), expected, 5e-3 if "int8" in path.name else None
-    )
+    # A difference in the last bit may move a rounded activation by one level.
+    tolerance = {"int8": 5e-3, "int16": 2e-4}.get(path.name.split(".")[1])
+    assert_close(open_session(path).run(None, feeds), expected, tolerance)
 
 
 def damaged_array(rng, array):

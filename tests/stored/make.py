@@ -1,4 +1,7 @@
-"""Write the stored models of a new format version. Those of a released one never change."""
+"""Write the stored models of a new format version. Those of a released one never change.
+
+Before a release, delete the version's folder to write it again.
+"""
 
 import sys
 from pathlib import Path
@@ -8,11 +11,15 @@ import onnx
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from by_hand import SAMPLES
+
 import ort_recurrent
 from graphs import Graph, gru_step, lstm_step
-from helpers import STANDARD_INPUTS, declare, enabled, random_tensors, standard_model
+from helpers import STANDARD_INPUTS, assert_close, declare, enabled, random_tensors, standard_model
 from ort_recurrent.base.precision import WEIGHT_TYPES
 from ort_recurrent.base.signatures import FORMAT_VERSION
+from programs import model_of
+from reference_programs import interpret
 
 
 def standard(op, steps, **attributes):
@@ -68,8 +75,8 @@ def iterator():
 
 def compiled_step():
     g = Graph()
-    h = gru_step(g, g.Relu(g.input("x", g.random(2, 3))), g.input("h", g.random(2, 4)), 3, 4)
-    return g.model(g.Sigmoid(g.MatMul(h, g.weights(4, 2))), h), g.feeds
+    h = gru_step(g, g.Relu(g.input("x", g.random(2, 3))), g.input("h", g.random(2, 17)), 3, 17)
+    return g.model(g.Sigmoid(g.MatMul(h, g.weights(17, 2))), h), g.feeds
 
 
 MODELS = {
@@ -85,16 +92,26 @@ MODELS = {
 }
 
 
+def store(folder, name, models, feeds):
+    """``models`` is by weight type."""
+    arrays = {f"input/{key}": value for key, value in feeds.items()}
+    for weights, model in models.items():
+        onnx.save(model, folder / f"{name}.{weights}.onnx")
+        arrays |= {f"{weights}/{i}": y for i, y in enumerate(enabled(model).run(None, feeds))}
+    np.savez_compressed(folder / f"{name}.npz", **arrays)
+
+
 def main():
     folder = Path(__file__).with_name(f"v{FORMAT_VERSION}")
     folder.mkdir()
     for name, (original, feeds) in MODELS.items():
-        arrays = {f"input/{key}": value for key, value in feeds.items()}
-        for weights in WEIGHT_TYPES:
-            model = ort_recurrent.rewrite(original, weights=weights)
-            onnx.save(model, folder / f"{name}.{weights}.onnx")
-            arrays |= {f"{weights}/{i}": y for i, y in enumerate(enabled(model).run(None, feeds))}
-        np.savez_compressed(folder / f"{name}.npz", **arrays)
+        models = {each: ort_recurrent.rewrite(original, weights=each) for each in WEIGHT_TYPES}
+        store(folder, name, models, feeds)
+    for make in SAMPLES:
+        sample = make()
+        model, feeds = model_of(sample.program, sample.feeds)
+        assert_close(enabled(model).run(None, feeds), interpret(sample.program, feeds))
+        store(folder, make.__name__, {"float32": model}, feeds)
 
 
 if __name__ == "__main__":
