@@ -544,3 +544,36 @@ def test_a_walk_back_over_the_list_of_an_earlier_loop(seeded):
     _, path = list_loop(g, backwards, g.SequenceLength(pointers), [last], [last], INT, [INT])
     model = g.model(g.ConcatFromSequence(path, axis=0, new_axis=1))
     lifted(model, *({"scores": g.random(steps, 5)} for steps in (1, 2, 50)))
+
+
+def test_an_inner_loop_whose_state_broadcasts():
+    g = Graph()
+    x, h = g.input("x", g.random(4, 3, 2, 5)), g.input("h", g.random(2, 5))
+
+    def outer(b, i, total):
+        row = b.Gather(x, i)
+        (last,) = b.loop(
+            lambda c, j, h: (True, smooth(c, h, c.Gather(row, j))), b.length(row), [h], 0
+        )
+        return True, b.Add(total, last), last
+
+    model = g.model(*g.loop(outer, g.length(x), [h]))
+    sizes = [(inner, rows) for inner in (0, 1, 3) for rows in (1, 2)]
+    lifted(model, *({"x": g.random(4, n, 2, 5), "h": g.random(rows, 5)} for n, rows in sizes))
+
+
+def test_an_inner_loop_that_takes_no_steps_cannot_fail():
+    g = Graph()
+    counts, h = g.input("counts", np.zeros(3, INT), [None]), g.input("h", g.random(3), [3])
+    table = g.input("table", g.random(0, 3))
+
+    def outer(b, i, h):
+        count = b.Gather(counts, i)
+
+        def step(c, j, h):
+            return c.Less(j, 9), c.Add(h, c.Gather(table, 0))
+
+        return True, b.Cos(b.loop(step, count, [h], 0)[0])
+
+    model = g.model(*g.loop(outer, g.length(counts), [h], 0))
+    lifted(model, g.feeds, g.feeds | {"table": g.random(2, 3), "counts": np.array([0, 2, 50])})

@@ -1,5 +1,7 @@
 #include "program/tensor_iterator.h"
 
+#include <algorithm>
+
 #include "program/call.h"
 #include "program/slices.h"
 
@@ -22,14 +24,39 @@ void TensorIterator::CheckNestable() const {
   }
 }
 
+std::shared_ptr<const Plan> TensorIterator::SketchOfLastStep(std::span<const Tensor> first_inputs,
+                                                             int64_t steps) const {
+  std::vector<Tensor> inputs(first_inputs.begin(), first_inputs.end());
+  std::shared_ptr<const Plan> sketch = memory_.plans.Find({inputs, steps, 0, 1}, false);
+  if (!sketch->outline.is_steady && (program_.step_count || program_.continue_while))
+    Fail("a state of an inner loop changes its shape, and the data count its steps");
+  for (int64_t step = 1; step < steps && !sketch->outline.is_steady; ++step) {
+    for (size_t i = 0; i < program_.back_edges.size(); ++i)
+      inputs[PlaceOfState(i)].dims = sketch->outline.state_shapes[i];
+    sketch = memory_.plans.Find({inputs, steps, 0, 1}, false);
+  }
+  return sketch;
+}
+
 std::vector<std::pair<DataType, Ints>> TensorIterator::FixedOutputs(
     std::span<const Tensor> inputs) const {
   const int64_t steps = program_.step_count ? 2 : CountSteps(program_, inputs);
-  const std::shared_ptr<const Plan> sketch = memory_.plans.Find({inputs, steps, 0, 1}, false);
-  if (!sketch->outline.is_steady) Fail("a state of an inner loop changes its shape");
+  std::shared_ptr<const Plan> sketch;
+  try {
+    sketch = SketchOfLastStep(inputs, steps);
+  } catch (const std::invalid_argument&) {
+    // A body that never runs cannot fail. If it does run, the call reports this.
+    const auto is_state = [](const OutputPort& port) { return port.kind == OutputPort::kState; };
+    if (!std::ranges::all_of(program_.outputs, is_state)) throw;
+  }
   std::vector<std::pair<DataType, Ints>> outputs;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const OutputPort& port = program_.outputs[i];
+    if (port.kind == OutputPort::kState && (!sketch || steps == 0)) {
+      const Dims first = inputs[PlaceOfState(port.source)].dims;
+      outputs.emplace_back(port.type, Ints(first.begin(), first.end()));
+      continue;
+    }
     const Ints& shape = sketch->outline.output_shapes[i];
     outputs.emplace_back(port.type, port.kind == OutputPort::kConcatenated
                                         ? ConcatenatedShape(port, shape, steps)

@@ -23,6 +23,12 @@ class TensorIterator {
   std::vector<std::pair<DataType, Ints>> FixedOutputs(std::span<const Tensor> inputs) const;
 
  private:
+  size_t PlaceOfState(size_t back_edge) const {
+    return program_.inputs[program_.back_edges[back_edge].input].place;
+  }
+  std::shared_ptr<const Plan> SketchOfLastStep(std::span<const Tensor> first_inputs,
+                                               int64_t steps) const;
+
   Program program_;
   mutable CallMemory memory_;
 };

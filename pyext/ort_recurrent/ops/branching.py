@@ -76,7 +76,7 @@ class If(Op):
 
 
 def note_steady_states(node: ir.Node) -> None:
-    """Record that a program's states keep their shapes, which lets it be an inner loop."""
+    """Record that a program's states keep their shapes, which an inner loop may need."""
     node.meta["has_steady_states"] = True
 
 
@@ -85,8 +85,8 @@ class InnerLoop(Op):
     """Loops are compiled from the inside out, so the outer one meets the inner as a program."""
 
     limits = (
-        "only inside a loop; states that keep their shapes; no stacked output whose length depends "
-        "on the data"
+        "only inside a loop. If the data count its steps, it must stack nothing, and its states "
+        "must keep their shapes"
     )
 
     def lower(self, b: Emitter) -> list[Register]:
@@ -107,10 +107,11 @@ class InnerLoop(Op):
 
     def _check(self, body: Program) -> None:
         joins = any(isinstance(output, ConcatenatedOutput) for output in body.outputs)
-        if joins and (body.step_count or body.continue_while):
+        has_free_count = body.step_count is not None or body.continue_while is not None
+        if has_free_count and joins:
             reason = "has results whose length depends on the data"
-        elif not self.node.meta.get("has_steady_states"):
-            reason = "has a state that may change its shape"
+        elif has_free_count and not self.node.meta.get("has_steady_states"):
+            reason = "has a state that may change its shape, and steps that the data count"
         elif body.keyed_inputs:
             reason = "has a branch that an outer value decides"
         elif _depth(body) >= MAX_NESTING:

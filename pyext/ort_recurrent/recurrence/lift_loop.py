@@ -148,7 +148,7 @@ class _Lifter:
         recurrence.states.append(State(first, number, increment.outputs[0], None))
 
     def _lift_first_step_tests(self, body: ir.Graph) -> None:
-        """The first step gets a plan of its own, which neither a stream nor an inner loop can."""
+        """The first step gets a plan of its own, which streams and some inner loops cannot."""
         editor = self.recurrence.editor
         conditions = [operand(node) for node in all_nodes(body) if op_of(node) == "If"]
         tests = {
