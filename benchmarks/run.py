@@ -19,6 +19,7 @@ BENCHMARKS = [
     "many",
     "layers",
     "loops",
+    "decoders",
     "never_slower",
     "small_weights",
     "weight_types",

@@ -158,3 +158,31 @@ def test_a_large_frame_stays():
     s = leaky_frame(g, 2100)
     (decision,) = ort_recurrent.explain(g.model(g.MatMul(s, g.weights(2100, 2100)), s))
     assert "so many weights" in decision.reason
+
+
+def test_steps_that_measure_their_own_values():
+    g = Graph()
+    h, matrix = g.input("h", g.random(2, 4), [2, 4]), g.weights(4, 8)
+    for _ in range(6):
+        both = g.MatMul(h, matrix)
+        half = g.Div(g.Gather(g.Shape(both), [1]), 2)
+        h = g.Mul(g.Tanh(g.Slice(both, [0], half, [1])), g.Cos(g.Slice(both, half, [8], [1])))
+    assert check_rewrite(g.model(h), g.feeds) == ["TensorIterator"]
+    assert [each.becomes for each in ort_recurrent.explain(g.model(h))] == ["TensorIterator"]
+
+
+@pytest.mark.parametrize("index", [0, 4, -2, -5, -1, 5, -6])
+def test_an_entry_that_is_sliced_out_by_the_data(index):
+    def step(b, i):
+        starts = b.Concat([0], b.Unsqueeze(i, [0]), axis=0)
+        entry = b.Slice(table, starts, b.Add(starts, [2, 1]), [0, 1])
+        return [b.Squeeze(entry, [1])]
+
+    g = Graph()
+    table = g.weights(3, 5)
+    model = g.model(*g.scan(step, [], [g.input("indices", [1, index, 3], [None])]))
+    if index in (0, 4, -2, -5):
+        assert check_rewrite(model, g.feeds) == ["TensorIterator"]
+    else:
+        with pytest.raises(Exception, match="out of range"):
+            rewritten(model).run(None, g.feeds)

@@ -25,10 +25,28 @@ from ort_recurrent.cli import main
 pytestmark = pytest.mark.slow
 
 
-def test_fresh_exports_are_lifted_and_right():
+def fresh_exports(pattern):
     if "FRESH_EXPORTS" not in os.environ:
         pytest.skip("FRESH_EXPORTS must name the folder that tests/exports/ wrote to")
-    folders = sorted(Path(os.environ["FRESH_EXPORTS"]).iterdir())
+    paths = Path(os.environ["FRESH_EXPORTS"]).glob(f"{pattern}/model.onnx")
+    return sorted(path.parent for path in paths)
+
+
+def test_fresh_decoders_are_compiled_and_right():
+    folders, stay = fresh_exports("decoders/*"), []
+    for folder in folders:
+        check_case(folder, rewritten)
+        decisions = ort_recurrent.explain(folder / "model.onnx")
+        assert decisions, f"nothing is said of {folder.name}"
+        if not all(each.becomes for each in decisions):
+            stay.append(folder.name)
+    print(f"{len(folders) - len(stay)} of {len(folders)} compiled; these stay: {stay}")
+    assert len(folders) >= 20
+    assert len(stay) <= 0.1 * len(folders)
+
+
+def test_fresh_exports_are_lifted_and_right():
+    folders = fresh_exports("*")
     lifted = 0
     for folder in folders:
         model = ort_recurrent.rewrite(folder / "model.onnx")

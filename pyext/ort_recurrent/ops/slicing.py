@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.graph.fact import Array, Shape
-from ort_recurrent.graph.nodes import Declined
+from ort_recurrent.graph.nodes import Declined, op_of, sole_reader
 from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Window, kept_except
@@ -19,7 +19,7 @@ from ort_recurrent.program.operations.moves import PadMode, with_size
 
 @describes("Slice")
 class Slice(Move):
-    limits = "constant axes and steps; bounds that follow from constants and sizes"
+    limits = "constant axes and steps; bounds that follow from constants and sizes, or one entry that is then squeezed"
 
     def cuts(self) -> list[tuple[int, Int, Int, int]]:
         return args.slices(self.facts, self.node)
@@ -80,9 +80,30 @@ class Slice(Move):
                 for axis, start, end, step in self.cuts()
             ]
         except Declined:
+            with contextlib.suppress(Declined):
+                return self._picked_by_the_data(b, x)
             cuts = self._computed_cuts(b)
         for axis, start, end, step in cuts:
             x = b.slice(x, axis, start, end, step)
+        return x
+
+    def _picked_by_the_data(self, b: Emitter, x: Register) -> Register:
+        """JAX writes x[i] as x[i : i + 1] and a Squeeze, which fails unless that has one entry."""
+        squeeze = sole_reader(self.node.outputs[0])
+        if squeeze is None or op_of(squeeze) != "Squeeze":
+            raise self.declined("has bounds that depend on the data")
+        listed = self.integers("axes", 3) or range(self.fact(1).size or 0)
+        axes = [args.positive_axis(axis, self.input_rank()) for axis in listed]
+        for axis, start, end, step in self.cuts():
+            if isinstance(start, int) and isinstance(end, int):
+                x = b.slice(x, axis, start, end, step)
+                continue
+            if (end - start, step) != (1, 1) or axis not in args.squeezed_axes(self.facts, squeeze):
+                raise self.declined("has bounds that depend on the data")
+            index = b.slice(b[self.input(1)], 0, axes.index(axis), axes.index(axis) + 1)
+            # x[-1:0] is empty, so that index must fail too.
+            index = b.elementwise("Where", b.elementwise("Equal", index, -1), -args.END, index)
+            x = b.gather(x, index, axis)
         return x
 
     def _computed_cuts(self, b: Emitter) -> list[tuple[int, int | Register, int | Register, int]]:

@@ -248,7 +248,12 @@ class _Chains:
         entering += [steps[-1][old] for old in updates]
         entering += [picked.source for picked, _ in slices.values()]
         start = min(self.order.get(node, 0) for node in computed)
-        if not ancestors(entering, lambda v: 0 <= self._position(v) < start).isdisjoint(computed):
+
+        def is_settled(value: ir.Value) -> bool:
+            is_fixed_size = self.facts(value).is_small and self.facts.constant(value) is not None
+            return is_fixed_size or 0 <= self._position(value) < start
+
+        if not ancestors(entering, is_settled).isdisjoint(computed):
             raise Declined("the steps feed each other through more than their states")
 
         if not self.refused.isdisjoint(computed):

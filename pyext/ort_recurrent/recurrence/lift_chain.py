@@ -47,7 +47,7 @@ def chain_recurrence(
     finals: dict[ir.Value, ir.Value] = {}
     for value in (value for value in body if value in stateful):
         twins = [step.get(value) for step in steps]
-        wanted = _lift_concats(recurrence, value, twins, inside)
+        wanted = _lift_concats(recurrence, value, twins, inside | _measures(recurrence, twins))
         if value in updates.values() and len(steps) - 1 in wanted:
             wanted.remove(len(steps) - 1)
             finals[value] = value
@@ -59,6 +59,17 @@ def chain_recurrence(
     ]
     recurrence.prune()
     return recurrence
+
+
+def _measures(recurrence: Recurrence, twins: list[ir.Value | None]) -> set[ir.Node]:
+    """Put constants in the place of the Shape nodes that read fixed sizes, and return those."""
+    editor, found = recurrence.editor, set()
+    for node in (node for twin in twins if twin is not None for node in twin.consumers()):
+        sizes = editor.facts.constant(node.outputs[0]) if op_of(node) == "Shape" else None
+        if sizes is not None:
+            found.add(node)
+            recurrence.replacements.append((node.outputs[0], editor.constant(graph_of(node), sizes)))
+    return found
 
 
 def _run_of(twins: list[ir.Value | None], pieces: list[ir.Value | None]) -> tuple[int, bool] | None:
