@@ -19,7 +19,7 @@ from ort_recurrent.program.operations.moves import PadMode, with_size
 
 @describes("Slice")
 class Slice(Move):
-    limits = "constant axes and steps; bounds that follow from constants and sizes, or one entry that is then squeezed"
+    limits = "constant axes and steps; bounds from constants and sizes, or one entry to squeeze"
 
     def cuts(self) -> list[tuple[int, Int, Int, int]]:
         return args.slices(self.facts, self.node)

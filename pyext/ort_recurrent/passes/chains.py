@@ -166,7 +166,9 @@ class _Chains:
             record(value, 0)
         while queue and len(signatures) < most:
             node = self.nodes[heapq.heappop(queue)]
-            if node.outputs[0] not in signatures and not any(v in excluded for v in reads(node)):
+            if node.outputs[0] in signatures or self.facts(node.outputs[0]).load:
+                continue  # a fixed size is a constant, whatever it was taken from
+            if not any(v in excluded for v in reads(node)):
                 parts = tuple(signatures.get(v, self._constant_key(v)) for v in reads(node))
                 for value in node.outputs:
                     record(value, hash((self._kind(value), parts)))

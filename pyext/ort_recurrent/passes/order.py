@@ -11,10 +11,12 @@ from ort_recurrent.passes.chains import rewrite_chains
 from ort_recurrent.passes.compile_layers import compile_layers
 from ort_recurrent.passes.decided_branches import inline_decided_branches
 from ort_recurrent.passes.flat_cells import rewrite_flat_cells
+from ort_recurrent.passes.growing_tensors import list_growing_tensors
 from ort_recurrent.passes.loops import rewrite_loops
 from ort_recurrent.passes.node_reversals import fold_node_reversals
 from ort_recurrent.passes.quantized_lstm import rewrite_quantized_lstms
 from ort_recurrent.passes.scalar_bounds import pin_scalar_bounds
+from ort_recurrent.passes.short_circuits import unify_short_circuits
 from ort_recurrent.passes.shrink_weights import shrink_weights
 from ort_recurrent.passes.standard_nodes import rewrite_standard_nodes
 from ort_recurrent.passes.unfuse import unfuse
@@ -29,6 +31,8 @@ def restructuring_passes(weights: WeightType | None) -> list[Pass]:
         Pass(pin_scalar_bounds, only_prepares=True),
         Pass(unfuse, only_prepares=True),
         Pass(inline_decided_branches, only_prepares=True),
+        Pass(unify_short_circuits, only_prepares=True),
+        Pass(list_growing_tensors, only_prepares=True),
         Pass(rewrite_standard_nodes),
         Pass(partial(rewrite_quantized_lstms, wanted=weights == "int8")),
         Pass(widen_float16, only_prepares=True),

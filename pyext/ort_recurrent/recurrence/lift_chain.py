@@ -68,7 +68,9 @@ def _measures(recurrence: Recurrence, twins: list[ir.Value | None]) -> set[ir.No
         sizes = editor.facts.constant(node.outputs[0]) if op_of(node) == "Shape" else None
         if sizes is not None:
             found.add(node)
-            recurrence.replacements.append((node.outputs[0], editor.constant(graph_of(node), sizes)))
+            recurrence.replacements.append(
+                (node.outputs[0], editor.constant(graph_of(node), sizes))
+            )
     return found
 
 
