@@ -52,6 +52,17 @@ def test_a_step_that_differs_is_kept_as_it_is(odd_step):
     assert decisions_of(model, "unrolled chain")
 
 
+def test_steps_that_each_repeat_the_same_preparation():
+    g = Graph()
+    h, memory = g.input("h", g.random(1, 5), [1, 5]), g.input("memory", g.random(7, 5))
+    query = g.weights(5, 5)
+    for _ in range(6):
+        h = g.MatMul(g.Softmax(g.MatMul(g.MatMul(h, query), g.Transpose(memory))), memory)
+    model = g.model(h)
+    assert check_rewrite(model, g.feeds).count("MatMul") == 0
+    assert [each.sizes["T"] for each in ort_recurrent.explain(model)] == [6]
+
+
 def test_a_matrix_that_each_step_uses_twice():
     g = Graph()
     h, matrix = g.input("h", g.random(2, 5)), g.weights(5, 5)

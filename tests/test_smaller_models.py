@@ -186,6 +186,19 @@ def test_sums_of_extreme_levels_are_exact(depth):
     assert_identical(compiled(model).run(None, g.feeds), [expected])
 
 
+@pytest.mark.parametrize("attributes", [{"pads": [1, 2, 0, 1]}, {"strides": [2, 1], "group": 2}])
+def test_a_convolution_on_levels(attributes):
+    def step(b, x):
+        weights = b.rng.integers(0, 256, (6, 4 // attributes.get("group", 1), 3, 3), np.uint8)
+        levels, scale, zero = b.DynamicQuantizeLinear(x, outputs=3)
+        sums = b.ConvInteger(levels, weights, zero, np.uint8(117), **attributes)
+        return [sums, b.Mul(b.Cast(sums, to=FLOAT), scale)]
+
+    g = Graph()
+    model = each_step(g, step, g.random(3, 2, 4, 7, 6), stacked=2)
+    assert_identical(compiled(model).run(None, g.feeds), stock(model).run(None, g.feeds))
+
+
 def test_a_state_of_levels():
     def step(b, h, x):
         weights, level = b.rng.integers(-60, 60, (9, 9), np.int8), np.uint8(128)
@@ -335,6 +348,19 @@ def fused_scan(g, fused):
 def test_fused_op_in_a_loop(name):
     g = Graph()
     assert "Scan" not in check_rewrite(fused_scan(g, FUSED[name]), g.feeds)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_fused_op_that_no_program_takes_is_put_back(name):
+    g = Graph()
+    model = fused_scan(g, lambda b, h, x: b.Tan(FUSED[name](b, h, x)))
+    weights = g.weights(1, 6, 4), g.weights(1, 6, 2)
+    whole = g.model(g.nodes[0].output[1], g.GRU("x", *weights, hidden_size=2))
+    whole.opset_import.add(domain="com.microsoft", version=1)
+    (scan,) = (n for n in ort_recurrent.rewrite(whole).graph.node if n.op_type == "Scan")
+    bodies = [node.attribute[0].g for node in (scan, model.graph.node[0])]
+    assert len({tuple(sorted(node.op_type for node in body.node)) for body in bodies}) == 1
+    check_rewrite(whole, g.feeds)
 
 
 @pytest.mark.parametrize("attributes", [{"alpha": 1}, {"gain": 2.0}])

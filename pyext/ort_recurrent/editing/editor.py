@@ -24,7 +24,6 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 
 Operand = ir.Value | Array | None
-_FIRST_OPSETS = {"Expand": 8, "Erf": 9, "Where": 9, "Range": 11}
 
 
 class Editor:
@@ -104,7 +103,7 @@ class Editor:
 
     def add(self, before: ir.Node, op: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """Add a standard node with one output. ``axes`` goes wherever the model's opset has it."""
-        if self.facts.opset < _FIRST_OPSETS.get(op, 1):
+        if self.facts.opset < {"Range": 11, "Expand": 8, "Where": 9}.get(op, 1):
             raise Declined(f"it needs a {op} node, which opset {self.facts.opset} lacks")
         if op in ("Squeeze", "Unsqueeze") and self.facts.opset >= 13:
             inputs = (*inputs, np.array(attributes.pop("axes"), np.int64))

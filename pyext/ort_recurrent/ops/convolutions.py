@@ -124,7 +124,7 @@ class Sliding(Op):
                 raise self.declined("has auto_pad with gaps in or between its windows")
 
 
-@describes("ConvInteger", "QLinearConv")
+@describes("QLinearConv")
 class Convolution(Sliding):
     def weights_shape(self) -> Shape:
         shape = self.input_shape(3 if self.name == "QLinearConv" else 1)

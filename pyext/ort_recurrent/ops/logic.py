@@ -130,7 +130,7 @@ class CastLike(Unary):
         to = self.result.dtype
         if to is None:
             raise self.declined("casts to a type that is not known")
-        if to == FLOAT and made_by(self.facts.source(self.input()), "MatMulInteger"):
+        if to == FLOAT and made_by(self.facts.source(self.input()), "MatMulInteger", "ConvInteger"):
             return sums_as_floats(b, b[self.input()])
         return b.cast(b[self.input()], to)
 

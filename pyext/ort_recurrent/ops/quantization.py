@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.ops.axes import AxisUse, kept_except
+from ort_recurrent.ops.convolutions import Convolution
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.products import MOST_QUANTIZED_WEIGHTS, MatrixProduct, check_quantized_size
 from ort_recurrent.ops.record import Op, SameShape, describes
@@ -177,6 +178,31 @@ class MatMulInteger(MatrixProduct):
 
     def lower(self, b: Emitter) -> Register:
         return self.sums(b, x_zero=2, matrix=1, matrix_zero=3)
+
+
+@describes("ConvInteger")
+class ConvInteger(Convolution):
+    limits = "one or two dimensions, with constant weights whose sums stay below 2²⁴"
+
+    def lower(self, b: Emitter) -> Register:
+        weights, groups = self.fact(1).constant, self.attribute("group", 1)
+        zero = np.zeros((), int) if self.optional(3) is None else self.fact(3).constant
+        if weights is None or zero is None or zero.size != 1:
+            raise self.declined("does not have constant weights with one zero point")
+        fits = weights.size and weights.shape[2:] == self.kernel()
+        if not fits or groups < 1 or len(weights) % groups:
+            raise self.declined("is not valid")
+        for index in (0, 1):
+            _range_of(self, self.fact(index).dtype)
+        check_quantized_size(self, 1)
+        self.check_can_compile()
+        weights = weights.astype(np.float32) - np.float32(zero.item())
+        largest = np.abs(weights).reshape(len(weights), -1).sum(axis=1, dtype=np.int64).max()
+        if largest * _WIDEST_SPAN > _LARGEST_EXACT_SUM:
+            raise self.declined("has sums that float32 may not hold exactly")
+        # ONNX pads with the zero point, which is now 0.
+        x = _steps_from(b, b[self.input()], _one_value(self, b, 2))
+        return b.cast(b.conv(x, weights, None, self.sweeps(), groups, self.padding()), INT64)
 
 
 @describes("QLinearMatMul")

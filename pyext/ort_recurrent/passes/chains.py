@@ -241,11 +241,12 @@ class _Chains:
             raise Declined("it has too few steps")
         slices = {v: self.picks[v] for v in body if self._is_slice(v, previous[v], stride)}
         inside = _producers(steps, body)
-        computed = inside - _producers(steps, slices)
         recurrence = chain_recurrence(
             self.editor, body, slices, updates, steps[::-1], inside, stride
         )
 
+        # Each step may have its own copy of work that they all share.
+        computed = _producers(steps, recurrence.varying.intersection(body) - slices.keys())
         entering = [v for n in recurrence.nodes for v in reads(n) if v not in recurrence.varying]
         entering += [steps[-1][old] for old in updates]
         entering += [picked.source for picked, _ in slices.values()]

@@ -19,7 +19,7 @@ from ort_recurrent.passes.scalar_bounds import pin_scalar_bounds
 from ort_recurrent.passes.short_circuits import unify_short_circuits
 from ort_recurrent.passes.shrink_weights import shrink_weights
 from ort_recurrent.passes.standard_nodes import rewrite_standard_nodes
-from ort_recurrent.passes.unfuse import unfuse
+from ort_recurrent.passes.unfuse import fuse_again, unfuse
 from ort_recurrent.passes.widen_float16 import widen_float16
 
 
@@ -56,4 +56,4 @@ def finishing_passes(
     if weights not in (None, "float32"):
         names = [keep_float] if isinstance(keep_float, str) else list(keep_float)
         passes.append(Pass(partial(shrink_weights, weights=weights, keep_float=names)))
-    return passes
+    return [*passes, Pass(fuse_again, only_prepares=True)]

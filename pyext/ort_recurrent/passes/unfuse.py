@@ -1,12 +1,12 @@
 """Spell out the ops that ORT fused before it saved the model, so that the other passes know them.
 
-ORT fuses again those that stay with it. Quantised ones are spelled out only in loop bodies, since
-elsewhere they are sure to stay.
+Those that no program takes are put back at the end: a saved model is often run without ORT's
+optimiser, which would otherwise fuse them again.
 """
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from ort_recurrent.graph.nodes import (
     all_nodes,
     attributes_of,
     is_used,
-    nodes_in_loops,
     operand,
     optional_input,
     subgraphs,
@@ -26,6 +25,7 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.ops import arguments as args
 
 _DOMAIN = "com.microsoft"
+_SPELLED_OUT = "spelled_out"  # in the metadata of a fused op's last part
 _FLOAT = ir.DataType.FLOAT
 # Each with its parameters, in the order in which FusedConv lists them.
 _ACTIVATIONS = {
@@ -49,17 +49,22 @@ def unfuse(editor: Editor) -> None:
 
 
 def _unfuse_once(editor: Editor) -> bool:
-    in_loops, changed = set(nodes_in_loops(editor.model.graph)), False
-    loop_rules = _RULES | _QUANTIZED_RULES if editor.facts.opset >= _QUANTIZING_OPSET else _RULES
+    changed = False
+    rules = _RULES | _QUANTIZED_RULES if editor.facts.opset >= _QUANTIZING_OPSET else _RULES
     for node in all_nodes(editor.model.graph):
         if changed and not subgraphs(node):
             editor.facts.add_node(node)
-        rules = loop_rules if node in in_loops else _RULES
         if node.domain == _DOMAIN and node.op_type in rules and node.outputs:
             with contextlib.suppress(Declined):
                 _Fused(editor, node).replace(rules[node.op_type])
                 changed = True
     return changed
+
+
+def fuse_again(editor: Editor) -> None:
+    for node in list(all_nodes(editor.model.graph)):
+        if fused := node.meta.get(_SPELLED_OUT):
+            fused.restore()
 
 
 class _Fused:
@@ -70,14 +75,40 @@ class _Fused:
         self.unread_attributes = attributes_of(node)
         self.unread_inputs = {i for i, value in enumerate(node.inputs) if value is not None}
         self.results: dict[int, ir.Value] = {}  # other than the first, which a rule returns
+        self.parts: list[ir.Node] = []
+        self.places: list[tuple[ir.Node, int] | None] = []  # where the parts read each input
 
     def replace(self, rule: Callable[["_Fused"], ir.Value]) -> None:
         self.results[0] = rule(self)
         wanted = {i: value for i, value in enumerate(self.node.outputs) if is_used(value)}
         if self.unread_attributes or self.unread_inputs or wanted.keys() - self.results.keys():
             raise Declined("it has a part that the rule does not know")
+        uses = {v: (part, i) for part in self.parts for i, v in enumerate(part.inputs) if v}
+        self.places = [uses[value] if value else None for value in self.node.inputs]
+        self.parts[-1].meta[_SPELLED_OUT] = self
         for index, value in wanted.items():
             self.editor.replace(value, self.results[index])
+
+    def restore(self) -> None:
+        """Put the fused op back, if all its parts are still there."""
+        last, node = self.parts[-1], self.node
+        if any(part.graph is not last.graph for part in self.parts):
+            return
+        inputs = [place and place[0].inputs[place[1]] for place in self.places]
+        wanted = {i: value for i, value in self.results.items() if self._is_read_outside(value)}
+        count = max(wanted, default=0) + 1
+        new = self.editor.add_node(
+            last, node.op_type, inputs, node.attributes, outputs=count, domain=_DOMAIN
+        )
+        new.name = node.name or new.name
+        for index, value in enumerate(new.outputs):
+            if index in wanted:
+                self.editor.replace(wanted[index], value)
+            elif index:
+                value.name = ""
+
+    def _is_read_outside(self, value: ir.Value) -> bool:
+        return value.is_graph_output() or any(n not in self.parts for n in value.consumers())
 
     def input(self, index: int) -> ir.Value:
         self.unread_inputs.discard(index)
@@ -107,7 +138,15 @@ class _Fused:
         given = [self._constant(v) if isinstance(v, float) else v for v in inputs]
         while given[-1] is None:
             given.pop()
-        return self.editor.add(self.node, op, *given, **attributes)
+        return self.add_node(op, given, attributes).outputs[0]
+
+    def add_node(
+        self, op: str, inputs: Sequence[Operand], attributes: dict[str, Any], outputs: int = 1
+    ) -> ir.Node:
+        if op == "Erf" and self.editor.facts.opset < 9:
+            raise Declined("its opset has no Erf")
+        self.parts.append(self.editor.add_node(self.node, op, inputs, attributes, outputs=outputs))
+        return self.parts[-1]
 
     def _constant(self, number: float) -> Operand:
         dtype = self.editor.facts(operand(self.node)).dtype
@@ -207,7 +246,7 @@ def _scaled_product(
 
 
 def _dynamic_product(f: _Fused) -> ir.Value:
-    quantize = f.editor.add_node(f.node, "DynamicQuantizeLinear", [f.input(0)], outputs=3)
+    quantize = f.add_node("DynamicQuantizeLinear", [f.input(0)], {}, outputs=3)
     levels, scale, zero = quantize.outputs
     product = _scaled_product(f, [levels, f.input(1), zero, f.optional(3)], (scale, f.input(2)))
     return f.plus_input(product, 4)
