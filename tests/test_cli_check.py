@@ -119,6 +119,27 @@ def test_auto_carries_the_state_and_prints_its_choice(command):
     assert "over 40 frames with the state carried" in text
 
 
+def test_auto_leaves_alone_what_the_inputs_do_not_reach(command):
+    g = Graph()
+    x, h = g.input("x", g.random(1, 64), [1, 64]), g.input("h", g.random(1, 64), [1, 64])
+    flag = g.input("flag", np.array([True]), [1])
+
+    def cell(inputs):
+        def build(b):
+            b.rng = g.rng
+            return gru_step(b, b.Slice(x, [0], [inputs], [1]), h, inputs, 64)
+
+        return build
+
+    model = g.model(choose(g, flag, "which", cell(60), cell(50)))
+    line = "optimize -o out.onnx --json --weights auto --tolerance 0.5"
+    layers = json.loads(command(model, line, **g.feeds)[1])["layers"]
+    assert {layer["weights"]: (layer["type"], layer["reason"]) for layer in layers} == {
+        192 * (64 + 60): ("int8", None),
+        192 * (64 + 50): ("float32", "the inputs do not reach it"),
+    }
+
+
 @pytest.mark.parametrize("options", ["", "--tolerance 1 --no-check"])
 def test_auto_needs_a_tolerance_and_a_check(command, options):
     g = Graph()

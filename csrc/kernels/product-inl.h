@@ -94,12 +94,21 @@ struct FloatTiles {
     const Stored* weights = reinterpret_cast<const Stored*>(tile.strips);
     uintptr_t prefetch = tile.prefetch;
     for (size_t k = tile.begin; k < end; ++k, weights += kLanes<T>) {
-      if constexpr (kRows > 1) PrefetchToL2(prefetch, tile.prefetch_step);
+      if constexpr (kRows == 1) {
+        // Eight widened weights would not fit beside the sums, so each is used at once.
+        const Vec<T> x = hn::Set(Tag<T>(), rows[0][k]);
+        ORT_RECURRENT_UNROLL
+        for (size_t s = 0; s < kStrips; ++s) {
+          sums[0][s] = hn::MulAdd(x, Widened(weights + s * stride), sums[0][s]);
+        }
+        continue;
+      }
+      PrefetchToL2(prefetch, tile.prefetch_step);
       Vec<T> w[kStrips];
       ORT_RECURRENT_UNROLL
       for (size_t s = 0; s < kStrips; ++s) {
         w[s] = Widened(weights + s * stride);
-        if constexpr (kRows > 1) KeepInRegister(w[s]);
+        KeepInRegister(w[s]);
       }
       ORT_RECURRENT_UNROLL
       for (size_t r = 0; r < kRows; ++r) {

@@ -5,13 +5,18 @@ move to a type in groups, the largest first, and a group that errs too much is t
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 
 from ort_recurrent.base.precision import PrecisionError, WeightType
 from ort_recurrent.cli.terminal import print_table
-from ort_recurrent.transforms.layer_types import LayerSummary, summarize_layers, with_types
+from ort_recurrent.transforms.layer_types import (
+    LayerSummary,
+    summarize_layers,
+    with_types,
+    with_wrong_weights,
+)
 
 AUTO = "auto"
 
@@ -59,12 +64,22 @@ def _choice(layer: LayerSummary, weights: WeightType) -> Choice:
 
 
 def choose_weights(
-    model: onnx.ModelProto, keep_float: Collection[str], is_close: Callable[[onnx.ModelProto], bool]
+    model: onnx.ModelProto,
+    keep_float: Collection[str],
+    error_of: Callable[[onnx.ModelProto], float],
+    tolerance: float,
+    has_idle_branches: bool,
 ) -> tuple[onnx.ModelProto, list[Choice]]:
     """``model`` has been rewritten, and is what comes back if no smaller type is close enough."""
     layers = summarize_layers(model, keep_float)
+    if has_idle_branches:
+        error = error_of(model)
+        for index, layer in enumerate(layers):
+            if layer.faster_types and error_of(with_wrong_weights(model, layer)) == error:
+                reason = "the inputs do not reach it"
+                layers[index] = replace(layer, faster_types=(), reason=reason)
     by_size = sorted(layers, key=lambda layer: -layer.weight_count)
-    search = _Search(model, is_close)
+    search = _Search(model, lambda candidate: error_of(candidate) <= tolerance)
     # int16 first: it gains much for little error, which int8 elsewhere must not have used up.
     search.move(by_size, "int16")
     search.move([layer for layer in by_size if layer not in search.types], "float16")

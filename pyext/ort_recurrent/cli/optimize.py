@@ -89,7 +89,9 @@ def run(arguments: argparse.Namespace) -> None:
                 result, choices = choose_weights(
                     result,
                     arguments.keep_float,
-                    lambda model: check(arguments, trial, model).error <= tolerance,
+                    lambda model: check(arguments, trial, model).error,
+                    tolerance,
+                    has_idle_branches=trial.unreached_branches != [],
                 )
                 checked = check(arguments, trial, result)
             changed = changed or any(choice.type != "float32" for choice in choices)

@@ -1,8 +1,9 @@
 """Giving each layer of a rewritten model a type of its own."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 
 from ort_recurrent.base.precision import WeightType
@@ -43,13 +44,29 @@ def summarize_layers(model: onnx.ModelProto, keep_float: Collection[str]) -> lis
     return [_summary(index, layer, layer not in free) for index, layer in enumerate(layers)]
 
 
+def _changed(
+    model: onnx.ModelProto, change: Callable[[Editor, list[Layer]], None]
+) -> onnx.ModelProto:
+    editor = Editor(normalize(model))
+    run_in_order(editor, [Pass(lambda editor: change(editor, find_layers(editor)))])
+    return serialized(editor) or model
+
+
 def with_types(model: onnx.ModelProto, types: Mapping[LayerSummary, WeightType]) -> onnx.ModelProto:
     """Raises PrecisionError if a recurrent layer's weights do not fit their type."""
 
-    def store(editor: Editor) -> None:
-        layers = find_layers(editor)
+    def store(editor: Editor, layers: list[Layer]) -> None:
         store_as(editor, {layers[each.index]: weights for each, weights in types.items()})
 
-    editor = Editor(normalize(model))
-    run_in_order(editor, [Pass(store)])
-    return serialized(editor) or model
+    return _changed(model, store)
+
+
+def with_wrong_weights(model: onnx.ModelProto, summary: LayerSummary) -> onnx.ModelProto:
+    """Return a model whose outputs show whether the layer has run."""
+
+    def spoil(editor: Editor, layers: list[Layer]) -> None:
+        layer = layers[summary.index]
+        layer.matrices = {name: -np.sign(np.nan_to_num(m)) for name, m in layer.matrices.items()}
+        store_as(editor, {layer: "int16"})
+
+    return _changed(model, spoil)
