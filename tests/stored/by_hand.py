@@ -87,6 +87,7 @@ def moves():
         b.window(x, 1, 2, 2, 3),
         b.gather(x, indices, 1),
         b.gather_elements(x, np.array([[5, 0], [2, 2]]), 1),
+        b.put(x, count, b.random(2), 1),
     )
 
 
