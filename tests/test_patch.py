@@ -69,6 +69,15 @@ def test_repeating_nesting_and_ending():
         assert_identical(session.run(None, LSTM.feeds), direct.run(None, LSTM.feeds))
 
 
+@pytest.mark.parametrize("keep_float", ["cell", ["cell"]])
+def test_keep_float_is_a_name_or_several(keep_float):
+    settings = {"weights": "int8", "keep_float": keep_float}
+    ort_recurrent.patch(**settings)
+    for session in (ort.InferenceSession(DATA), ort_recurrent.InferenceSession(DATA, **settings)):
+        assert is_rewritten(session)
+        assert_close(session.run(None, LSTM.feeds), LSTM.expected)
+
+
 def test_an_unknown_weight_type_is_refused_at_once():
     with pytest.raises(ValueError, match="weights must be one of"):
         ort_recurrent.patch(weights="int3")

@@ -1,5 +1,6 @@
 """Turning a matrix of weights into a smaller type."""
 
+from collections.abc import Collection
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -28,6 +29,11 @@ def check_weight_type(weights: object) -> None:
     """Raise ValueError unless ``weights`` is None or names a weight type."""
     if weights is not None and weights not in WEIGHT_TYPES:
         raise ValueError(f"weights must be one of {', '.join(WEIGHT_TYPES)}, but is {weights!r}")
+
+
+def kept_names(keep_float: Collection[str]) -> tuple[str, ...]:
+    """Return ``keep_float`` in one form. A string alone is one name."""
+    return (keep_float,) if isinstance(keep_float, str) else tuple(sorted(keep_float))
 
 
 def shrink(

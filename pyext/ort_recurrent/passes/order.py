@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from ort_recurrent.base.precision import WeightType
+from ort_recurrent.base.precision import WeightType, kept_names
 from ort_recurrent.editing.runner import Pass
 from ort_recurrent.passes.absorb_layouts import absorb_input_layouts, absorb_output_layouts
 from ort_recurrent.passes.bidirectional import merge_directions
@@ -54,6 +54,6 @@ def finishing_passes(
     """These hide the structure that streaming is worked out from, so they come after that."""
     passes = [Pass(partial(compile_layers, has_state=has_state))]
     if weights not in (None, "float32"):
-        names = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+        names = kept_names(keep_float)
         passes.append(Pass(partial(shrink_weights, weights=weights, keep_float=names)))
     return [*passes, Pass(fuse_again, only_prepares=True)]

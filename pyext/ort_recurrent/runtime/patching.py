@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ort_recurrent.base.log import log_fault
-from ort_recurrent.base.precision import WeightType, check_weight_type
+from ort_recurrent.base.precision import WeightType, check_weight_type, kept_names
 
 _patches: list[Patch] = []  # the last is in force
 _changing = threading.RLock()
@@ -29,7 +29,7 @@ class Patch:
         self, weights: WeightType | None, keep_float: Collection[str], *, reports: bool = False
     ) -> None:
         check_weight_type(weights)
-        self.weights, self.keep_float = weights, tuple(sorted(keep_float))
+        self.weights, self.keep_float = weights, kept_names(keep_float)
         _stock_class()  # importing ORT may make a patch, which must come before this one
         with _changing:
             # `run --report` still reports when the program has a patch of its own.

@@ -17,7 +17,7 @@ import onnxruntime as ort
 
 from ort_recurrent.base.log import log_unchanged
 from ort_recurrent.base.plain_text import escaped
-from ort_recurrent.base.precision import WeightType, check_weight_type
+from ort_recurrent.base.precision import WeightType, check_weight_type, kept_names
 from ort_recurrent.base.providers import CPU
 from ort_recurrent.runtime.cached_rewrite import Obstacle, Outline, Settings
 from ort_recurrent.runtime.library import enable
@@ -104,7 +104,7 @@ class InferenceSession(UnchangedSession):
             check_weights(sess_options, outline)
 
         self._rewritten: Running | None = None
-        rewrite = rewrite_for(given, Settings(weights, tuple(sorted(keep_float))), options)
+        rewrite = rewrite_for(given, Settings(weights, kept_names(keep_float)), options)
         try:
             found = rewrite.find(check)
             if found.reason:
