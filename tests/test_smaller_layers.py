@@ -62,6 +62,19 @@ def test_a_gemm_keeps_its_attributes(transposed):
     assert types_by_size(checked(g, model, "int16"))[80000] == "int16"
 
 
+def test_a_layer_in_a_loop_that_stays_with_ort():
+    g = Graph()
+    hidden = gru(g, g.input("x", g.random(5, 2, 3), [5, 2, 3]), 3, 20)
+
+    def step(b, total, row):
+        volume = b.Det(b.Slice(row, [0], [2], [1]))  # no program has this op
+        return b.Add(total, volume), dense(b, row, 20, 4000)
+
+    small = checked(g, g.model(*g.scan(step, [0.0], [hidden])), "int16")
+    assert {"Scan", "TensorIterator"} <= set(ops_in(small))
+    assert "MatMul" not in ops_in(small)
+
+
 def test_an_output_layer_can_be_kept_in_float():
     g, model = tagger()
     small = checked(g, model, "int8", keep_float=["words"])

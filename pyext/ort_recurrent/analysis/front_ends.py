@@ -85,7 +85,7 @@ def _reachable(starts: Iterable[_Tensor], edges: Iterable[_Edges]) -> set[_Tenso
     following: defaultdict[_Tensor, list[_Tensor]] = defaultdict(list)
     for sources, targets in edges:
         for source in sources:
-            following[source] += targets
+            following[source].extend(targets)
     found: set[_Tensor] = set()
     pending = list(starts)
     while pending:
