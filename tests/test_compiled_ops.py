@@ -182,6 +182,62 @@ def scatter_block(g):
 
 
 @case
+def scatter_anywhere(g):
+    shape = g.sizes(g.pick(1, 2, 3), 8)
+    depth = int(g.rng.integers(len(shape))) + 1
+    points = g.rng.permutation(np.argwhere(np.ones(shape[:depth])))[: g.pick(1, 2, 5, 99)]
+    updates = g.data(len(points), *shape[depth:], fixed=[0])
+    indices = g.pick(points, points - shape[:depth])
+    return g.ScatterND(g.data(*shape, fixed=range(depth)), indices, updates)
+
+
+@case
+def scatter_elements(g):
+    shape = g.sizes(g.pick(1, 2, 3), 8)
+    axis, every = int(g.rng.integers(-len(shape), len(shape))), range(len(shape))
+    size = shape[axis]
+    places = g.pick(np.arange(size), g.rng.permutation(size), np.arange(-size, 0))
+    places = places[g.rng.integers(size) :][: g.pick(1, 2, 9)]
+    indices = np.moveaxis(np.tile(places, (*np.delete(shape, axis), 1)), -1, axis)
+    # The last two do not write whole entries.
+    indices = g.pick(*[indices] * 6, indices[..., :1], g.rng.permuted(indices, axis=axis))
+    x, updates = g.data(*shape, fixed=every), g.data(*indices.shape, fixed=every)
+    return g.ScatterElements(x, indices.astype(g.pick(np.int32, np.int64)), updates, axis=axis)
+
+
+@case
+def triangle(g):
+    shape = g.sizes(g.pick(2, 3, 4), 8)
+    values = g.random(*shape, scale=9)
+    x = g.data(*shape, values=g.pick(values, values.astype(np.int64), values > 0))
+    return g.Trilu(x, *g.pick([], g.numbers(1, -4, 4)), **g.some(upper=g.pick(0, 1)))
+
+
+@case
+def short_time_transform(g):
+    length, step = g.pick(2, 4, 7, 16, 20, 128, 256), g.pick(1, 3, 16, 160)
+    shape = [g.pick(1, 3), length + g.pick(0, 1, 40, 330), *g.pick([], [1])]
+    x, window = g.data(*shape, fixed=[2], values=g.random(*shape, scale=0.02)), g.weights(length)
+    framing = g.pick([window], [window, length], ["", length])
+    return g.STFT(x, step, *framing, **g.some(onesided=g.pick(0, 1)))
+
+
+@case
+def fourier_transform(g):
+    g.opset, length = g.pick(17, 20), g.pick(2, 4, 7, 16, 20, 128, 256)
+    inverse, onesided = g.pick(0, 1), g.pick(0, 1)
+    shape = [*g.sizes(g.pick(2, 3), 3), 1 + inverse if onesided else g.pick(1, 2)]
+    axis = int(g.rng.integers(len(shape) - 1))
+    shape[axis] = length // 2 + 1 if inverse and onesided else length + g.pick(0, 0, -1, 3)
+    values = g.random(*shape, scale=1 if inverse else 0.01)
+    x = g.data(*shape, fixed=[axis, len(shape) - 1], values=values)
+    given, axis = g.pick(length, length, ""), g.pick(axis, axis - len(shape))
+    if g.opset < 20:
+        return g.DFT(x, given, axis=axis, inverse=inverse, onesided=onesided)
+    return g.DFT(x, given, axis, inverse=inverse, onesided=onesided)
+
+
+@case
 def gather(g):
     shape = g.sizes(g.pick(1, 2, 3), 17)
     axis = int(g.rng.integers(len(shape)))

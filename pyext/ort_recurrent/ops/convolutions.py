@@ -300,13 +300,3 @@ class CompiledGlobalPooling(GlobalPooling):
     def lower(self, b: Emitter) -> Register:
         name = "ReduceMax" if self.name == "GlobalMaxPool" else "ReduceMean"
         return b.reduce(name, self.floats(b), self.pooled())
-
-
-@describes("STFT")
-class STFT(Op):
-    def shape(self) -> Shape:
-        length = self.fact(3).scalar if self.optional(2) is None else self.fact(2).size
-        bins: Int = new_size()
-        if isinstance(length, int) and length > 0:
-            bins = length // 2 + 1 if self.attribute("onesided", 1) else length
-        return *self.input_shape()[:1], new_size(), bins, 2

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape
-from ort_recurrent.graph.symbols import is_size, new_size, product
+from ort_recurrent.graph.symbols import Int, is_size, new_size, product
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, kept_except
 from ort_recurrent.ops.emitter import Emitter
@@ -66,6 +66,46 @@ class Gather(Move):
         return b.gather(table, b[self.input(1)], axis)
 
 
+def _from_the_front(op: Op, indices: Array, sizes: list[int]) -> Array:
+    indices = np.where(indices < 0, indices + sizes, indices)
+    if (indices < 0).any() or (indices >= sizes).any():
+        raise op.declined("has an index out of range")
+    return indices
+
+
+def _as_block(points: Array) -> list[range] | None:
+    """Return the entries on each axis, if the points are all those of one block, in order."""
+    low, high = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+    block = [range(first, last + 1) for first, last in zip(low, high, strict=True)]
+    if math.prod(map(len, block)) != len(points):
+        return None
+    return block if np.array_equal(points, list(itertools.product(*block))) else None
+
+
+def _spliced(
+    b: Emitter, whole: Register, new: Register, axis: int, written: range, size: Int
+) -> Register:
+    pieces = [new]
+    if written.start > 0:
+        pieces.insert(0, b.slice(whole, axis, 0, written.start))
+    if written.stop != size:
+        pieces.append(b.slice(whole, axis, written.stop))
+    return b.concat(pieces, axis)
+
+
+def _overwritten(
+    op: Op, b: Emitter, whole: Register, new: Register, axis: int, places: Array, size: int
+) -> Register:
+    """Return ``whole``, with the entries of ``new`` at those places along the axis."""
+    if block := _as_block(places[:, None]):
+        return _spliced(b, whole, new, axis, block[0], size)
+    if len(np.unique(places)) < len(places) or size > _SMALL_BUFFER:
+        raise op.declined("writes an entry twice, or scattered entries of a large tensor")
+    sources = np.arange(size, dtype=np.int64)
+    sources[places] = size + np.arange(len(places))
+    return b.gather(b.concat([whole, new], axis), sources, axis)
+
+
 @describes("ScatterND")
 class ScatterND(SameShape):
     """Exporters write `cache[:, :, a:b] = new` as this, with the index of every element."""
@@ -73,42 +113,38 @@ class ScatterND(SameShape):
     keeps_type = True
     folds = True
     limits = (
-        "constant indices of one block, in order, or in a loop any one entry of a small or narrow "
-        "buffer; no `reduction`"
+        "constant and distinct indices, or in a loop any one entry of a small or narrow buffer; "
+        "no `reduction`"
     )
 
-    def block(self) -> list[range]:
-        """Return the entries that are written, on each axis that the indices cover."""
+    def points(self) -> tuple[Array, list[int]]:
+        """Return the entries that are written, and the sizes of the axes that they lie in."""
         indices, shape = self.fact(1).constant, self.input_shape()
-        no_block = self.declined("does not write a fixed block")
+        not_fixed = self.declined("does not write fixed entries")
         if indices is None or not indices.size or self.attribute("reduction", "none") != "none":
-            raise no_block
+            raise not_fixed
         if not indices.ndim or indices.shape[-1] > len(shape):
             raise self.declined("is not valid")
         points = indices.reshape(-1, indices.shape[-1])
         sizes = [size for size in shape[: points.shape[1]] if isinstance(size, int)]
         if len(sizes) < points.shape[1]:
-            raise no_block
-        points = np.where(points < 0, points + sizes, points)
-        low, high = points.min(axis=0).tolist(), points.max(axis=0).tolist()
-        if min(low) < 0 or any(last >= size for last, size in zip(high, sizes, strict=True)):
-            raise self.declined("has an index out of range")
-        block = [range(first, last + 1) for first, last in zip(low, high, strict=True)]
-        if math.prod(map(len, block)) != len(points):
-            raise no_block
-        if not np.array_equal(points, list(itertools.product(*block))):
-            raise no_block
-        return block
+            raise not_fixed
+        return _from_the_front(self, points, sizes), sizes
 
     def lower(self, b: Emitter) -> Register:
         if b.takes_steps and not self.fact(1).load:
             return self._write_entry(b)
-        shape, block, updates = self.input_shape(), self.block(), b[self.input(2)]
-        entry, listed = shape[len(block) :], self.input_shape(1)[:-1]
+        shape, (points, sizes), updates = self.input_shape(), self.points(), b[self.input(2)]
+        entry, listed = shape[len(sizes) :], self.input_shape(1)[:-1]
         given = self.input_shape(2)
         if given[: len(listed)] != listed or len(given) != len(listed) + len(entry):
             raise self.declined("is not valid")
-        data = b[self.input()]
+        data, block = b[self.input()], _as_block(points)
+        if block is None:
+            places, count = np.ravel_multi_index(tuple(points.T), sizes), math.prod(sizes)
+            flat = b.reshape_to(data, (count, *entry))
+            new = b.reshape_to(updates, (len(places), *entry), data)
+            return b.reshape_to(_overwritten(self, b, flat, new, 0, places, count), shape, data)
         new = b.reshape_to(updates, (*map(len, block), *entry), data)
 
         def patched(whole: Register, axis: int) -> Register:
@@ -117,12 +153,8 @@ class ScatterND(SameShape):
             written = block[axis]
             if len(written) == shape[axis]:
                 return patched(whole, axis + 1)
-            pieces = [patched(b.slice(whole, axis, written.start, written.stop), axis + 1)]
-            if written.start > 0:
-                pieces.insert(0, b.slice(whole, axis, 0, written.start))
-            if written.stop != shape[axis]:
-                pieces.append(b.slice(whole, axis, written.stop))
-            return b.concat(pieces, axis)
+            inner = patched(b.slice(whole, axis, written.start, written.stop), axis + 1)
+            return _spliced(b, whole, inner, axis, written, shape[axis])
 
         return patched(data, 0)
 
@@ -151,15 +183,51 @@ class ScatterND(SameShape):
         return written(data, 0)
 
 
-@describes("ReverseSequence", "Scatter", "ScatterElements")
+@describes("ReverseSequence", "Scatter")
 class Rearrangement(SameShape):
     keeps_type = True
 
 
+@describes("ScatterElements")
+class ScatterElements(Rearrangement):
+    """PyTorch's newer exporter writes `cache[:, i] = new` as this."""
+
+    limits = "constant and distinct indices of whole entries of a fixed axis; no `reduction`"
+
+    def lower(self, b: Emitter) -> Register:
+        shape, axis, indices = self.input_shape(), self.axis(), self.fact(1).constant
+        size = shape[axis]
+        not_fixed = self.declined("does not write fixed and whole entries")
+        if indices is None or not indices.size or indices.ndim != len(shape):
+            raise not_fixed
+        if not isinstance(size, int) or self.attribute("reduction", "none") != "none":
+            raise not_fixed
+        count = indices.shape[axis]
+        lines = np.moveaxis(indices, axis, -1).reshape(-1, count)
+        fits = self.input_shape(2) == indices.shape == with_size(shape, axis, count)
+        if not fits or (lines != lines[0]).any():
+            raise not_fixed
+        places = _from_the_front(self, lines[0], [size])
+        return _overwritten(self, b, b[self.input()], b[self.input(2)], axis, places, size)
+
+
 @describes("Trilu")
 class Trilu(SameShape):
+    limits = "integers and booleans too; a constant `k`"
+
     def cannot_fail(self) -> bool:
         return self.has_fixed_work()
+
+    def lower(self, b: Emitter) -> Register:
+        x, shape = b[self.input()], self.input_shape()
+        diagonal = 0 if self.optional(1) is None else self.fact(1).scalar
+        if not isinstance(diagonal, int) or len(shape) < 2:
+            raise self.declined("needs matrices, and a constant diagonal")
+        rows, columns = (b.range(0, b.squeeze(b.integer(n, x), [0]), 1) for n in shape[-2:])
+        offsets = b.elementwise("Sub", columns, b.unsqueeze(rows, [1]))
+        comparison = "GreaterOrEqual" if self.attribute("upper", 1) else "LessOrEqual"
+        is_kept = b.elementwise(comparison, offsets, diagonal)
+        return b.elementwise("Where", is_kept, x, np.zeros((), x.type.numpy()))
 
 
 @describes("GatherElements")

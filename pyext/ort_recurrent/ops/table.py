@@ -24,6 +24,7 @@ from ort_recurrent.ops import (  # noqa: F401
     reshaping,
     sizes,
     slicing,
+    spectra,
 )
 from ort_recurrent.ops.record import RECORDS, Op
 
