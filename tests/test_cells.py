@@ -7,7 +7,7 @@ import pytest
 
 from graphs import Graph, check_rewrite, gru_step, lstm_step
 from helpers import assert_close, enabled
-from ort_recurrent import rewrite
+from ort_recurrent import over_frames, rewrite
 from ort_recurrent.base.state_metadata import read_pairs
 from ort_recurrent.transforms.rewriter import run_passes
 
@@ -257,3 +257,26 @@ def test_the_state_is_told_from_an_input_of_its_width(state_first):
     check_rewrite(model, g.feeds)
     metadata = {entry.key: entry.value for entry in rewrite(model).metadata_props}
     assert read_pairs(metadata).keys() == {"h", "c"}
+
+
+@pytest.mark.parametrize("state_first", [False, True])
+@pytest.mark.parametrize("order", ["xhc", "xch", "chx"])
+def test_the_state_is_told_from_a_model_input_of_its_width(order, state_first):
+    g = Graph()
+    for name in order:
+        g.input(name, g.random(2, 8))
+    model = g.model(*lstm_step(g, *("hx" if state_first else "xh"), "c", 8, 8))
+    check_rewrite(model, g.feeds)
+    metadata = {entry.key: entry.value for entry in rewrite(model).metadata_props}
+    assert read_pairs(metadata).keys() == {"h", "c"}
+
+
+def test_a_given_pair_displaces_the_recorded_one_of_its_output():
+    g = Graph()
+    x, h, c = (g.input(name, g.random(2, 8)) for name in "xhc")
+    model = g.model(*lstm_step(g, x, h, c, 8, 8))
+    for output in model.graph.output:
+        output.type.CopyFrom(model.graph.input[0].type)
+    repeated = over_frames(model, {model.graph.output[0].name: "x"})
+    metadata = {entry.key: entry.value for entry in repeated.metadata_props}
+    assert read_pairs(metadata).keys() == {"x", "c"}

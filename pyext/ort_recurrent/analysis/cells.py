@@ -33,6 +33,7 @@ from ort_recurrent.analysis.algebra import (
     times,
 )
 from ort_recurrent.analysis.moves import moved_from
+from ort_recurrent.base.state_metadata import names_match
 from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
@@ -111,13 +112,14 @@ class _Matcher:
         affine.rest = add(rest)
         return affine
 
-    def operands(self, gate: _Affine) -> tuple[list[Poly], Poly]:
+    def operands(self, gate: _Affine, c: Poly | None = None) -> tuple[list[Poly], Poly]:
         """Return x's pieces, and h.
 
         Of those with the state's width, any as h computes the same. But only the product of x can
-        be done for many frames at once, so h is rather one that is given than one that is computed.
+        be done for many frames at once, and h is recorded as state, so the likeliest is taken.
         """
-        for h in sorted(list(gate.matrices)[::-1], key=self._is_computed):
+        last_first = list(reversed(gate.matrices))
+        for h in sorted(last_first, key=lambda each: self._doubts(each, c)):
             if len(gate.matrices[h]) == self.width and self.previous in (None, h):
                 with contextlib.suppress(Declined):
                     return self.input_pieces(gate, h), h
@@ -130,9 +132,26 @@ class _Matcher:
             raise Declined("a gate does not read one input")
         return pieces
 
-    def _is_computed(self, meaning: Poly) -> bool:
-        value = self.algebra.value_of.get(meaning)
-        return value is None or moved_from(value).producer() is not None
+    def _origin(self, meaning: Poly | None) -> ir.Value | None:
+        value = None if meaning is None else self.algebra.value_of.get(meaning)
+        return None if value is None else moved_from(value)
+
+    def _doubts(self, h: Poly, c: Poly | None) -> tuple[int, ...]:
+        """Return what speaks against h being the state, the weightiest first.
+
+        A state is given and not computed, is listed beside c, is named as an output is, and is not
+        the first input.
+        """
+        origin, partner = self._origin(h), self._origin(c)
+        if origin is None or origin.producer() is not None:
+            return (2,)
+        if origin.graph is None or not origin.is_graph_input():
+            return (1,)
+        inputs = list(origin.graph.inputs)
+        place = inputs.index(origin)
+        distance = abs(place - inputs.index(partner)) if partner and partner in inputs else 0
+        is_named = any(names_match(origin.name or "", v.name or "") for v in origin.graph.outputs)
+        return 0, distance, not is_named, place == 0
 
     def cell(
         self, kind: str, gates: list[_Affine], functions: list[Activation], x: list[Poly], h: Poly
@@ -232,7 +251,7 @@ class _Matcher:
                         self._peephole(output_gate, c_next),
                         self._peephole(forget_gate, c),
                     ]
-                    cell = self.cell("LSTM", gates, [i, g, squashed], *self.operands(input_gate))
+                    cell = self.cell("LSTM", gates, [i, g, squashed], *self.operands(input_gate, c))
                     cell.c, cell.c_next = c, c_next
                     if np.any(peepholes):
                         cell.weights["P"] = np.concatenate(peepholes)

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ort_recurrent.graph.nodes import op_of, operand
 from ort_recurrent.ops.table import MOVES
 
-MOVING_OPS = {*MOVES, "Cast", "ScatterND"}
+MOVING_OPS = {*MOVES, "Cast", "ScatterElements", "ScatterND"}
 
 
 def moved_from(value: ir.Value) -> ir.Value:

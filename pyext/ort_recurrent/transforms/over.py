@@ -98,7 +98,7 @@ def _state_pairs(step: ir.Model, state: Mapping[str, str] | None) -> dict[str, S
     }
     if state is None:
         return _pairs_by_name(inputs, outputs, recorded) | recorded
-    pairs = dict(recorded) if state else {}
+    pairs = {name: pair for name, pair in recorded.items() if state and pair.output not in state}
     for output, name in state.items():
         if name not in inputs or output not in outputs:
             raise ValueError(
