@@ -111,6 +111,7 @@ class DequantizeLinear(Quantization):
 
 @describes("DynamicQuantizeLinear")
 class DynamicQuantizeLinear(SameShape):
+    folds = True
     keeps_small_types = True
 
     def shapes(self) -> list[Shape]:
