@@ -101,6 +101,11 @@ def test_float16_cells_in_a_loop(kind):
     assert "Scan" not in check_rewrite(model, halves(g.feeds))
 
 
+def read_twice(b, x):
+    """By a node that has a float16 kernel, and by one that has none."""
+    return b.Concat(x, b.Sqrt(x), axis=0)
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -109,6 +114,8 @@ def test_float16_cells_in_a_loop(kind):
         lambda b, x: b.Sqrt(b.Max(b.Mul(x, x), 1.0)),
         lambda b, x: b.Sqrt(b.Max(b.Mul(x, x), x)),
         lambda b, x: b.Cast(b.Mul(x, x), to=FLOAT),
+        lambda b, x: read_twice(b, b.Cast(b.Mul(*[b.Cast(x, to=FLOAT)] * 2), to=HALF)),
+        lambda b, x: read_twice(b, b.Cast(b.Mul(*[b.Cast(x, to=7)] * 2), to=HALF)),
         lambda b, x: b.Sqrt(b.Cast(b.Mul(*[b.Cast(x, to=FLOAT)] * 2), to=HALF)),
         lambda b, x: b.Cast(b.Cast(b.Mul(*[b.Cast(x, to=FLOAT)] * 2), to=HALF), to=FLOAT),
     ],

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape
+from ort_recurrent.graph.nodes import made_by
 from ort_recurrent.graph.symbols import Int, is_size, new_size, product
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, kept_except
@@ -275,10 +276,13 @@ class OneHot(Op):
         if not 1 <= depth <= _MAX_CLASSES or self.input_shape(2) != (2,):
             raise self.declined(f"needs a depth from 1 to {_MAX_CLASSES}, and two values")
         indices, values = b[self.input()], b[self.input(2)]
-        wrapped = b.elementwise("Add", indices, int(depth))
-        indices = b.elementwise("Where", b.elementwise("Less", indices, 0), wrapped, indices)
+        if not made_by(self.input(), "ArgMax", "ArgMin"):
+            wrapped = b.elementwise("Add", indices, int(depth))
+            indices = b.elementwise("Where", b.elementwise("Less", indices, 0), wrapped, indices)
         classes = b.unsqueeze(b.range(0, int(depth), 1), range(1, self.input_rank() + 1 - axis))
         is_hot = b.elementwise("Equal", b.unsqueeze(indices, [axis]), classes)
+        if values.constant is not None and values.constant.tolist() == [0, 1]:
+            return b.cast(is_hot, values.type)
         return b.elementwise("Where", is_hot, b.gather(values, 1, 0), b.gather(values, 0, 0))
 
 

@@ -8,8 +8,8 @@ the casts that meet. So from one such *wide* node to the next, nothing is rounde
 
 ORT would not do that for an op of ours, and here `a` may be too large for float16. Values are
 still rounded at the ends of every graph, and so a loop's states are in each step. They are also
-rounded for a node that has a float16 kernel, unless it has only wide nodes on both sides. A Cast
-to float16 that only wide nodes read does not round.
+rounded for a node that has a float16 kernel, unless it has only wide nodes on both sides. Wide
+nodes also see through a Cast to float16: always from float32, and else if no other node reads it.
 """
 
 import onnx_ir as ir
@@ -59,8 +59,9 @@ class _Widener:
     def widen(self) -> None:
         nodes = [node for node in self.graph if self._halves([*operands(node), *node.outputs])]
         wide = set(filter(self._is_widened, nodes))
+        bypassing = set(filter(self._bypasses_rounding, nodes))
         for node in nodes:
-            if op_of(node) in (*_CASTS, "Shape"):
+            if node in bypassing:
                 node.replace_input_with(0, self.unrounded.get(operand(node), operand(node)))
             if node in wide:
                 self._widen(node)
@@ -79,6 +80,17 @@ class _Widener:
             for value in self._halves(list(node.outputs))
         )
 
+    def _bypasses_rounding(self, node: ir.Node) -> bool:
+        """Return whether a node that is not wide reads a wide result as it is."""
+        if op_of(node) not in _CASTS:
+            return op_of(node) == "Shape"
+        value, result = operand(node), node.outputs[0]
+        if self.facts(result).dtype == _FLOAT and not result.is_graph_output():
+            return True
+        return not value.is_graph_output() and all(
+            self._is_wide_in_ort(each) or op_of(each) in _CASTS for each in value.consumers()
+        )
+
     def _is_widened(self, node: ir.Node) -> bool:
         """Wide nodes that no program could take are left for ORT to cast."""
         if is_recurrent(node) and node.domain:
@@ -92,7 +104,13 @@ class _Widener:
             return False
         if _lacks_half_kernel(node):
             return True
-        if not self._halves(list(node.outputs)) or not self._only_wide_nodes_read(node):
+        if not self._halves(list(node.outputs)):
+            return False
+        if op_of(node) in _CASTS and self.facts(operand(node)).dtype == _FLOAT:
+            readers = node.outputs[0].consumers()
+            is_cast_again = any(op_of(reader) in _CASTS for reader in readers)
+            return not is_cast_again and self.facts(node.outputs[0]).load is None
+        if not self._only_wide_nodes_read(node):
             return False
         if op_of(node) in _CASTS:
             return self.facts(node.outputs[0]).load is None

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from ort_recurrent.program.instructions import Instruction, Register
+import onnx_ir as ir
+
+from ort_recurrent.program.instructions import BOOL, Instruction, Register
 from ort_recurrent.program.operations import moves
 from ort_recurrent.program.operations.elementwise import Cast
 from ort_recurrent.program.operations.resizing import Expand, Reshape, element_count
@@ -48,6 +50,9 @@ def drop_identity(b: Rewriter, instruction: Instruction) -> Register | None:
             return None if any(border.before or border.after for border in borders) else x
         case Cast(to), [x] if to == x.type:
             return x
+        case Cast(to), [x] if isinstance(x.operation, Cast) and x.instruction:
+            (first,) = x.instruction.reads  # a bool is 0 or 1 in every type
+            return b.cast(first, ir.DataType(to)) if first.type == BOOL else None
         case moves.Concat(), [x]:
             return x
         case moves.Choose(), [condition, if_true, if_false]:
