@@ -171,6 +171,20 @@ def resize(g):
 
 
 @case
+def resize_to_any_size(g):
+    g.opset, count = g.pick(11, 13, 19), g.pick(1, 2)
+    shape, sizes = [2, 3, *g.sizes(count)], g.numbers(count, 2, 40)
+    x = g.data(*shape, fixed=range(2, len(shape)))
+    attributes = g.some(
+        mode="linear",
+        nearest_mode=g.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"),
+        coordinate_transformation_mode=g.pick("asymmetric", "pytorch_half_pixel", "align_corners"),
+    )
+    wanted, none = g.Concat(g.Slice(g.Shape(x), [0], [2]), sizes, axis=0), g.weights(0)
+    return g.Resize(x, none, none, wanted, **attributes)
+
+
+@case
 def scatter_block(g):
     shape = g.sizes(g.pick(1, 2, 3), 8)
     depth = int(g.rng.integers(len(shape))) + 1

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ort_recurrent.graph.fact import Shape
+from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import AxisUse, kept_except
@@ -32,7 +32,8 @@ _ROUNDINGS: dict[str, Callable[[Fraction], int]] = {
 }
 # Each of the entries that one becomes may take instructions of its own.
 _MAX_FACTOR = 256
-# A linear resize may list the place of each entry of its result.
+_NEAR_TIE = Fraction(1, 10_000)
+# A resize may list the place of each entry of its result.
 _MAX_LISTED_PLACES = 1 << 16
 
 
@@ -40,8 +41,9 @@ _MAX_LISTED_PLACES = 1 << 16
 class Resize(Op):
     keeps_type = True
     limits = (
-        "up by whole factors, `nearest` or `linear`; `linear` along a free axis only by a power "
-        "of two; `align_corners` only with `linear` along a fixed axis"
+        "`nearest` or `linear`, up by whole factors or from one fixed size to another in `sizes`; "
+        "`linear` along a free axis only by a power of two; `align_corners` only with `linear` "
+        "along a fixed axis"
     )
 
     @property
@@ -53,27 +55,32 @@ class Resize(Op):
         default = "asymmetric" if self.is_old else "half_pixel"
         return str(self.attribute("coordinate_transformation_mode", default))
 
-    def factors(self) -> list[int | None]:
-        """Return by how much each axis grows; None unless that is known to be a whole number."""
+    def targets(self) -> list[tuple[int | None, Int | None]]:
+        """Return each axis's factor, if it is whole, and its new size, if that is known."""
         shape = self.input_shape()
         axes = self.attribute("axes") or range(len(shape))
         axes = [args.positive_axis(axis, len(shape)) for axis in axes]
         scales = self.facts.constant(self.optional(1 if self.is_old else 2))
         listed = self.attribute("scales", [] if scales is None else scales.reshape(-1).tolist())
+        sizes: list[Int | None] = [None] * len(listed)
         given: list[Int | None] = [int(s) if float(s).is_integer() else None for s in listed]
         if not given and self.attribute("keep_aspect_ratio_policy", "stretch") == "stretch":
-            sizes = zip(listed_integers(self, 3), axes, strict=False)
-            given = [exact_quotient(s, shape[axis]) if is_size(s) else None for s, axis in sizes]
-        if len(given) != len(set(axes)) or self.alignment() == "tf_crop_and_resize":
+            sizes = [size if is_size(size) else None for size in listed_integers(self, 3)]
+            pairs = zip(sizes, axes, strict=False)
+            given = [None if s is None else exact_quotient(s, shape[axis]) for s, axis in pairs]
+        is_valid = len(given) == len(sizes) == len(axes) == len(set(axes))
+        if not is_valid or self.alignment() == "tf_crop_and_resize":
             raise self.declined("has scales that are not known in advance")
-        factors: list[int | None] = [1] * len(shape)
-        for axis, factor in zip(axes, given, strict=False):
-            factors[axis] = factor if isinstance(factor, int) and factor >= 1 else None
-        return factors
+        targets: list[tuple[int | None, Int | None]] = [(1, size) for size in shape]
+        for axis, factor, size in zip(axes, given, sizes, strict=True):
+            if isinstance(factor, int) and factor >= 1:
+                targets[axis] = factor, shape[axis] * factor
+            else:
+                targets[axis] = None, size
+        return targets
 
     def shape(self) -> Shape:
-        pairs = zip(self.input_shape(), self.factors(), strict=True)
-        return tuple(new_size() if factor is None else size * factor for size, factor in pairs)
+        return tuple(new_size() if size is None else size for _, size in self.targets())
 
     def rank(self) -> int | None:
         return self.fact().rank
@@ -81,7 +88,7 @@ class Resize(Op):
     def data_axes(self) -> list[AxisUse]:
         if self.alignment() not in (*_ALIGNMENTS, "align_corners"):
             return super().data_axes()
-        resized = [axis for axis, factor in enumerate(self.factors()) if factor != 1]
+        resized = [axis for axis, (factor, _) in enumerate(self.targets()) if factor != 1]
         return kept_except(self.input_rank(), resized)
 
     def lower(self, b: Emitter) -> Register:
@@ -89,10 +96,11 @@ class Resize(Op):
         is_known = alignment in _ALIGNMENTS or (alignment, mode) == ("align_corners", "linear")
         if mode not in ("nearest", "linear") or not is_known or self.attribute("antialias"):
             raise self.declined("has a mode that cannot be compiled")
-        for axis, factor in enumerate(self.factors()):
+        for axis, (factor, size) in enumerate(self.targets()):
             if factor is None or factor > _MAX_FACTOR:
-                raise self.declined(f"does not grow by whole factors of up to {_MAX_FACTOR}")
-            if factor > 1:
+                resize = self._nearest_by_list if mode == "nearest" else self._linear_by_list
+                x = resize(b, x, axis, size)
+            elif factor > 1:
                 x = (self._nearest if mode == "nearest" else self._linear)(b, x, axis, factor)
         return x
 
@@ -101,11 +109,14 @@ class Resize(Op):
         inner, outer = _ALIGNMENTS[self.alignment()]
         return [(phase + inner) / factor - outer for phase in range(factor)]
 
-    def _nearest(self, b: Emitter, x: Register, axis: int, factor: int) -> Register:
+    def _rounding(self) -> Callable[[Fraction], int]:
         rounding = self.attribute("nearest_mode", "floor" if self.is_old else "round_prefer_floor")
         if rounding not in _ROUNDINGS:
             raise self.declined("is not valid")
-        shifts = [_ROUNDINGS[rounding](place) for place in self._places(factor)]
+        return _ROUNDINGS[rounding]
+
+    def _nearest(self, b: Emitter, x: Register, axis: int, factor: int) -> Register:
+        shifts = list(map(self._rounding(), self._places(factor)))
         if not any(shifts):
             return b.repeat(x, axis, factor, each_entry=True)
         return _interleaved(b, x, axis, [_shifted(b, x, axis, shift) for shift in shifts])
@@ -113,7 +124,7 @@ class Resize(Op):
     def _linear(self, b: Emitter, x: Register, axis: int, factor: int) -> Register:
         # ORT works out places in float32, which is exact only if it divides by a power of two.
         if factor.bit_count() > 1 or self.alignment() not in _ALIGNMENTS:
-            return self._linear_at_listed_places(b, x, axis, factor)
+            return self._linear_by_list(b, x, axis, self.input_shape()[axis] * factor)
         phases = []
         for place in self._places(factor):
             neighbour = _shifted(b, x, axis, -1 if place < 0 else 1)
@@ -121,16 +132,36 @@ class Resize(Op):
             phases.append(b.elementwise("Add", b.affine(x, 1 - share), b.affine(neighbour, share)))
         return _interleaved(b, x, axis, phases)
 
-    def _linear_at_listed_places(self, b: Emitter, x: Register, axis: int, factor: int) -> Register:
+    def _listed_places(self, axis: int, size: Int | None) -> tuple[Array, int]:
+        """Return where each entry of the result lies, as ORT's float32 has it, and the length."""
         length = self.input_shape()[axis]
-        if not isinstance(length, int) or not 0 < length * factor <= _MAX_LISTED_PLACES:
-            raise self.declined("interpolates at places that depend on a free or large size")
-        entries = np.arange(length * factor, dtype=np.float32)
+        if not isinstance(length, int) or not isinstance(size, int):
+            raise self.declined("samples at places that depend on a free size, or on a scale")
+        if not length or not 1 < size <= _MAX_LISTED_PLACES:
+            raise self.declined("samples at too few places, or too many")
+        entries = np.arange(size, dtype=np.float32)
         if self.alignment() == "align_corners":
-            places = entries * (length - 1) / (length * factor - 1)
-        else:
-            inner, outer = map(float, _ALIGNMENTS[self.alignment()])
-            places = ((entries + inner) / factor - outer).clip(0, length - 1)
+            return entries * (length - 1) / (size - 1), length
+        if self.alignment() == "half_pixel_symmetric" and size % length:
+            raise self.declined("has a mode that cannot be compiled")
+        inner, outer = map(float, _ALIGNMENTS[self.alignment()])
+        scale = np.float32(size) / np.float32(length)
+        return ((entries + inner) / scale - outer).clip(0, length - 1), length
+
+    def _nearest_by_list(self, b: Emitter, x: Register, axis: int, size: Int | None) -> Register:
+        places, length = self._listed_places(axis, size)
+        inner, outer = _ALIGNMENTS[self.alignment()]
+        rounded, indices = self._rounding(), []
+        for entry, place in enumerate(map(Fraction, places.tolist())):
+            exact = min(max((entry + inner) * length / len(places) - outer, 0), length - 1)
+            # Releases of ORT differ in how they treat a near tie.
+            if place != exact and rounded(place - _NEAR_TIE) != rounded(place + _NEAR_TIE):
+                raise self.declined("has an entry that depends on a rounding error")
+            indices.append(rounded(place))
+        return b.gather(x, np.array(indices, np.int64), axis)
+
+    def _linear_by_list(self, b: Emitter, x: Register, axis: int, size: Int | None) -> Register:
+        places, length = self._listed_places(axis, size)
         below = np.floor(places)
         shares = (places - below).reshape(-1, *[1] * (self.input_rank() - axis - 1))
         indices = below.astype(np.int64)
