@@ -9,8 +9,8 @@ import pytest
 
 import ort_recurrent
 from frame_models import ByHand, frame_at, frame_model, random_frames
-from graphs import ops_in
-from helpers import ROOT, enabled, options, rewritten, stock
+from graphs import Graph, ops_in
+from helpers import ROOT, declare, enabled, make_model, options, rewritten, stock
 from ort_recurrent import Stream
 
 
@@ -184,3 +184,26 @@ def test_over_frames_refuses_what_is_unclear():
             ort_recurrent.over_frames(model, **arguments)
     with pytest.raises(ValueError, match="make_streamable"):
         ort_recurrent.over_frames(ROOT / "examples/tagger.onnx")
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.parametrize("has_layer", [False, True])
+def test_a_step_of_one_or_two_nodes_runs_together(has_layer, weights, caplog):
+    g = Graph()
+    x, h = g.input("x", g.random(1, 1, 40), [1, 1, 40]), g.input("h", g.random(1, 1, 8), [1, 1, 8])
+    y, h = g.GRU(x, g.weights(1, 24, 40), g.weights(1, 24, 8), "", "", h, hidden_size=8, outputs=2)
+    outputs = [declare(y, np.float32, [1, 1, 1, 8]), declare(h, np.float32, [1, 1, 8])]
+    if has_layer:
+        outputs[0] = declare(g.MatMul(h, g.weights(8, 3)), np.float32, [1, 1, 3])
+    model = make_model(g.nodes, g.inputs, outputs, g.constants)
+    session = ort_recurrent.InferenceSession(model, weights=weights)
+    frames, name, stream = g.random(50, 1, 1, 40), outputs[0].name, Stream(session)
+    expected = np.stack([stream.step({"x": frame})[name] for frame in frames])
+
+    with caplog.at_level(logging.INFO, "ort_recurrent"):
+        assert_same(Stream(session).run({"x": frames}), {name: expected})
+        pool = ort_recurrent.StreamPool(session)
+        callers = [pool.open() for _ in range(3)]
+        for frame, row in zip(frames, expected, strict=True):
+            assert (pool.step(callers, {"x": np.stack([frame] * 3)})[name] == row).all()
+    assert "one at a time" not in caplog.text

@@ -384,3 +384,21 @@ def test_it_equals_stock_or_is_declined(make):
             faults.append(f"seed {seed}: opset {g.opset}, {attributes}, {shapes}: {error}")
     assert not faults, "\n".join(faults)
     assert counts["equal"] >= max(CASES_OF_EACH / 2, 2 * counts["declined"]), counts
+
+
+@pytest.mark.parametrize(
+    ("layer", "length"),
+    [
+        (lambda g, x: g.GlobalAveragePool(x), 0),
+        (lambda g, x: g.GlobalMaxPool(x), 0),
+        (lambda g, x: g.LayerNormalization(x, g.weights(4)), 1),
+        (lambda g, x: g.LayerNormalization(x, g.weights(1), g.weights(4)), 1),
+        (lambda g, x: g.STFT(g.Flatten(x), 2, "", 8), 2),
+    ],
+)
+def test_a_free_size_that_stock_refuses_is_refused(layer, length):
+    g = Graph()
+    model = g.model(layer(g, g.input("x", g.random(2, 3, length), [2, 3, None])))
+    for session in (stock(model), enabled(as_one_program(model))):
+        with pytest.raises(ORT_ERRORS):
+            session.run(None, g.feeds)

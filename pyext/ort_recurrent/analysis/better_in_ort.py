@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph.nodes import attribute, made_by, op_of, operand, operands, subgraphs
+from ort_recurrent.graph.recurrent_node import is_recurrent
 from ort_recurrent.ops.products import MOST_QUANTIZED_WEIGHTS
 from ort_recurrent.program.instructions import LEVELS
 
@@ -55,7 +56,11 @@ def better_in_ort(
 def is_worth_a_program(nodes: Sequence[ir.Node], runs_per_frame: bool) -> bool:
     """In a frame every node costs a call. Over a sequence, only those that do work count."""
     if runs_per_frame:
-        return len(nodes) >= _FEWEST_NODES or any(map(subgraphs, nodes))
+        # Only as one program can a cell and its layer run for many frames or callers at once.
+        is_cell_and_layer = any(map(is_recurrent, nodes)) and any(
+            op_of(node) in ("Gemm", "MatMul", "Conv") for node in nodes
+        )
+        return len(nodes) >= _FEWEST_NODES or is_cell_and_layer or any(map(subgraphs, nodes))
     working = [node for node in nodes if op_of(node) not in _VIEWS]
     return len(working) >= _FEWEST_NODES or any(op_of(node) in _WORTH_IT_ALONE for node in working)
 

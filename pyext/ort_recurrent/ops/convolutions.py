@@ -299,4 +299,8 @@ class GlobalPooling(Op):
 class CompiledGlobalPooling(GlobalPooling):
     def lower(self, b: Emitter) -> Register:
         name = "ReduceMax" if self.name == "GlobalMaxPool" else "ReduceMean"
-        return b.reduce(name, self.floats(b), self.pooled())
+        x, rank = self.floats(b), self.input_rank()
+        for axis, size in enumerate(self.input_shape()[1:], 1):
+            if not is_size(size - 1):  # a window of one is a view, which fails as ORT does if empty
+                x = b.squeeze(b.window(x, axis, 1), [rank])
+        return b.reduce(name, x, self.pooled())

@@ -94,6 +94,16 @@ class OverLastAxes(Normalization):
             raise self.declined("has a scale or a bias of another shape than its input")
         return self.floats(b, index)
 
+    def data(self, b: Emitter) -> Register:
+        """Return the input. A free axis that its parameters do not fit must not broadcast."""
+        x, shape = self.floats(b), list(self.input_shape())
+        for index in range(1, len(self.inputs)):
+            sizes = self.input_shape(index)[-len(shape) :]
+            for axis, own in enumerate(sizes, -len(sizes)):
+                if isinstance(own, int) and own != 1 and not isinstance(shape[axis], int):
+                    shape[axis] = own
+        return x if tuple(shape) == self.input_shape() else b.reshape(x, b.sizes(shape, x))
+
     def root_mean_square(self, b: Emitter, x: Register) -> Register:
         mean = b.reduce("ReduceMean", b.elementwise("Mul", x, x), self.normalized())
         return b.elementwise("Sqrt", b.affine(mean, 1, self.epsilon()))
@@ -102,7 +112,7 @@ class OverLastAxes(Normalization):
 @describes("LayerNormalization")
 class LayerNormalization(OverLastAxes):
     def lower(self, b: Emitter) -> list[Register]:
-        x, axes = self.floats(b), self.normalized()
+        x, axes = self.data(b), self.normalized()
         parameters = [self.parameter(b, index) for index in range(1, len(self.inputs))]
         y = b.layer_norm(x, axes, self.epsilon(), *parameters)
         if len(self.node.outputs) == 1:
@@ -117,7 +127,7 @@ class RMSNormalization(OverLastAxes):
     def lower(self, b: Emitter) -> Register:
         if len(self.inputs) > 2:
             raise self.declined("is not valid: it has a bias")
-        x = self.floats(b)
+        x = self.data(b)
         scaled = b.elementwise("Div", x, self.root_mean_square(b, x))
         return b.elementwise("Mul", scaled, self.parameter(b, 1))
 

@@ -15,7 +15,12 @@ import onnx_ir as ir
 
 from ort_recurrent.base import timing_metadata
 from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.programs import add_program
 from ort_recurrent.graph.nodes import Declined, all_graphs, op_of, operand, values_in
+from ort_recurrent.graph.recurrent_node import is_recurrent
+from ort_recurrent.ops.compiler import compile_nodes
+from ort_recurrent.ops.table import MOVES
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.decoding import decode, is_program
 from ort_recurrent.program.encoding import encode, op_type
@@ -47,8 +52,9 @@ def repeated_program(model: onnx.ModelProto, repetition: Repetition) -> onnx.Mod
 
 
 def repeat_by_ports(model: ir.Model, repetition: Repetition) -> None:
-    """Raises Declined, with the model unchanged, unless it is one program that runs once."""
+    """Raises Declined, with the model still one step, unless it is one program that runs once."""
     graph = model.graph
+    _compile_bare_cells(model)
     node = _only_program(graph)
     program = decode(node)
     if program.is_loop:
@@ -82,6 +88,25 @@ def repeat_by_ports(model: ir.Model, repetition: Repetition) -> None:
     graph.remove([each for each in graph if op_of(each) != "Constant"])
     graph.append(repeated)
     _declare_axis(model, repetition)
+
+
+def _compile_bare_cells(model: ir.Model) -> None:
+    """A step that only moves values around its cells needs no program until it is repeated.
+
+    Any other node would give other bits in a program than ORT gives in a single step.
+    """
+    nodes = [node for node in model.graph if op_of(node) != "Constant"]
+    working = [node for node in nodes if op_of(node) not in MOVES]
+    if not working or not all(node.domain == DOMAIN and is_recurrent(node) for node in working):
+        return
+    editor, results = Editor(model), list(model.graph.outputs)
+    if any(value.producer() not in nodes for value in results):
+        return
+    program = compile_nodes(editor.facts, nodes, results, model.graph.inputs)
+    new = add_program(editor, nodes[0], program, [editor.facts(value).shape for value in results])
+    for old, value in zip(results, new.outputs, strict=True):
+        editor.replace(old, value)
+    editor.tidy()
 
 
 def _declare_axis(model: ir.Model, repetition: Repetition) -> None:
