@@ -14,7 +14,7 @@ from node_cases import ORT_ERRORS, Case, naming, node_cases
 # The others are ORT's or ours, and have no node tests.
 COMPILED_OPS = sorted(op for op in LOWERED_OPS if onnx.defs.has(op))
 # ONNX's cases for these are of kinds that we decline: casts to or from other floating types, a
-# shape or a condition that is scanned, training, other factors, and scattered indices.
+# shape or a condition that is scanned, training, other factors, scattered indices, or a k of 3.
 MOSTLY_DECLINED = {
     "Cast",
     "CastLike",
@@ -23,8 +23,12 @@ MOSTLY_DECLINED = {
     "If",
     "Range",
     "Resize",
+    "ScatterElements",
     "ScatterND",
+    "TopK",
 }
+# ORT's transforms of these cases' values, which reach the hundreds, are off by about 1e-4.
+TOLERANCES = {"DFT": 1e-3, "STFT": 1e-3}
 NEED_CONSTANTS = {"BatchNormalization", "Conv", "ConvTranspose", "Upsample"}
 
 
@@ -74,7 +78,7 @@ def compiles_and_agrees(case):
     scanned = in_one_step_scan(case)
     rewritten = ort_recurrent.rewrite(scanned.model)
     if "Scan" in ops_in(rewritten):
-        (decision,) = ort_recurrent.explain(scanned.model)
+        (decision,) = (d for d in ort_recurrent.explain(scanned.model) if d.op == "Scan")
         assert decision.reason, f"{case.name} is left as it is, without a reason"
         return False
     try:
@@ -84,7 +88,7 @@ def compiles_and_agrees(case):
     actual = enabled(rewritten).run(None, scanned.feeds)
     assert [array.dtype for array in actual] == [array.dtype for array in expected]
     with naming(case):
-        assert_close(actual, expected)
+        assert_close(actual, expected, TOLERANCES.get(min(case.ops)))
     return True
 
 

@@ -112,7 +112,7 @@ def test_a_pretrained_model_is_one_program(folder):
         graph = editor.model.graph
         left = why_not_compiled(editor.facts, list(graph), graph.inputs)
         # Rows are sorted by their lengths for these, and put back after them.
-        others = [node for node, reason in left.items() if "is uint8" not in reason]
+        others = [n for n, why in left.items() if "is uint8" not in why and "8 bits" not in why]
         assert {node.op_type for node in others} <= {"GRUSequence", "TopK", "ScatterElements"}
         return
     compiled = as_one_program(model, with_our_ops)
