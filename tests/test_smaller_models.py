@@ -193,6 +193,19 @@ def test_sums_of_extreme_levels_are_exact(depth):
     assert_identical(compiled(model).run(None, g.feeds), [expected])
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (13, 255), (2, 1500)])
+def test_sums_with_a_larger_matrix_are_exact(dtype, rows, depth):
+    g, limits = Graph(), np.iinfo(dtype)
+    x = g.rng.integers(limits.min, limits.max + 1, (5, rows, depth), dtype)
+    x[0], x[1], x[2] = limits.max, limits.min, x[2] // 16
+    weights, zero = g.rng.integers(-127, 128, (depth, 130), np.int8), dtype(limits.min + 3)
+    weights[:, 0], weights[:, 1] = 127, -127
+    model = each_step(g, lambda b, e: [b.MatMulInteger(e, weights, zero)], x)
+    expected = (x.astype(np.int32) - zero) @ weights.astype(np.int32)
+    assert_identical(compiled(model).run(None, g.feeds), [expected])
+
+
 @pytest.mark.parametrize("attributes", [{"pads": [1, 2, 0, 1]}, {"strides": [2, 1], "group": 2}])
 def test_a_convolution_on_levels(attributes):
     def step(b, x):
@@ -224,6 +237,10 @@ def test_a_state_of_levels():
     ("step", "reason"),
     [
         (lambda b, x: b.Add(x, x), "integers of 8 bits"),
+        (
+            lambda b, x: b.MatMulInteger(b.Expand(x, [200, 4]), np.ones((4, 700), np.int8)),
+            "ORT multiplies faster",
+        ),
         (lambda b, x: b.MatMulInteger(x, np.ones((4, 70_000), np.int8)), "ORT multiplies faster"),
     ],
 )

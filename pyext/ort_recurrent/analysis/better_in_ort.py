@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph.nodes import attribute, made_by, op_of, operand, operands, subgraphs
 from ort_recurrent.graph.recurrent_node import is_recurrent
-from ort_recurrent.ops.products import MOST_QUANTIZED_WEIGHTS
+from ort_recurrent.ops.products import MOST_QUANTIZED_WEIGHTS, is_large_when_quantized
 from ort_recurrent.program.instructions import LEVELS
 
 # With no more multiplications than this, a node costs ORT little besides calling it.
@@ -28,6 +28,7 @@ _WORTH_IT_ALONE = ("Conv", "Einsum")
 
 # These cost ORT no copy, but a program that has nothing else to do must make one.
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")
 _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 
 
@@ -114,12 +115,15 @@ def _is_large_synthesis(facts: Facts, node: ir.Node) -> bool:
 
 def _needs_integer_kernel(facts: Facts, node: ir.Node) -> bool:
     """Return whether the node is a convolution on integers, or reads many quantized weights."""
-    has_many = any(
-        (facts(value).size or 0) > MOST_QUANTIZED_WEIGHTS
-        for value in operands(node)
-        if facts(value).dtype in LEVELS or made_by(value, "DequantizeLinear")
-    )
-    return has_many or op_of(node) in ("ConvInteger", "QLinearConv")
+    for value in operands(node):
+        if facts(value).dtype not in LEVELS and not made_by(value, "DequantizeLinear"):
+            continue
+        if (facts(value).size or 0) > MOST_QUANTIZED_WEIGHTS:
+            return True
+        is_matrix = op_of(node) in _PRODUCTS and facts(value).load
+        if is_matrix and is_large_when_quantized(facts, node, value):
+            return True
+    return op_of(node) in ("ConvInteger", "QLinearConv")
 
 
 def _is_quantized(facts: Facts, node: ir.Node) -> bool:

@@ -1,19 +1,33 @@
 """Products"""
 
-from ort_recurrent.graph.fact import Shape
+import math
+
+import onnx_ir as ir
+
+from ort_recurrent.graph.fact import FactSource, Shape
 from ort_recurrent.graph.nodes import made_by
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, broadcast_into
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.record import Op, describes, stretches, unknown_sizes
 from ort_recurrent.program.instructions import Register
 
-# Past this, ORT's 8-bit kernels gain more on a product than ORT loses on the nodes around it.
+# Past these, ORT's 8-bit kernels gain more on a product than ORT loses on the nodes around it.
 MOST_QUANTIZED_WEIGHTS = 2**18
+_MOST_QUANTIZED_WORK = 2**19  # rows times weights
+_FREE_ROWS = 8  # what a free number of rows counts as
+
+
+def is_large_when_quantized(facts: FactSource, node: ir.Node, weights: ir.Value) -> bool:
+    shape = facts(node.outputs[0]).shape or ()
+    fixed = [size for size in shape[:-1] if isinstance(size, int)]
+    rows = math.prod(fixed) * (1 if len(fixed) == len(shape[:-1]) else _FREE_ROWS)
+    count, is_product = facts(weights).size or 0, "Conv" not in node.op_type
+    return count > MOST_QUANTIZED_WEIGHTS or (is_product and rows * count > _MOST_QUANTIZED_WORK)
 
 
 def check_quantized_size(op: Op, matrix: int) -> None:
-    if (op.fact(matrix).size or 0) > MOST_QUANTIZED_WEIGHTS:
-        raise op.declined("has a large matrix of 8 bits, which ORT multiplies faster")
+    if is_large_when_quantized(op.facts, op.node, op.input(matrix)):
+        raise op.declined("is a large product of 8 bits, which ORT multiplies faster")
 
 
 def _check_if_quantized(op: Op) -> None:

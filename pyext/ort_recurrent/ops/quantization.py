@@ -12,14 +12,17 @@ from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.ops.axes import AxisUse, kept_except
 from ort_recurrent.ops.convolutions import Convolution
 from ort_recurrent.ops.emitter import Emitter, shape_in
-from ort_recurrent.ops.products import MOST_QUANTIZED_WEIGHTS, MatrixProduct, check_quantized_size
+from ort_recurrent.ops.products import MatrixProduct, check_quantized_size
 from ort_recurrent.ops.record import Op, SameShape, describes
 from ort_recurrent.program.instructions import FLOAT, INT64, LEVELS, Register
 from ort_recurrent.program.operations.elementwise import Cast
+from ort_recurrent.program.operations.sums import Linear
 from ort_recurrent.program.passes.patterns import operands_of
 
 _LARGEST_EXACT_SUM = 2**24
 _WIDEST_SPAN = 255  # between a level and its zero point
+# With fewer weights, the kernel for 8 bits does not repay the preparing of its rows.
+_FEWEST_FOR_BYTES = 2**13
 
 
 def _range_of(op: Op, dtype: ir.DataType | None) -> tuple[int, int]:
@@ -138,6 +141,18 @@ def _exact_parts(largest_terms: Array) -> list[range]:
     return parts
 
 
+def _product_of_bytes(b: Emitter, levels: Register, zero: Register, weights: Array) -> Register:
+    """Multiply levels from 0 to 255, less their zero point, by [outputs, inputs] of int8.
+
+    A Linear on int8 gives each row 256 levels of its own, from 0 to its greatest value. With a 255
+    added to every row, those are the levels that it has already.
+    """
+    rows = b.pad(levels, [(len(shape_in(levels)) - 1, 0, 1)], fill=float(_WIDEST_SPAN))
+    matrix = np.ascontiguousarray(np.pad(weights, [(0, 0), (0, 1)]), np.int8)
+    sums = b.apply(Linear(), rows, matrix, None, np.ones(len(matrix), np.float32))
+    return b.elementwise("MulAdd", zero, -weights.sum(axis=1).astype(np.float32), sums)
+
+
 def sums_as_floats(b: Emitter, sums: Register) -> Register:
     """Convert the result of an integer product, which in one part was a float to begin with."""
     if isinstance(sums.operation, Cast) and sums.instruction:
@@ -147,7 +162,7 @@ def sums_as_floats(b: Emitter, sums: Register) -> Register:
 
 @describes("MatMulInteger")
 class MatMulInteger(MatrixProduct):
-    limits = f"a constant matrix of at most {MOST_QUANTIZED_WEIGHTS:,} weights"
+    limits = "a constant matrix, in a product that is not large"
 
     def for_each_column(self, index: int) -> Array:
         """Return the matrix's scales or zero points. Those that are left out are 0."""
@@ -164,17 +179,26 @@ class MatMulInteger(MatrixProduct):
         check_quantized_size(self, matrix)
         for index in (0, matrix):
             _range_of(self, self.fact(index).dtype)
-        x = _steps_from(b, b[self.input()], _one_value(self, b, x_zero))
-        if shape_in(x)[-1:] != weights.shape[:1]:
+        levels, zero = b[self.input()], _one_value(self, b, x_zero)
+        if shape_in(levels)[-1:] != weights.shape[:1]:
             raise self.declined("is not known to have as many inputs as its matrix has rows")
         weights = weights.astype(np.int64) - self.for_each_column(matrix_zero)
         if np.abs(weights).sum(axis=0).max() * _WIDEST_SPAN >= 2**31:
             raise self.declined("has sums that could overflow")
+        in_bytes = weights.size >= _FEWEST_FOR_BYTES and np.abs(weights).max() <= 127
+        if not in_bytes:
+            levels = _steps_from(b, levels, zero)
+        elif self.fact().dtype == ir.DataType.INT8:
+            levels, zero = (b.elementwise("Add", each, 128.0) for each in (levels, zero))
         sums = []
         for part in _exact_parts(np.abs(weights) * _WIDEST_SPAN):
-            # As float16 they are still exact, and no pass folds a scale into them.
-            block = np.ascontiguousarray(weights[part.start : part.stop].T, np.float16)
-            sums.append(b.cast(b.linear(b.slice(x, -1, part.start, part.stop), block), INT64))
+            x, block = b.slice(levels, -1, part.start, part.stop), weights[part.start : part.stop].T
+            if in_bytes:
+                total = _product_of_bytes(b, x, zero, block)
+            else:
+                # As float16 they are still exact, and no pass folds a scale into them.
+                total = b.linear(x, np.ascontiguousarray(block, np.float16))
+            sums.append(b.cast(total, INT64))
         return functools.reduce(functools.partial(b.elementwise, "Add"), sums)
 
     def lower(self, b: Emitter) -> Register:
