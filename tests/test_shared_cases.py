@@ -64,7 +64,13 @@ def name_of(value):
 @pytest.mark.parametrize("open_session", OPENERS)
 @pytest.mark.parametrize("folder", shared_cases(), ids=name_of)
 def test_case(folder, open_session):
-    check_case(folder, open_session)
+    path = folder / "model.onnx"
+    if "DynamicQuantizeLSTM" not in ops_in(onnx.load(path)):
+        check_case(folder, open_session)
+        return
+    # That node stays with ORT, whose 8-bit products saturate on a CPU without VNNI.
+    feeds = load_arrays(folder / "inputs.npz")
+    assert_close(open_session(path).run(None, feeds), stock(path).run(None, feeds))
 
 
 @pytest.mark.parametrize("open_session", OPENERS)
