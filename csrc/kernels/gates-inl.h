@@ -142,7 +142,7 @@ void FinishGates(const Gates<T>& given) {
     if (column + kLanes<T> <= g.hidden) {
       hn::StoreU(next, Tag<T>(), y);
     } else {
-      hn::StoreN(next, Tag<T>(), y, g.hidden - column);
+      StoreFirst(next, y, g.hidden - column);
     }
   });
 }

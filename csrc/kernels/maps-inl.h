@@ -2,6 +2,8 @@
 // kMaps. Booleans are 0 and 1.
 #pragma once
 
+#include <utility>
+
 #include "kernels/activations-inl.h"
 #include "kernels/arrays.h"
 
@@ -13,43 +15,50 @@ struct Elements {
   Floats a, b, c, alpha, beta;
 };
 
-template <size_t kArity, class Function>
-void RunMap(const Map& given, Operands operands) {
+// Bit i of kRepeated says that operand i has one value for a row, which then stays in a register.
+template <size_t kArity, class Function, size_t kRepeated>
+void RunMapRows(const Map& given, Operands operands) {
   const Map map = given;  // a copy, which the stores cannot alias
   const Tag<float> d;
   const Floats alpha = hn::Set(d, map.alpha), beta = hn::Set(d, map.beta);
   const size_t rest = map.columns % kLanes<float>, whole = map.columns - rest;
-  float* const first_out = static_cast<float*>(operands[0]);
-  // An operand with one value for a row is read from a vector of it, at column 0 every time.
-  HWY_ALIGN float repeated[kArity][kLanes<float>];
-  const float* first_in[kArity];
-  size_t column_mask[kArity];
+  float* out = static_cast<float*>(operands[0]);
+  const float* in[kArity];
   ORT_RECURRENT_UNROLL
-  for (size_t i = 0; i < kArity; ++i) {
-    first_in[i] = static_cast<const float*>(operands[1 + i]);
-    column_mask[i] = map.in[i].one_per_row ? 0 : ~size_t{0};
-  }
-  for (ptrdiff_t row = 0; row < ptrdiff_t(map.rows); ++row) {
-    float* const out = first_out + row * map.out_stride;
-    const float* in[kArity];
+  for (size_t i = 0; i < kArity; ++i) in[i] = static_cast<const float*>(operands[1 + i]);
+  for (size_t row = 0; row < map.rows; ++row) {
+    Floats values[3] = {hn::Zero(d), hn::Zero(d), hn::Zero(d)};
     ORT_RECURRENT_UNROLL
     for (size_t i = 0; i < kArity; ++i) {
-      in[i] = first_in[i] + row * map.in[i].row_stride;
-      if (!map.in[i].one_per_row) continue;
-      hn::Store(hn::Set(d, *in[i]), d, repeated[i]);
-      in[i] = repeated[i];
+      if (kRepeated >> i & 1) values[i] = hn::Set(d, *in[i]);
     }
     const auto result_at = [&](size_t column, auto load) __attribute__((always_inline)) {
-      Floats values[3] = {hn::Zero(d), hn::Zero(d), hn::Zero(d)};
       ORT_RECURRENT_UNROLL
-      for (size_t i = 0; i < kArity; ++i) values[i] = load(in[i] + (column & column_mask[i]));
+      for (size_t i = 0; i < kArity; ++i) {
+        if (!(kRepeated >> i & 1)) values[i] = load(in[i] + column);
+      }
       return Function()(Elements{values[0], values[1], values[2], alpha, beta});
     };
     for (size_t column = 0; column < whole; column += kLanes<float>) {
       hn::StoreU(result_at(column, WholeVectors()), d, out + column);
     }
-    if (rest) hn::StoreN(result_at(whole, FirstLanes{rest}), d, out + whole, rest);
+    if (rest) StoreFirst(result_at(whole, FirstLanes{rest}), out + whole, rest);
+    if (row + 1 == map.rows) return;  // a step further could leave the arrays
+    out += map.out_stride;
+    ORT_RECURRENT_UNROLL
+    for (size_t i = 0; i < kArity; ++i) in[i] += map.in[i].row_stride;
   }
+}
+
+template <size_t kArity, class Function>
+void RunMap(const Map& map, Operands operands) {
+  size_t repeated = 0;
+  ORT_RECURRENT_UNROLL
+  for (size_t i = 0; i < kArity; ++i) repeated |= size_t{map.in[i].one_per_row} << i;
+  [&]<size_t... kRepeated>(std::index_sequence<kRepeated...>) {
+    static constexpr void (*kRun[])(const Map&, Operands) = {&RunMapRows<kArity, Function, kRepeated>...};
+    kRun[repeated](map, operands);
+  }(std::make_index_sequence<size_t{1} << kArity>());
 }
 
 template <size_t kArity, class Function>

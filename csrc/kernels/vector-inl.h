@@ -50,6 +50,31 @@ HWY_INLINE V Within(V x, double low, double high) {
   return AtMost(AtLeast(x, Splat<V>(low)), Splat<V>(high));
 }
 
+// Stores as many of the first lanes as the low bits of `count` say: half a vector, a quarter and so on.
+template <class V, class T>
+HWY_INLINE void StoreInPieces(V v, T* to, size_t count) {
+  const hn::Half<hn::DFromV<V>> half;
+  auto piece = hn::LowerHalf(half, v);
+  if (count & hn::MaxLanes(half)) {
+    hn::StoreU(piece, half, to);
+    to += hn::MaxLanes(half);
+    piece = hn::UpperHalf(half, v);
+  }
+  if constexpr (hn::MaxLanes(half) > 1) StoreInPieces(piece, to, count);
+}
+
+// AVX2's masked store takes some twenty cycles on AMD's processors.
+template <class T>
+HWY_INLINE void StoreFirst(Vec<T> v, T* to, size_t count) {
+  if constexpr (HWY_TARGET != HWY_AVX2) {
+    hn::StoreN(v, Tag<T>(), to, count);
+  } else if (count >= kLanes<T>) {
+    hn::StoreU(v, Tag<T>(), to);
+  } else {
+    StoreInPieces(v, to, count);
+  }
+}
+
 // The two ways to load and store floats, for code that is written once for both.
 struct WholeVectors {
   HWY_INLINE Vec<float> operator()(const float* from) const {
@@ -64,7 +89,7 @@ struct FirstLanes {
   HWY_INLINE Vec<float> operator()(const float* from) const {
     return hn::LoadN(Tag<float>(), from, count);
   }
-  HWY_INLINE void Store(Vec<float> v, float* to) const { hn::StoreN(v, Tag<float>(), to, count); }
+  HWY_INLINE void Store(Vec<float> v, float* to) const { StoreFirst(v, to, count); }
 };
 
 // For functions that are too rare to deserve vector code.

@@ -4,10 +4,18 @@
 #include <cstring>
 
 #include "program/run/kernel_makers.h"
+#include "program/run/turns.h"
 #include "program/slices.h"
 
 namespace ort_recurrent::program {
 namespace {
+
+// A worker that takes whole chunks reads all of the weights, which needs this many steps to repay.
+constexpr int64_t kStepsPerWorker = 16;
+// It must also be worth several times what waking it costs.
+constexpr double kCyclesPerWorker = 30000;
+// A step as long as this has work for many threads within it.
+constexpr double kCyclesOfLongStep = 500000;
 
 size_t BytesOf(const Tensor& tensor) { return size_t(CountOf(tensor.dims)) * SizeOf(tensor.type); }
 
@@ -34,10 +42,47 @@ void Call::Run() {
     const Outline& outline = sketch->outline;
     const size_t left =
         outline.is_steady ? size_t(StepsWithSameKeys(program_, inputs_, done_, steps_)) : 1;
-    const size_t chunk_steps = CeilDiv(left, CeilDiv(left, size_t(outline.best_chunk_steps)));
+    const size_t chunks = CeilDiv(left, size_t(outline.best_chunk_steps));
+    if (const size_t wanted = WorkersForChunks(outline, left); wanted > 1) {
+      ShareRound(outline, left, chunks, wanted);
+      continue;
+    }
+    const size_t chunk_steps = CeilDiv(left, chunks);
     RunRound(PlanFor(int64_t(chunk_steps), outline.fits_any_length), int64_t(chunk_steps),
              int64_t(left / chunk_steps));
   }
+}
+
+size_t Call::WorkersForChunks(const Outline& outline, size_t steps) const {
+  if (!pool_ || !program_.back_edges.empty() || program_.continue_while) return 1;
+  for (size_t i = 0; i < program_.outputs.size(); ++i) {
+    if (!IsConcatenated(i)) return 1;
+  }
+  const double most = double(steps / size_t(std::min(outline.best_chunk_steps, kStepsPerWorker)));
+  const double worth = double(steps) * outline.step_cycles / kCyclesPerWorker;
+  const size_t wanted = size_t(std::min({most, worth, double(MostWorkers())}));
+  return wanted < threads_ && outline.step_cycles > kCyclesOfLongStep ? 1 : wanted;
+}
+
+void Call::ShareRound(const Outline& outline, size_t steps, size_t chunks, size_t wanted) {
+  const size_t workers = std::min(wanted, threads_);
+  // Rounding down keeps what is left over small, since the workers may not share that.
+  const size_t chunk_steps = workers == 1 ? CeilDiv(steps, chunks)
+                                          : std::max<size_t>(1, steps / RoundUp(chunks, workers));
+  std::shared_ptr<const Plan> plan = memory_.plans.Find({inputs_, steps_, int64_t(chunk_steps), 1, done_}, outline.fits_any_length);
+  const Routine& routine = plan->routine;
+  AllocateConcatenated(plan->outline);
+  FindMovingPorts(plan->outline);
+  Turns turns(int64_t(steps / chunk_steps), workers);
+  turns.Share(pool_, &memory_.pool_size, wanted, [&](size_t worker) {
+    const Scratch scratch(routine.ScratchBytes());
+    Frame frame = routine.Begin(scratch.data(), nullptr, nullptr, false);
+    BindPorts(frame);
+    RunSteps(routine.stages[size_t(Stage::kFirst)], frame);
+    turns.Take(worker, [&](int64_t chunk) { RunChunk(routine, done_ + chunk * int64_t(chunk_steps), frame); });
+  });
+  done_ += int64_t(steps / chunk_steps * chunk_steps);
+  previous_ = std::move(plan);
 }
 
 std::shared_ptr<const Plan> Call::PlanFor(int64_t chunk_steps, bool any_length) const {
@@ -103,26 +148,28 @@ void Call::ReleaseHeldOutputs(const Outline& outline) {
   }
 }
 
-void Call::BindPorts(const Outline& outline, Frame& frame) {
+void Call::BindPorts(Frame& frame) {
   const size_t first_output = kFirstPort + inputs_.size(), outputs = program_.outputs.size();
   for (size_t i = 0; i < inputs_.size(); ++i)
     frame.bases[kFirstPort + i] = AddressOf(inputs_[i].data);
   for (size_t i = 0; i < outputs; ++i) frame.bases[first_output + i] = AddressOf(output_data_[i]);
   frame.bases[first_output + outputs + program_.back_edges.size()] = AddressOf(&goes_on_);
+}
 
+void Call::FindMovingPorts(const Outline& outline) {
   moving_.clear();
-  const auto add = [&](size_t slot, const Slices& slices, DataType type) {
-    moving_.push_back({slot, frame.bases[slot] + uintptr_t(slices.offset) * SizeOf(type),
+  const auto add = [&](size_t port, const void* data, const Slices& slices, DataType type) {
+    moving_.push_back({kFirstPort + port, AddressOf(data) + uintptr_t(slices.offset) * SizeOf(type),
                        uintptr_t(slices.stride) * SizeOf(type)});
   };
   for (const SlicedInput& port : program_.sliced) {
     const size_t place = program_.inputs[port.input].place;
-    add(kFirstPort + place, SlicesOf(port, inputs_[place].dims), inputs_[place].type);
+    add(place, inputs_[place].data, SlicesOf(port, inputs_[place].dims), inputs_[place].type);
   }
-  for (size_t i = 0; i < outputs; ++i) {
+  for (size_t i = 0; i < program_.outputs.size(); ++i) {
     if (!IsConcatenated(i)) continue;
     const OutputPort& port = program_.outputs[i];
-    add(first_output + i,
+    add(inputs_.size() + i, output_data_[i],
         SlicesOf(port, outline.output_shapes[i], program_.continue_while ? held_steps_ : steps_),
         port.type);
   }
@@ -131,6 +178,13 @@ void Call::BindPorts(const Outline& outline, Frame& frame) {
 void Call::MoveTo(int64_t step, Frame& frame) const {
   for (const MovingPort& port : moving_)
     frame.bases[port.slot] = port.start + uintptr_t(step) * port.stride;
+}
+
+void Call::RunChunk(const Routine& routine, int64_t first_step, Frame& frame) const {
+  MoveTo(first_step, frame);
+  const bool backwards = frame.backwards;
+  RunSteps(routine.stages[size_t(Stage::kChunk)], frame);
+  frame.backwards = !backwards;
 }
 
 // The states become the next round's inputs.
@@ -156,18 +210,16 @@ void Call::RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64
   const Scratch scratch(routine.ScratchBytes());
   Frame frame = routine.Begin(scratch.data(), pool_, &memory_.pool_size,
                               memory_.start_backwards.load(std::memory_order_relaxed));
-  BindPorts(outline, frame);
+  BindPorts(frame);
+  FindMovingPorts(outline);
   RunSteps(routine.stages[size_t(Stage::kFirst)], frame);
   for (int64_t chunk = 0; chunk < chunks && goes_on_; ++chunk, done_ += chunk_steps) {
     if (program_.continue_while && done_ == held_steps_) {
       GrowHeldOutputs(outline);
-      BindPorts(outline, frame);
+      FindMovingPorts(outline);
     }
-    MoveTo(done_, frame);
     if (chunk > 0) routine.RewindDelayLines(frame);
-    const bool backwards = frame.backwards;
-    RunSteps(routine.stages[size_t(Stage::kChunk)], frame);
-    frame.backwards = !backwards;
+    RunChunk(routine, done_, frame);
   }
   memory_.start_backwards.store(frame.backwards, std::memory_order_relaxed);
   if (!goes_on_) steps_ = done_;
@@ -178,7 +230,8 @@ void Call::RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64
   }
   if (!runs_once) {
     AllocateFinal(outline);
-    BindPorts(outline, frame);
+    BindPorts(frame);
+    FindMovingPorts(outline);
     MoveTo(done_ - chunk_steps, frame);
     RunSteps(routine.stages[size_t(Stage::kLast)], frame);
   }

@@ -41,10 +41,16 @@ class Call {
   void GrowHeldOutputs(const Outline& outline);
   void ReleaseHeldOutputs(const Outline& outline);
 
-  void BindPorts(const Outline& outline, Frame& frame);
+  void BindPorts(Frame& frame);
+  void FindMovingPorts(const Outline& outline);
   void MoveTo(int64_t step, Frame& frame) const;
+  void RunChunk(const Routine& routine, int64_t first_step, Frame& frame) const;
   void Carry(const Plan& plan, Frame& frame);
   void RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64_t chunks);
+  // Steps that carry no state can run in any order, so each worker may take whole chunks. These
+  // say how many workers that is worth, and run such a round.
+  size_t WorkersForChunks(const Outline& outline, size_t steps) const;
+  void ShareRound(const Outline& outline, size_t steps, size_t chunks, size_t wanted);
   void RunNoSteps();
 
   const Program& program_;

@@ -3,8 +3,9 @@
 // and does not grow with the batch or the length. Blocks are independent, so workers can share
 // them.
 //
-// This is done for L2, and then again inside each block for L1, where a chain of element-wise tasks
-// and the product before them become one loop.
+// This is done three times, each inside the blocks of the last. First for L2, though a product with
+// large weights stretches a block to have rows for them. So again for L2, without such products.
+// Then for L1, where a chain of element-wise tasks and the product before them become one loop.
 #include <algorithm>
 #include <numeric>
 #include <unordered_set>
@@ -26,7 +27,10 @@ constexpr size_t kMaxTasksPassed = 32;
 // weights from L2 or from beyond.
 constexpr int64_t kRowsForTiles = 12, kRowsForL2 = 24, kRowsForMemory = 96;
 
-enum class Cache { kL2, kL1 };
+// Rows shorter than this many vectors cost more to start than L1 saves.
+constexpr int64_t kVectorsForL1 = 8;
+
+enum class Cache { kL2, kPartOfL2, kL1 };
 
 // Where a list of tasks stands.
 struct Setting {
@@ -35,8 +39,9 @@ struct Setting {
 
   // For the values that one task touches in a block.
   size_t room() const {
-    return cache == Cache::kL2 ? kernels::ThisCpu().l2_bytes / 3
-                               : kernels::ThisCpu().l1_bytes * 2 / 3;
+    const kernels::Cpu& cpu = kernels::ThisCpu();
+    if (cache == Cache::kL1) return cpu.l1_bytes * 2 / 3;
+    return cpu.l2_bytes / (cache == Cache::kL2 ? 3 : 6);
   }
 };
 
@@ -75,8 +80,10 @@ class Blocker {
  private:
   // Goes on to the next cache.
   void Descend(std::vector<Task> tasks, Setting setting, std::vector<Task>& out) {
-    if (setting.cache == Cache::kL2)
-      return Split(std::move(tasks), {Cache::kL1, setting.is_on_worker}, out);
+    if (setting.cache != Cache::kL1) {
+      const Cache next = setting.cache == Cache::kL2 ? Cache::kPartOfL2 : Cache::kL1;
+      return Split(std::move(tasks), {next, setting.is_on_worker}, out);
+    }
     std::ranges::move(tasks, std::back_inserter(out));
   }
 
@@ -123,6 +130,7 @@ class Blocker {
     if (setting.cache == Cache::kL2) return true;
     if (task.As<Recurring>()) return false;
     if (!IsProduct(task)) return true;
+    if (setting.cache == Cache::kPartOfL2) return Bytes(task, axis, false) <= setting.room();
     const size_t each = Bytes(task, axis, true) / size_t(task.operands[0].dims[axis]);
     const int64_t least = LeastIterations(task, axis);
     return least == 1 ||
@@ -192,12 +200,13 @@ class Blocker {
       granule = std::lcm(granule, Lanes() / std::gcd(Lanes(), share));
       has_the_lanes |= task.As<Mapping>() && Bytes(task, member.axis, true) > setting.room();
     }
-    const int64_t narrowest = has_the_lanes ? std::min(granule, units) : 1;
+    const int64_t vectors = setting.cache == Cache::kL2 ? 1 : kVectorsForL1;
+    const int64_t narrowest = has_the_lanes ? std::min(vectors * granule, units) : 1;
     least = std::max(least, narrowest);
-    // A task alone gains nothing from L1, and the recurrent driver makes its own blocks.
+    // A task alone gains nothing from smaller blocks, and the recurrent driver makes its own blocks.
     const Task& last = tasks[group.members()[0].task];
     const bool is_alone = group.members().size() == 1;
-    if (is_alone && (setting.cache == Cache::kL1 || last.As<Recurring>())) return {units};
+    if (is_alone && (setting.cache != Cache::kL2 || last.As<Recurring>())) return {units};
 
     const int64_t fit = int64_t(double(units) * double(setting.room()) / double(bytes));
     Blocks blocks{std::clamp<int64_t>(std::max(fit, least), 1, units)};

@@ -12,6 +12,9 @@ Plan MakePlan(const Program& program, const PlanRequest& request) {
   FuseRectifiers(work);
   if (request.steps != 1) HoistInvariants(work);
   if (request.chunk_steps == 0) {
+    for (const Task& task : work.tasks) {
+      if (task.stage == Stage::kChunk) plan.outline.step_cycles += EstimatedCycles(task);
+    }
     // Nothing may run ahead of an exit or of a guard.
     if (has_guards || program.continue_while) return plan;
     BatchSteps(work, 2);

@@ -24,6 +24,7 @@ struct Outline {
   // False if some port's strides depend on the number of steps.
   bool fits_any_length = true;
   int64_t best_chunk_steps = 1;
+  double step_cycles = 0;  // a rough count
 };
 
 // Its ports are the run-time inputs, the outputs, where each state is carried to, and a bool for

@@ -1,9 +1,9 @@
 // From tasks to steps. A shared loop becomes one step, which moves some bases and runs its body.
 #include <algorithm>
-#include <exception>
 #include <set>
 
 #include "program/run/kernel_makers.h"
+#include "program/run/turns.h"
 
 namespace ort_recurrent::program {
 namespace {
@@ -27,37 +27,12 @@ struct LoopBody {
   std::vector<Step> steps;
 };
 
-// Each worker starts on a range of its own, so that a core meets the same data in every call, and
-// then helps with the others'.
 void RunOnWorkers(const SharedLoop& loop, const LoopBody& body, Frame& frame) {
-  struct alignas(kCacheLine) Range {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  std::vector<Range> ranges(loop.workers);
-  for (size_t i = 0; i < loop.workers; ++i) {
-    ranges[i].next = loop.count * int64_t(i) / int64_t(loop.workers);
-    ranges[i].end = loop.count * int64_t(i + 1) / int64_t(loop.workers);
-  }
-  std::atomic_flag failed;
-  std::exception_ptr error;
-  const auto work = [&](size_t worker) {
+  Turns turns(loop.count, loop.workers);
+  turns.Share(frame.pool, frame.pool_size, loop.wanted, [&](size_t worker) {
     Frame own = frame.routine.BeginWorker(frame, worker);
-    try {
-      for (size_t i = 0; i < loop.workers; ++i) {
-        Range& range = ranges[(worker + i) % loop.workers];
-        for (int64_t turn; (turn = range.next++) < range.end;) body.RunTurn(turn, own);
-      }
-    } catch (...) {
-      if (!failed.test_and_set()) error = std::current_exception();
-    }
-  };
-  if (frame.pool) {
-    frame.pool_size->Run(*frame.pool, loop.workers, loop.wanted, work);
-  } else {
-    work(0);
-  }
-  if (error) std::rethrow_exception(error);
+    turns.Take(worker, [&](int64_t turn) { body.RunTurn(turn, own); });
+  });
 }
 
 class Compiler {
