@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "bound_run.h"
+
 namespace py = pybind11;
 
 namespace ort_recurrent {
@@ -17,6 +19,8 @@ namespace {
 using Buffers = std::vector<std::pair<py::str, py::array>>;
 // Each is the array to write, then the one to read.
 using Copies = std::vector<std::pair<py::array, py::array>>;
+
+using Run = std::shared_ptr<BoundRun>;
 
 // Whether `inner` is like `outer` without its first `skipped` axes.
 bool IsLike(const py::array& inner, const py::array& outer, py::ssize_t skipped = 0) {
@@ -33,16 +37,13 @@ void Copy(py::array& to, const py::array& from) {
 // The buffers of the inputs and outputs that are not state.
 class BoundPorts {
  public:
-  BoundPorts(py::object run, Buffers inputs, Buffers outputs)
-      : run_(std::move(run)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
+  BoundPorts(Buffers inputs, Buffers outputs)
+      : inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 
-  // False if the inputs do not fit, or the run fails: an ordinary run will then give the result, or
-  // ORT's usual error. In a `clip` of one frame, at least one input has a first axis for that.
-  bool TryRun(py::handle given, py::handle binding, bool clip = false) {
+  // False if the inputs do not fit. In a `clip` of one frame, at least one has a first axis for it.
+  bool TakeInputs(py::handle given, bool clip = false) {
     try {
-      if (!TakeInputs(given, clip)) return false;
-      run_(binding);
-      return true;
+      return CopyInputs(given, clip);
     } catch (py::error_already_set& error) {
       if (!error.matches(PyExc_Exception)) throw;
       return false;
@@ -61,7 +62,7 @@ class BoundPorts {
   }
 
  private:
-  bool TakeInputs(py::handle given, bool clip) {
+  bool CopyInputs(py::handle given, bool clip) {
     if (py::len(given) != inputs_.size()) return false;
     bool has_frame_axis = false;
     for (auto& [name, buffer] : inputs_) {
@@ -75,22 +76,23 @@ class BoundPorts {
     return has_frame_axis == clip;
   }
 
-  py::object run_;
   Buffers inputs_, outputs_;
 };
 
 // One stream's steps. Each reads one set of state and writes the other.
 class Stepper {
  public:
-  Stepper(py::object run, Buffers inputs, Buffers outputs,
-          std::array<std::pair<py::object, Copies>, 2> turns)
-      : ports_(std::move(run), std::move(inputs), std::move(outputs)), turns_(std::move(turns)) {}
+  // A turn is a run, and the copies to make after it.
+  using Turns = std::array<std::pair<Run, Copies>, 2>;
+
+  Stepper(Buffers inputs, Buffers outputs, Turns turns)
+      : ports_(std::move(inputs), std::move(outputs)), turns_(std::move(turns)) {}
 
   // None, with the state unchanged, if the inputs do not fit the buffers or the run fails.
   template <bool kClip>
   py::object TryStep(py::handle given) {
-    auto& [binding, afterwards] = turns_[turn];
-    if (!ports_.TryRun(given, binding, kClip)) return py::none();
+    auto& [run, afterwards] = turns_[turn];
+    if (!ports_.TakeInputs(given, kClip) || !run->TryRun()) return py::none();
     py::dict outputs = ports_.Outputs(kClip);
     for (auto& [to, from] : afterwards) Copy(to, from);
     turn ^= 1;
@@ -101,17 +103,15 @@ class Stepper {
 
  private:
   BoundPorts ports_;
-  std::array<std::pair<py::object, Copies>, 2> turns_;
+  Turns turns_;
 };
 
 // Steps of a fixed number of callers. Each has a row in the buffers of the states.
 class RowStepper {
  public:
   // Each of `states` is the buffer that the run reads, then the one that it writes.
-  RowStepper(py::object run, Buffers inputs, Buffers outputs, py::object binding, Copies states)
-      : ports_(std::move(run), std::move(inputs), std::move(outputs)),
-        binding_(std::move(binding)),
-        states_(std::move(states)) {}
+  RowStepper(Buffers inputs, Buffers outputs, Run run, Copies states)
+      : ports_(std::move(inputs), std::move(outputs)), run_(std::move(run)), states_(std::move(states)) {}
 
   // `callers` has, for each caller, a list of contiguous arrays, which become the next state. None,
   // with those unchanged, if anything does not fit the buffers or the run fails.
@@ -121,8 +121,9 @@ class RowStepper {
     for (const py::handle caller : callers) {
       if (!TakeState(caller, callers.size(), own)) return py::none();
     }
+    if (!ports_.TakeInputs(given)) return py::none();
     CopyRows(own, true);
-    if (!ports_.TryRun(given, binding_)) return py::none();
+    if (!run_->TryRun()) return py::none();
     py::dict outputs = ports_.Outputs();
     CopyRows(own, false);
     return outputs;
@@ -154,20 +155,23 @@ class RowStepper {
   }
 
   BoundPorts ports_;
-  py::object binding_;
+  Run run_;
   Copies states_;
 };
 
 }  // namespace
 
 void BindStepper(py::module_& module) {
+  py::class_<BoundRun, Run>(module, "BoundRun")
+      .def(py::init<py::object, uintptr_t, BoundRun::Addresses, BoundRun::Addresses, bool>())
+      .def_property_readonly("is_direct", &BoundRun::is_direct);
   py::class_<Stepper>(module, "Stepper")
-      .def(py::init<py::object, Buffers, Buffers, std::array<std::pair<py::object, Copies>, 2>>())
+      .def(py::init<Buffers, Buffers, Stepper::Turns>())
       .def("try_step", &Stepper::TryStep<false>)
       .def("try_clip_of_one", &Stepper::TryStep<true>)
       .def_readonly("turn", &Stepper::turn);
   py::class_<RowStepper>(module, "RowStepper")
-      .def(py::init<py::object, Buffers, Buffers, py::object, Copies>())
+      .def(py::init<Buffers, Buffers, Run, Copies>())
       .def("try_step", &RowStepper::TryStep);
 }
 

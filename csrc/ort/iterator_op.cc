@@ -1,6 +1,6 @@
 // TensorIterator as an ORT op.
 #include "ort/custom_op.h"
-#include "program/tensor_iterator.h"
+#include "ort/replay.h"
 
 namespace ort_recurrent::ort {
 namespace {
@@ -16,17 +16,22 @@ std::vector<Tensor> Constants(const NodeInfo& node) {
 class IteratorKernel final : public Kernel {
  public:
   explicit IteratorKernel(const NodeInfo& node)
-      : iterator_(node.attributes(), Constants(node), node.output_count()) {}
+      : iterator_(node.attributes(), Constants(node), node.output_count()) {
+    for (const size_t input : iterator_.run_time_inputs()) {
+      is_constant_.push_back(!node.InputName(input).empty() && node.Constant(input));
+    }
+  }
 
   void Compute(Call& call) const override {
     std::vector<Tensor> inputs;
     inputs.reserve(iterator_.run_time_inputs().size());
     for (const size_t input : iterator_.run_time_inputs()) inputs.push_back(call.Input(input));
-    iterator_.Run(inputs, call, &call);
+    RunAndRecord(iterator_, inputs, is_constant_, call, call);
   }
 
  private:
   program::TensorIterator iterator_;
+  std::vector<bool> is_constant_;  // by run-time input
 };
 
 }  // namespace

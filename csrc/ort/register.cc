@@ -10,11 +10,15 @@
 
 #include "kernels/cpu.h"
 #include "ort/custom_op.h"
+#include "ort/replay.h"
 
 namespace ort_recurrent::ort {
 namespace {
 
 constexpr char kRegisteredEntry[] = "ort_recurrent.registered";
+// The Python package sets the first on options of its own, and then reads an address in the second.
+constexpr char kWantsReplayEntry[] = "ort_recurrent.wants_replay_api";
+constexpr char kReplayEntry[] = "ort_recurrent.replay_api";
 constexpr char kReplaceStandardEntry[] = "ort_recurrent.replace_standard";
 // Names between spaces, on options that serve one model. ORT builds the schema of every registered
 // op anew for each session, which for all of ours takes 1.5 ms and 350 KiB.
@@ -96,6 +100,10 @@ std::vector<Schema> Among(const std::string& names, std::vector<Schema> schemas)
 void Register(OrtSessionOptions* options) {
   kernels::ThisCpu();  // reports a wrong ORT_RECURRENT_TARGET now, not at the first node
   if (!runtime || runtime->table != api || !runtime->IsLoaded()) runtime = new Runtime(runtime);
+  if (ConfigEntry(options, kWantsReplayEntry)) {
+    const std::string address = Join(reinterpret_cast<uintptr_t>(&kReplayApi));
+    return Check(api->AddSessionConfigEntry(options, kReplayEntry, address.c_str()));
+  }
   if (const std::optional<std::string> names = ConfigEntry(options, kOnlyOpsEntry)) {
     runtime->Add(options, "ort_recurrent", Among(*names, OwnSchemas()));
     runtime->Add(options, "", Among(*names, StandardSchemas()));

@@ -17,6 +17,9 @@ class TensorIterator {
   // Safe to call from many threads. Overwrites entries of `inputs`.
   void Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const;
 
+  // For a call on one thread, with weights that come from L3.
+  double RoughCycles(std::span<const Tensor> inputs) const;
+
   // For a loop inside a program, whose results must have shapes that no value decides. The first
   // throws if that is not so. The second needs no data.
   void CheckNestable() const;

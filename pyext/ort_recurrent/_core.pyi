@@ -18,14 +18,24 @@ class Layer:
     ) -> None: ...
     def run(self, inputs: Sequence[NDArray[Any] | None], /) -> list[NDArray[Any]]: ...
 
+class BoundRun:
+    is_direct: bool
+    def __init__(
+        self,
+        run: Callable[[], None],
+        replay_api: int,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        has_threads: bool,
+    ) -> None: ...
+
 class Stepper:
     turn: int
     def __init__(
         self,
-        run: Callable[[Any], None],
         inputs: Sequence[tuple[str, Any]],
         outputs: Sequence[tuple[str, Any]],
-        turns: Sequence[tuple[Any, Sequence[tuple[Any, Any]]]],
+        turns: Sequence[tuple[BoundRun, Sequence[tuple[Any, Any]]]],
     ) -> None: ...
     def try_step(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None: ...
     def try_clip_of_one(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None: ...
@@ -33,10 +43,9 @@ class Stepper:
 class RowStepper:
     def __init__(
         self,
-        run: Callable[[Any], None],
         inputs: Sequence[tuple[str, Any]],
         outputs: Sequence[tuple[str, Any]],
-        binding: Any,
+        run: BoundRun,
         states: Sequence[tuple[Any, Any]],
     ) -> None: ...
     def try_step(self, callers: list[Any], inputs: Mapping[str, Any]) -> dict[str, Any] | None: ...

@@ -13,7 +13,9 @@ Plan MakePlan(const Program& program, const PlanRequest& request) {
   if (request.steps != 1) HoistInvariants(work);
   if (request.chunk_steps == 0) {
     for (const Task& task : work.tasks) {
-      if (task.stage == Stage::kChunk) plan.outline.step_cycles += EstimatedCycles(task);
+      if (task.stage != Stage::kChunk) continue;
+      plan.outline.step_cycles += EstimatedCycles(task);
+      plan.outline.weight_bytes += double(PackedBytes(task));
     }
     // Nothing may run ahead of an exit or of a guard.
     if (has_guards || program.continue_while) return plan;

@@ -24,7 +24,9 @@ struct Outline {
   // False if some port's strides depend on the number of steps.
   bool fits_any_length = true;
   int64_t best_chunk_steps = 1;
-  double step_cycles = 0;  // a rough count
+  // Rough counts, and only in an outline alone.
+  double step_cycles = 0;
+  double weight_bytes = 0;
 };
 
 // Its ports are the run-time inputs, the outputs, where each state is carried to, and a bool for

@@ -66,7 +66,6 @@ class BoundRows:
         inputs = first_rows(self._varying) | self._shared
         states, results = first_rows(self._states), first_rows(self._results)
         return RowStepper(
-            self._session.run_with_iobinding,
             list(inputs.items()),
             [each for each in results.items() if each[0] not in self._pairs.values()],
             bind(self._session, inputs | states, results),

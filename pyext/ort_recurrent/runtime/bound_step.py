@@ -52,12 +52,12 @@ class BoundStep:
         turns = []
         for before, after in (self._states, self._states[::-1]):
             written = {output: after[name] for output, name in receivers.items()}
-            binding = bind(session, input_buffers | before, output_buffers | written)
+            run = bind(session, input_buffers | before, output_buffers | written)
             followers = [name for name, output in pairs.items() if name != receivers[output]]
-            turns.append((binding, [(after[name], written[pairs[name]]) for name in followers]))
+            turns.append((run, [(after[name], written[pairs[name]]) for name in followers]))
 
         self._stepper = Stepper(
-            session.run_with_iobinding, [*input_buffers.items()], [*output_buffers.items()], turns
+            [*input_buffers.items()], [*output_buffers.items()], turns
         )
         # These return None, and keep the state, if the step does not fit the buffers or fails.
         self.try_step = self._stepper.try_step

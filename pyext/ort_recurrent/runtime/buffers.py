@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
+from ort_recurrent._core import BoundRun
+from ort_recurrent.runtime.library import replay_api
+
 Buffers = dict[str, Any]
 
 _CACHE_LINE = 64
+_ORTS_OWN_METHOD = ort.InferenceSession.run_with_iobinding
 
 
 def aligned_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
@@ -28,11 +33,26 @@ def is_bindable(tensor: Any) -> bool:
 
 def bind(
     session: ort.InferenceSession, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
-) -> ort.IOBinding:
-    """The caller must keep the arrays alive for as long as the binding."""
+) -> BoundRun:
+    """The caller must keep the arrays alive for as long as the result."""
     binding = session.io_binding()
     for name, array in inputs.items():
         binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
     for name, array in outputs.items():
         binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-    return binding
+    method = session.run_with_iobinding
+    if getattr(method, "__func__", None) is not _ORTS_OWN_METHOD:
+        return BoundRun(partial(method, binding), 0, [], [], True)  # a subclass must see every run
+
+    # This is quicker than ORT's Python around it. It also holds on to the very session that is
+    # bound, which `set_providers` would replace.
+    run = partial(session._sess.run_with_iobinding, binding._iobinding, None)
+    options = session.get_session_options()
+    may_replay = getattr(session, "_is_one_node", False) and not options.enable_profiling
+    has_threads = options.intra_op_num_threads != 1 or not options.use_per_session_threads
+    api = replay_api() if may_replay else 0
+    return BoundRun(run, api, _addresses(inputs), _addresses(outputs), has_threads)
+
+
+def _addresses(arrays: Mapping[str, Any]) -> list[int]:
+    return [array.ctypes.data for array in arrays.values()]

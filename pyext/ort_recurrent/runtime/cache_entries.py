@@ -32,8 +32,9 @@ class DamagedEntry(ValueError):
 
 
 class ModelInMemory:
-    def __init__(self, data: bytes, ops: list[str]) -> None:
+    def __init__(self, data: bytes, ops: list[str], is_one_node: bool) -> None:
         self.ops = ops  # those for which our library has kernels
+        self.is_one_node = is_one_node
         self.data = data
         self.identity = digest_of(data)
 
@@ -67,8 +68,8 @@ class _CheckedFile:
 class ModelOnDisk:
     """ORT maps the weights from their file, so the system can take that memory back."""
 
-    def __init__(self, graph: _CheckedFile, weights: _CheckedFile, ops: list[str]) -> None:
-        self.ops = ops
+    def __init__(self, graph: _CheckedFile, weights: _CheckedFile, ops: list[str], is_one_node: bool) -> None:
+        self.ops, self.is_one_node = ops, is_one_node
         self._graph, self._weights = graph, weights
         self.identity = graph.path.stem
 
@@ -142,7 +143,7 @@ class Cache:
             return entry.model
         if (data := model.serialized()) is None:
             return _in_temporary_folder(key, model) if self._may_write else None
-        stored = _shared(ModelInMemory(data, model.library_ops()))
+        stored = _shared(ModelInMemory(data, model.library_ops(), model.is_one_node()))
         self._keep(key, Entry(record, stored), len(data))
         return stored
 
@@ -190,7 +191,7 @@ def _write_entry(folder: Path, key: str, record: Record, model: SplitModel | Non
     checksums = {}
     with cache_folder.new_entry(folder, key) as entry:
         if model:
-            record = record | {"ops": model.library_ops()}
+            record = record | {"ops": model.library_ops(), "is_one_node": model.is_one_node()}
             # A new name each time, so that a graph never meets the weights of a rebuilt entry.
             stem = os.urandom(8).hex()
             names = f"{stem}.onnx", f"{stem}.data"
@@ -233,7 +234,7 @@ def _read_entry(path: Path) -> Entry | None:
     if not files:
         return Entry(record)
     graph, weights = files
-    return Entry(record, _shared(ModelOnDisk(graph, weights, record["ops"])))
+    return Entry(record, _shared(ModelOnDisk(graph, weights, record["ops"], record["is_one_node"])))
 
 
 def _in_temporary_folder(key: str, model: SplitModel) -> StoredModel | None:

@@ -42,6 +42,7 @@ def derived_session(
                 running.derived[key] = UnchangedSession(loadable, options, providers)
 
             model.load_with(load)
+            running.derived[key]._is_one_node = model.is_one_node
         return running.derived[key]
 
 

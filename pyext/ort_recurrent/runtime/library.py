@@ -1,5 +1,6 @@
 """Finding the op library and registering it with ONNX Runtime."""
 
+import functools
 import sys
 import threading
 import weakref
@@ -32,6 +33,19 @@ def config_entry(options: ort.SessionOptions, key: str) -> str | None:
         return str(options.get_session_config_entry(key))
     except RuntimeError:
         return None
+
+
+def replay_api() -> int:
+    """Return the address of the library's functions of csrc/base/replay_api.h."""
+    return int(_options_with_replay_api().get_session_config_entry("ort_recurrent.replay_api"))
+
+
+@functools.cache  # the options also keep the library loaded
+def _options_with_replay_api() -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.add_session_config_entry("ort_recurrent.wants_replay_api", "1")
+    options.register_custom_ops_library(get_library_path())
+    return options
 
 
 def replaces_standard_ops(options: ort.SessionOptions) -> bool:

@@ -52,6 +52,7 @@ class Running:
             session._sess_options = self.plain_options
         elif _is_checked_late(self.options, self.outline):
             _check_weights_late(session, self.outline)
+        session._is_one_node = self.model.is_one_node
 
 
 def rewrite_for(given: ModelLike, settings: Settings, options: ort.SessionOptions) -> CachedRewrite:

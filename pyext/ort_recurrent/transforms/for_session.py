@@ -61,6 +61,12 @@ class SplitModel:
         nodes = nodes_in(self.proto)
         return sorted({n.op_type for n in nodes if n.domain == DOMAIN or n.op_type in GATE_COUNT})
 
+    def is_one_node(self) -> bool:
+        """Return whether running it is running one node of ours."""
+        idle = {("Constant", ""), ("Identity", "")}
+        nodes = [node for node in self.proto.graph.node if (node.op_type, node.domain) not in idle]
+        return [node.domain for node in nodes] == [DOMAIN]
+
     def joined(self) -> onnx.ModelProto:
         return self.weights.joined(self.proto)
 
