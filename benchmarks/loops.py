@@ -48,7 +48,10 @@ def recorded_answers(settings: Settings) -> dict[str, runtimes.Call]:
     """Without VNNI, stock's 8-bit products saturate. So these cases are held to their own files."""
     answers = {}
     for folder in settings.folders("open/loops/*"):
-        arrays, outputs = np.load(folder / "outputs.npz"), onnx.load(folder / "model.onnx").graph.output
+        arrays, outputs = (
+            np.load(folder / "outputs.npz"),
+            onnx.load(folder / "model.onnx").graph.output,
+        )
         answers[folder.name] = [arrays[output.name] for output in outputs].copy
     return answers
 
@@ -60,7 +63,9 @@ def run(settings: Settings) -> Figures:
     tables, ratios, answers = [], {}, recorded_answers(settings)
     for title, group in groups.items():
         if group:
-            table, ratios[title] = measure(f"{title}, in µs on one thread", group, settings.effort, answers)
+            table, ratios[title] = measure(
+                f"{title}, in µs on one thread", group, settings.effort, answers
+            )
             table.note(f"Over stock: {summary(ratios[title])}.")
             tables.append(table)
     if not cases:

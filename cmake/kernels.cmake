@@ -7,7 +7,8 @@ add_library(kernels STATIC csrc/kernels/cpu.cc)
 function(add_instruction_set name)
   add_library(kernels_${name} OBJECT csrc/kernels/target.cc csrc/kernels/array_target.cc)
   target_include_directories(kernels_${name} SYSTEM PRIVATE ${HWY_INCLUDE_DIR})
-  target_compile_options(kernels_${name} PRIVATE ${ARGN} -fno-math-errno)
+  # A short loop that straddles two fetch blocks can take half as long again.
+  target_compile_options(kernels_${name} PRIVATE ${ARGN} -fno-math-errno -falign-loops=32)
   target_compile_definitions(kernels_${name} PRIVATE ORT_RECURRENT_TABLE=kTable_${name}
                              ORT_RECURRENT_ARRAY_TABLE=kArrayTable_${name}
                              HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_IS_DEBUG_BUILD=0)

@@ -33,7 +33,8 @@ bool BoundRun::TryRun() {
   if (!api_ || has_recorded_) return TryThroughOrt();
   has_recorded_ = true;
   const auto stop = [&] {
-    replay_ = api_->stop_recording({inputs_.data(), inputs_.size()}, {outputs_.data(), outputs_.size()}, has_threads_);
+    replay_ = api_->stop_recording({inputs_.data(), inputs_.size()},
+                                   {outputs_.data(), outputs_.size()}, has_threads_);
   };
   api_->start_recording();
   try {

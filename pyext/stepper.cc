@@ -111,7 +111,9 @@ class RowStepper {
  public:
   // Each of `states` is the buffer that the run reads, then the one that it writes.
   RowStepper(Buffers inputs, Buffers outputs, Run run, Copies states)
-      : ports_(std::move(inputs), std::move(outputs)), run_(std::move(run)), states_(std::move(states)) {}
+      : ports_(std::move(inputs), std::move(outputs)),
+        run_(std::move(run)),
+        states_(std::move(states)) {}
 
   // `callers` has, for each caller, a list of contiguous arrays, which become the next state. None,
   // with those unchanged, if anything does not fit the buffers or the run fails.

@@ -71,7 +71,9 @@ def test_a_program_inside_a_branch_is_not_called_directly(runs):
     assert [run.is_direct for run in runs] == [False, False]
 
 
-@pytest.mark.parametrize(("open_session", "stays"), [(stock, False), (enabled, False), (rewritten, True)])
+@pytest.mark.parametrize(
+    ("open_session", "stays"), [(stock, False), (enabled, False), (rewritten, True)]
+)
 def test_other_sessions_go_through_ort(open_session, stays, runs):
     model = frame_model(2, stays)
     check_steps(Stream(open_session(model)), model, random_frames(model, 6))

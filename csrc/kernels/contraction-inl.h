@@ -111,7 +111,7 @@ struct ContractionTiles<std::index_sequence<kIndex...>> {
 
 // All of the rows in one tile if they can be, so that b is read once.
 HWY_INLINE size_t WidestTile(size_t rows, size_t strips) {
-  const size_t usual = !kManyRegisters ? (strips % 3 && strips < 8 ? 2 : 3) : strips == 5 ? 5 : 4;
+  const size_t usual = !kManyRegisters ? (strips == 2 || strips == 4 ? 2 : 3) : strips == 5 ? 5 : 4;
   size_t width = kMaxTileWidth;
   while (width > usual && TallestTile(width) < rows) --width;
   return width;

@@ -56,7 +56,8 @@ void RunMap(const Map& map, Operands operands) {
   ORT_RECURRENT_UNROLL
   for (size_t i = 0; i < kArity; ++i) repeated |= size_t{map.in[i].one_per_row} << i;
   [&]<size_t... kRepeated>(std::index_sequence<kRepeated...>) {
-    static constexpr void (*kRun[])(const Map&, Operands) = {&RunMapRows<kArity, Function, kRepeated>...};
+    static constexpr void (*kRun[])(const Map&,
+                                    Operands) = {&RunMapRows<kArity, Function, kRepeated>...};
     kRun[repeated](map, operands);
   }(std::make_index_sequence<size_t{1} << kArity>());
 }

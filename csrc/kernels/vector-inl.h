@@ -50,7 +50,8 @@ HWY_INLINE V Within(V x, double low, double high) {
   return AtMost(AtLeast(x, Splat<V>(low)), Splat<V>(high));
 }
 
-// Stores as many of the first lanes as the low bits of `count` say: half a vector, a quarter and so on.
+// Stores as many of the first lanes as the low bits of `count` say: half a vector, a quarter and so
+// on.
 template <class V, class T>
 HWY_INLINE void StoreInPieces(V v, T* to, size_t count) {
   const hn::Half<hn::DFromV<V>> half;

@@ -41,7 +41,8 @@ class Replay final : public Outputs {
   }
 
   void* Allocate(size_t index, DataType type, Dims dims) override {
-    if (recorded_outputs_) outputs_[index] = Kept(type, recorded_outputs_->Allocate(index, type, dims), dims);
+    if (recorded_outputs_)
+      outputs_[index] = Kept(type, recorded_outputs_->Allocate(index, type, dims), dims);
     const Tensor& output = outputs_.at(index);
     if (!std::ranges::equal(output.dims, dims)) Fail("output ", index, " has changed its shape");
     return const_cast<void*>(output.data);
@@ -68,9 +69,7 @@ namespace {
 
 thread_local Replay* recording = nullptr;
 
-void StartRecording() {
-  delete std::exchange(recording, new (std::nothrow) Replay);
-}
+void StartRecording() { delete std::exchange(recording, new (std::nothrow) Replay); }
 
 Replay* StopRecording(ReplayApi::Addresses inputs, ReplayApi::Addresses outputs, bool has_threads) {
   std::unique_ptr<Replay> replay(std::exchange(recording, nullptr));

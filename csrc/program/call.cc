@@ -67,9 +67,10 @@ size_t Call::WorkersForChunks(const Outline& outline, size_t steps) const {
 void Call::ShareRound(const Outline& outline, size_t steps, size_t chunks, size_t wanted) {
   const size_t workers = std::min(wanted, threads_);
   // Rounding down keeps what is left over small, since the workers may not share that.
-  const size_t chunk_steps = workers == 1 ? CeilDiv(steps, chunks)
-                                          : std::max<size_t>(1, steps / RoundUp(chunks, workers));
-  std::shared_ptr<const Plan> plan = memory_.plans.Find({inputs_, steps_, int64_t(chunk_steps), 1, done_}, outline.fits_any_length);
+  const size_t chunk_steps =
+      workers == 1 ? CeilDiv(steps, chunks) : std::max<size_t>(1, steps / RoundUp(chunks, workers));
+  std::shared_ptr<const Plan> plan = memory_.plans.Find(
+      {inputs_, steps_, int64_t(chunk_steps), 1, done_}, outline.fits_any_length);
   const Routine& routine = plan->routine;
   AllocateConcatenated(plan->outline);
   FindMovingPorts(plan->outline);
@@ -79,7 +80,9 @@ void Call::ShareRound(const Outline& outline, size_t steps, size_t chunks, size_
     Frame frame = routine.Begin(scratch.data(), nullptr, nullptr, false);
     BindPorts(frame);
     RunSteps(routine.stages[size_t(Stage::kFirst)], frame);
-    turns.Take(worker, [&](int64_t chunk) { RunChunk(routine, done_ + chunk * int64_t(chunk_steps), frame); });
+    turns.Take(worker, [&](int64_t chunk) {
+      RunChunk(routine, done_ + chunk * int64_t(chunk_steps), frame);
+    });
   });
   done_ += int64_t(steps / chunk_steps * chunk_steps);
   previous_ = std::move(plan);

@@ -15,8 +15,10 @@ double TensorIterator::RoughCycles(std::span<const Tensor> inputs) const {
   constexpr double kBytesPerCycle = 24;
   const int64_t steps = CountSteps(program_, inputs);
   if (steps == 0) return 0;
-  const std::shared_ptr<const Plan> sketch = memory_.plans.Find({inputs, std::min<int64_t>(steps, 2), 0, 1}, false);
-  return double(steps) * sketch->outline.step_cycles + sketch->outline.weight_bytes / kBytesPerCycle;
+  const std::shared_ptr<const Plan> sketch =
+      memory_.plans.Find({inputs, std::min<int64_t>(steps, 2), 0, 1}, false);
+  return double(steps) * sketch->outline.step_cycles +
+         sketch->outline.weight_bytes / kBytesPerCycle;
 }
 
 void TensorIterator::CheckNestable() const {

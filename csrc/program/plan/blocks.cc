@@ -27,8 +27,8 @@ constexpr size_t kMaxTasksPassed = 32;
 // weights from L2 or from beyond.
 constexpr int64_t kRowsForTiles = 12, kRowsForL2 = 24, kRowsForMemory = 96;
 
-// Rows shorter than this many vectors cost more to start than L1 saves.
-constexpr int64_t kVectorsForL1 = 8;
+// In vectors. A shorter row costs more to start and to end than a smaller cache saves.
+constexpr int64_t kLongRow = 8;
 
 enum class Cache { kL2, kPartOfL2, kL1 };
 
@@ -168,11 +168,16 @@ class Blocker {
 
   std::optional<Group> LargestGroup(std::span<const Task> tasks, size_t last,
                                     const std::vector<bool>& is_taken, Setting setting) const {
+    // An axis that is too short to divide would leave the work as large as it is.
+    const auto merit = [&](const Group& group) {
+      return std::pair(ChooseBlocks(tasks, group, setting).units < group.units(),
+                       group.members().size());
+    };
     std::optional<Group> best;
     for (size_t axis = tasks[last].within.size(); axis < tasks[last].loop_axes; ++axis) {
       if (!MayJoin(tasks[last], axis, setting)) continue;
       Group group = Grow(tasks, {last, axis}, is_taken, setting);
-      if (!best || group.members().size() > best->members().size()) best = std::move(group);
+      if (!best || merit(group) > merit(*best)) best = std::move(group);
     }
     return best;
   }
@@ -195,15 +200,16 @@ class Blocker {
       bytes = std::max(bytes, Bytes(task, member.axis, true));
       cycles += EstimatedCycles(task);
       least = std::max(least, (LeastIterations(task, member.axis) + share - 1) / share);
-      // Blocks of whole vectors.
-      if (task.operands[0].strides[member.axis] != 1) continue;
+      // Blocks of whole vectors, unless even one unit is long.
+      if (task.operands[0].strides[member.axis] != 1 || share >= kLongRow * Lanes()) continue;
       granule = std::lcm(granule, Lanes() / std::gcd(Lanes(), share));
       has_the_lanes |= task.As<Mapping>() && Bytes(task, member.axis, true) > setting.room();
     }
-    const int64_t vectors = setting.cache == Cache::kL2 ? 1 : kVectorsForL1;
+    const int64_t vectors = setting.cache == Cache::kL2 ? 1 : kLongRow;
     const int64_t narrowest = has_the_lanes ? std::min(vectors * granule, units) : 1;
     least = std::max(least, narrowest);
-    // A task alone gains nothing from smaller blocks, and the recurrent driver makes its own blocks.
+    // A task alone gains nothing from smaller blocks, and the recurrent driver makes its own
+    // blocks.
     const Task& last = tasks[group.members()[0].task];
     const bool is_alone = group.members().size() == 1;
     if (is_alone && (setting.cache != Cache::kL2 || last.As<Recurring>())) return {units};

@@ -56,9 +56,7 @@ class BoundStep:
             followers = [name for name, output in pairs.items() if name != receivers[output]]
             turns.append((run, [(after[name], written[pairs[name]]) for name in followers]))
 
-        self._stepper = Stepper(
-            [*input_buffers.items()], [*output_buffers.items()], turns
-        )
+        self._stepper = Stepper([*input_buffers.items()], [*output_buffers.items()], turns)
         # These return None, and keep the state, if the step does not fit the buffers or fails.
         self.try_step = self._stepper.try_step
         self.try_clip_of_one = self._stepper.try_clip_of_one

@@ -68,7 +68,9 @@ class _CheckedFile:
 class ModelOnDisk:
     """ORT maps the weights from their file, so the system can take that memory back."""
 
-    def __init__(self, graph: _CheckedFile, weights: _CheckedFile, ops: list[str], is_one_node: bool) -> None:
+    def __init__(
+        self, graph: _CheckedFile, weights: _CheckedFile, ops: list[str], is_one_node: bool
+    ) -> None:
         self.ops, self.is_one_node = ops, is_one_node
         self._graph, self._weights = graph, weights
         self.identity = graph.path.stem
