@@ -139,7 +139,7 @@ constexpr MapKernel kMaps[] = {
     MapOf<2>("Min", [](E e) { return Smaller(e.a, e.b); }),
     MapOf<2>("Max", [](E e) { return Larger(e.a, e.b); }),
     MapOf<2>("Pow",
-             [](E e) { return EachLane(e.a, e.b, [](double a, double b) { return pow(a, b); }); }),
+             [](E e) { return EachLane(e.a, e.b, [](float a, float b) { return powf(a, b); }); }),
     MapOf<2>("FMod",
              [](E e) { return EachLane(e.a, e.b, [](double a, double b) { return fmod(a, b); }); }),
     MapOf<2>("PRelu", [](E e) { return Activate(ActivationKind::kLeakyRelu, e.a, e.b, e.b); }),

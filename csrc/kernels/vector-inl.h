@@ -101,7 +101,7 @@ HWY_INLINE V EachLane(V a, V b, Function function) {
   hn::StoreU(a, Tag<T>(), first);
   hn::StoreU(b, Tag<T>(), second);
   for (size_t i = 0; i < kLanes<T>; ++i) {
-    first[i] = static_cast<T>(function(double{first[i]}, double{second[i]}));
+    first[i] = static_cast<T>(function(first[i], second[i]));
   }
   return hn::LoadU(Tag<T>(), first);
 }

@@ -208,16 +208,21 @@ void CheckArrays() {
 }
 
 // A padded convolution, a Relu, a depthwise one and a transposed result: large enough for blocks.
-void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length) {
+void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length,
+                  bool row_by_row = false) {
   const Values x(DataType::kFloat32, {rows, inputs, length}, 1);
   const Values w(DataType::kFloat32, {outputs, inputs, 3}, 0.3),
       v(DataType::kFloat32, {outputs, 1, 2}, 1);
-  const AttributeMap attributes = {
-      {"instructions", Strings{"Conv", "Relu", "Conv"}},
-      {"operands", Ints{2, 0, 1, 1, 3, 2, 4, 2}},
-      {"integers", Ints{6, 1, 0, 1, 1, 1, 1, 0, 6, outputs, 0, 1, 1, 0, 0}},
-      {"floats", Floats(6)},
-      {"last_outputs", Ints{0, 5}}};
+  AttributeMap attributes = {{"instructions", Strings{"Conv", "Relu", "Conv"}},
+                             {"operands", Ints{2, 0, 1, 1, 3, 2, 4, 2}},
+                             {"integers", Ints{6, 1, 0, 1, 1, 1, 1, 0, 6, outputs, 0, 1, 1, 0, 0}},
+                             {"floats", Floats(6)}};
+  if (row_by_row) {
+    attributes["sliced_inputs"] = Ints{0, 0, 0, -1, 1, 1, 1};
+    attributes["concatenated_outputs"] = Ints{0, 5, 0, 1, 0};
+  } else {
+    attributes["last_outputs"] = Ints{0, 5};
+  }
   const Tensor constants[] = {{}, w.tensor, v.tensor};
   const program::TensorIterator iterator(AttributesOf(attributes), constants, 1);
   const auto rectified = [&](int64_t n, int64_t m, int64_t t) {
@@ -278,6 +283,7 @@ int main() {
   CheckProgram(1, 3, 2, 37);
   CheckProgram(2, 7, 19, 6);
   CheckProgram(41, 9, 70, 33);
+  CheckProgram(41, 9, 70, 33, true);
   std::printf("%s: %d of %d checks passed\n", kernels::ThisCpu().target_name, checks - failures,
               checks);
   return failures != 0;

@@ -334,6 +334,7 @@ class Fuzzer : public FuzzedDataProvider {
       if (port == 1)
         sliced.insert(sliced.end(), {Usually(i), axis(), Usually(-back), Usually(back - 1),
                                      Usually(1 - 2 * back), Usually(1), Usually(Below(2))});
+      if (port == 3 && Below(4) == 0) sliced.insert(sliced.end(), {i, Usually(0), 0, -1, 1, 1, 0});
       if (port == 2) edges.insert(edges.end(), {Usually(i), any()});
     }
     const size_t output_count = size_t(1 + Below(3));
