@@ -78,7 +78,7 @@ def compiles_and_agrees(case):
     scanned = in_one_step_scan(case)
     rewritten = ort_recurrent.rewrite(scanned.model)
     if "Scan" in ops_in(rewritten):
-        (decision,) = (d for d in ort_recurrent.explain(scanned.model) if d.op == "Scan")
+        (decision,) = ort_recurrent.explain(scanned.model)
         assert decision.reason, f"{case.name} is left as it is, without a reason"
         return False
     try:

@@ -114,6 +114,7 @@ def test_errors_name_their_cause_and_change_nothing(started):
         ([a], frames, "'x' has shape .2,.* but there are 1 callers"),
         ([a, b], frames | {"x": frames["x"][..., :3]}, "x"),
         ([a, b], frames | {"x": frames["x"].ravel()}, "input 'x' has shape"),
+        ([a, b], frames | {"x": frames["x"].astype(float)}, "'x' must be float32, but is float64"),
         ([a, b], {"x": frames["x"]}, "lacks input 'gain'"),
         ([a, b], frames | {"other": 1}, "'other'"),
     ]:

@@ -50,6 +50,8 @@ def _compile_frame_without_cell(editor: Editor) -> None:
     graph = editor.model.graph
     if any(node.domain == DOMAIN for node in all_nodes(graph)):
         return
+    if any(op_of(node) in ("Loop", "Scan") for node in graph):
+        return  # its states would pass for a frame's, and `explain` says why it stays
     states = sorted(carried_states(editor.facts, graph), key=lambda each: not each.grows)
     if not states:
         return

@@ -77,6 +77,8 @@ class Rows:
             port = model.ports[name]
             is_array = isinstance(value, np.ndarray | np.generic)
             array = self.arrays[name] = np.asarray(value, None if is_array else dtype_of(port))
+            if array.dtype.kind in "biuf" and array.dtype != dtype_of(port):
+                raise ValueError(f"input {name!r} must be {dtype_of(port)}, but is {array.dtype}")
             extra_axes = array.ndim - len(port.shape)
             # ORT reports an unknown rank as it does a scalar's.
             if extra_axes == 1 or (extra_axes > 1 and not port.shape):
