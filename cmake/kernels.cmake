@@ -12,6 +12,10 @@ function(add_instruction_set name)
   target_compile_definitions(kernels_${name} PRIVATE ORT_RECURRENT_TABLE=kTable_${name}
                              ORT_RECURRENT_ARRAY_TABLE=kArrayTable_${name}
                              HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_IS_DEBUG_BUILD=0)
+  # Sanitizers take minutes over each set, which is wasted on those that will not run.
+  if(DEFINED ENV{ORT_RECURRENT_TARGET} AND NOT name STREQUAL "$ENV{ORT_RECURRENT_TARGET}")
+    target_compile_options(kernels_${name} PRIVATE -fno-sanitize=all)
+  endif()
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
