@@ -13,6 +13,7 @@
 #include "program/plan/accesses.h"
 #include "program/plan/components.h"
 #include "program/plan/passes.h"
+#include "program/plan/stages.h"
 
 namespace ort_recurrent::program {
 namespace {
@@ -75,8 +76,8 @@ bool FeedsItself(const Work& work, const Task& task) {
 }
 
 void ArrangeInSegments(Work& work, int64_t steps) {
-  const auto chunk = std::ranges::equal_range(work.tasks, Stage::kChunk, {}, &Task::stage);
-  const size_t first = size_t(chunk.begin() - work.tasks.begin());
+  const std::span<Task> chunk = TasksOf(std::span(work.tasks), Stage::kChunk);
+  const size_t first = size_t(chunk.data() - work.tasks.data());
   std::vector<Task> arranged;
   for (const std::vector<size_t>& segment : FindSegments(work, first, first + chunk.size())) {
     const bool is_stepwise = segment.size() > 1 || FeedsItself(work, work.tasks[segment[0]]);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <set>
 
+#include "program/plan/stages.h"
 #include "program/run/kernel_makers.h"
 #include "program/run/turns.h"
 
@@ -149,8 +150,8 @@ Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads) {
   }
   Compiler compiler(work, routine);
   for (size_t stage = 0; stage < kStageCount; ++stage) {
-    routine.stages[stage] = compiler.CompileAll(
-        std::ranges::equal_range(work.tasks, Stage(stage), {}, &Task::stage), threads, true);
+    const std::span<const Task> tasks = TasksOf(std::span(work.tasks), Stage(stage));
+    routine.stages[stage] = compiler.CompileAll(tasks, threads, true);
   }
   return routine;
 }
