@@ -47,6 +47,7 @@ def test_steps_clips_and_pools_give_the_same_bits(name, threads, caplog):
     expected = {key: np.stack([step[key] for step in steps]) for key in steps[0]}
     assert_same(expected, theirs.run(model.frames(slice(100))), 2e-3)
 
+    caplog.clear()  # of what stock's stream said
     with caplog.at_level(logging.INFO, "ort_recurrent"):
         assert_same(Stream(model.session).run(model.frames(slice(100))), expected)
         # Caller i joins in turn i, so that each step has one more of them.

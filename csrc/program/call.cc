@@ -106,8 +106,9 @@ void Call::Allocate(size_t output, Dims shape) {
   for (Tensor& input : inputs_) {
     const uintptr_t own = AddressOf(input.data);
     if (own >= start ? own - start >= bytes : start - own >= BytesOf(input)) continue;
-    const std::byte* data = static_cast<const std::byte*>(input.data);
-    input.data = saved_inputs_.emplace_back(data, data + BytesOf(input)).data();
+    const Buffer& saved = saved_inputs_.emplace_back(BytesOf(input));
+    if (saved.size()) std::memcpy(saved.data(), input.data, saved.size());
+    input.data = saved.data();
   }
 }
 
@@ -134,9 +135,10 @@ void Call::GrowHeldOutputs(const Outline& outline) {
   held_.resize(program_.outputs.size());
   for (size_t i = 0; i < held_.size(); ++i) {
     if (!IsConcatenated(i)) continue;
-    held_[i].resize(
-        CheckedProduct(BytesOf({program_.outputs[i].type, nullptr, outline.output_shapes[i]}),
-                       size_t(held_steps_)));
+    const size_t each = BytesOf({program_.outputs[i].type, nullptr, outline.output_shapes[i]});
+    Buffer larger(CheckedProduct(each, size_t(held_steps_)));
+    if (held_[i].size()) std::memcpy(larger.data(), held_[i].data(), held_[i].size());
+    held_[i] = std::move(larger);
     output_data_[i] = held_[i].data();
   }
 }
@@ -197,7 +199,7 @@ void Call::Carry(const Plan& plan, Frame& frame) {
     Tensor& state = StateOf(i);
     state = {StorageOf(program_.inputs[program_.back_edges[i].input].type), nullptr,
              plan.outline.state_shapes[i]};
-    carried_[i].resize(BytesOf(state));
+    carried_[i] = Buffer(BytesOf(state));
     state.data = carried_[i].data();
     frame.bases[kFirstPort + inputs_.size() + program_.outputs.size() + i] = AddressOf(state.data);
   }

@@ -66,9 +66,9 @@ class Call {
   std::vector<void*> output_data_;
   std::vector<MovingPort> moving_;
   std::shared_ptr<const Plan> previous_;  // it owns the shapes of the carried states
-  std::vector<std::vector<std::byte>> carried_, saved_inputs_;
+  std::vector<Buffer> carried_, saved_inputs_;
   // With an exit, concatenated outputs wait here until their length is known.
-  std::vector<std::vector<std::byte>> held_;
+  std::vector<Buffer> held_;
   int64_t held_steps_ = 0;  // that there is room for
 };
 
