@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ort_recurrent._core import Layer as CoreLayer
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.precision import WeightType, check_weight_type, shrink
 from ort_recurrent.base.signatures import INPUTS, MATRICES
 
@@ -79,6 +80,7 @@ class _Layer:
         try:
             self._layer = CoreLayer(self._op, settings, [arrays.get(n) for n in INPUTS[self._op]])
         except ValueError as error:
+            reraise_interrupt(error)
             raise ValueError(f"{kind}: {error}") from None
 
     def _run(self, **inputs: ArrayLike | None) -> list[Array]:
@@ -87,6 +89,7 @@ class _Layer:
         try:
             return self._layer.run([_plain(inputs.get(name)) for name in INPUTS[self._op]])
         except ValueError as error:
+            reraise_interrupt(error)
             raise ValueError(f"{type(self).__name__}: {error}") from None
 
 

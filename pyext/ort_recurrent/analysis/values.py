@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.probe_options import probe_options, run_probe
 from ort_recurrent.graph.fact import INTEGERS, Array, FactSource
 from ort_recurrent.graph.nodes import Declined, describe, operands
@@ -35,6 +36,7 @@ def _run_in_ort(facts: FactSource, node: ir.Node, arrays: list[Array], index: in
     try:
         result: Array = run_probe(data, options, feeds)[0]
     except Exception as error:  # ORT's errors have no narrower base
+        reraise_interrupt(error)
         raise Declined(f"ORT cannot compute {describe(node)}: {error}") from None
     return result
 

@@ -5,6 +5,7 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as ort_core
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.providers import CPU
 
 FATAL_ONLY = 4  # one of ORT's log levels
@@ -33,5 +34,6 @@ def _needs_global_thread_pool(options: ort.SessionOptions) -> bool:
     try:
         ort_core.InferenceSession(options, b"", False, False)
     except Exception as error:  # ORT's errors have no narrower base
+        reraise_interrupt(error)
         return "use_per_session_threads" in str(error)
     return False

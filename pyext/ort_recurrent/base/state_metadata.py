@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ort_recurrent.base.interrupts import reraise_interrupt
+
 KEY = "ort_recurrent.state"
 
 
@@ -57,6 +59,7 @@ def read_pairs(metadata: Mapping[str, str]) -> dict[str, StatePair]:
             name: StatePair(**entry) for name, entry in json.loads(metadata.get(KEY, "{}")).items()
         }
     except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        reraise_interrupt(error)
         raise ValueError(f"the model's metadata entry {KEY} is damaged: {error}") from None
     if not all(
         isinstance(p.output, str) and isinstance(p.batch_axis, int | None) for p in pairs.values()

@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ort_recurrent.base.interrupts import reraise_interrupt
+
 KEY = "ort_recurrent.timing"
 
 # The most frames in a stride, a delay or a flush.
@@ -54,6 +56,7 @@ def read_timing(metadata: Mapping[str, str]) -> ModelTiming | None:
         timing = ModelTiming(**fields)
         _check(timing)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        reraise_interrupt(error)
         raise ValueError(f"the model's metadata entry {KEY} is damaged: {error}") from None
     return timing
 

@@ -17,6 +17,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.plain_text import escape_record
 from ort_recurrent.editing.schemas import check_schemas
 from ort_recurrent.graph.model_files import graphs_in
@@ -36,6 +37,7 @@ def _reading() -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
+        reraise_interrupt(error)
         raise Declined(f"it is damaged ({type(error).__name__}: {error})") from None
 
 

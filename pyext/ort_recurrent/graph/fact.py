@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.graph.symbols import Expr, Int
 
 Array = NDArray[Any]
@@ -131,7 +132,8 @@ def stored_fact(tensor: ir.TensorProtocol) -> Fact:
     def load() -> Array | None:
         try:
             return tensor.numpy()
-        except ValueError:  # its data do not fit its shape
+        except ValueError as error:  # its data do not fit its shape
+            reraise_interrupt(error)
             return None
 
     return Fact(tensor.dtype, shape, load if readable else None)

@@ -15,6 +15,7 @@ import onnx
 import onnx_ir as ir
 from onnx.external_data_helper import ExternalDataInfo
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.wire import field, fields_in
 from ort_recurrent.graph.model_files import (
     data_range,
@@ -88,7 +89,8 @@ class HeldWeights:
         """Return the model without its large weights. Raises ValueError if it is none."""
         try:
             model = parse_model(self._without_weights(memoryview(data), "model"))
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            reraise_interrupt(error)
             raise ValueError("it is not an ONNX model, or is truncated") from None
         for tensor, held in self._tensors_of(model):
             if not _is_worth_holding(tensor, held):
@@ -146,7 +148,8 @@ class HeldWeights:
                     return tensor
                 try:
                     data = _bytes_of(tensor)
-                except ValueError:  # its data do not fit its shape, which ORT will say
+                except ValueError as error:  # its data do not fit its shape, which ORT will say
+                    reraise_interrupt(error)
                     return tensor
             return ir.ExternalTensor(
                 self._location,

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from ort_recurrent.base.data_files import data_folders, find_data_file
+from ort_recurrent.base.interrupts import reraise_interrupt
 
 ModelLike = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -60,6 +61,7 @@ def load_external_data(parsed: onnx.ModelProto, source: ModelLike, data_folder: 
         for tensor in external_tensors(parsed):
             _read_external_data(tensor, folders)
     except (OSError, ValueError) as error:
+        reraise_interrupt(error)
         name = _name_of(source)
         raise ValueError(f"the external data of {name} cannot be read: {error}") from None
 
@@ -140,7 +142,8 @@ def serialize(model: onnx.ModelProto) -> bytes | None:
     """Return the model's bytes, or None if it is past protobuf's limit of 2 GB."""
     try:
         data: bytes = model.SerializeToString()
-    except (EncodeError, ValueError):
+    except (EncodeError, ValueError) as error:
+        reraise_interrupt(error)
         return None
     return data if len(data) <= onnx.checker.MAXIMUM_PROTOBUF else None
 

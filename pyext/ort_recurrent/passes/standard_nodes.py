@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ort_recurrent._core import check_attributes
 from ort_recurrent.base.gates import convert_gates
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
 from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor
@@ -54,6 +55,7 @@ def _check_attributes_and_weights(editor: Editor, standard: RecurrentNode) -> No
     try:
         check_attributes(standard.kind, standard.attributes)
     except ValueError as error:
+        reraise_interrupt(error)
         raise Declined(f"it is not valid: {error}") from None
     sizes = standard.sizes(editor.facts)
     d, h = sizes["D"], standard.attributes.get("hidden_size", sizes["H"])

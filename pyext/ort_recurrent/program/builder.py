@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.graph.symbols import Int, new_size
 from ort_recurrent.program.instructions import (
     Array,
@@ -258,6 +259,7 @@ class Builder:
 def _derived_shape(instruction: Instruction) -> Shape | None:
     try:
         shape = instruction.operation.result_shape(instruction.operands)
-    except (ValueError, IndexError, ZeroDivisionError):
+    except (ValueError, IndexError, ZeroDivisionError) as error:
+        reraise_interrupt(error)
         return None
     return None if any(isinstance(size, int) and size < 0 for size in shape) else shape

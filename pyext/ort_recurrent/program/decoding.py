@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, PROGRAM_OPS
 from ort_recurrent.graph.nodes import Declined, attributes_of, describe
 from ort_recurrent.graph.symbols import Int
@@ -87,6 +88,7 @@ def decode(
             tensors.append(_Tensor(value, shape_of(value), constant_of(value)))
         return _Reader(attributes_of(node), tensors, len(node.outputs)).read()
     except (ValueError, TypeError, LookupError, AttributeError) as error:
+        reraise_interrupt(error)
         raise Declined(f"{describe(node)} does not hold a valid program: {error}") from error
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base import state_metadata
 from ort_recurrent.base.bugs import report_bug
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.log import log_unchanged
 from ort_recurrent.base.precision import PrecisionError, WeightType, check_weight_type
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
@@ -51,6 +52,7 @@ def _recorded_pairs(metadata: Mapping[str, str]) -> dict[str, StatePair]:
     try:
         return read_pairs(metadata)
     except ValueError as error:
+        reraise_interrupt(error)
         raise Declined(str(error)) from None
 
 
@@ -136,6 +138,7 @@ def outcome_of(
     except (MemoryError, PrecisionError):
         raise
     except Exception as error:
+        reraise_interrupt(error)
         reason = _reason_for(error)
         decisions = [
             Decision(node.name or "".join(node.output[:1]), node.op_type, reason=reason)
@@ -158,6 +161,7 @@ def recurrent_node_names(original: onnx.ModelProto) -> set[str]:
     except MemoryError:
         raise
     except Exception as error:
+        reraise_interrupt(error)
         log_unchanged(_reason_for(error))
         return set()
     kept = {node.name for node in all_nodes(editor.model.graph) if node not in editor.made}

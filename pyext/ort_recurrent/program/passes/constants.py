@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.program.instructions import Array, Instruction, Register
 from ort_recurrent.program.operations import moves
 from ort_recurrent.program.operations.elementwise import Elementwise
@@ -44,7 +45,8 @@ def fold_constants(b: Rewriter, instruction: Instruction) -> Register | None:
     try:
         with np.errstate(all="ignore"):
             value = _evaluate(instruction, arrays, shape)
-    except (ValueError, IndexError, TypeError):
+    except (ValueError, IndexError, TypeError) as error:
+        reraise_interrupt(error)
         return None  # the executor reports it, if it is ever run
     if value is None or value.shape != shape or value.dtype != result.type.numpy():
         return None

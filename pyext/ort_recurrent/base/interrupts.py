@@ -1,0 +1,65 @@
+"""Letting an exception from a signal handler through the clauses that catch our own errors.
+
+A job's time limit is often a handler that raises. Python runs it between any two of our
+instructions, and it may raise any type: `TimeoutError`, for one, is an `OSError`. So a clause that
+catches a type other than our own first asks where the exception came from.
+"""
+
+import functools
+import signal
+from types import CodeType, FrameType
+
+
+def reraise_interrupt(error: BaseException) -> None:
+    """Raise the exception of a signal handler, if ``error`` is one or a library has wrapped one."""
+    seen = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        if _is_from_handler(cause):
+            raise cause
+        seen.add(id(cause))
+        cause = cause.__cause__
+
+
+class ignoring:
+    """Suppress errors of these types in a block, but not those that a signal handler raises."""
+
+    def __init__(self, *types: type[Exception]) -> None:
+        self._types = types
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, self._types):
+            return False
+        reraise_interrupt(error)
+        return True
+
+
+def _is_from_handler(error: BaseException) -> bool:
+    # The first entry is the frame that caught it, which may itself be running inside a handler.
+    entry = error.__traceback__ and error.__traceback__.tb_next
+    if entry is None:
+        return False
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    while entry is not None:
+        if entry.tb_frame.f_code in handlers or _was_given_its_caller(entry.tb_frame):
+            return True
+        entry = entry.tb_next
+    return False
+
+
+def _code_of(handler: object) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not hasattr(handler, "__code__"):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """Recognise a handler that has uninstalled itself: it is passed the frame that it stopped."""
+    values = list(frame.f_locals.values())
+    values += [each for value in values if type(value) is tuple for each in value[-2:]]
+    return frame.f_back is not None and any(value is frame.f_back for value in values)
