@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "base/limits.h"
 #include "rnn/layer.h"
 #include "stepper.h"
 
@@ -93,6 +94,21 @@ std::vector<py::array> RunLayer(const Layer& layer, const Arrays& arrays) {
   return std::move(outputs.arrays);
 }
 
+void BindLimits(py::module_& module) {
+  module.attr("MAX_INSTRUCTIONS") = kMaxInstructions;
+  module.attr("MAX_TASKS") = kMaxTasks;
+  module.attr("MAX_PIECES") = kMaxPieces;
+  module.attr("MAX_RANK") = kMaxRank;
+  module.attr("MAX_NESTING") = kMaxNesting;
+  module.attr("MAX_GUARDS") = kMaxGuards;
+  module.attr("MAX_KEYED_COUNT") = kMaxKeyedCount;
+  module.attr("MAX_KNOWN_COUNT") = kMaxKnownCount;
+  module.attr("MAX_WINDOW_SETTING") = kMaxWindowSetting;
+  module.attr("MAX_EXTENT") = kMaxExtent;
+  module.attr("MAX_INT8_DEPTH") = kMaxInt8Depth;
+  module.attr("MAX_LAYOUT_LETTERS") = kMaxLayoutLetters;
+}
+
 }  // namespace
 }  // namespace ort_recurrent
 
@@ -103,6 +119,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("check_attributes", [](const std::string& op, const AttributeMap& attributes) {
     MakeSpec(op, attributes);
   });
+  BindLimits(module);
   py::class_<Layer>(module, "Layer").def(py::init(&MakeLayer)).def("run", &RunLayer);
   BindStepper(module);
 }

@@ -18,7 +18,7 @@ using Strings = std::vector<std::string>;
 using Attribute = std::variant<int64_t, float, std::string, Ints, Floats, Strings>;
 
 // The version of the ops' attributes and of iterator programs that this library writes and reads.
-inline constexpr int64_t kFormatVersion = 2;
+inline constexpr int64_t kFormatVersion = 3;
 
 class Attributes {
  public:

@@ -2,20 +2,16 @@
 
 #include <atomic>
 #include <cstdint>
-#include <cstring>
-#include <utility>
 
 #if defined(__linux__)
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 namespace ort_recurrent {
 namespace {
 
 constexpr std::align_val_t kAlignment{kCacheLine};
-constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kSlabBytes = 4 * kHugePage;
-constexpr size_t kSmallestInSlab = 64 << 10;
 #if defined(ORT_RECURRENT_SANITIZED)
 constexpr size_t kLargestKeptScratch = 0;  // a roomy old buffer would hide an overrun
 #else
@@ -62,29 +58,17 @@ void Buffer::Free::operator()(std::byte* data) const {
   ::operator delete(data, kAlignment);
 }
 
-std::shared_ptr<std::byte> KeepAsWeights(Buffer packed) {
-  // For each thread, so that there is no lock and one model's matrices lie together.
-  thread_local std::weak_ptr<Buffer> open_slab;
-  thread_local size_t used = 0;
-  const size_t bytes = packed.size();
-  if (bytes < kSmallestInSlab || bytes > kHugePage) {
-    const auto own = std::make_shared<Buffer>(std::move(packed));
-    return {own, own->data()};
-  }
-  std::shared_ptr<Buffer> slab = open_slab.lock();
-  if (!slab || used + bytes > kSlabBytes) {
-    open_slab = slab = std::make_shared<Buffer>(kSlabBytes);
-    used = 0;
-  }
-  std::byte* const place = slab->data() + std::exchange(used, used + RoundUp(bytes, kCacheLine));
-  std::memcpy(place, packed.data(), bytes);
-  return {slab, place};
+void Buffer::Discard([[maybe_unused]] size_t offset, [[maybe_unused]] size_t bytes) {
+#if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
+  const size_t page = size_t(getpagesize());
+  const size_t start = RoundUp(offset, page), end = (offset + bytes) / page * page;
+  if (!data_.get_deleter().mapping || start >= end) return;
+  madvise(data(), size_, MADV_NOHUGEPAGE);  // or the system would fill the gaps in again
+  madvise(data() + start, end - start, MADV_DONTNEED);
+#endif
 }
 
 Scratch::Scratch(size_t bytes) {
-  if (bytes > kMaxScratchBytes) {
-    Fail("it needs ", bytes, " bytes of scratch memory, past the limit of ", kMaxScratchBytes);
-  }
   for (auto& slot : shelf.slots) {
     if (slot.load(std::memory_order_relaxed)) buffer_.reset(slot.exchange(nullptr));
     if (buffer_) break;

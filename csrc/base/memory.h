@@ -10,7 +10,7 @@
 namespace ort_recurrent {
 
 inline constexpr size_t kCacheLine = 64;
-inline constexpr size_t kMaxScratchBytes = size_t{4} << 30;
+inline constexpr size_t kHugePage = size_t{2} << 20;
 
 // Uninitialised, and starting on a cache line.
 class Buffer {
@@ -20,6 +20,8 @@ class Buffer {
 
   std::byte* data() const { return data_.get(); }
   size_t size() const { return size_; }
+  // Gives the whole pages of a range back to the system, if it can. Their contents are lost.
+  void Discard(size_t offset, size_t bytes);
 
  private:
   struct Free {
@@ -30,10 +32,6 @@ class Buffer {
   std::unique_ptr<std::byte, Free> data_;
   size_t size_ = 0;
 };
-
-// Moves a constant matrix to where it will stay. L2 is indexed by physical address, so weights of
-// about its size fit only on huge pages; matrices of middling size share theirs.
-std::shared_ptr<std::byte> KeepAsWeights(Buffer packed);
 
 // Borrows a buffer that an earlier call, of any node, gave back: it is likely still in the cache.
 class Scratch {

@@ -1,4 +1,4 @@
-// The activations, on one vector. NaN always comes through.
+// The activations, on one vector. NaN comes through, unless kClipsNan makes it count as +infinity.
 #pragma once
 
 #include <math.h>
@@ -59,15 +59,17 @@ HWY_INLINE ExpParts SplitExp(Floats x) {
 }
 
 // The bounds are where the result is exactly 0 or 1.
+template <bool kClipsNan = false>
 HWY_INLINE Fraction<Floats> SigmoidFraction(Floats x) {
-  const ExpParts e = SplitExp<1>(Within(x, -88, 20));
+  const ExpParts e = SplitExp<1>(Within<kClipsNan>(x, -88, 20));
   const Floats above = hn::Mul(e.power, hn::Add(e.even, e.odd));
   return {above, hn::Add(above, hn::Sub(e.even, e.odd))};
 }
 
 // Grouped so that nothing cancels near zero, where power is 1.
+template <bool kClipsNan = false>
 HWY_INLINE Fraction<Floats> TanhFraction(Floats x) {
-  const ExpParts e = SplitExp<2>(Within(x, -10, 10));
+  const ExpParts e = SplitExp<2>(Within<kClipsNan>(x, -10, 10));
   const Floats less = hn::Sub(e.power, Splat<Floats>(1)), more = hn::Add(e.power, Splat<Floats>(1));
   return {hn::MulAdd(less, e.even, hn::Mul(more, e.odd)),
           hn::MulAdd(more, e.even, hn::Mul(less, e.odd))};
@@ -97,12 +99,15 @@ HWY_INLINE Floats ExpMinusOne(Floats x) {
 HWY_INLINE Doubles Exp(Doubles x) { return EachLane(x, exp); }
 HWY_INLINE Doubles ExpMinusOne(Doubles x) { return EachLane(x, expm1); }
 
+template <bool kClipsNan = false>
 HWY_INLINE Fraction<Doubles> SigmoidFraction(Doubles x) {
+  x = Within<kClipsNan>(x, -INFINITY, INFINITY);
   return {Splat<Doubles>(1), hn::Add(Splat<Doubles>(1), Exp(hn::Neg(x)))};
 }
 
+template <bool kClipsNan = false>
 HWY_INLINE Fraction<Doubles> TanhFraction(Doubles x) {
-  return {EachLane(x, tanh), Splat<Doubles>(1)};
+  return {EachLane(Within<kClipsNan>(x, -INFINITY, INFINITY), tanh), Splat<Doubles>(1)};
 }
 
 template <class V>
@@ -126,7 +131,7 @@ HWY_INLINE V Activate(ActivationKind kind, V x, V alpha, V beta) {
     case ActivationKind::kElu:
       return hn::IfThenElse(hn::Lt(x, zero), hn::Mul(alpha, ExpMinusOne(AtMost(x, zero))), x);
     case ActivationKind::kHardSigmoid:
-      return Within(hn::MulAdd(alpha, x, beta), 0, 1);
+      return Within(hn::Add(hn::Mul(alpha, x), beta), 0, 1);  // fused, it might miss 0
     case ActivationKind::kAffine:
       return hn::MulAdd(alpha, x, beta);
     case ActivationKind::kScaledTanh:

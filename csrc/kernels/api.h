@@ -79,12 +79,14 @@ struct Activation {
   ActivationKind kind;
   float alpha;
   float beta;
+  bool zeroes_nan = false;
 };
 
 struct GateOptions {
   Activation f, g, h;
   float clip;  // infinity for none
   bool input_forget;
+  bool clips_nan;  // a gate's NaN counts as the upper bound
 };
 
 // What turns products into new state. A unit is one vector of hidden values; the products hold the
@@ -149,10 +151,11 @@ template <class T>
 struct CellKernels {
   size_t lanes;
   void (*multiply[kStripFormatCount])(const Product<T>&);  // null where T has no such format
-  // The usual ones ignore `options` and `peepholes`: default activations and nothing else.
-  void (*usual_gates[kGateStageCount])(const Gates<T>&);
+  // The usual ones ignore `options` and `peepholes`: default activations and nothing else. Their
+  // first index, and that of the small cells, is `GateOptions::clips_nan`.
+  void (*usual_gates[2][kGateStageCount])(const Gates<T>&);
   void (*general_gates[kGateStageCount])(const Gates<T>&);
-  void (*small_cells[kGateStageCount])(const SmallCells<T>&);  // null for a step of two stages
+  void (*small_cells[2][kGateStageCount])(const SmallCells<T>&);  // null for a step of two stages
   // Fills one kNative strip from `depth` values of each of [columns][stride].
   void (*pack)(const T* weights, size_t columns, size_t stride, size_t depth, T* strip);
 };

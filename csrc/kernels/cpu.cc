@@ -39,9 +39,11 @@ std::vector<Candidate> Candidates() {
   // Each asks for all that cmake/kernels.cmake lets the compiler use.
   using X86 = Xbyak::util::Cpu;
   const X86 cpu;
-  const bool avx2 = cpu.has(X86::tAVX2 | X86::tFMA | X86::tF16C | X86::tBMI1 | X86::tBMI2);
-  const bool avx512 = avx2 && cpu.has(X86::tAVX512F | X86::tAVX512VL | X86::tAVX512DQ |
-                                      X86::tAVX512BW | X86::tAVX512CD);
+  // One at a time: in older releases of Xbyak, has(a | b) means either.
+  const auto has_all = [&](auto... features) { return (cpu.has(features) && ...); };
+  const bool avx2 = has_all(X86::tAVX2, X86::tFMA, X86::tF16C, X86::tBMI1, X86::tBMI2);
+  const bool avx512 = avx2 && has_all(X86::tAVX512F, X86::tAVX512VL, X86::tAVX512DQ, X86::tAVX512BW,
+                                      X86::tAVX512CD);
   return {{"sse2", &kTable_sse2, true},
           {"avx2", &kTable_avx2, avx2},
 #if defined(ORT_RECURRENT_HAS_AVXVNNI)

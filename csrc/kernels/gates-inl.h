@@ -7,16 +7,18 @@ namespace ort_recurrent::kernels {
 namespace {
 
 // The two ways to apply a cell's activations. F, G and H are ONNX's f, g and h.
-template <class T>
+template <class T, bool kClipsNan>
 struct UsualActivations {
   using V = Vec<T>;
   static constexpr bool kGeneral = false;
 
   explicit UsualActivations(const GateOptions&) {}
-  HWY_INLINE V F(V x) const { return SigmoidFraction(x).Value(); }
-  HWY_INLINE V G(V x) const { return TanhFraction(x).Value(); }
-  HWY_INLINE V FTimesG(V f, V g) const { return SigmoidFraction(f).Times(TanhFraction(g)); }
-  HWY_INLINE V FTimesH(V f, V h) const { return FTimesG(f, h); }
+  HWY_INLINE V F(V x) const { return Sigmoid(x).Value(); }
+  HWY_INLINE V G(V x) const { return TanhFraction<kClipsNan>(x).Value(); }
+  HWY_INLINE V FTimesG(V f, V g) const { return Sigmoid(f).Times(TanhFraction<kClipsNan>(g)); }
+  HWY_INLINE V FTimesH(V f, V h) const { return Sigmoid(f).Times(TanhFraction(h)); }
+
+  static HWY_INLINE Fraction<V> Sigmoid(V x) { return SigmoidFraction<kClipsNan>(x); }
 };
 
 template <class T>
@@ -30,9 +32,13 @@ struct GeneralActivations {
   HWY_INLINE V FTimesG(V f, V g) const { return hn::Mul(F(f), G(g)); }
   HWY_INLINE V FTimesH(V f, V h) const { return hn::Mul(F(f), Apply(options.h, h)); }
 
-  HWY_INLINE V Clipped(V x) const { return Within(x, -options.clip, options.clip); }
+  HWY_INLINE V Clipped(V x) const {
+    return options.clips_nan ? Within<true>(x, -options.clip, options.clip)
+                             : Within(x, -options.clip, options.clip);
+  }
   static HWY_NOINLINE V Apply(const Activation& a, V x) {
-    return Activate(a.kind, x, Splat<V>(a.alpha), Splat<V>(a.beta));
+    const V y = Activate(a.kind, x, Splat<V>(a.alpha), Splat<V>(a.beta));
+    return a.zeroes_nan ? hn::IfThenZeroElse(hn::IsNaN(y), y) : y;
   }
 
   const GateOptions& options;
@@ -148,13 +154,13 @@ void FinishGates(const Gates<T>& given) {
 }
 
 // It sums and rounds as a product and FinishGates do.
-template <GateStage kStage>
+template <GateStage kStage, bool kClipsNan>
 void StepSmallCells(const SmallCells<float>& given) {
   const SmallCells<float> all = given;  // a copy, which the stores below cannot alias
   constexpr size_t kGates = GateCount(kStage), kL = kLanes<float>;
   const Tag<float> d;
   const FirstLanes state{all.hidden};
-  const UsualActivations<float> activations({});
+  const UsualActivations<float, kClipsNan> activations({});
   HWY_ALIGN float h[all.kMost][kL], c[all.kMost][kL], recurrent[all.kMost][kGates * kL];
   for (size_t i = 0; i < all.count; ++i) {
     hn::Store(all.cells[i].first_h ? state(all.cells[i].first_h) : hn::Zero(d), d, h[i]);

@@ -143,7 +143,8 @@ constexpr MapKernel kMaps[] = {
     MapOf<2>("FMod",
              [](E e) { return EachLane(e.a, e.b, [](double a, double b) { return fmod(a, b); }); }),
     MapOf<2>("PRelu", [](E e) { return Activate(ActivationKind::kLeakyRelu, e.a, e.b, e.b); }),
-    MapOf<3>("MulAdd", [](E e) { return hn::MulAdd(e.a, e.b, e.c); }),
+    // It rounds twice, as the Mul and the Add that it stands for do: a * a - a * a must be 0.
+    MapOf<3>("MulAdd", [](E e) { return hn::Add(hn::Mul(e.a, e.b), e.c); }),
     MapOf<3>("Clip", [](E e) { return AtMost(AtLeast(e.a, e.b), e.c); }),
     MapOf<3>("Quantize", [](E e) { return Quantize(e); }),
     MapOf<2>("QuantizationScale", [](E e) { return QuantizationScale(e); }),

@@ -10,21 +10,27 @@
 namespace ort_recurrent::kernels {
 namespace {
 
+template <GateStage kStage>
+constexpr void AddSmallCells(CellKernels<float>& table) {
+  table.small_cells[false][size_t(kStage)] = StepSmallCells<kStage, false>;
+  table.small_cells[true][size_t(kStage)] = StepSmallCells<kStage, true>;
+}
+
 template <class T, size_t... kStage>
 constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
   CellKernels<T> table{kLanes<T>,
                        {},
-                       {FinishGates<GateStage{kStage}, T, UsualActivations<T>>...},
+                       {{FinishGates<GateStage{kStage}, T, UsualActivations<T, false>>...},
+                        {FinishGates<GateStage{kStage}, T, UsualActivations<T, true>>...}},
                        {FinishGates<GateStage{kStage}, T, GeneralActivations<T>>...},
                        {},
                        PackStrip<T>};
   table.multiply[size_t(StripFormat::kNative)] = Multiply<FloatTiles<T, T>>;
   table.multiply[size_t(StripFormat::kUnpacked)] = MultiplyUnpacked<T>;
   if constexpr (sizeof(T) == 4) {
-    table.small_cells[size_t(GateStage::kLstm)] = StepSmallCells<GateStage::kLstm>;
-    table.small_cells[size_t(GateStage::kGruLinearBeforeReset)] =
-        StepSmallCells<GateStage::kGruLinearBeforeReset>;
-    table.small_cells[size_t(GateStage::kRnn)] = StepSmallCells<GateStage::kRnn>;
+    AddSmallCells<GateStage::kLstm>(table);
+    AddSmallCells<GateStage::kGruLinearBeforeReset>(table);
+    AddSmallCells<GateStage::kRnn>(table);
     table.multiply[size_t(StripFormat::kFloat16)] = MultiplyHalves<hwy::float16_t>;
     table.multiply[size_t(StripFormat::kBFloat16)] = MultiplyHalves<hwy::bfloat16_t>;
     table.multiply[size_t(StripFormat::kInt8)] = Multiply<IntegerTiles<Int8Dot>>;

@@ -45,9 +45,12 @@ HWY_INLINE V AtLeast(V x, V low) {
   return HWY_ARCH_X86 ? hn::Max(low, x) : hn::IfThenElse(hn::Lt(x, low), low, x);
 }
 
-template <class V>
+// With kClipsNan, NaN gives `high`. That costs nothing more: x86 returns its second operand.
+template <bool kClipsNan = false, class V>
 HWY_INLINE V Within(V x, double low, double high) {
-  return AtMost(AtLeast(x, Splat<V>(low)), Splat<V>(high));
+  const V raised = AtLeast(x, Splat<V>(low)), top = Splat<V>(high);
+  if constexpr (!kClipsNan) return AtMost(raised, top);
+  return HWY_ARCH_X86 ? hn::Min(raised, top) : hn::IfThenElse(hn::Lt(raised, top), raised, top);
 }
 
 // Stores as many of the first lanes as the low bits of `count` say: half a vector, a quarter and so

@@ -4,14 +4,12 @@
 #include <span>
 #include <vector>
 
+#include "base/limits.h"
 #include "base/memory.h"
 #include "kernels/cpu.h"
 #include "linear/values.h"
 
 namespace ort_recurrent {
-
-// Beyond this depth an int8 product could overflow its 32-bit sums.
-inline constexpr size_t kMaxInt8Depth = 65536;
 
 // Weights as a model holds them: [columns][depth].
 struct MatrixSource {

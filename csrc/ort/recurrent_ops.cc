@@ -7,10 +7,12 @@ namespace ort_recurrent::ort {
 namespace {
 
 Spec ReadSpec(const Op& op, const NodeInfo& node) {
-  Spec spec(op, node.attributes());
+  std::array<std::string, kInputCount> names;
   for (size_t i = 0; i < std::min(node.input_count(), op.inputs.size()); ++i) {
-    spec.tensor_names[op.inputs[i]] = node.InputName(i);
+    names[op.inputs[i]] = node.InputName(i);
   }
+  Spec spec(op, node.attributes(), !names[kB].empty());
+  spec.tensor_names = std::move(names);
   return spec;
 }
 

@@ -2,12 +2,12 @@
 #include <cstdio>
 #include <deque>
 #include <map>
-#include <mutex>
 
 #if !defined(_WIN32)
 #include <dlfcn.h>
 #endif
 
+#include "base/mutex.h"
 #include "kernels/cpu.h"
 #include "ort/custom_op.h"
 #include "ort/replay.h"
@@ -87,7 +87,7 @@ struct Runtime {
   }
 };
 
-std::mutex registering;
+ForkSafeMutex registering;
 Runtime* runtime = nullptr;
 
 std::vector<Schema> Among(const std::string& names, std::vector<Schema> schemas) {

@@ -2,15 +2,17 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "program/run/steps.h"
 
 namespace ort_recurrent::program {
 namespace {
 
-constexpr size_t kMaxTasks = size_t{1} << 19;
 // Beyond this, a plan computes its constants in each call rather than keep them.
 constexpr size_t kMaxKnownBytes = size_t{64} << 20;
+// Sizes and conditions have no more elements than this, and are always kept.
+constexpr int64_t kAlwaysKnownCount = 64;
 
 template <class Kernel>
 const Kernel* FindKernel(const Kernel* list, const std::string& name) {
@@ -42,8 +44,9 @@ size_t Builder::Add(Array array) {
 
 View Builder::Allocate(const Ints& shape, const Order& order, DataType type) {
   Array array{.type = type, .count = CountOf(shape)};
-  if (array.count > kMaxKnownCount || known_bytes_ > kMaxKnownBytes)
-    array.changes = Changes::kByCall;
+  array.is_deferred =
+      array.count > (known_bytes_ > kMaxKnownBytes ? kAlwaysKnownCount : kMaxKnownCount);
+  if (array.is_deferred) array.changes = Changes::kByCall;
   return View::Dense(Add(array), shape, order);
 }
 
@@ -65,9 +68,14 @@ void Builder::Emit(Task task) {
   if (std::ranges::all_of(task.written(), is_empty)) return;
   if (work.tasks.size() == kMaxTasks) Fail("it needs more than the limit of ", kMaxTasks, " tasks");
   Changes changes = Changes::kNever;
-  for (const View& view : task.operands) changes = std::max(changes, ChangesOf(view));
+  bool is_from_constants = true;
+  for (const View& view : task.operands) {
+    changes = std::max(changes, ChangesOf(view));
+    is_from_constants &= ChangesOf(view) == Changes::kNever || work.ArrayOf(view).is_deferred;
+  }
   for (const View& view : task.written()) {
     work.arrays[view.array].changes = changes;
+    work.arrays[view.array].is_deferred = is_from_constants && changes == Changes::kByCall;
     if (changes == Changes::kNever) known_bytes_ += size_t(view.count()) * SizeOf(TypeOf(view));
   }
   work.tasks.push_back(std::move(task));
@@ -153,27 +161,76 @@ void Builder::FoldAllConstants() {
   FoldConstants();
 }
 
-void Builder::FoldConstants() {
-  const auto first_new = work.tasks.begin() + ptrdiff_t(folded_tasks_);
-  const auto known = std::stable_partition(first_new, work.tasks.end(), [&](const Task& task) {
-    return ChangesOf(task.operands[0]) != Changes::kNever;
-  });
-  for (auto task = known; task != work.tasks.end(); ++task) {
-    for (const View& view : task->operands) {
+bool Builder::TryFolding(const Task& task) {
+  if (ChangesOf(task.operands[0]) != Changes::kNever) return false;
+  try {
+    for (const View& view : task.operands) {
+      if (failures_.contains(view.array)) Fail(failures_[view.array]);
+    }
+    for (const View& view : task.operands) {
       if (work.ArrayOf(view).home == Array::kScratch) MakeConstant(work.arrays[view.array]);
     }
-    RunOnConstants(*task, work);
+    RunOnConstants(task, work);
+    return true;
+  } catch (const std::invalid_argument& error) {
+    for (const View& view : task.written()) failures_.try_emplace(view.array, error.what());
+    return false;
   }
-  work.tasks.erase(known, work.tasks.end());
+}
+
+void Builder::FoldConstants() {
+  const std::span<Task> tasks = std::span(work.tasks).subspan(folded_tasks_);
+  const size_t earlier_failures = failures_.size();
+  std::vector<bool> is_folded;
+  for (const Task& task : tasks) is_folded.push_back(TryFolding(task));
+  // An array that one of its writers failed on goes back to scratch, and needs all of them.
+  for (size_t t = 0; t < tasks.size() && failures_.size() > earlier_failures; ++t) {
+    for (const View& view : tasks[t].written()) {
+      if (!failures_.contains(view.array) || ChangesOf(view) == Changes::kByStep) continue;
+      const Array& array = work.ArrayOf(view);
+      work.arrays[view.array] = {
+          .type = array.type, .count = array.count, .changes = Changes::kByCall};
+      is_folded[t] = false;
+    }
+  }
+  std::vector<Task> kept;
+  for (size_t t = 0; t < tasks.size(); ++t) {
+    if (!is_folded[t]) kept.push_back(std::move(tasks[t]));
+  }
+  work.tasks.erase(work.tasks.begin() + ptrdiff_t(folded_tasks_), work.tasks.end());
+  std::ranges::move(kept, std::back_inserter(work.tasks));
   folded_tasks_ = work.tasks.size();
+}
+
+void Builder::Hasten(size_t array) {
+  std::set<size_t> wanted = {array};
+  for (size_t t = work.tasks.size(); t-- > 0;) {
+    const Task& task = work.tasks[t];
+    const auto is_wanted = [&](const View& view) { return wanted.contains(view.array); };
+    if (std::ranges::none_of(task.written(), is_wanted)) continue;
+    for (const View& view : task.operands) {
+      if (work.ArrayOf(view).is_deferred) wanted.insert(view.array);
+    }
+  }
+  for (const size_t each : wanted) {
+    work.arrays[each].changes = Changes::kNever;
+    work.arrays[each].is_deferred = false;
+  }
+  folded_tasks_ = 0;
+}
+
+bool Builder::TryToKnow(const View& view) {
+  if (ChangesOf(view) == Changes::kByCall && work.ArrayOf(view).is_deferred) Hasten(view.array);
+  if (ChangesOf(view) == Changes::kNever) FoldConstants();
+  if (failures_.contains(view.array)) Fail(failures_[view.array]);
+  return ChangesOf(view) == Changes::kNever;
 }
 
 const void* Builder::KnownData(const Value& value, DataType type) {
   if (TypeOf(value) != type)
     Fail("an operand must be ", ToString(type), ", but is ", ToString(TypeOf(value)));
   const View copy = Copied(value, PlainOrder(value.rank()));
-  if (ChangesOf(copy) != Changes::kNever) Fail("an operand must be known before the program runs");
-  FoldConstants();
+  if (!TryToKnow(copy)) Fail("an operand must be known before the program runs");
   return work.ArrayOf(copy).data;
 }
 

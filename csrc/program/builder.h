@@ -4,13 +4,11 @@
 
 #include <map>
 
+#include "base/limits.h"
 #include "program/task.h"
 #include "program/value.h"
 
 namespace ort_recurrent::program {
-
-// The most elements that a value may have and still be computed while planning.
-inline constexpr int64_t kMaxKnownCount = 1 << 16;
 
 class Builder {
  public:
@@ -45,10 +43,13 @@ class Builder {
   size_t FlagOf(const View& condition);
 
   // ---- Values that never change
-  // Runs the tasks so far that compute such values, and leaves constants in their place.
+  // Runs the tasks so far that compute such values, and leaves constants in their place. One that
+  // fails is left for the call, which may never take its branch.
   void FoldConstants();
   // The same after a pass has moved or dropped tasks.
   void FoldAllConstants();
+  // Computes the view now, and returns true, if it follows from constants alone.
+  bool TryToKnow(const View& view);
   // The values, in plain order. Throws unless they never change.
   template <class T>
   std::vector<T> Known(Value& value);
@@ -59,8 +60,12 @@ class Builder {
 
  private:
   const void* KnownData(const Value& value, DataType type);
+  // Makes a deferred array, and all that it is computed from, values that never change.
+  void Hasten(size_t array);
+  bool TryFolding(const Task& task);
 
   std::map<std::pair<size_t, int64_t>, size_t> flags_;  // by the condition's array and offset
+  std::map<size_t, std::string> failures_;              // why an array could not be folded
   size_t folded_tasks_ = 0;
   size_t known_bytes_ = 0;
 };

@@ -7,14 +7,11 @@
 #include <vector>
 
 #include "base/attributes.h"
+#include "base/limits.h"
 #include "base/memory.h"
 #include "base/tensor.h"
 
 namespace ort_recurrent::program {
-
-inline constexpr size_t kMaxInstructions = 65536;
-inline constexpr size_t kMaxRank = 8;
-inline constexpr int64_t kMaxKeyedCount = 8;
 
 class Lowering;
 struct Instruction;

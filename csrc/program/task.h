@@ -34,6 +34,8 @@ struct Array {
   DataType type = DataType::kFloat32;
   int64_t count = 0;
   Changes changes = Changes::kNever;
+  // It follows from constants alone, but is computed in each call, unless the planner needs it.
+  bool is_deferred = false;
   int64_t step_stride = 0;  // from one step's values to the next's
   int64_t remembered = 0;   // of a delay line: the elements at its end that the next chunk needs
   size_t port = 0;
@@ -92,6 +94,20 @@ struct Multiplying {
 // out, table [entries], index.
 struct Gathering {};
 
+// out [count], estimate [count], x [samples], table [entries]. It copies the estimate if that is
+// finite, and otherwise computes the result from x.
+struct Repairing {
+  struct Frame {
+    float Sample(int64_t index) const { return x[index * x_stride]; }
+
+    float* out;
+    const float *x, *table;
+    int64_t count, samples, x_stride, table_size;
+  };
+
+  void (*compute)(const Frame&);
+};
+
 // The tensors that `roles` names, each [steps, directions, features]. The loops are the rows.
 struct Recurring {
   // Null stands for the projected x.
@@ -115,7 +131,7 @@ struct Calling {
 };
 
 using Operation = std::variant<Copying, Mapping, ScalarWork, RowFolding, TapFolding, Contracting,
-                               Multiplying, Gathering, Recurring, Calling>;
+                               Multiplying, Gathering, Repairing, Recurring, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {

@@ -5,6 +5,7 @@
 #include <array>
 #include <string>
 
+#include "base/limits.h"
 #include "base/tensor.h"
 
 namespace ort_recurrent {
@@ -16,7 +17,7 @@ using PerAxis = std::array<int64_t, 5>;
 
 class Layout {
  public:
-  static constexpr size_t kMaxAxes = 6;
+  static constexpr size_t kMaxAxes = kMaxLayoutLetters;
 
   struct Shape {
     std::array<int64_t, kMaxAxes> sizes;

@@ -18,7 +18,8 @@ struct Room {
 static_assert(sizeof(Room) <= kSmallCellsScratchBytes);
 
 auto KernelOf(const Sequence<float>& s) {
-  return kernels::TargetFor(s.matrices.sizes.hidden).f32.small_cells[size_t(s.spec.first_stage())];
+  const kernels::CellKernels<float>& cell = kernels::TargetFor(s.matrices.sizes.hidden).f32;
+  return cell.small_cells[s.spec.options[0].clips_nan][size_t(s.spec.first_stage())];
 }
 
 float* At(const Strided& tensor, size_t step, size_t direction, size_t row) {

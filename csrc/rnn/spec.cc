@@ -1,6 +1,7 @@
 #include "rnn/spec.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 namespace ort_recurrent {
@@ -133,6 +134,32 @@ void ReadActivations(Spec& spec, const Attributes& attributes) {
   }
 }
 
+// ORT's LSTM and GRU always clip their gates, to the largest float by default, and the code that
+// also adds a bias takes NaN for too large. Some of its activations then compare NaN to get 0.
+void TreatNonFinite(Spec& spec, NonFinite rule) {
+  if (rule == NonFinite::kKeep) return;
+  const CellKind kind = spec.op.kind;
+  for (kernels::GateOptions& options : std::span(spec.options).first(spec.directions)) {
+    if (kind != CellKind::kRnn) {
+      options.clip = std::min(options.clip, FLT_MAX);
+      options.clips_nan = rule == NonFinite::kAsOrtWithBias;
+    }
+    for (kernels::Activation* each : {&options.f, &options.g, &options.h}) {
+      each->zeroes_nan = each->kind == ActivationKind::kThresholdedRelu ||
+                         each->kind == ActivationKind::kHardSigmoid;
+    }
+    kernels::Activation& last = kind == CellKind::kLstm  ? options.h
+                                : kind == CellKind::kGru ? options.g
+                                                         : options.f;
+    last.zeroes_nan |= last.kind == ActivationKind::kRelu;
+  }
+}
+
+NonFinite ReadNonFinite(const Op& op, const Attributes& attributes, bool has_bias) {
+  if (op.form == OpForm::kStandard) return has_bias ? NonFinite::kAsOrtWithBias : NonFinite::kAsOrt;
+  return NonFinite(Choice(attributes, "non_finite", {"keep", "as_ort", "as_ort_with_bias"}));
+}
+
 void ReadGateOrder(Spec& spec, const Attributes& attributes) {
   if (spec.op.kind == CellKind::kRnn) return;
   const bool lstm = spec.op.kind == CellKind::kLstm;
@@ -176,6 +203,7 @@ void RefuseForeignAttributes(const Op& op, const Attributes& attributes) {
       {"input_forget", op.kind == CellKind::kLstm},
       {"linear_before_reset", op.kind == CellKind::kGru},
       {"gate_order", op.kind != CellKind::kRnn},
+      {"non_finite", op.form != OpForm::kStandard},
       {"y_layout", sequence},
       {"mask_layout", sequence},
       {"masked_output", sequence},
@@ -198,7 +226,7 @@ const Op* FindRecurrentOp(const std::string& name) {
   return nullptr;
 }
 
-Spec::Spec(const Op& given, const Attributes& attributes) : op(given) {
+Spec::Spec(const Op& given, const Attributes& attributes, bool has_bias) : op(given) {
   attributes.CheckFormatVersion();
   RefuseForeignAttributes(op, attributes);
   if (const auto size = attributes.Find<int64_t>("hidden_size")) {
@@ -218,6 +246,7 @@ Spec::Spec(const Op& given, const Attributes& attributes) : op(given) {
   empty_rows_keep_state = Choice(attributes, "empty_rows", {"zero", "initial"}) == 1;
   masked_output = MaskedOutput(Choice(attributes, "masked_output", {"zero", "previous", "state"}));
   ReadActivations(*this, attributes);
+  TreatNonFinite(*this, ReadNonFinite(op, attributes, has_bias));
   ReadGateOrder(*this, attributes);
   ReadLayouts(*this, attributes);
 }

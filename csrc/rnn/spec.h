@@ -15,6 +15,8 @@ namespace ort_recurrent {
 enum class CellKind : uint8_t { kLstm, kGru, kRnn };
 enum class OpForm : uint8_t { kStandard, kSequence, kCell };
 enum class MaskedOutput : uint8_t { kZero, kPrevious, kState };
+// What becomes of an infinity or a NaN in a gate. ORT's own nodes differ by whether B is given.
+enum class NonFinite : uint8_t { kKeep, kAsOrt, kAsOrtWithBias };
 
 // Every input that some form has.
 enum Input : uint8_t {
@@ -49,7 +51,8 @@ std::span<const Op> RecurrentOps();
 const Op* FindRecurrentOp(const std::string& name);
 
 struct Spec {
-  Spec(const Op& op, const Attributes& attributes);
+  // `has_bias` matters only to a standard node.
+  Spec(const Op& op, const Attributes& attributes, bool has_bias = false);
 
   size_t gates() const {
     return op.kind == CellKind::kLstm ? 4 : op.kind == CellKind::kGru ? 3 : 1;

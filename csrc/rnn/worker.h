@@ -86,7 +86,8 @@ class Worker {
     const kernels::CellKernels<T>& cell =
         kernels::CellKernelsOf<T>(kernels::TargetFor(job_.sizes.hidden));
     const bool usual = s_.spec.usual_activations[d] && vectors_->peepholes.empty();
-    const GatesKernel* table = usual ? cell.usual_gates : cell.general_gates;
+    const GatesKernel* table =
+        usual ? cell.usual_gates[s_.spec.options[d].clips_nan] : cell.general_gates;
     const GateStage stage = s_.spec.first_stage();
     first_gates_ = table[size_t(stage)];
     second_gates_ =

@@ -3,6 +3,20 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+# The limits on a program. csrc/base/limits.h explains them.
+MAX_INSTRUCTIONS: int
+MAX_TASKS: int
+MAX_PIECES: int
+MAX_RANK: int
+MAX_NESTING: int
+MAX_GUARDS: int
+MAX_KEYED_COUNT: int
+MAX_KNOWN_COUNT: int
+MAX_WINDOW_SETTING: int
+MAX_EXTENT: int
+MAX_INT8_DEPTH: int
+MAX_LAYOUT_LETTERS: int
+
 def cpu_target() -> str:
     """Return the instruction set in use. ``ORT_RECURRENT_TARGET`` caps it."""
 

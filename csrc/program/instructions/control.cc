@@ -7,13 +7,11 @@
 namespace ort_recurrent::program {
 namespace {
 
-constexpr size_t kMaxNesting = 4;
-
 // Empty if it is known only when the program runs.
 std::optional<size_t> ChosenOperand(Lowering& l) {
   const View condition = l.WholeFloats(0);
   if (condition.count() != 1) Fail("its condition must be one value, but has ", condition.count());
-  if (l.builder.ChangesOf(condition) != Changes::kNever) {
+  if (!l.builder.TryToKnow(condition)) {
     l.builder.FlagOf(condition);  // before the tasks that it will guard
     return std::nullopt;
   }
@@ -118,9 +116,11 @@ void LowerLoop(Lowering& l) {
     call.outputs.push_back(results.Add(type, shape, true));
   results.Allocate(l.builder, operands);
   const size_t result_count = operands.size();
-  // A long loop is not for the planner to run.
-  for (const View& result : operands)
+  // A long loop is not for the planner to run, unless it must know a result.
+  for (const View& result : operands) {
     l.builder.work.arrays[result.array].changes = Changes::kByCall;
+    l.builder.work.arrays[result.array].is_deferred = true;
+  }
 
   Packs arguments(result_count);
   for (size_t i = 0; i < inputs.size(); ++i) {

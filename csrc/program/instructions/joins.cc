@@ -8,9 +8,6 @@ namespace {
 
 enum PadMode : int64_t { kConstant, kReflect, kEdge, kWrap };
 
-// Wrapping more often than this is no padding that anyone means.
-constexpr int64_t kMaxWraps = 1024;
-
 void LowerConcat(Lowering& l) {
   std::vector<Value> values;
   for (size_t i = 0; i < l.operand_count(); ++i) values.push_back(l.Operand(i));
@@ -29,12 +26,19 @@ void LowerConcat(Lowering& l) {
   l.Define(Value::Joined(values, axis));
 }
 
-Value PadFromItself(const Value& x, size_t axis, int64_t before, int64_t after, int64_t mode) {
+// Returns x several times over, in one piece however many those are.
+Value Tiled(Builder& builder, const Value& x, size_t axis, int64_t times) {
+  if (times == 1) return x;
+  const Value repeated = x.WithAxis(axis).Repeated(axis, times);
+  Ints shape = x.shape;
+  shape[axis] *= times;
+  return *builder.Copied(repeated, PlainOrder(repeated.rank())).Reshaped(shape);
+}
+
+Value PadFromItself(Builder& builder, const Value& x, size_t axis, int64_t before, int64_t after,
+                    int64_t mode) {
   const int64_t size = x.shape[axis];
-  const int64_t most = size == 0          ? 0
-                       : mode == kReflect ? size - 1
-                       : mode == kWrap    ? size * kMaxWraps
-                                          : INT64_MAX;
+  const int64_t most = size == 0 ? 0 : mode == kReflect ? size - 1 : INT64_MAX;
   if (std::max(before, after) > most) {
     Fail("axis ", axis, " of shape ", ToString(x.shape), " is too short to pad by ",
          std::max(before, after));
@@ -46,9 +50,9 @@ Value PadFromItself(const Value& x, size_t axis, int64_t before, int64_t after, 
     parts = {x.Narrowed(axis, 0, 1).Repeated(axis, before), x,
              x.Narrowed(axis, size - 1, 1).Repeated(axis, after)};
   } else {
-    parts.push_back(x.Narrowed(axis, size - before % size, before % size));
-    parts.insert(parts.end(), size_t(before / size + 1 + after / size), x);
-    parts.push_back(x.Narrowed(axis, 0, after % size));
+    parts = {x.Narrowed(axis, size - before % size, before % size),
+             Tiled(builder, x, axis, before / size + 1 + after / size),
+             x.Narrowed(axis, 0, after % size)};
   }
   return Value::Joined(parts, axis);
 }
@@ -71,8 +75,8 @@ void LowerPad(Lowering& l) {
   Value x = l.Operand(0);
   for (size_t i = 1; i < l.instruction.integers.size(); i += 3) {
     const size_t axis = AxisOf(x.shape, l.Integer(i));
-    const int64_t before = l.IntegerWithin(i + 1, -INT32_MAX, INT32_MAX);
-    const int64_t after = l.IntegerWithin(i + 2, -INT32_MAX, INT32_MAX);
+    const int64_t before = l.IntegerWithin(i + 1, -kMaxExtent, kMaxExtent);
+    const int64_t after = l.IntegerWithin(i + 2, -kMaxExtent, kMaxExtent);
     const int64_t cut = std::max<int64_t>(-before, 0);
     const int64_t left = x.shape[axis] - cut + std::min<int64_t>(after, 0);
     if (left < 0) Fail("it cuts more than axis ", axis, " of shape ", ToString(x.shape), " has");
@@ -82,7 +86,7 @@ void LowerPad(Lowering& l) {
     if (mode != kConstant && x.pieces.size() > 3) l.builder.Whole(x);
     const int64_t first = std::max<int64_t>(before, 0), last = std::max<int64_t>(after, 0);
     x = mode == kConstant ? PadWith(x, axis, first, last, fill)
-                          : PadFromItself(x, axis, first, last, mode);
+                          : PadFromItself(l.builder, x, axis, first, last, mode);
     CountOf(x.shape);
   }
   l.Define(x);

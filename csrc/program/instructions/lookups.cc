@@ -7,8 +7,15 @@
 namespace ort_recurrent::program {
 namespace {
 
-// The plan holds a range's values.
-constexpr uint64_t kMaxRangeCount = uint64_t{1} << 26;
+// out, the start (repeated along the line) and the delta.
+void CountAlongLine(kernels::Operands operands, ScalarWork::Line line) {
+  const int64_t start = *static_cast<const int64_t*>(operands[1]);
+  const int64_t delta = *static_cast<const int64_t*>(operands[2]);
+  for (int64_t i = 0; i < line.count; ++i) {
+    static_cast<int64_t*>(operands[0])[i * line.out_stride] =
+        integers::Add(start, integers::Mul(i, delta));
+  }
+}
 
 void LowerRange(Lowering& l) {
   const int64_t start = l.KnownInteger(0), limit = l.KnownInteger(1), delta = l.KnownInteger(2);
@@ -18,11 +25,12 @@ void LowerRange(Lowering& l) {
       uint64_t(rises ? integers::Sub(limit, start) : integers::Sub(start, limit));
   const uint64_t pace = uint64_t(rises ? delta : integers::Neg(delta));
   const uint64_t count = (rises ? start < limit : start > limit) ? (distance - 1) / pace + 1 : 0;
-  if (count > kMaxRangeCount) Fail(count, " values are past the limit of ", kMaxRangeCount);
-  Ints values(count);
-  for (size_t i = 0; i < count; ++i)
-    values[i] = integers::Add(start, integers::Mul(int64_t(i), delta));
-  l.Define(l.builder.Literal(values.data(), {int64_t(count)}, DataType::kInt64));
+  const Ints shape = {int64_t(CheckedProduct(count, 1))};
+  const View out = l.builder.Allocate(shape, {0}, DataType::kInt64);
+  const View first = l.builder.Literal(&start, {}, DataType::kInt64).Broadcast(shape);
+  const View step = l.builder.Literal(&delta, {}, DataType::kInt64);
+  l.builder.Emit({ScalarWork{CountAlongLine}, {out, first, step}, 0});
+  l.Define(out);
 }
 
 void LowerGather(Lowering& l) {

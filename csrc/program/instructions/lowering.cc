@@ -5,12 +5,9 @@
 namespace ort_recurrent::program {
 namespace {
 
-// Each slice of a value looks at all of its pieces.
-constexpr size_t kMaxPieces = 64;
-
 constexpr decltype(&ShapeOpcode) kFamilies[] = {
     ElementwiseOpcode, ShapeOpcode, JoinOpcode,      LookupOpcode, ReductionOpcode, ProductOpcode,
-    ConvolutionOpcode, PoolOpcode,  RecurrentOpcode, SearchOpcode, ControlOpcode,
+    ConvolutionOpcode, PoolOpcode,  RecurrentOpcode, SearchOpcode, ControlOpcode,   RepairOpcode,
 };
 
 }  // namespace

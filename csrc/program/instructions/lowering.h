@@ -58,6 +58,7 @@ std::optional<Opcode> JoinOpcode(const std::string& name);
 std::optional<Opcode> LookupOpcode(const std::string& name);
 std::optional<Opcode> SearchOpcode(const std::string& name);
 std::optional<Opcode> ControlOpcode(const std::string& name);
+std::optional<Opcode> RepairOpcode(const std::string& name);
 std::optional<Opcode> ReductionOpcode(const std::string& name);
 std::optional<Opcode> ProductOpcode(const std::string& name);
 std::optional<Opcode> ConvolutionOpcode(const std::string& name);

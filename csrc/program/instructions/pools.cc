@@ -6,6 +6,8 @@ namespace {
 
 // The integers, which go on with five for each axis.
 enum : size_t { kCeilMode, kCountsPadding, kPadding, kFirstAxis };
+// What an average divides by: the taps on the input, those on its padding too, or all of them.
+enum : int64_t { kCountsInput, kCountsPadded, kCountsWindow };
 
 struct Part {
   Sweep sweep;
@@ -28,12 +30,14 @@ std::vector<Part> PartsOf(const Lowering& l, size_t first, int64_t size) {
     --sweep.count;
   }
 
+  const int64_t counts = l.IntegerWithin(kCountsPadding, kCountsInput, kCountsWindow);
   std::vector<Part> parts;
   sweep.in_start += window.before;
   for (Sweep padded : SplitAtBorders(sweep, padded_size)) {
     padded.in_start -= window.before;
     for (const Sweep& inside : SplitAtBorders(padded, size)) {
-      parts.push_back({inside, l.Integer(kCountsPadding) ? padded.taps : inside.taps});
+      const int64_t counted[] = {inside.taps, padded.taps, window.taps};
+      parts.push_back({inside, counted[counts]});
     }
   }
   return parts;

@@ -128,19 +128,30 @@ void LowerReshape(Lowering& l) {
   l.Define(Reshaped(l.builder, x, shape));
 }
 
+// A view takes no memory, so reading one that could never be stored might go on for days. ORT
+// stores every result, and fails at once.
+void CheckFitsInMemory(const Ints& shape) {
+  constexpr int64_t kSurelyFits = 1 << 24;
+  try {
+    // Untouched, this takes no pages. An element may be as small as a byte.
+    if (CountOf(shape) > kSurelyFits) Buffer(size_t(CountOf(shape)));
+  } catch (const std::runtime_error&) {
+    Fail("shape ", ToString(shape), " does not fit in memory");
+  }
+}
+
 void LowerExpand(Lowering& l) {
   const Ints shape = BroadcastShape(l.Operand(0).shape, TargetShape(l));
-  if (size_t(CountOf(shape)) > kMaxScratchBytes / sizeof(float)) {
-    Fail("shape ", ToString(shape), " is past the limit on scratch memory");
-  }
+  CheckFitsInMemory(shape);
   l.Define(l.Whole(0).Broadcast(shape));
 }
 
 void LowerWindow(Lowering& l) {
   const View x = l.Whole(0);
   const size_t axis = AxisOf(x.dims, l.Integer(0));
-  const int64_t size = l.IntegerWithin(1, 1, INT32_MAX), stride = l.IntegerWithin(2, 1, INT32_MAX);
-  const int64_t dilation = l.IntegerWithin(3, 1, INT32_MAX), reach = (size - 1) * dilation + 1;
+  const int64_t size = l.IntegerWithin(1, 1, kMaxExtent),
+                stride = l.IntegerWithin(2, 1, kMaxExtent);
+  const int64_t dilation = l.IntegerWithin(3, 1, kMaxExtent), reach = (size - 1) * dilation + 1;
   if (reach > x.dims[axis])
     Fail("a window of ", reach, " does not fit axis ", axis, " of ", ToString(x.dims));
   const int64_t tap_stride = size > 1 ? x.strides[axis] * dilation : 0;

@@ -56,7 +56,7 @@ std::vector<Sweep> TransposedSweeps(const WindowAxis& window, int64_t size, int6
   const int64_t stride = window.stride;
   out_size = int64_t(CheckedProduct(size_t(size), size_t(stride))) - stride + window.reach() -
              window.before - window.after;
-  if (size < 1 || out_size < 1) Fail("an axis of size ", size, " leaves no result");
+  if (out_size < 1) Fail("an axis of size ", size, " leaves no result");
   // Input i with tap k adds to result i * stride + k * dilation - before.
   std::vector<Sweep> sweeps;
   const int64_t common = std::gcd(stride, window.dilation), tap_step = stride / common;

@@ -5,9 +5,6 @@
 
 namespace ort_recurrent::program {
 
-// The limit on a window's size, stride, dilation and padding.
-inline constexpr int64_t kMaxWindowSetting = 1 << 20;
-
 struct WindowAxis {
   // From integer `first` on: stride, dilation, before and after.
   static WindowAxis Read(const Lowering& l, size_t first, int64_t taps);

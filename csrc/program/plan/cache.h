@@ -1,8 +1,7 @@
 // The plans that a node has used lately.
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "program/plan/plan.h"
 
 namespace ort_recurrent::program {
@@ -26,7 +25,7 @@ class PlanCache {
   Ints KeyOf(const PlanRequest& request, bool any_length) const;
 
   const Program& program_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<Entry> entries_;
   uint64_t uses_ = 0;
   size_t bytes_ = 0;

@@ -1,44 +1,12 @@
 // Gives each array a place in an arena. Arrays that are never live together share memory.
 #include <algorithm>
-#include <map>
 
+#include "base/free_list.h"
 #include "program/plan/accesses.h"
 #include "program/plan/passes.h"
 
 namespace ort_recurrent::program {
 namespace {
-
-// First fit, so that the bottom of the arena is used again and again, and stays in the cache.
-class Arena {
- public:
-  size_t Take(size_t bytes) {
-    const auto gap =
-        std::ranges::find_if(gaps_, [&](const auto& each) { return each.second >= bytes; });
-    if (gap == gaps_.end())
-      Fail("it needs more than the limit of ", kMaxScratchBytes, " bytes of scratch memory");
-    const auto [offset, size] = *gap;
-    gaps_.erase(gap);
-    if (size > bytes) gaps_[offset + bytes] = size - bytes;
-    used_ = std::max(used_, offset + bytes);
-    return offset;
-  }
-
-  void Return(size_t offset, size_t bytes) {
-    if (const auto next = gaps_.extract(offset + bytes)) bytes += next.mapped();
-    const auto after = gaps_.lower_bound(offset);
-    if (after != gaps_.begin() && std::prev(after)->first + std::prev(after)->second == offset) {
-      std::prev(after)->second += bytes;
-    } else {
-      gaps_[offset] = bytes;
-    }
-  }
-
-  size_t used() const { return used_; }
-
- private:
-  std::map<size_t, size_t> gaps_ = {{0, kMaxScratchBytes}};  // sizes, by offset
-  size_t used_ = 0;
-};
 
 // Tasks, both ends included.
 struct Span {
@@ -87,18 +55,20 @@ Arenas PlaceArrays(Work& work) {
   const auto room = [](const Array& array) {
     return RoundUp(array.bytes(), kCacheLine) + kernels::kMaxVectorBytes;
   };
-  Arena arenas[2];
+  FreeList arenas[2] = {FreeList(kMaxSize), FreeList(kMaxSize)};  // shared, and private
   for (size_t t = 0; t < work.tasks.size(); ++t) {
     for (const size_t a : born[t]) {
       Array& array = work.arrays[a];
-      array.arena_offset = arenas[array.is_private].Take(room(array));
+      const std::optional<size_t> offset = arenas[array.is_private].Take(room(array));
+      if (!offset) Fail("it needs more than ", kMaxSize, " bytes of scratch memory");
+      array.arena_offset = *offset;
     }
     for (const size_t a : dying[t]) {
       const Array& array = work.arrays[a];
       arenas[array.is_private].Return(array.arena_offset, room(array));
     }
   }
-  return {arenas[0].used(), arenas[1].used()};
+  return {arenas[0].high_water(), arenas[1].high_water()};
 }
 
 }  // namespace ort_recurrent::program

@@ -59,6 +59,7 @@ Kernel MakeKernel(const Gathering&, KernelRequest& request);
 
 Kernel MakeKernel(const Mapping& mapping, KernelRequest& request);
 Kernel MakeKernel(const ScalarWork& work, KernelRequest& request);
+Kernel MakeKernel(const Repairing& repairing, KernelRequest& request);
 Kernel MakeKernel(const RowFolding& folding, KernelRequest& request);
 Kernel MakeKernel(const TapFolding& folding, KernelRequest& request);
 

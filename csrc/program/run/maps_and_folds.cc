@@ -1,5 +1,8 @@
 // The kernels of element-wise tasks and of reductions. Their columns must be contiguous, so where
 // no loop is, a row has one column.
+#include <cmath>
+#include <cstring>
+
 #include "program/run/kernel_makers.h"
 
 namespace ort_recurrent::program {
@@ -35,6 +38,30 @@ Kernel MakeKernel(const ScalarWork& work, KernelRequest& request) {
   if (first.rank() > request.task.loop_axes) line = {first.dims.back(), first.strides.back(), 0};
   if (out.rank() > request.task.loop_axes) line.out_stride = out.strides.back();
   return [run = work.run, line](kernels::Operands operands, Frame&) { run(operands, line); };
+}
+
+Kernel MakeKernel(const Repairing& repairing, KernelRequest& request) {
+  const std::vector<View>& views = request.task.operands;
+  const Repairing::Frame sizes{nullptr,
+                               nullptr,
+                               nullptr,
+                               views[0].dims.back(),
+                               views[2].dims.back(),
+                               views[2].strides.back(),
+                               views[3].dims.back()};
+  return [compute = repairing.compute, sizes](kernels::Operands operands, Frame&) {
+    Repairing::Frame frame = sizes;
+    frame.out = static_cast<float*>(operands[0]);
+    // Every sample goes into every result, so the first speaks for all.
+    const float* const estimate = static_cast<const float*>(operands[1]);
+    if (std::isfinite(estimate[0])) {
+      std::memmove(frame.out, estimate, size_t(frame.count) * sizeof(float));
+      return;
+    }
+    frame.x = static_cast<const float*>(operands[2]);
+    frame.table = static_cast<const float*>(operands[3]);
+    compute(frame);
+  };
 }
 
 Kernel MakeKernel(const RowFolding& folding, KernelRequest& request) {

@@ -15,7 +15,6 @@ constexpr size_t kRowsAtOnce = 96;
 constexpr double kWorkPerThread = 40000;
 // The lists of rows and of terms stay with the plan.
 constexpr size_t kMaxListedRows = 4096;
-constexpr int64_t kMaxDepth = 1 << 26;
 
 // Shares the strips of one product among threads.
 class StripSplitter {
@@ -72,7 +71,6 @@ std::vector<Contraction::Row> TakeRows(Nest& nest, Suits suits) {
 std::vector<Contraction::Term> TermsOf(const Task& task) {
   const View &a = task.operands[1], &b = task.operands[2];
   const int64_t depth = CountOf(Dims(a.dims).subspan(task.loop_axes));
-  if (depth > kMaxDepth) Fail("a product's depth of ", depth, " is past the limit of ", kMaxDepth);
   std::vector<Contraction::Term> terms(depth ? 1 : 0);
   for (size_t axis = a.rank(); axis-- > task.loop_axes;) {
     Repeat(terms, a.dims[axis], [&](Contraction::Term term, int64_t turn) {

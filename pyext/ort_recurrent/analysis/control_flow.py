@@ -27,6 +27,7 @@ from ort_recurrent.graph.nodes import (
 )
 from ort_recurrent.graph.symbols import Expr, Int, is_older, is_size, new_size
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.wrapping import is_worth_keeping
 
 # Each level of nesting multiplies the rounds of induction, so deeper ones assume nothing.
 _MAX_INDUCTION_DEPTH = 3
@@ -161,9 +162,11 @@ def _loop(facts: FactFinder, node: ir.Node) -> list[Fact]:
         run_body([fixed.get(i) or Fact(initial[i].dtype, shape) for i, shape in enumerate(shapes)])
         for i in integers:
             step, first = _increment(facts, carried[i], results[i]), initial[i]
-            if step:
+            if step and is_worth_keeping(
+                count := first.scalar + step * loop.iteration, first.dtype
+            ):
                 loop.counters[carried[i]] = first.scalar, step
-                value = object_array(first.scalar + step * loop.iteration, (1,) * (first.rank or 0))
+                value = object_array(count, (1,) * (first.rank or 0))
                 fixed[i] = Fact(first.dtype, first.shape, symbolic=value)
     finals = [_either(fact, fact, mark) for fact in _induct(facts, initial, fixed, run_body, mark)]
     steps: Int = new_size()

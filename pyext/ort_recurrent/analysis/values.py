@@ -13,6 +13,7 @@ from ort_recurrent.graph.nodes import Declined, describe, operands
 from ort_recurrent.graph.symbols import AllPositive, Expr
 from ort_recurrent.ops.moving import Move
 from ort_recurrent.ops.record import Op
+from ort_recurrent.ops.wrapping import is_worth_keeping
 
 # A tiny hostile model could describe a huge constant.
 _MAX_MADE_ELEMENTS = 1 << 24
@@ -65,6 +66,13 @@ def _fits(elements: Array, dtype: ir.DataType) -> bool:
     return all(limits.min <= element <= limits.max for element in elements.flat)
 
 
+def _without_hashes(elements: Array, dtype: ir.DataType | None) -> Array | None:
+    """Return None if an element may wrap so often that its polynomial says nothing."""
+    is_kept = all(is_worth_keeping(element, dtype) for element in elements.flat)
+    numbers = np.array([each for each in elements.flat if isinstance(each, int)], object)
+    return elements if is_kept and (dtype is None or _fits(numbers, dtype)) else None
+
+
 def evaluate(op: Op) -> None:
     """Add what is known of their values to the facts of a standard node's outputs."""
     folds = op.folds and all(op.facts(value).load for value in op.inputs)
@@ -76,6 +84,6 @@ def evaluate(op: Op) -> None:
         if elements is None or any(element is None for element in elements.flat):
             fact.fill = op.fill()
         elif any(isinstance(element, Expr | AllPositive) for element in elements.flat):
-            fact.symbolic = elements
+            fact.symbolic = _without_hashes(elements, fact.dtype)
         elif fact.dtype is not None and _fits(elements, fact.dtype):
             fact.load = functools.partial(np.asarray, elements.astype(fact.dtype.numpy()))

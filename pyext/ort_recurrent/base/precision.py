@@ -11,8 +11,6 @@ WEIGHT_TYPES: tuple[WeightType, ...] = get_args(WeightType)
 # These hold levels, and have a scale for each output.
 INTEGER_TYPES = ("int16", "int8")
 
-# Beyond this many inputs, the kernels' 32-bit sums could overflow.
-_MAX_INT8_INPUTS = 65536
 # The levels that an output's largest weight may be mapped to.
 _TOP_LEVELS = (127, 127.5, 128, 126.5, 126)
 # No sum of int16 products overflows if each block of an output's levels has a Euclidean length of
@@ -75,10 +73,10 @@ def _to_int16(values: NDArray[np.float32]) -> tuple[NDArray[np.int16], NDArray[n
 def _to_int8(
     values: NDArray[np.float32], name: str
 ) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    if values.shape[-1] > _MAX_INT8_INPUTS:
-        raise PrecisionError(
-            f"{name} has {values.shape[-1]} inputs; int8 allows {_MAX_INT8_INPUTS}"
-        )
+    from ort_recurrent._core import MAX_INT8_DEPTH  # a start from the cache does not need it
+
+    if values.shape[-1] > MAX_INT8_DEPTH:
+        raise PrecisionError(f"{name} has {values.shape[-1]} inputs; int8 allows {MAX_INT8_DEPTH}")
     peaks = np.abs(values).max(axis=-1, initial=0, keepdims=True)
 
     def levels_for(scales: NDArray[np.float32]) -> NDArray[np.float32]:

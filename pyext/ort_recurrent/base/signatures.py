@@ -1,7 +1,7 @@
 """The inputs of the recurrent ops, in order and under one set of names, and their attributes."""
 
 DOMAIN = "ort_recurrent"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # A program's node has the second name if it has `output_types`. `Editor.add_node` sees to that.
 PROGRAM_OPS = ("TensorIterator", "TypedTensorIterator")
@@ -30,7 +30,7 @@ STANDARD_ATTRIBUTES = {
 }
 ATTRIBUTES = STANDARD_ATTRIBUTES | {
     *("activations_alpha", "activations_beta", "broadcast_rows", "empty_rows", "format_version"),
-    *("gate_order", "masked_output", "reverse_y", "split_bias"),
+    *("gate_order", "masked_output", "non_finite", "reverse_y", "split_bias"),
     *(f"{tensor}_layout" for tensor in ("x", "state", "final_state", "y", "mask")),
 }
 PROGRAM_ATTRIBUTES = {

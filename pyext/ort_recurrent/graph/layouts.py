@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from ort_recurrent._core import MAX_LAYOUT_LETTERS
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Int, product
-
-MAX_LETTERS = 6
 
 
 def axes_of(layout: str) -> list[str]:
@@ -19,7 +18,7 @@ def layout_of(axes: Sequence[str]) -> str:
 
 
 def check_length(layout: str) -> None:
-    if len("".join(axes_of(layout))) > MAX_LETTERS:
+    if len("".join(axes_of(layout))) > MAX_LAYOUT_LETTERS:
         raise Declined("its tensors have too many axes")
 
 
@@ -59,4 +58,4 @@ def reshaped(layout: str, sizes: Mapping[str, Int], shape: Sequence[Int]) -> str
         elif letter in "THI":
             return None
     axes = [axis or "1" for axis in axes]
-    return None if large or len("".join(axes)) > MAX_LETTERS else layout_of(axes)
+    return None if large or len("".join(axes)) > MAX_LAYOUT_LETTERS else layout_of(axes)

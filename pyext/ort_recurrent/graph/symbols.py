@@ -68,6 +68,9 @@ class AllPositive:
 # Arithmetic in a hostile model could otherwise double a polynomial with each node.
 _MAX_TERMS = 32
 _MAX_DEPTH = 8
+# What is taken for granted of an axis or a count of steps, and of a product of different axes.
+_LARGEST_SIZE = 2**31 - 2**16
+_MOST_ELEMENTS = 2**40
 
 
 def _terms(value: Int) -> list[tuple[Monomial, int]]:
@@ -157,6 +160,36 @@ def is_size(value: object) -> bool:
         factor >= 0 and all(f > 0 if isinstance(f, int) else is_size(f.dividend) for f in monomial)
         for monomial, factor in _terms(value)
     )
+
+
+def is_unknown_integer(value: Expr) -> bool:
+    """Return whether the value is one symbol from `new_integer`, and nothing more."""
+    match list(value.terms):
+        case [((int() as symbol,), 1)]:
+            return symbol < 0
+    return False
+
+
+def bounds_of(value: Int) -> tuple[int, int] | None:
+    """Return the least and the greatest that the value can be, if it is made of sizes alone."""
+    least = greatest = 0
+    for monomial, factor in _terms(value):
+        top = 1
+        for each in monomial:
+            if isinstance(each, Quotient):
+                inner = bounds_of(each.dividend) if is_size(each.dividend) else None
+                if inner is None:
+                    return None
+                top *= inner[1] // each.divisor
+            elif each < 0:
+                return None
+            else:
+                top *= _LARGEST_SIZE
+        if len(set(monomial)) == len(monomial):
+            top = min(top, _MOST_ELEMENTS)
+        extremes = (factor * top, 0) if monomial else (factor, factor)
+        least, greatest = least + min(extremes), greatest + max(extremes)
+    return least, greatest
 
 
 def exact_quotient(value: Int, divisor: Int) -> Int | None:

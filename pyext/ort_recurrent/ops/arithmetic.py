@@ -11,7 +11,7 @@ from ort_recurrent.graph.symbols import exact_quotient
 from ort_recurrent.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, describes
-from ort_recurrent.program.instructions import FLOAT, Register
+from ort_recurrent.program.instructions import FLOAT, HALF, Register
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -38,6 +38,7 @@ class Bitwise(Elementwise):
 @describes("Abs", "Neg", "Sign")
 class SignFunction(Unary):
     limits = "integers too"
+    is_modular = True
 
     def element(self, *operands: Any) -> Any:
         return -operands[0] if self.name == "Neg" and are_numbers(*operands) else None
@@ -63,6 +64,8 @@ class Binary(Elementwise):
 
 @describes("Add", "Mul", "Sub")
 class Ring(Binary):
+    is_modular = True
+
     def element(self, *operands: Any) -> Any:
         function = {"Add": operator.add, "Mul": operator.mul, "Sub": operator.sub}[self.name]
         return function(*operands) if are_numbers(*operands) else None
@@ -136,10 +139,10 @@ class Clip(Unary):
 
     def lower(self, b: Emitter) -> Register:
         x = b[self.input()]
+        # A bound that is left out still brings an infinity down to the type's largest number.
+        largest = float(np.finfo(np.float16).max) if self.result.dtype == HALF else LARGEST_FLOAT
         integers = np.iinfo(np.int64)
-        low, high = (
-            (-LARGEST_FLOAT, LARGEST_FLOAT) if x.type == FLOAT else (integers.min, integers.max)
-        )
+        low, high = (-largest, largest) if x.type == FLOAT else (integers.min, integers.max)
         bounds = [
             b.constant(self.attribute(name, default))
             if self.optional(index) is None

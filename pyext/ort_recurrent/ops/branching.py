@@ -2,12 +2,13 @@
 
 import onnx_ir as ir
 
+from ort_recurrent._core import MAX_NESTING
 from ort_recurrent.base.signatures import DOMAIN, PROGRAM_OPS
 from ort_recurrent.graph.nodes import Declined, label, op_of
 from ort_recurrent.ops.elementwise import Elementwise
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.record import RECORDS, Op, describes
-from ort_recurrent.program.decoding import MAX_NESTING, decode
+from ort_recurrent.program.decoding import decode
 from ort_recurrent.program.instructions import BOOL, FLOAT, Register, register_type
 from ort_recurrent.program.operations.loops import Loop
 from ort_recurrent.program.ports import ConcatenatedOutput, Program

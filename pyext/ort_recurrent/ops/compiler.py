@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from ort_recurrent._core import MAX_KEYED_COUNT, MAX_KNOWN_COUNT, MAX_RANK
 from ort_recurrent.graph.fact import INTEGERS, Array, Fact, FactSource
 from ort_recurrent.graph.nodes import Declined, ancestors, describe, is_used, op_of, operands
 from ort_recurrent.graph.symbols import Expr, Int
@@ -14,17 +15,21 @@ from ort_recurrent.ops.arguments import UnknownRank
 from ort_recurrent.ops.elementwise import Elementwise
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.table import ops_of_kind, record_of
-from ort_recurrent.program.instructions import BOOL, FLOAT, TENSOR_TYPES, Register, Source, as_held
+from ort_recurrent.ops.wrapping import cannot_wrap
+from ort_recurrent.program.instructions import (
+    BOOL,
+    FLOAT,
+    TENSOR_TYPES,
+    Instruction,
+    Register,
+    Source,
+    as_held,
+)
+from ort_recurrent.program.limits import check_instruction, check_program
 from ort_recurrent.program.operations.moves import ShapeOf
 from ort_recurrent.program.operations.resizing import SizeOf
 from ort_recurrent.program.passes import optimize
 from ort_recurrent.program.ports import LastOutput, Program
-
-# The executor's limits.
-MAX_RANK = 8
-MAX_INSTRUCTIONS = 65536
-_MAX_KNOWN_ELEMENTS = 65536
-_MAX_KEYED_ELEMENTS = 8
 
 _ELEMENTWISE = ops_of_kind(Elementwise) | {"Identity"}
 
@@ -92,8 +97,7 @@ class Compiler(Emitter):
     def finish(self) -> Program:
         """Return the optimised program."""
         program = optimize(self.program)
-        if len(program.instructions) > MAX_INSTRUCTIONS:
-            raise Declined(f"it needs more than {MAX_INSTRUCTIONS} instructions")
+        check_program(program)
         return program
 
     # Nodes
@@ -115,8 +119,7 @@ class Compiler(Emitter):
             pairs = zip(results, node.outputs, strict=False)
             results = [record.narrowed(self, r, self.facts(value).dtype) for r, value in pairs]
             new = {result for each in self.program.instructions[first:] for result in each.results}
-            if any((register.rank or 0) > MAX_RANK for register in new):
-                raise Declined(f"{describe(node)} needs a rank above {MAX_RANK}")
+            _check_limits(node, self.program.instructions[first:])
         except Declined as declined:
             self._registers |= {v: declined for v in computed if v not in self._registers}
             return
@@ -138,12 +141,16 @@ class Compiler(Emitter):
         self._branches.add(graph)
         # What a branch computes is not there to be measured when the other is taken.
         outer, self._places = self._places, self._places.new_child()
+        first = len(self.program.instructions)
         try:
             for node in graph:
                 self.lower(node)
             return [self[value] for value in graph.outputs]
         finally:
             self._places = outer
+            for instruction in self.program.instructions[first:]:
+                if instruction.branch is None:
+                    instruction.branch = graph
 
     # Values
 
@@ -205,6 +212,8 @@ class Compiler(Emitter):
             raise Declined(f"{value.name!r} is not known in advance")
         elements = [self.integer(element) for element in fact.symbolic.flat]
         joined = elements[0] if len(elements) == 1 else self.concat(elements, 0)
+        if not all(cannot_wrap(element, fact.dtype) for element in fact.symbolic.flat):
+            joined = self.cast(joined, fact.dtype)
         return joined if fact.rank == 1 else self.reshape(joined, fact.symbolic.shape)
 
     def axis_of_size(self, size: Int) -> SizeOf | None:
@@ -232,9 +241,17 @@ class Compiler(Emitter):
     def _can_be_keyed(self, register: Register) -> bool:
         """Each value of a keyed input costs a plan, so it must have few."""
         value = self._outside_values.get(register)
-        if value is None or math.prod(register.fixed_shape or ()) > _MAX_KEYED_ELEMENTS:
+        if value is None or math.prod(register.fixed_shape or ()) > MAX_KEYED_COUNT:
             return False
         return register.type == BOOL or (register.type != FLOAT and _is_only_matched(value))
+
+
+def _check_limits(node: ir.Node, instructions: Sequence[Instruction]) -> None:
+    try:
+        for instruction in instructions:
+            check_instruction(instruction)
+    except Declined as declined:
+        raise Declined(f"{describe(node)} {declined}") from None
 
 
 def _is_from_sizes(fact: Fact) -> bool:
@@ -268,7 +285,7 @@ def _inputs_behind(register: Register) -> list[Register] | None:
             continue
         seen.add(register)
         shape = () if register.shape is None else register.fixed_shape
-        if shape is None or math.prod(shape) > _MAX_KNOWN_ELEMENTS:
+        if shape is None or math.prod(shape) > MAX_KNOWN_COUNT:
             return None
         if register.instruction is None:
             inputs += [register] if register.constant is None else []

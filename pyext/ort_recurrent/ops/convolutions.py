@@ -11,7 +11,7 @@ from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, Spread, Window, kept_ex
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
-from ort_recurrent.program.operations.convolutions import Padding, Pool, Sweep
+from ort_recurrent.program.operations.convolutions import Divisor, Padding, Pool, Sweep
 
 _PADDINGS = {
     "NOTSET": Padding.EXPLICIT,
@@ -274,9 +274,15 @@ class CompiledPooling(Pooling):
         ceil_mode = bool(self.attribute("ceil_mode"))
         if ceil_mode and self.attribute("auto_pad", "NOTSET") != "NOTSET":
             raise self.declined("has both auto_pad and ceil_mode")
-        counts_pad = bool(self.attribute("count_include_pad"))
-        pool = Pool(self.name, kernel, sweeps, self.padding(), ceil_mode, counts_pad)
+        pool = Pool(self.name, kernel, sweeps, self.padding(), ceil_mode, self.divisor())
         return b.apply(pool, self.floats(b))
+
+    def divisor(self) -> Divisor:
+        if not self.attribute("count_include_pad"):
+            return Divisor.INPUT
+        # ORT's kernel for older opsets differs on an input that is shorter than the window.
+        is_older_kernel = self.facts.opset < 19 and not self.attribute("ceil_mode")
+        return Divisor.WHOLE_WINDOW if is_older_kernel else Divisor.INPUT_AND_PADDING
 
 
 @describes("GlobalLpPool")

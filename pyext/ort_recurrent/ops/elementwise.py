@@ -1,13 +1,15 @@
 """What all ops that work element by element have in common."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+import onnx_ir as ir
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape, object_array
 from ort_recurrent.graph.symbols import AllPositive, Expr
 from ort_recurrent.ops.axes import AxisUse, broadcast_into
 from ort_recurrent.ops.record import Op, stretches
+from ort_recurrent.ops.wrapping import cannot_wrap, is_only_a_position
 from ort_recurrent.program.instructions import BOOL
 
 _LARGEST_EXACT_FLOAT = 2**24
@@ -26,6 +28,8 @@ class Elementwise(Op):
 
     keeps_type = True
     folds = True
+    # Whether `element` stays right if an operand has wrapped, as a sum does and a comparison not.
+    is_modular: ClassVar[bool] = False
 
     def shape(self) -> Shape:
         return self.facts.broadcast(*map(self.input_shape, range(len(self.inputs))))
@@ -46,10 +50,15 @@ class Elementwise(Op):
         arrays = []
         for value in self.inputs:
             elements = self.facts(value).elements
-            if elements is None:
+            if elements is None or not self._can_trust(elements, self.facts(value).dtype):
                 return None
             arrays.append(object_array(np.frompyfunc(_as_exact, 1, 1)(elements)))
         return None if any(each is None for array in arrays for each in array.flat) else arrays
+
+    def _can_trust(self, elements: Array, dtype: ir.DataType | None) -> bool:
+        if self.is_modular or all(cannot_wrap(element, dtype) for element in elements.flat):
+            return True
+        return self.result.dtype in INTEGERS and is_only_a_position(self.node.outputs[0])
 
     def elements(self, index: int) -> Array | None:
         arrays = self.exact_operands() if self.result.dtype in (*INTEGERS, BOOL) else None

@@ -6,13 +6,16 @@ import onnx_ir as ir
 
 from ort_recurrent.graph.fact import INTEGERS, Array
 from ort_recurrent.graph.nodes import made_by
-from ort_recurrent.graph.symbols import AllPositive, Int, is_size
+from ort_recurrent.graph.symbols import AllPositive, Expr, Int, bounds_of, is_size
 from ort_recurrent.ops.arithmetic import Binary
 from ort_recurrent.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.quantization import sums_as_floats
 from ort_recurrent.ops.record import Types, describes, named_type
+from ort_recurrent.ops.wrapping import fits
 from ort_recurrent.program.instructions import BOOL, FLOAT, Register
+
+INT32 = ir.DataType.INT32
 
 
 class Comparison(Binary):
@@ -102,6 +105,7 @@ class IsInf(IsNaN):
 @describes("Where")
 class Where(Elementwise):
     limits = "integers too"
+    is_modular = True
 
     def types(self) -> Types:
         return [self.fact(1).dtype]
@@ -152,9 +156,18 @@ class Cast(CastLike):
         elif source.dtype == FLOAT and source.symbolic is not None:
             return None  # it may have been rounded on its way to float
         arrays = self.exact_operands()
-        return arrays[0] if arrays else None
+        if not arrays:
+            return None
+        if to == INT32 and source.dtype != INT32 and any(map(_is_any_integer, arrays[0].flat)):
+            return None  # such a symbol, standing alone, is taken to be the very value
+        return arrays[0]
 
     def fill(self) -> Any:
         fill = self.fact().cheap_fill
-        survives = fill in (0, 1) or (is_size(fill) and self.result.dtype in INTEGERS)
+        to = self.result.dtype
+        survives = fill in (0, 1) or (is_size(fill) and to in INTEGERS and fits(fill, to))
         return fill if survives else None
+
+
+def _is_any_integer(element: object) -> bool:
+    return isinstance(element, Expr) and bounds_of(element) is None

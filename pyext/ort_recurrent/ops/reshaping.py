@@ -94,12 +94,25 @@ class Reshape(Reshaping):
 
     def lower(self, b: Emitter) -> Register:
         x, shape = b[self.input()], self.result_shape()
+        if self._may_copy_another_size():
+            with contextlib.suppress(Declined):
+                return self._by_its_own_list(b, x)
         with contextlib.suppress(Declined):
             return b.reshape_to(x, shape)
-        try:
-            target = b.known(self.input(1))
-        except Declined:
-            return b.reshape(x, self._sizes_with_a_gap(b, x))
+        with contextlib.suppress(Declined):
+            return self._by_its_own_list(b, x)
+        return b.reshape(x, self._sizes_with_a_gap(b, x))
+
+    def _may_copy_another_size(self) -> bool:
+        """Return whether an empty batch would make a size 0, which means "as in the input"."""
+        target, source = self.fact(1).symbolic, self.fact().shape
+        if target is None or source is None or self.attribute("allowzero", 0):
+            return False
+        pairs = zip(target.flat, source, strict=False)
+        return any(isinstance(size, Expr) and size != own for size, own in pairs)
+
+    def _by_its_own_list(self, b: Emitter, x: Register) -> Register:
+        target = b.known(self.input(1))
         return b.reshape(x, [SizesIn(target, zero_copies=not self.attribute("allowzero", 0))])
 
     def _sizes_with_a_gap(self, b: Emitter, x: Register) -> list[Size]:

@@ -5,18 +5,18 @@ import numpy as np
 from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.ops.emitter import Emitter
+from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.record import Op, describes
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.moves import with_size
 from ort_recurrent.program.operations.resizing import SizeOf
+from ort_recurrent.program.operations.sums import RepairFourier
+from ort_recurrent.program.passes import fourier
 
-# A transform is lowered as a product with its basis, which `program/passes/fourier.py` makes into
-# two small ones. Past a short length, that has to succeed.
+# A short transform may be one product with its basis. Any other must factor into two small ones.
 _SHORT = 128
 _LONGEST = 2048
 _FACTOR = 8
-_MAX_RANK = 5
 
 
 class Transform(Op):
@@ -34,12 +34,27 @@ class Transform(Op):
 def _spectrum(b: Emitter, x: Register, rank: int, window: Array, bins: int) -> Register:
     """Return [..., bins, 2] for real frames [..., n]."""
     n = len(window)
-    roots = np.exp(-2j * np.pi * np.arange(n) / n)
-    exponents = np.outer(np.arange(bins), np.arange(n)) % n
-    basis = np.empty((bins, 2, n), np.float32)
-    basis[:, 0], basis[:, 1] = roots.real[exponents] * window, roots.imag[exponents] * window
-    y = b.linear(x, basis.reshape(2 * bins, n))
+    if fourier.gains(n, bins):
+        basis = fourier.Basis(window.astype(np.float64), bins, -1, is_interleaved=True)
+        return fourier.as_pairs(b, fourier.padded_spectrum(b, x, rank - 1, basis), rank - 1, basis)
+    rows = fourier.roots_of_unity(np.outer(np.arange(bins), np.arange(n)), n) * window
+    weights = np.stack([rows.real, rows.imag], axis=1).reshape(2 * bins, n)
+    y = b.linear(x, weights.astype(np.float32))
     return b.reshape(y, [*(SizeOf(y, axis) for axis in range(rank - 1)), bins, 2])
+
+
+def _repaired(
+    b: Emitter, y: Register, x: Register, window: Array, repair: RepairFourier
+) -> Register:
+    """Return y [..., bins, parts], with infinities where ORT has them for x [..., size, parts]."""
+
+    def in_rows(each: Register) -> Register:
+        *frames, size, parts = shape_in(each)
+        assert isinstance(size, int) and isinstance(parts, int)
+        return b.reshape(each, [*(SizeOf(each, axis) for axis in range(len(frames))), size * parts])
+
+    rows = b.apply(repair, in_rows(y), in_rows(x), window.astype(np.float32))
+    return b.reshape(rows, [SizeOf(y, axis) for axis in range(len(shape_in(y)))])
 
 
 def _parts(b: Emitter, x: Register, axis: int) -> list[Register]:
@@ -78,7 +93,8 @@ class STFT(Transform):
             raise self.declined("is not valid")
         frames = b.window(b.squeeze(x, [2]) if shape[2:] else x, 1, length, step)
         bins = length // 2 + 1 if self.attribute("onesided", 1) else length
-        return _spectrum(b, frames, 3, window, bins)
+        y = _spectrum(b, frames, 3, window, bins)
+        return _repaired(b, y, b.unsqueeze(frames, [3]), window, RepairFourier(1, 2, False))
 
 
 @describes("DFT")
@@ -113,8 +129,13 @@ class DFT(Transform):
     def lower(self, b: Emitter) -> Register:
         shape, axis, n = self.input_shape(), self.along(), self.checked_length(self.length())
         rank, size, parts = len(shape), shape[axis], shape[-1]
-        if not isinstance(size, int) or not size or parts not in (1, 2) or rank > _MAX_RANK:
-            raise self.declined("has an input whose sizes are not fixed, or too many axes")
+        if (
+            not isinstance(size, int)
+            or not size
+            or not isinstance(parts, int)
+            or parts not in (1, 2)
+        ):
+            raise self.declined("has an input whose sizes are not fixed")
         order = [*range(axis), *range(axis + 1, rank), axis]
         x = b.transpose(self.floats(b), order)  # [..., parts, size]
         if self.gives_real:
@@ -125,8 +146,12 @@ class DFT(Transform):
             if parts == 2 and self.attribute("onesided"):
                 raise self.declined("is not valid")
             y = self._complex_result(b, b.pad(x, [(rank - 1, 0, n - size)]), n)
-        if self.attribute("inverse"):
+        is_inverse = bool(self.attribute("inverse"))
+        if is_inverse:
             y = b.elementwise("Div", y, float(n))
+        samples = b.transpose(x, [*range(rank - 2), rank - 1, rank - 2])
+        repair = RepairFourier(parts, 1 if self.gives_real else 2, is_inverse)
+        y = _repaired(b, y, samples, np.ones(n), repair)
         return b.transpose(y, [*range(axis), rank - 2, *range(axis, rank - 2), rank - 1])
 
     def _complex_result(self, b: Emitter, x: Register, n: int) -> Register:

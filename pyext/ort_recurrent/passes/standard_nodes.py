@@ -70,6 +70,7 @@ def _check_attributes_and_weights(editor: Editor, standard: RecurrentNode) -> No
 def _attributes(standard: RecurrentNode) -> dict[str, Any]:
     attributes = {k: v for k, v in standard.attributes.items() if k != "layout"}
     attributes |= {f"{of}_layout": standard.layout(of) for of in ("x", "state", "y")}
+    attributes["non_finite"] = "as_ort_with_bias" if "B" in standard.inputs else "as_ort"
     if standard.kind == "RNN":
         # ORT's RNN has oddities that our ops do not.
         if "activations" in attributes:

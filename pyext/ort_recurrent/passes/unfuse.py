@@ -77,6 +77,7 @@ class _Fused:
         self.results: dict[int, ir.Value] = {}  # other than the first, which a rule returns
         self.parts: list[ir.Node] = []
         self.places: list[tuple[ir.Node, int] | None] = []  # where the parts read each input
+        self.wiring: list[object] = []  # of the parts, as the rule made them
 
     def replace(self, rule: Callable[["_Fused"], ir.Value]) -> None:
         self.results[0] = rule(self)
@@ -85,14 +86,20 @@ class _Fused:
             raise Declined("it has a part that the rule does not know")
         uses = {v: (part, i) for part in self.parts for i, v in enumerate(part.inputs) if v}
         self.places = [uses[value] if value else None for value in self.node.inputs]
+        self.wiring = self._current_wiring()
         self.parts[-1].meta[_SPELLED_OUT] = self
         for index, value in wanted.items():
             self.editor.replace(value, self.results[index])
 
     def restore(self) -> None:
-        """Put the fused op back, if all its parts are still there."""
+        """Put the fused op back, if its parts are all still there and still do what it does.
+
+        Streaming, for one, takes the padding out of a Conv, and may delay what an Add reads.
+        """
         last, node = self.parts[-1], self.node
         if any(part.graph is not last.graph for part in self.parts):
+            return
+        if self._current_wiring() != self.wiring:
             return
         inputs = [place and place[0].inputs[place[1]] for place in self.places]
         wanted = {i: value for i, value in self.results.items() if self._is_read_outside(value)}
@@ -106,6 +113,14 @@ class _Fused:
                 self.editor.replace(wanted[index], value)
             elif index:
                 value.name = ""
+
+    def _current_wiring(self) -> list[object]:
+        """Describe the parts. What they read from outside may change, if it does so for all."""
+        inputs = [place and optional_input(*place) for place in self.places]
+        return [
+            (attributes_of(part), [inputs.index(v) if v in inputs else v for v in part.inputs])
+            for part in self.parts
+        ]
 
     def _is_read_outside(self, value: ir.Value) -> bool:
         return value.is_graph_output() or any(n not in self.parts for n in value.consumers())

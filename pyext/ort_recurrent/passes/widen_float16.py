@@ -29,6 +29,7 @@ from ort_recurrent.ops.table import MOVES, has_lowering
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _CASTS = ("Cast", "CastLike")
+_VARIADIC = ("Concat", "Max", "Min")
 # As on x86-64.
 _HAVE_HALF_KERNELS = {
     *(*MOVES, *_CASTS, "Constant", "ConstantOfShape", "Dropout", "Shape", "ReverseSequence"),
@@ -114,10 +115,18 @@ class _Widener:
             return False
         if op_of(node) in _CASTS:
             return self.facts(node.outputs[0]).load is None
-        computed = [v for v in self._halves(operands(node)) if not self.facts(v).load]
-        makers = [v.producer() for v in computed if v.producer() and v.graph is self.graph]
-        takes_any_float = not node.op_type.endswith("Linear")
-        return takes_any_float and bool(makers) and all(map(self._is_wide_in_ort, makers))
+        return not node.op_type.endswith("Linear") and self._only_wide_nodes_feed(node)
+
+    def _only_wide_nodes_feed(self, node: ir.Node) -> bool:
+        """Return whether a node feeds it, and all are wide. Of a list, ORT asks only the first."""
+        fed = [
+            value
+            for value in operands(node)
+            if value.producer() and value.graph is self.graph and not self.facts(value).load
+        ]
+        asked = operands(node)[:1] if node.op_type in _VARIADIC else operands(node)
+        makers = [value.producer() for value in self._halves(asked) if value in fed]
+        return bool(fed and self._halves(asked)) and all(map(self._is_wide_in_ort, makers))
 
     def _in_float32(self, reader: ir.Node, value: ir.Value | None) -> ir.Value | None:
         if value is None or self.facts(value).dtype != _HALF:

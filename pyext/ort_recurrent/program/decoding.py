@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from ort_recurrent._core import MAX_NESTING
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, PROGRAM_OPS
 from ort_recurrent.graph.nodes import Declined, attributes_of, describe
@@ -41,6 +42,8 @@ _CLASSES: dict[str, type[Operation]] = {
         *(moves.Concat, moves.Pad, moves.Window, moves.Gather, moves.Choose),
         *(resizing.Reshape, resizing.Expand, sums.LayerNorm, sums.MatMul, sums.Linear),
         *(
+            sums.RepairProduct,
+            sums.RepairFourier,
             convolutions.Conv,
             convolutions.ConvTranspose,
             searches.CumSum,
@@ -51,8 +54,6 @@ _CLASSES: dict[str, type[Operation]] = {
 }
 _CLASSES |= {"Shape": moves.ShapeOf, "MaxPool": convolutions.Pool, "AveragePool": convolutions.Pool}
 _CLASSES |= {"ArgMax": searches.Search, "ArgMin": searches.Search}
-
-MAX_NESTING = 4  # of loops inside a program
 
 
 def is_program(node: ir.Node) -> bool:

@@ -97,6 +97,11 @@ class Operation:
     def result_count(self) -> int:
         return 1
 
+    @property
+    def can_fail(self) -> bool:
+        """Whether some values of its operands are an error, as an index out of range is."""
+        return False
+
     def integers(self) -> list[int]:
         return _flatten(dataclasses.astuple(self))
 
@@ -136,6 +141,8 @@ class Instruction:
     operation: Operation
     operands: list[Register | None]  # None leaves out an optional one
     results: list[Register] = dataclasses.field(default_factory=list)
+    # The innermost branch of an If that it comes from. That is not stored.
+    branch: ir.Graph | None = dataclasses.field(default=None, repr=False)
 
     @property
     def result(self) -> Register:

@@ -47,6 +47,7 @@ from ort_recurrent.graph.symbols import (
 )
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.table import RESHAPES
+from ort_recurrent.ops.wrapping import cannot_wrap
 from ort_recurrent.program.operations.moves import END
 from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
 
@@ -211,6 +212,11 @@ class _Lifter:
             self.ranges[bounds] = self.add("Reshape", indices, np.array([-1], np.int64))
         return self.ranges[bounds]
 
+    def _wrapping_count(self, slope: int, first: Int, dtype: ir.DataType | None) -> ir.Value:
+        """Return a counter's value in each step. A Range cannot go past the end of its type."""
+        offsets = self._indices(slope, 0)
+        return self.add("Cast", self.add("Add", offsets, self._integer(first)), to=int(dtype or 0))
+
     def _runs_backwards(self, index: Any, size: Int) -> bool | None:
         """Return whether the index runs backwards, if it visits each of ``size`` entries once."""
         progression = self._progression(index)
@@ -284,7 +290,11 @@ class _Lifter:
         recurrence.prune()
         for port, (_, (slope, first)) in zip(ports, candidates, strict=True):
             if any(port is kept for kept in recurrence.slices):
-                port.outer = self._indices(slope, first)
+                fact = self.facts(port.inner)
+                if cannot_wrap(fact.scalar, fact.dtype):
+                    port.outer = self._indices(slope, first)
+                else:
+                    port.outer = self._wrapping_count(slope, first, fact.dtype)
 
     def _lift_carried(self, state: State) -> None:
         recurrence, final = self.recurrence, state.final

@@ -194,9 +194,15 @@ class WindowChunker:
         frames, count = numeric[0], self.clock.count
         readers = [use for use in frames.uses() if op_of(use.node) != "Shape"]
         whole = add(anchor, "Mul", add(anchor, "Div", count, integer(stride)), integer(stride))
-        table = self._scalar_like(frames, 1).reshape(1)
+        is_float = frames.dtype is not None and frames.dtype.is_floating_point()
+        table = self._scalar_like(frames, 1).reshape(1) if is_float else integer(1)
         one = self.editor.add_node(anchor, "Gather", [table, add(anchor, "Sub", count, whole)])
         one.name = self.editor.fresh_name(f"a chunk must be a multiple of {stride} frames")
-        checked = add(anchor, "Mul", frames, one.outputs[0])
+        if is_float:
+            checked = add(anchor, "Mul", frames, one.outputs[0])
+        else:  # Mul takes few integer types, and fewer before opset 14
+            wide = add(anchor, "Cast", frames, to=int(ir.DataType.INT64))
+            product = add(anchor, "Mul", wide, one.outputs[0])
+            checked = add(anchor, "Cast", product, to=int(frames.dtype or 0))
         for node, index in readers:
             node.replace_input_with(index, checked)

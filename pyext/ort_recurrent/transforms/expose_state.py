@@ -13,7 +13,7 @@ from ort_recurrent.base.state_metadata import StatePair
 from ort_recurrent.editing.editor import Editor, Operand
 from ort_recurrent.editing.programs import read_program, reissue_program
 from ort_recurrent.graph import layouts
-from ort_recurrent.graph.fact import Fact, Shape
+from ort_recurrent.graph.fact import INTEGERS, Fact, Shape
 from ort_recurrent.graph.nodes import Declined, is_used, op_of
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.graph.symbols import Expr, exact_quotient, new_size
@@ -62,8 +62,12 @@ class StateExposer:
             self._expose_sequence(node, row_order, mask)
 
     def choose(self, node: ir.Node, condition: ir.Value, a: ir.Value, b: Operand) -> ir.Value:
-        add = self.editor.add
-        if self.facts(a).dtype != ir.DataType.BOOL:
+        add, dtype = self.editor.add, self.facts(a).dtype
+        if dtype is not None and dtype.is_integer() and dtype not in INTEGERS:
+            # ORT has no Where for most other integers.
+            wide = (add(node, "Cast", each, to=int(ir.DataType.INT64)) for each in (a, b))
+            return add(node, "Cast", add(node, "Where", condition, *wide), to=int(dtype))
+        if dtype != ir.DataType.BOOL:
             return add(node, "Where", condition, a, b)
         # ORT has no Where for bools.
         otherwise = add(node, "And", add(node, "Not", condition), b)

@@ -17,6 +17,14 @@ class Padding(IntEnum):
     SAME_LOWER = 2
 
 
+class Divisor(IntEnum):
+    """Which taps of its window an average counts. The last may hang over the padding's end."""
+
+    INPUT = 0
+    INPUT_AND_PADDING = 1
+    WHOLE_WINDOW = 2
+
+
 class Sweep(NamedTuple):
     """How a kernel moves along one axis."""
 
@@ -74,24 +82,24 @@ class Pool(FloatOperation):
     sweeps: tuple[Sweep, ...]
     padding: Padding = Padding.EXPLICIT
     ceil_mode: bool = False
-    count_include_pad: bool = False
+    divisor: Divisor = Divisor.INPUT
 
     @property
     def name(self) -> str:
         return self.function
 
     def integers(self) -> list[int]:
-        integers = [int(self.ceil_mode), int(self.count_include_pad), int(self.padding)]
+        integers = [int(self.ceil_mode), int(self.divisor), int(self.padding)]
         for size, sweep in zip(self.sizes, self.sweeps, strict=True):
             integers += [size, *sweep]
         return integers
 
     @classmethod
     def decode(cls, name: str, integers: Sequence[int], alpha: float, beta: float) -> Self:
-        ceil_mode, counts_pad, padding = integers[:3]
+        ceil_mode, divisor, padding = integers[:3]
         axes = groups_of(integers[3:], 5)
         sizes, sweeps = tuple(axis[0] for axis in axes), tuple(Sweep(*axis[1:]) for axis in axes)
-        return cls(name, sizes, sweeps, Padding(padding), bool(ceil_mode), bool(counts_pad))
+        return cls(name, sizes, sweeps, Padding(padding), bool(ceil_mode), Divisor(divisor))
 
     def result_shape(self, operands: Operands) -> Shape:
         x = shape_of(operands[0])

@@ -53,6 +53,10 @@ class Elementwise(Operation):
     def name(self) -> str:
         return self.function
 
+    @property
+    def can_fail(self) -> bool:
+        return self.function in ("Div", "FloorDiv", "FMod", "Mod")  # of integers, by zero
+
     def integers(self) -> list[int]:
         return list(self.parameters)
 

@@ -19,6 +19,10 @@ class Loop(Operation):
     def result_count(self) -> int:
         return len(self.body.outputs)
 
+    @property
+    def can_fail(self) -> bool:
+        return True
+
     def integers(self) -> list[int]:
         return [self.result_count]
 

@@ -195,12 +195,20 @@ class Window(AlongAxis):
 
 @dataclass(frozen=True)
 class Gather(AlongAxis):
+    @property
+    def can_fail(self) -> bool:
+        return True
+
     def result_shape(self, operands: Operands) -> Shape:
         return with_size(shape_of(operands[0]), self.axis, *shape_of(operands[1]))
 
 
 @dataclass(frozen=True)
 class Choose(Operation):
+    @property
+    def can_fail(self) -> bool:
+        return True  # if it chooses a side whose shapes do not fit
+
     def result_type(self, operands: Operands) -> ir.DataType:
         types = {register.type for register in operands[1:] if register}
         return types.pop() if len(types) == 1 else FLOAT

@@ -43,6 +43,10 @@ class CumSum(AlongAxis):
 
 @dataclass(frozen=True)
 class GatherElements(AlongAxis):
+    @property
+    def can_fail(self) -> bool:
+        return True
+
     def result_shape(self, operands: Operands) -> Shape:
         return shape_of(operands[1])
 
@@ -50,6 +54,10 @@ class GatherElements(AlongAxis):
 @dataclass(frozen=True)
 class Put(AlongAxis):
     """A copy of the first operand, with one entry replaced."""
+
+    @property
+    def can_fail(self) -> bool:
+        return True
 
     def result_shape(self, operands: Operands) -> Shape:
         return shape_of(operands[0])

@@ -101,3 +101,20 @@ class Recurrent(FloatOperation):
 
     def integers(self) -> list[int]:
         return []
+
+
+@dataclass(frozen=True)
+class RepairProduct(FloatOperation):
+    """An estimate of x @ weights.T, with each row that is not finite computed from those two."""
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return shape_of(operands[0])
+
+
+@dataclass(frozen=True)
+class RepairFourier(RepairProduct):
+    """Likewise for the Fourier transform of x times a window. Complex numbers are pairs."""
+
+    input_parts: int
+    output_parts: int
+    is_inverse: int

@@ -1,7 +1,8 @@
 """Passes from program to program, a pass a file, and their order.
 
-A pass changes the program in place. It keeps every output to rounding, hides no NaN or infinity,
-and adds no weights without dropping as many. Most are rules for `rewriter.rewrite`.
+A pass changes the program in place. It keeps every output to rounding, keeps exact what is exact
+(see `exactness`), and gives each NaN and infinity where it was. Most are rules for
+`rewriter.rewrite`.
 """
 
 from ort_recurrent.program.passes.activations import fuse_prelu, square_by_multiplying
@@ -43,9 +44,7 @@ def optimize(program: Program) -> Program:
     # After, so that each takes its scales and its bias along.
     rewrite(program, scale_channels, split_joined_input)
     _simplify(program)
-    # Before a quantisation, one rounding less can tip a value into the next level.
-    if not any(each.operation.name == "Quantize" for each in program.instructions):
-        rewrite(program, fuse_multiply_add)
+    rewrite(program, fuse_multiply_add)
     share_common_subexpressions(program)
     return program
 

@@ -20,8 +20,10 @@ def share_common_subexpressions(program: Program) -> None:
     kept = []
     for instruction in program.instructions:
         instruction.replace_operands(replacements)
+        # Shared by two branches, an instruction runs even if neither is taken, and must not fail.
+        branch = instruction.branch if instruction.operation.can_fail else None
         # The text tells 0.0 from -0.0, which compare equal.
-        key = repr(instruction.operation), tuple(instruction.operands)
+        key = repr(instruction.operation), tuple(instruction.operands), branch
         if key in computed:
             replacements.update(zip(instruction.results, computed[key], strict=True))
         else:

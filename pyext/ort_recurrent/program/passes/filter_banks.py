@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
+from ort_recurrent._core import MAX_RANK
 from ort_recurrent.program.instructions import Array, Instruction, Register
 from ort_recurrent.program.operations.convolutions import Conv, Padding, Sweep
 from ort_recurrent.program.operations.sums import Linear
 from ort_recurrent.program.passes.patterns import Product, float_product
 from ort_recurrent.program.passes.rewriter import Rewriter
 
-# Leaves room under the executor's limit for the axes that these passes add.
-_MAX_RANK = 5
+# Leaves room for the axes that these passes add.
+_MAX_RANK = MAX_RANK - 3
 
 
 @dataclass

@@ -6,9 +6,11 @@ Split n = n1 * n2, j = j1 * n2 + j2 and k = k1 + n1 * k2, as Cooley and Tukey do
     y[j2, k1] = sum over j1 of x[j] * window[j] * w**(j * k1)
     bin[k]    = sum over j2 of y[j2, k1] * w**(n1 * j2 * k2)
 
-For n = 256 that is 17,408 real products, where the basis takes 66,048. A frame that holds a NaN
-still gives NaN in every bin. One that holds an infinity gives no finite bin, as before, but may
-give NaN where the basis gave an infinity.
+For n = 256 that is 17,408 real products, where the basis takes 66,048.
+
+The two products have other zeros than the basis. So a bin that is exactly 0 may come out as 1e-8,
+and the basis stays if anything could tell. An infinity may come out as NaN, so a RepairProduct
+takes a frame that is not finite through the basis after all.
 """
 
 import math
@@ -16,8 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import Array, Instruction, Register, shape_of
 from ort_recurrent.program.operations.resizing import SizeOf
+from ort_recurrent.program.operations.sums import RepairProduct
+from ort_recurrent.program.passes.exactness import tolerates_rounding
 from ort_recurrent.program.passes.filter_banks import as_filter_bank
 from ort_recurrent.program.passes.rewriter import Rewriter
 
@@ -27,10 +32,19 @@ _TOLERANCE = 2.0**-22
 _BEST_N1 = 16
 
 
-class _Basis(NamedTuple):
+class Basis(NamedTuple):
+    """A windowed DFT: for each of the first bins, a cosine and a sine."""
+
     window: Array
+    bins: int
     sine_sign: int
     is_interleaved: bool  # cosine, sine, cosine and so on; else all the cosines come first
+
+    @property
+    def padded_bins(self) -> int:
+        """The bins that the two products give."""
+        n1 = _first_factor(len(self.window))
+        return math.ceil(self.bins / n1) * n1
 
 
 def factor_fourier_basis(b: Rewriter, instruction: Instruction) -> Register | None:
@@ -38,34 +52,53 @@ def factor_fourier_basis(b: Rewriter, instruction: Instruction) -> Register | No
     if bank is None:
         return None
     rows, n = bank.filters.shape
-    bins, n1 = rows // 2, _first_factor(n)
-    n2, k2_count = n // n1, math.ceil(bins / n1)
-    products = 2 * n * n1 + 4 * k2_count * n2 * n1
-    if rows % 2 or 2 * products > rows * n:
-        return None
-    basis = _find_basis(bank.filters)
-    if basis is None:
+    basis = _find_basis(bank.filters) if rows % 2 == 0 and gains(n, rows // 2) else None
+    if basis is None or not tolerates_rounding(b, instruction.result):
         return None
 
-    frames = bank.frames()
-    rank = len(shape_of(bank.product.x)) - 1  # of the axes that count frames
-
-    def reshape(x: Register, *sizes: int) -> Register:
-        return b.reshape(x, [*(SizeOf(x, axis) for axis in range(rank)), *sizes])
-
-    def swap_last_axes(x: Register) -> Register:
-        return b.transpose(x, [*range(rank), rank + 1, rank])
-
-    samples = b.unsqueeze(swap_last_axes(reshape(frames, n1, n2)), [rank + 1])
-    y = b.matmul(samples, _first_stage(basis.window, n1, n2))
-    second_stage = _second_stage(n2, k2_count, basis.sine_sign)
-    spectrum = b.matmul(second_stage, reshape(y, 2 * n2, n1))
-    half = k2_count * n1
+    frames, rank = bank.frames(), len(shape_of(bank.product.x)) - 1
+    weights = np.zeros((2, basis.padded_bins, n), np.float32)
+    filters = bank.filters
+    weights[:, : basis.bins] = (
+        (filters[0::2], filters[1::2]) if basis.is_interleaved else np.split(filters, 2)
+    )
+    estimate = padded_spectrum(b, frames, rank, basis)
+    spectrum = b.apply(RepairProduct(), estimate, frames, weights.reshape(-1, n))
     if basis.is_interleaved:
-        pairs = swap_last_axes(b.slice(reshape(spectrum, 2, half), rank + 1, 0, bins))
-        return bank.result([reshape(pairs, rows)])
-    spectrum = reshape(spectrum, 2 * half)
-    return bank.result([b.slice(spectrum, rank, start, start + bins) for start in (0, half)])
+        return bank.result([_reshape(b, as_pairs(b, spectrum, rank, basis), rank, rows)])
+    starts = 0, basis.padded_bins
+    return bank.result([b.slice(spectrum, rank, start, start + basis.bins) for start in starts])
+
+
+def gains(n: int, bins: int) -> bool:
+    """Return whether the two products take at most half of the multiplications of the basis."""
+    n1 = _first_factor(n)
+    return 2 * n * n1 + 4 * math.ceil(bins / n1) * n <= bins * n
+
+
+def padded_spectrum(b: Builder, frames: Register, rank: int, basis: Basis) -> Register:
+    """Return [..., cosines and then sines] of the padded bins. ``rank`` axes count the frames."""
+    n1 = _first_factor(len(basis.window))
+    n2 = len(basis.window) // n1
+    samples = _swap_last_axes(b, _reshape(b, frames, rank, n1, n2), rank)
+    y = b.matmul(b.unsqueeze(samples, [rank + 1]), _first_stage(basis.window, n1, n2))
+    second_stage = _second_stage(n2, basis.padded_bins // n1, basis.sine_sign)
+    spectrum = b.matmul(second_stage, _reshape(b, y, rank, 2 * n2, n1))
+    return _reshape(b, spectrum, rank, 2 * basis.padded_bins)
+
+
+def as_pairs(b: Builder, spectrum: Register, rank: int, basis: Basis) -> Register:
+    """Return a `padded_spectrum` as [..., bins, 2]."""
+    halves = _reshape(b, spectrum, rank, 2, basis.padded_bins)
+    return _swap_last_axes(b, b.slice(halves, rank + 1, 0, basis.bins), rank)
+
+
+def _reshape(b: Builder, x: Register, rank: int, *sizes: int) -> Register:
+    return b.reshape(x, [*(SizeOf(x, axis) for axis in range(rank)), *sizes])
+
+
+def _swap_last_axes(b: Builder, x: Register, rank: int) -> Register:
+    return b.transpose(x, [*range(rank), rank + 1, rank])
 
 
 def _first_factor(n: int) -> int:
@@ -73,11 +106,13 @@ def _first_factor(n: int) -> int:
     return min(factors, key=lambda factor: abs(math.log(factor / _BEST_N1)))
 
 
-def _roots(exponents: Array, n: int) -> Array:
-    return np.asarray(np.exp(-2j * np.pi * (exponents % n) / n))
+def roots_of_unity(exponents: Array, n: int) -> Array:
+    """Return w**exponents, with parts that are exactly 0 at the quarter turns."""
+    roots = np.exp(-2j * np.pi * (exponents % n) / n)
+    return np.asarray(np.where(4 * exponents % n == 0, np.round(roots), roots))
 
 
-def _find_basis(filters: Array) -> _Basis | None:
+def _find_basis(filters: Array) -> Basis | None:
     rows, n = filters.shape
     window = filters[0].astype(np.float64)  # the cosine of bin 0 is 1 throughout
     if not np.isfinite(window).all():
@@ -86,7 +121,7 @@ def _find_basis(filters: Array) -> _Basis | None:
 
     def fits(cosines: Array, sines: Array, sign: int) -> bool:
         for k, (cosine, sine) in enumerate(zip(cosines, sines, strict=True)):
-            ideal = window * _roots(k * np.arange(n), n)
+            ideal = window * roots_of_unity(k * np.arange(n), n)
             errors = np.abs([cosine - ideal.real, sine + sign * ideal.imag])
             if not (errors <= tolerance).all():
                 return False
@@ -94,22 +129,22 @@ def _find_basis(filters: Array) -> _Basis | None:
 
     for sign in (-1, 1):
         if fits(filters[: rows // 2], filters[rows // 2 :], sign):
-            return _Basis(window, sign, is_interleaved=False)
+            return Basis(window, rows // 2, sign, is_interleaved=False)
         if fits(filters[0::2], filters[1::2], sign):
-            return _Basis(window, sign, is_interleaved=True)
+            return Basis(window, rows // 2, sign, is_interleaved=True)
     return None
 
 
 def _first_stage(window: Array, n1: int, n2: int) -> Array:
     """Return [j2, j1, (real or imaginary, k1)]."""
     j = np.arange(n1 * n2).reshape(n1, n2).T[..., None]
-    factors = window[j] * _roots(j * np.arange(n1), n1 * n2)
+    factors = window[j] * roots_of_unity(j * np.arange(n1), n1 * n2)
     return np.concatenate([factors.real, factors.imag], axis=-1).astype(np.float32)
 
 
 def _second_stage(n2: int, k2_count: int, sine_sign: int) -> Array:
     """Return [(real or imaginary, k2), (j2, real or imaginary)]: complex products, spelled out."""
-    factors = _roots(np.outer(np.arange(k2_count), np.arange(n2)), n2)
+    factors = roots_of_unity(np.outer(np.arange(k2_count), np.arange(n2)), n2)
     real = np.stack([factors.real, -factors.imag], axis=-1)
     imaginary = np.stack([factors.imag, factors.real], axis=-1)
     # The imaginary part of w**j is minus a sine.

@@ -5,6 +5,7 @@ import numpy as np
 from ort_recurrent.program.instructions import Instruction, Register
 from ort_recurrent.program.operations.moves import Concat
 from ort_recurrent.program.operations.sums import Linear
+from ort_recurrent.program.passes.exactness import is_large_bias
 from ort_recurrent.program.passes.patterns import float_product, operands_of
 from ort_recurrent.program.passes.rewriter import Rewriter, Stage
 
@@ -21,6 +22,9 @@ def split_joined_input(b: Rewriter, instruction: Instruction) -> Register | None
         return None
     if len({max(b.stage(piece), Stage.CALL) for piece in pieces}) == 1:
         return None
+    bias = product.bias.constant if product.bias else None
+    if bias is not None and is_large_bias(bias, product.values):
+        return None  # it would round each part
     blocks = np.split(product.values, np.cumsum(widths)[:-1], axis=1)
     parts = sorted(zip(pieces, blocks, strict=True), key=lambda part: b.stage(part[0]))
     (first, first_block), *others = parts

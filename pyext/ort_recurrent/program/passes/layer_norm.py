@@ -9,6 +9,7 @@ The division becomes a LayerNorm, which then takes in the scale and the bias in 
 from ort_recurrent.program.instructions import FLOAT, Instruction, Register
 from ort_recurrent.program.operations.elementwise import Elementwise
 from ort_recurrent.program.operations.sums import LayerNorm, Reduce
+from ort_recurrent.program.passes.exactness import is_rounded, tolerates_rounding
 from ort_recurrent.program.passes.patterns import (
     broadcasts_into,
     either_order,
@@ -33,6 +34,9 @@ def fuse_layer_norm(b: Rewriter, instruction: Instruction) -> Register | None:
         return None
     (square,) = operands_of(variance, "ReduceMean")
     if operands_of(square, "Mul") != [centred, centred] or not b.has_one_reader(deviation):
+        return None
+    # A LayerNorm multiplies by the reciprocal, with which 49 / 49 is not 1.
+    if not is_rounded(x) and not tolerates_rounding(b, instruction.result):
         return None
     return b.layer_norm(x, axes, epsilon)
 
@@ -75,6 +79,8 @@ def absorb_scale_and_bias(b: Rewriter, instruction: Instruction) -> Register | N
         if broadcasts_into(other.shape, normal.shape):
             if name == "Add":
                 return b.apply(norm.operation, x, scale, other)
-            if scale is None:
+            # The executor may multiply the scale and the reciprocal first.
+            assert x is not None
+            if scale is None and (is_rounded(x) or tolerates_rounding(b, instruction.result)):
                 return b.apply(norm.operation, x, other)
     return None

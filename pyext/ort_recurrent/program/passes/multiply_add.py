@@ -1,4 +1,7 @@
-"""Make one instruction of a multiplication and the addition that alone reads it."""
+"""Make one instruction of a multiplication and the addition that alone reads it.
+
+That saves a pass over memory. A MulAdd still rounds the product, so no bit changes.
+"""
 
 from ort_recurrent.program.instructions import FLOAT, Instruction, Register
 from ort_recurrent.program.passes.patterns import either_order, operands_of

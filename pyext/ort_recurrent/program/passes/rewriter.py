@@ -28,9 +28,12 @@ class Rewriter(Builder):
         super().__init__(program)
         self._readers = Counter(program.reads())
         self._uses: defaultdict[Register, set[tuple[Operation, int]]] = defaultdict(set)
+        self._first_readers: defaultdict[Register, list[Instruction]] = defaultdict(list)
         for instruction in program.instructions:
             for position, operand in enumerate(instruction.reads):
                 self._uses[operand].add((instruction.operation, position))
+                self._first_readers[operand].append(instruction)
+        self._leaving = {*program.results(), *(edge.next for edge in program.back_edges)}
         self._stages = dict.fromkeys(program.keyed_inputs, Stage.PLAN)
         self._stages |= {port.register: Stage.CHUNK for port in program.sliced_inputs}
         self._stages |= {edge.state: Stage.STEP for edge in program.back_edges}
@@ -44,6 +47,14 @@ class Rewriter(Builder):
         A rule then makes the same new weights for each, which end up shared, and the old ones go.
         """
         return len(self._uses[weights]) <= 1
+
+    def readers_of(self, register: Register) -> list[Instruction]:
+        """Return what reads the result of the instruction on offer, or of a later one."""
+        return self._first_readers[register]
+
+    def leaves_program(self, register: Register) -> bool:
+        """Return whether such a result is an output or the next value of a state."""
+        return register in self._leaving
 
     def stage(self, register: Register) -> Stage:
         return self._stages.get(register, Stage.CALL if register.constant is None else Stage.PLAN)

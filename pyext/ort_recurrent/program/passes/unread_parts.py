@@ -53,7 +53,8 @@ def skip_unread_parts(program: Program) -> None:
         operands = list(map(part, instruction.reads, plan.operand_boxes))
         new = operands[0] if plan.operation is None else b.apply(plan.operation, *operands)
         if plan.operation is not None:
-            new.type = result.type
+            assert new.instruction is not None
+            new.type, new.instruction.branch = result.type, instruction.branch
             sizes = enumerate(shape_of(result))
             b.declare(new, tuple(len(plan.made[a]) if a in plan.made else n for a, n in sizes))
         parts[result] = new, plan.made
