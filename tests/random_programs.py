@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import BOOL, FLOAT, INT64
-from ort_recurrent.program.operations.convolutions import Padding, Pool, Sweep
+from ort_recurrent.program.operations.convolutions import Divisor, Padding, Pool, Sweep
 from ort_recurrent.program.operations.moves import END, PadMode
 from ort_recurrent.program.operations.resizing import SizeOf, SizesIn
 from ort_recurrent.program.ports import (
@@ -459,10 +459,8 @@ class Maker(Builder):
         padding = self.pick([Padding.EXPLICIT] * 4 + list(Padding))
         ceil_mode = padding == Padding.EXPLICIT and self.maybe(0.3)
         name = self.pick(["MaxPool", "AveragePool"])
-        counts_padding = name == "AveragePool" and self.maybe()
-        return self.apply(
-            Pool(name, tuple(kernel), tuple(sweeps), padding, ceil_mode, counts_padding), x
-        )
+        divisor = self.pick(list(Divisor)) if name == "AveragePool" else Divisor.INPUT
+        return self.apply(Pool(name, tuple(kernel), tuple(sweeps), padding, ceil_mode, divisor), x)
 
     def _some_recurrence(self):
         kind, gates = self.pick([("LSTM", 4), ("GRU", 3), ("RNN", 1)])

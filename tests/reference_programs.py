@@ -286,7 +286,8 @@ def _pool(op, x):
 
     if op.name == "MaxPool":
         return functools.reduce(np.maximum, windows(x, -np.inf, -np.inf))
-    return sum(windows(x, 0, 0)) / sum(windows(np.ones_like(x), int(op.count_include_pad), 0))
+    counted = windows(np.ones_like(x), int(op.divisor > 0), int(op.divisor == 2))
+    return sum(windows(x, 0, 0)) / sum(counted)
 
 
 def _cell(kind, x, states, w, r, bias):
@@ -335,6 +336,17 @@ def _put(op, x, index, entry):
     return changed
 
 
+def _repair_product(op, estimate, x, signs):
+    is_finite = np.isfinite(x)
+    repaired = (np.where(is_finite, 0, x)[..., None, :] * signs).sum(-1)
+    return np.where(is_finite.all(-1, keepdims=True), estimate, repaired)
+
+
+def _repair_fourier(op, estimate, x, window):
+    assert np.isfinite(x).all(), "only stock ORT can say what becomes of an infinity"
+    return estimate
+
+
 def _loop(op, *operands):
     return _run(op.body, dict(zip(op.body.inputs(), operands, strict=True)))
 
@@ -344,6 +356,8 @@ _RULES = {
     "CumSum": lambda op, x: x.cumsum(op.axis),
     "GatherElements": _gather_elements,
     "Put": _put,
+    "RepairProduct": _repair_product,
+    "RepairFourier": _repair_fourier,
     "Loop": _loop,
     "Elementwise": _elementwise,
     "Cast": _cast,

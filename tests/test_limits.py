@@ -34,8 +34,8 @@ def more_scratch_than_there_is():
     return expanded_to(900_000_000)
 
 
-def more_scratch_than_the_limit():
-    return expanded_to(1 << 30)
+def a_view_of_more_than_there_is():
+    return expanded_to(1 << 36)
 
 
 def empty_input_of(*shape):
@@ -97,7 +97,7 @@ def huge_constant_weights():
     ("attempt", "expected"),
     [
         (more_scratch_than_there_is, "could not allocate"),
-        (more_scratch_than_the_limit, "limit of 4294967296 bytes"),
+        (a_view_of_more_than_there_is, "does not fit in memory"),
         (too_many_steps, "2147483647 steps and rows at most"),
         (too_large_an_output, "RNN node 'cell'"),
         (functions_that_double, "inline to more than 200000 nodes"),

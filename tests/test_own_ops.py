@@ -198,7 +198,8 @@ def test_shapes_are_inferred_and_never_folded_wrongly(shape):
 @pytest.mark.parametrize(
     ("attributes", "expected"),
     [
-        ({"format_version": 3}, "upgrade ort-recurrent"),
+        ({"format_version": 1000}, "upgrade ort-recurrent"),
+        ({"non_finite": "drop"}, "non_finite must be one of keep, as_ort"),
         ({"layout": 1}, "GRUSequence has no attribute layout"),
         ({"input_forget": 1}, "GRUSequence has no attribute input_forget"),
         ({"clip": 1}, "clip must be a float, but is an integer"),

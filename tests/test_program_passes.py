@@ -195,17 +195,17 @@ def spelled_out_norm(b, x, axes, variance_axes):
 
 @pytest.mark.parametrize("axes", [[-1], [-2, -1], [1]])
 def test_layer_norm(b, axes):
-    y = spelled_out_norm(b, b.x(2, 3, 4, free=[0]), axes, axes)
+    y = spelled_out_norm(b, b.linear(b.x(2, 3, 4, free=[0]), b.weights(4, 4)), axes, axes)
     y = b.elementwise("Add", b.weights(4), b.elementwise("Mul", y, b.weights(3, 4)))
-    assert b.optimized(y) == ["LayerNorm"]
+    assert b.optimized(y) == ["Linear", "LayerNorm"]
 
 
 def test_layer_norm_takes_no_other_axes_and_no_scale_after_its_bias(b):
-    x = b.x(3, 4)
+    x = b.linear(b.x(3, 4), b.weights(4, 4))
     shifted = b.elementwise("Add", spelled_out_norm(b, x, [0], [0]), b.weights(4))
     scaled = b.elementwise("Mul", shifted, b.weights(4))
     names = b.optimized(scaled, spelled_out_norm(b, x, [1], [0]))
-    assert names[:2] == ["LayerNorm", "Mul"]
+    assert names[1:3] == ["LayerNorm", "Mul"]
     assert names[-1] == "Div"
 
 
@@ -370,24 +370,30 @@ def test_a_fourier_basis_is_factored(b, n, bins, sign, is_interleaved):
     basis = fourier_basis(n, bins, sign, is_interleaved)
     x = b.x(2, 1, 2 * n, free=[0, 2])
     y = b.conv(x, basis[:, None], b.weights(2 * bins), [Sweep(n // 2, 1, 3, 5)])
-    names = b.work(y, spoilers=[np.nan])
+    names = b.work(b.elementwise("Mul", y, y))
     assert names.count("MatMul") == 2
     assert "Conv" not in names
 
 
-def test_a_factored_basis_hides_no_infinity(b):
+@pytest.mark.parametrize("reader", ["Sign", "Reciprocal", "Floor", "Sqrt", "Abs"])
+def test_a_basis_stays_if_its_zeros_may_matter(b, reader):
+    """Even a harmless Abs leaves the program, and anything may follow."""
     y = b.linear(b.x(3, 256), fourier_basis(256, 129))
-    assert b.work(y, spoilers=[np.nan]) == ["MatMul", "MatMul", "Concat"]
-    b.feeds["x0"][[0, 1], [0, 77]] = np.inf
-    (spectrum,) = interpret(b.program, b.feeds)
-    assert np.isfinite(spectrum).sum(axis=1).tolist() == [0, 0, 258]
+    b.program.outputs.append(LastOutput(b.elementwise(reader, y)))
+    assert [each.operation.name for each in optimize(b.program).instructions] == ["Linear", reader]
+
+
+def test_a_basis_is_factored_ahead_of_trained_weights(b):
+    y = b.elementwise("Relu", b.linear(b.x(3, 256), fourier_basis(256, 129)))
+    assert b.work(b.linear(y, b.weights(4, 258)), spoilers=[np.nan]).count("MatMul") == 2
 
 
 @pytest.mark.parametrize(("n", "error"), [(256, 1e-5), (256, np.nan), (32, 0), (251, 0)])
 def test_a_basis_that_is_off_or_does_not_pay_stays(b, n, error):
     basis = fourier_basis(n, n // 2 + 1)
     basis[-3, 7] += error
-    assert b.optimized(b.linear(b.x(n), basis)) == ["Linear"]
+    y = b.linear(b.x(n), basis)
+    assert b.optimized(b.elementwise("Mul", y, y)) == ["Linear", "Mul"]
 
 
 def mirrored(b, signs, taps):

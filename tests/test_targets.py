@@ -15,6 +15,7 @@ from ort_recurrent._core import supported_targets
 
 KERNEL_TESTS = [
     "test_standard_ops.py",
+    "test_non_finite.py",
     "test_kernels.py",
     "test_small_weights.py",
     "test_smaller_layers.py::test_convolutions",

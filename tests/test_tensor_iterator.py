@@ -170,7 +170,7 @@ HUGE = 1 << 40
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"format_version": 3}, "upgrade"),
+        ({"format_version": 1000}, "upgrade"),
         (program(("Launch", [0])), "no such instruction"),
         (program(("Add", [0, 2])), "no earlier register 2"),
         (program(("Add", [0, -1])), "no earlier register -1"),
@@ -179,9 +179,9 @@ HUGE = 1 << 40
         (program(("Slice", [0], [0, 0, 1])), "lacks integer 3"),
         (program(("Transpose", [0], [0, 0])), "names an axis twice"),
         (program(("Reshape", [0], [-1, 7])), "cannot become"),
-        (program(("Unsqueeze", [0], list(range(9)))), "limit on rank"),
+        (program(("Unsqueeze", [0], list(range(65)))), "limit on rank"),
         (program(("Expand", [0], [-1, HUGE, -1, HUGE, -1, 3])), "too large"),
-        (program(("Expand", [0], [-1, 1 << 33, -1, 3])), "limit on scratch"),
+        (program(("Expand", [0], [-1, 1 << 45, -1, 3])), "does not fit in memory"),
         (program(*[("Neg", [0])] * 65537), "65536 instructions at most"),
         ({"operands": [5, 0]}, "wrong count"),
         ({"sliced_inputs": [0, 0, 0, -1, 0, 1, 0]}, "stride must not be 0"),

@@ -214,7 +214,7 @@ def test_quantized_layers_stay_together():
 
 @pytest.mark.parametrize("kind", ["fourier", "symmetric"])
 @pytest.mark.parametrize("pools", [False, True])
-def test_fewer_products_hide_no_value_that_is_not_finite(kind, pools):
+def test_fewer_products_give_each_infinity_and_nan_where_stock_does(kind, pools):
     g = Graph()
     if kind == "fourier":
         angles = 2 * np.pi * np.outer(np.arange(129), np.arange(256)) / 256
@@ -223,8 +223,9 @@ def test_fewer_products_hide_no_value_that_is_not_finite(kind, pools):
         filters = g.random(64, 251)
         filters += np.array([[1], [-1]] * 32, np.float32) * filters[:, ::-1]
     y = g.Conv(g.input("x", g.random(1, 1, 3000), [1, 1, None]), filters[:, None], strides=[64])
+    y = g.Mul(y, y)
     if pools:
-        y = g.MaxPool(g.Abs(y), kernel_shape=[3], strides=[3])
+        y = g.AveragePool(y, kernel_shape=[3], strides=[3])
     steps = g.input("steps", g.random(3, 1, 4))
     model = g.model(y, g.GRU(steps, g.weights(1, 12, 4), g.weights(1, 12, 4), hidden_size=4))
     g.feeds["x"][0, 0, [317, 900, 1500, 1510, 2200]] = np.inf, -np.inf, np.inf, -np.inf, np.nan
@@ -236,7 +237,7 @@ def test_fewer_products_hide_no_value_that_is_not_finite(kind, pools):
     assert not any(b"Conv" in names for names in instructions)
     ours, theirs = (each.run(None, g.feeds)[0] for each in (enabled(rewritten), stock(model)))
     assert 0 < np.isfinite(ours).sum() < ours.size
-    assert not (np.isfinite(ours) & ~np.isfinite(theirs)).any()
+    assert_close([ours], [theirs], 1e-3)
 
 
 def test_a_model_with_no_recurrence_is_not_touched():

@@ -7,6 +7,7 @@
 // steps is to give it one more loop, and to run it in blocks is to split one.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <variant>
 
@@ -94,18 +95,10 @@ struct Multiplying {
 // out, table [entries], index.
 struct Gathering {};
 
-// out [count], estimate [count], x [samples], table [entries]. It copies the estimate if that is
-// finite, and otherwise computes the result from x.
+// out [count], estimate [count], x [samples]. It copies the estimate, unless a sample is not
+// finite.
 struct Repairing {
-  struct Frame {
-    float Sample(int64_t index) const { return x[index * x_stride]; }
-
-    float* out;
-    const float *x, *table;
-    int64_t count, samples, x_stride, table_size;
-  };
-
-  void (*compute)(const Frame&);
+  std::function<void(std::span<const float> x, std::span<float> out)> compute;
 };
 
 // The tensors that `roles` names, each [steps, directions, features]. The loops are the rows.

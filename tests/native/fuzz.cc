@@ -242,6 +242,8 @@ class Fuzzer : public FuzzedDataProvider {
                                "Put",
                                "CumSum",
                                "GatherElements",
+                               "RepairProduct",
+                               "RepairFourier",
                                "Loop"});
       const auto is_one_of = [&](std::initializer_list<std::string> names) {
         return std::ranges::count(names, name) > 0;
@@ -258,6 +260,8 @@ class Fuzzer : public FuzzedDataProvider {
       if (name == "Linear")
         operands = {any(), Usually(linear_at), Usually(linear_at + 1),
                     Usually(quantized ? linear_at + 1 : -1)};
+      if (name.starts_with("Repair"))
+        operands = {any(), any(), Usually(name == "RepairProduct" ? linear_at : linear_at + 1)};
       if (name == "Slice")
         integers = {axis(), Usually(Below(7) - 3), Usually(Below(7) - 3),
                     Usually(Pick({1, -1, 2}))};
@@ -295,12 +299,14 @@ class Fuzzer : public FuzzedDataProvider {
         const bool joins = Below(2);
         map[prefix + (joins ? "concatenated_outputs" : "state_outputs")] =
             joins ? Ints{0, 2, axis(), 1, 1} : Ints{0, 0};
+      } else if (name == "RepairFourier") {
+        integers = {Usually(1 + Below(2)), Usually(1 + Below(2)), Below(2)};
       } else if (name == "Window") {
         integers = {axis(), Small(), Small(), Small()};
       } else if (is_one_of({"Conv", "ConvTranspose", "MaxPool", "AveragePool"})) {
         const bool pools = name.ends_with("Pool");
         if (!pools) operands = {any(), Usually(filters_at), Usually(Below(2) ? -1 : linear_at + 1)};
-        integers = pools ? Ints{Below(2), Below(2)} : Ints{Usually(groups)};
+        integers = pools ? Ints{Below(2), Below(3)} : Ints{Usually(groups)};
         integers.push_back(Usually(Pick({0, 0, 0, 1, 2})));
         for (int axes = 0; axes < 2; ++axes) {
           if (pools) integers.push_back(Small());

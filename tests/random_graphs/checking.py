@@ -11,7 +11,7 @@ from ort_recurrent.base.bugs import InternalErrorWarning
 from ort_recurrent.graph.model_files import nodes_in
 from random_graphs.dice import Dice
 from random_graphs.families import FAMILIES
-from random_graphs.oracle import answers, difference, saved_by_ort
+from random_graphs.oracle import answers, difference, saved_by_ort, with_sizes_forgotten
 from random_graphs.transforms import RUNNERS, transformed
 
 OUTCOMES = {
@@ -75,7 +75,10 @@ def _compare(case, model, agreed):
         return "refused", str(error)
     session = enabled(ours)
     for clip, expected in agreed:
-        found = difference(*RUNNERS[case.transform](case, session, clip, expected), case.tolerance)
+        actual, expected = RUNNERS[case.transform](case, session, clip, expected)
+        if any(node.op_type == "Loop" for node in nodes_in(model)):
+            actual = list(map(with_sizes_forgotten, actual, expected))
+        found = difference(actual, expected, case.tolerance)
         if found:
             shapes = {name: list(value.shape) for name, value in clip[0].items()}
             return "failed", f"{found}, with {shapes}"

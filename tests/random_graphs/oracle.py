@@ -66,6 +66,23 @@ def difference(actual, expected, tolerance):
     return None
 
 
+def with_sizes_forgotten(ours, theirs):
+    """Return our outputs, without the sizes that stock forgets after a Loop of no steps.
+
+    It gives 0 for each size of a step's result that it could not infer, or no such axes at all."""
+
+    def forgets(got, want):
+        if not got.shape[:1] == want.shape[:1] == (0,):
+            return False
+        sizes = zip(got.shape, want.shape, strict=False)
+        return want.ndim == 1 or (got.ndim == want.ndim and all(b in (0, a) for a, b in sizes))
+
+    return {
+        name: got.reshape(theirs[name].shape) if forgets(got, theirs.get(name, got)) else got
+        for name, got in ours.items()
+    }
+
+
 def answers(case, models):
     """Return (clip, outputs) for the clips on which all the models agree, optimised or not.
 

@@ -5,9 +5,10 @@ import onnx_ir as ir
 
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import FLOAT, INT64
-from ort_recurrent.program.operations.convolutions import Padding, Pool, Sweep
+from ort_recurrent.program.operations.convolutions import Divisor, Padding, Pool, Sweep
 from ort_recurrent.program.operations.moves import PadMode
 from ort_recurrent.program.operations.resizing import SizeOf, SizesIn
+from ort_recurrent.program.operations.sums import RepairFourier, RepairProduct
 from ort_recurrent.program.ports import (
     BackEdge,
     ConcatenatedOutput,
@@ -106,6 +107,18 @@ def sums():
     )
 
 
+def repairs():
+    b = Sample()
+    frames, estimate = b.random(2, 4), b.random(2, 6)
+    spoiled, not_finite = frames.copy(), estimate.copy()
+    spoiled[1, 2], not_finite[1] = np.inf, np.nan
+    signs = np.sign(b.random(6, 4)).astype(np.int8)
+    return b.giving(
+        b.apply(RepairProduct(), b.fed(not_finite), b.fed(spoiled), signs),
+        b.apply(RepairFourier(1, 2, False), b.fed(estimate), b.fed(frames), b.random(4)),
+    )
+
+
 def convolutions():
     b = Sample()
     line, image = b.fed(b.random(1, 2, 7)), b.fed(b.random(1, 2, 4, 5))
@@ -115,7 +128,13 @@ def convolutions():
         b.conv(image, b.random(4, 1, 2, 2), None, sweeps, groups=2),
         b.conv_transpose(image, b.random(2, 1, 3, 2), b.random(1), sweeps),
         b.apply(Pool("MaxPool", (2, 2), sweeps), image),
-        b.apply(Pool("AveragePool", (3,), (Sweep(2, 1, 1, 1),), count_include_pad=True), line),
+        b.apply(
+            Pool("AveragePool", (3,), (Sweep(2, 1, 1, 1),), divisor=Divisor.INPUT_AND_PADDING), line
+        ),
+        b.apply(
+            Pool("AveragePool", (3,), (Sweep(3),), ceil_mode=True, divisor=Divisor.WHOLE_WINDOW),
+            line,
+        ),
     )
 
 
@@ -152,4 +171,4 @@ def control():
     return b
 
 
-SAMPLES = [elementwise, tensor_types, moves, sums, convolutions, ports, control]
+SAMPLES = [elementwise, tensor_types, moves, sums, repairs, convolutions, ports, control]

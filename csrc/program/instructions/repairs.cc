@@ -13,13 +13,33 @@ namespace {
 
 using Complex = std::complex<float>;
 
-void MultiplyDirectly(const Repairing::Frame& frame) {
-  for (int64_t row = 0; row < frame.count; ++row) {
-    float sum = 0;
-    for (int64_t i = 0; i < frame.samples; ++i) {
-      sum += frame.Sample(i) * frame.table[row * frame.samples + i];
-    }
-    frame.out[row] = sum;
+template <class T>
+struct Table {
+  Ints shape;
+  std::vector<T> values;
+};
+
+// Takes the last operand, which must be a constant.
+template <class T, DataType kType, size_t kRank>
+void LoadTable(Instruction& instruction, const Attributes&, std::span<const Tensor> constants) {
+  const Tensor table = ConstantOperand(instruction, 2, constants);
+  if (table.type != kType || table.dims.size() != kRank) {
+    Fail("operand 2 must be ", ToString(kType), " of rank ", kRank, ", but is ",
+         ToString(table.type), " of shape ", ToString(table.dims));
+  }
+  const T* const values = static_cast<const T*>(table.data);
+  instruction.packed = std::make_shared<const Table<T>>(
+      Table<T>{{table.dims.begin(), table.dims.end()}, {values, values + CountOf(table.dims)}});
+  instruction.operands.resize(2);
+}
+
+// Beside an infinity no finite term counts, and of each weight only the sign does.
+void MultiplyBySigns(const Table<int8_t>& signs, std::span<const float> x, std::span<float> out) {
+  std::ranges::fill(out, 0);
+  for (size_t i = 0; i < x.size(); ++i) {
+    if (std::isfinite(x[i])) continue;
+    for (size_t row = 0; row < out.size(); ++row)
+      out[row] += x[i] * signs.values[row * x.size() + i];
   }
 }
 
@@ -39,42 +59,41 @@ std::vector<Complex> Transformed(const std::vector<Complex>& x, float sign) {
   return y;
 }
 
-// The table is the window. A sample has kIn parts, and a result kOut.
-template <int64_t kIn, int64_t kOut, bool kInverse>
-void TransformDirectly(const Repairing::Frame& frame) {
-  const int64_t n = frame.table_size, given = frame.samples / kIn;
-  // ORT takes any other length by a convolution, which leaves nothing but NaN.
-  if (!std::has_single_bit(uint64_t(n))) return void(std::fill_n(frame.out, frame.count, NAN));
-  std::vector<Complex> x(size_t(n), 0);
-  for (int64_t i = 0; i < std::min(given, n); ++i) {
-    // ORT multiplies by a complex 1, which gives an infinity a NaN for its other part.
-    const float real = frame.Sample(i * kIn);
-    const Complex sample = kIn == 1 ? Complex(1) * real : Complex(1) * Complex(real, frame.Sample(i * kIn + 1));
-    x[size_t(i)] = sample * frame.table[i];
-    // Half of a spectrum stands for all of it.
-    if (kOut == 1 && i > 0 && 2 * i < n) x[size_t(n - i)] = std::conj(x[size_t(i)]);
+struct Fourier {
+  void operator()(std::span<const float> samples, std::span<float> out) const {
+    const size_t n = window->size();
+    // ORT takes any other length by a convolution, which leaves nothing but NaN.
+    if (!std::has_single_bit(n)) return void(std::ranges::fill(out, NAN));
+    std::vector<Complex> x(n);
+    for (size_t i = 0; i < std::min(samples.size() / input_parts, n); ++i) {
+      // ORT multiplies by a complex 1, which gives an infinity a NaN for its other part.
+      const float* const sample = &samples[i * input_parts];
+      x[i] = input_parts == 1 ? Complex(1) * sample[0] : Complex(1) * Complex(sample[0], sample[1]);
+      x[i] *= (*window)[i];
+      // Half of a spectrum stands for all of it.
+      if (output_parts == 1 && i > 0 && 2 * i < n) x[n - i] = std::conj(x[i]);
+    }
+    const std::vector<Complex> y = Transformed(x, is_inverse ? 1 : -1);
+    for (size_t i = 0; i < out.size(); ++i) {
+      const Complex bin = y[i / output_parts];
+      out[i] = (i % output_parts ? bin.imag() : bin.real()) / (is_inverse ? float(n) : 1);
+    }
   }
-  const std::vector<Complex> y = Transformed(x, kInverse ? 1 : -1);
-  for (int64_t i = 0; i < frame.count; ++i) {
-    const Complex bin = y[size_t(i / kOut)];
-    frame.out[i] = (i % kOut ? bin.imag() : bin.real()) / (kInverse ? float(n) : 1);
-  }
-}
 
-// The operands are the estimate [..., count], the frames [..., samples] and a table.
+  const std::vector<float>* window;
+  size_t input_parts, output_parts;
+  bool is_inverse;
+};
+
+// The operands are the estimate [..., count] and the frames [..., samples].
 void EmitRepair(Lowering& l, Repairing repairing) {
   const View x = l.WholeFloats(1);
-  View estimate = l.WholeFloats(0), table = l.WholeFloats(2);
-  const size_t loops = estimate.rank() - 1;
+  const size_t loops = l.Operand(0).rank() - 1;
+  const View estimate = l.builder.WithContiguous(l.WholeFloats(0), loops);
   if (x.rank() != estimate.rank() || x.WithoutAxis(loops).dims != estimate.WithoutAxis(loops).dims)
     Fail("frames of shape ", ToString(x.dims), " do not fit shape ", ToString(estimate.dims));
-  estimate = l.builder.WithContiguous(estimate, loops);
-  const Ints flat = {table.count()};
-  if (!table.Reshaped(flat)) table = l.builder.Copied(table, PlainOrder(table.rank()));
-  table = l.builder.WithContiguous(*table.Reshaped(flat), 0);
-  for (size_t axis = 0; axis < loops; ++axis) table = table.WithAxis(axis, x.dims[axis]);
   const View out = l.builder.Allocate(estimate.dims, PlainOrder(estimate.rank()));
-  l.builder.Emit({repairing, {out, estimate, x, table}, loops});
+  l.builder.Emit({std::move(repairing), {out, estimate, x}, loops});
   l.Define(out);
 }
 
@@ -84,29 +103,23 @@ int64_t LastSize(const Lowering& l, size_t operand) {
 }
 
 void LowerRepairProduct(Lowering& l) {
-  if (l.Operand(2).shape != Ints{LastSize(l, 0), LastSize(l, 1)})
-    Fail("weights of shape ", ToString(l.Operand(2).shape), " do not fit its other operands");
-  EmitRepair(l, {MultiplyDirectly});
+  const auto& signs = l.Packed<Table<int8_t>>();
+  if (signs.shape != Ints{LastSize(l, 0), LastSize(l, 1)})
+    Fail("signs of shape ", ToString(signs.shape), " do not fit its other operands");
+  EmitRepair(l, {std::bind_front(MultiplyBySigns, std::cref(signs))});
 }
 
 void LowerRepairFourier(Lowering& l) {
+  const auto& window = l.Packed<Table<float>>();
   const int64_t in = l.IntegerWithin(0, 1, 2), out = l.IntegerWithin(1, 1, 2);
-  const bool is_inverse = l.IntegerWithin(2, 0, 1);
-  if (LastSize(l, 0) > out * CountOf(l.Operand(2).shape) || LastSize(l, 1) % in)
-    Fail("a window of shape ", ToString(l.Operand(2).shape), " does not fit its other operands");
-  if (out == 1) {
-    if (in != 2 || !is_inverse) Fail("only the inverse of a complex spectrum may be real");
-    return EmitRepair(l, {TransformDirectly<2, 1, true>});
-  }
-  constexpr Repairing kByPartsAndInverse[2][2] = {
-      {{TransformDirectly<1, 2, false>}, {TransformDirectly<1, 2, true>}},
-      {{TransformDirectly<2, 2, false>}, {TransformDirectly<2, 2, true>}}};
-  EmitRepair(l, kByPartsAndInverse[in - 1][is_inverse]);
+  if (LastSize(l, 0) > out * window.shape[0] || LastSize(l, 1) % in)
+    Fail("a window of shape ", ToString(window.shape), " does not fit its other operands");
+  EmitRepair(l, {Fourier{&window.values, size_t(in), size_t(out), l.IntegerWithin(2, 0, 1) == 1}});
 }
 
 constexpr Opcode kOpcodes[] = {
-    {"RepairProduct", 3, 3, LowerRepairProduct},
-    {"RepairFourier", 3, 3, LowerRepairFourier},
+    {"RepairProduct", 3, 3, LowerRepairProduct, false, LoadTable<int8_t, DataType::kInt8, 2>},
+    {"RepairFourier", 3, 3, LowerRepairFourier, false, LoadTable<float, DataType::kFloat32, 1>},
 };
 
 }  // namespace

@@ -41,26 +41,17 @@ Kernel MakeKernel(const ScalarWork& work, KernelRequest& request) {
 }
 
 Kernel MakeKernel(const Repairing& repairing, KernelRequest& request) {
-  const std::vector<View>& views = request.task.operands;
-  const Repairing::Frame sizes{nullptr,
-                               nullptr,
-                               nullptr,
-                               views[0].dims.back(),
-                               views[2].dims.back(),
-                               views[2].strides.back(),
-                               views[3].dims.back()};
-  return [compute = repairing.compute, sizes](kernels::Operands operands, Frame&) {
-    Repairing::Frame frame = sizes;
-    frame.out = static_cast<float*>(operands[0]);
-    // Every sample goes into every result, so the first speaks for all.
-    const float* const estimate = static_cast<const float*>(operands[1]);
-    if (std::isfinite(estimate[0])) {
-      std::memmove(frame.out, estimate, size_t(frame.count) * sizeof(float));
-      return;
-    }
-    frame.x = static_cast<const float*>(operands[2]);
-    frame.table = static_cast<const float*>(operands[3]);
-    compute(frame);
+  const View &out = request.task.operands[0], &x = request.task.operands[2];
+  return [compute = repairing.compute, count = size_t(out.dims.back()), samples = x.dims.back(),
+          stride = x.strides.back()](kernels::Operands operands, Frame&) {
+    const std::span result(static_cast<float*>(operands[0]), count);
+    std::memmove(result.data(), operands[1], result.size_bytes());
+    if (std::isfinite(result[0])) return;  // every sample goes into every result
+    std::vector<float> frame;
+    for (int64_t i = 0; i < samples; ++i)
+      frame.push_back(static_cast<float*>(operands[2])[i * stride]);
+    if (!std::ranges::all_of(frame, [](float each) { return std::isfinite(each); }))
+      compute(frame, result);
   };
 }
 

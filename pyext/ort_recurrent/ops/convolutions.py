@@ -7,6 +7,7 @@ import numpy as np
 from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
+from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, Spread, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
@@ -23,6 +24,10 @@ _PADDINGS = {
 
 def _reach(size: int, sweep: Sweep) -> int:
     return (size - 1) * sweep.dilation + 1
+
+
+def _at_least_lowest(b: Emitter, x: Register) -> Register:
+    return b.elementwise("Max", x, -LARGEST_FLOAT)
 
 
 class Sliding(Op):
@@ -275,7 +280,15 @@ class CompiledPooling(Pooling):
         if ceil_mode and self.attribute("auto_pad", "NOTSET") != "NOTSET":
             raise self.declined("has both auto_pad and ceil_mode")
         pool = Pool(self.name, kernel, sweeps, self.padding(), ceil_mode, self.divisor())
-        return b.apply(pool, self.floats(b))
+        result = b.apply(pool, self.floats(b))
+        return _at_least_lowest(b, result) if self.starts_from_lowest() else result
+
+    def starts_from_lowest(self) -> bool:
+        """Return whether ORT's maximum over -inf alone is the lowest float, as it mostly is."""
+        sweeps = self.sweeps()
+        has_own_kernel = len(sweeps) == 2 and sweeps[1].stride <= 2
+        is_dilated = any(sweep.dilation > 1 for sweep in sweeps)
+        return self.name == "MaxPool" and not has_own_kernel and not is_dilated
 
     def divisor(self) -> Divisor:
         if not self.attribute("count_include_pad"):
@@ -309,4 +322,5 @@ class CompiledGlobalPooling(GlobalPooling):
         for axis, size in enumerate(self.input_shape()[1:], 1):
             if not is_size(size - 1):  # a window of one is a view, which fails as ORT does if empty
                 x = b.squeeze(b.window(x, axis, 1), [rank])
-        return b.reduce(name, x, self.pooled())
+        result = b.reduce(name, x, self.pooled())
+        return _at_least_lowest(b, result) if self.name == "GlobalMaxPool" else result

@@ -105,7 +105,7 @@ class Recurrent(FloatOperation):
 
 @dataclass(frozen=True)
 class RepairProduct(FloatOperation):
-    """An estimate of x @ weights.T, with each row that is not finite computed from those two."""
+    """An estimate of x @ weights.T, made right for each row of x that is not finite."""
 
     def result_shape(self, operands: Operands) -> Shape:
         return shape_of(operands[0])

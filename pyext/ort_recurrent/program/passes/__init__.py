@@ -1,8 +1,8 @@
 """Passes from program to program, a pass a file, and their order.
 
 A pass changes the program in place. It keeps every output to rounding, keeps exact what is exact
-(see `exactness`), and gives each NaN and infinity where it was. Most are rules for
-`rewriter.rewrite`.
+(see `exactness`), gives each NaN and infinity where it was, and adds no weights without dropping
+as many. Most are rules for `rewriter.rewrite`.
 """
 
 from ort_recurrent.program.passes.activations import fuse_prelu, square_by_multiplying

@@ -10,7 +10,7 @@ For n = 256 that is 17,408 real products, where the basis takes 66,048.
 
 The two products have other zeros than the basis. So a bin that is exactly 0 may come out as 1e-8,
 and the basis stays if anything could tell. An infinity may come out as NaN, so a RepairProduct
-takes a frame that is not finite through the basis after all.
+works out a frame that holds one from the signs of the basis.
 """
 
 import math
@@ -57,13 +57,12 @@ def factor_fourier_basis(b: Rewriter, instruction: Instruction) -> Register | No
         return None
 
     frames, rank = bank.frames(), len(shape_of(bank.product.x)) - 1
-    weights = np.zeros((2, basis.padded_bins, n), np.float32)
-    filters = bank.filters
-    weights[:, : basis.bins] = (
-        (filters[0::2], filters[1::2]) if basis.is_interleaved else np.split(filters, 2)
-    )
+    filters = np.sign(bank.filters)
+    halves = (filters[0::2], filters[1::2]) if basis.is_interleaved else np.split(filters, 2)
+    signs = np.zeros((2, basis.padded_bins, n), np.int8)
+    signs[:, : basis.bins] = halves
     estimate = padded_spectrum(b, frames, rank, basis)
-    spectrum = b.apply(RepairProduct(), estimate, frames, weights.reshape(-1, n))
+    spectrum = b.apply(RepairProduct(), estimate, frames, signs.reshape(-1, n))
     if basis.is_interleaved:
         return bank.result([_reshape(b, as_pairs(b, spectrum, rank, basis), rank, rows)])
     starts = 0, basis.padded_bins
