@@ -5,8 +5,8 @@ instructions, and it may raise any type: `TimeoutError`, for one, is an `OSError
 catches a type other than our own first asks where the exception came from.
 """
 
+import _signal  # type: ignore[import-not-found]
 import functools
-import signal
 from types import CodeType, FrameType
 
 
@@ -42,7 +42,8 @@ def _is_from_handler(error: BaseException) -> bool:
     entry = error.__traceback__ and error.__traceback__.tb_next
     if entry is None:
         return False
-    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    # The wrappers in `signal` catch ValueError, and would swallow a handler's that arrives now.
+    handlers = {_code_of(_signal.getsignal(number)) for number in _signal.valid_signals()}
     while entry is not None:
         if entry.tb_frame.f_code in handlers or _was_given_its_caller(entry.tb_frame):
             return True
