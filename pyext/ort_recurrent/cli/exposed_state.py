@@ -47,7 +47,7 @@ def run_and_flush(
 
 def exposed_pairs(session: ort.InferenceSession, original_feeds: Arrays) -> dict[str, str]:
     """Return the pairs, from output to input, that the original model did not have."""
-    recorded = read_pairs(session.get_modelmeta().custom_metadata_map)
+    recorded = read_pairs(session._sess.model_meta.custom_metadata_map)
     return {pair.output: name for name, pair in recorded.items() if name not in original_feeds}
 
 

@@ -53,7 +53,7 @@ class StreamModel:
         }
         self.output_names = [port.name for port in session.get_outputs()]
         self.echoed_inputs = [name for name in self.output_names if name in self.ports]
-        metadata = session.get_modelmeta().custom_metadata_map
+        metadata = session._sess.model_meta.custom_metadata_map
         self.has_record = state_metadata.KEY in metadata
         self.recorded = state_metadata.read_pairs(metadata)
         self.timing = read_timing(metadata)
