@@ -1,7 +1,8 @@
 """Keep declared sizes that are not proved away from the nodes of the rewritten model.
 
 ORT's optimiser trusts them. It would fold a Shape node of ours to a size that the exporter saw
-once, and carry that size through our ops to places that it never reached before.
+once, and carry that size through our ops to places that it never reached before. The sizes of
+the model's outputs that are proved are declared, since ORT cannot infer them through our ops.
 """
 
 import onnx_ir as ir
@@ -13,7 +14,11 @@ from ort_recurrent.graph.nodes import all_nodes, op_of, subgraphs
 
 def drop_stale_shapes(editor: Editor) -> None:
     graph = editor.model.graph
+    proved = {value.name: editor.facts(value).shape for value in graph.outputs}
     _loosen_graph(editor, graph, keeps_outputs=True)
+    for value in graph.outputs:
+        if value.producer():
+            value.shape = _with_proved_sizes(value.shape, proved[value.name])
     for node in list(all_nodes(graph)):
         for inner in subgraphs(node):
             # ORT sizes a loop's stacked results by what its body declares.
@@ -28,6 +33,17 @@ def _proved_part(declared: ir.Shape | None, proved: Shape | None) -> ir.Shape | 
     if proved is None:
         return ir.Shape([None] * len(declared))  # a Scan cannot run without its ranks
     return ir.Shape([dim if isinstance(dim, int) else None for dim in proved])
+
+
+def _with_proved_sizes(declared: ir.Shape | None, proved: Shape | None) -> ir.Shape | None:
+    """Return the declared shape, with a number for each free dimension whose size is proved."""
+    if declared is None or proved is None or len(declared) != len(proved):
+        return declared
+    shape: ir.Shape = declared.copy()
+    for axis, size in enumerate(proved):
+        if isinstance(size, int) and not isinstance(shape[axis], int):
+            shape[axis] = size
+    return shape
 
 
 def _has_unproved_size(declared: ir.Shape | None, proved: Shape | None) -> bool:
