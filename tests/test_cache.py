@@ -7,8 +7,11 @@ import shutil
 import signal
 import stat
 import sys
+import tempfile
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -20,12 +23,13 @@ from helpers import assert_close, assert_identical, options
 from ort_recurrent import InferenceSession
 from ort_recurrent.cli import main
 from ort_recurrent.graph.nodes import Declined
-from ort_recurrent.runtime import cache_entries, cache_folder, cache_keys, cached_rewrite
+from ort_recurrent.runtime import cache_entries, cache_folder, cache_keys, cached_rewrite, library
 from ort_recurrent.runtime.derived import derived_session
 from starts import Lstm, is_rewritten, negation, output_of, python
 
 pytestmark = pytest.mark.usefixtures("cache")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 LSTM, OTHER = Lstm(), Lstm(seed=1)
 START = """
@@ -255,6 +259,117 @@ def test_the_size_is_bounded_and_the_last_used_stay(tmp_path, cache, passes, mon
     large = Lstm(size=128)
     check(large.save(tmp_path / "large.onnx"), large)
     assert sum(file.stat().st_size for file in cache.rglob("*")) <= 200_000
+
+
+def test_temporary_copies_neither_fill_the_cache_nor_have_it_listed(tmp_path, cache, monkeypatch):
+    listings, real = [], cache_folder.list_entries
+    monkeypatch.setattr(cache_folder, "list_entries", lambda at: listings.append(at) or real(at))
+    monkeypatch.setattr(cached_rewrite, "_STAMP_ENTRIES", 8)
+    for number in range(60):
+        onnx.save(negation(), path := tmp_path / f"{number}.onnx")
+        InferenceSession(path, options())
+    assert len(os.listdir(cache)) <= 9 and len(listings) < 30
+
+
+def test_the_number_of_entries_is_bounded(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(cache_folder, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(cache_folder, "MAX_ENTRIES", 4)
+    for seed in range(3):
+        InferenceSession(Lstm(seed).save(tmp_path / "model.onnx"))
+    assert len(os.listdir(cache)) == 4
+
+
+@posix
+@pytest.mark.parametrize("named", ["", "~/cache"])
+def test_a_user_with_no_home(path, tmp_path, monkeypatch, named):
+    monkeypatch.setenv("ORT_RECURRENT_CACHE", named)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    check(path)
+    assert os.listdir() == ["model.onnx"]
+
+
+@posix
+def test_external_data_with_nowhere_to_write(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    path = LSTM.save(tmp_path / "model.onnx", is_external=True)
+    check_start(python(limit + START, path, PYTHONDONTWRITEBYTECODE="1"))
+
+
+@linux
+def test_a_session_holds_no_descriptor_and_unmaps_its_files(path, cache):
+    before = os.listdir("/proc/self/fd")
+    session = check(path)
+    assert os.listdir("/proc/self/fd") == before
+    assert str(cache) in Path("/proc/self/maps").read_text()
+    del session
+    gc.collect()
+    assert str(cache) not in Path("/proc/self/maps").read_text()
+
+
+@linux
+@pytest.mark.parametrize("place", ["memfd", "unnamed", "/dev/shm"])
+def test_a_file_that_is_kept_off_the_disk_stays_off_it(place, tmp_path, cache, passes):
+    if place == "/dev/shm" and cached_rewrite.is_in_memory(tmp_path):
+        pytest.skip("the cache is in memory too")
+    ways = {
+        "memfd": lambda: os.fdopen(os.memfd_create("model"), "wb"),
+        "unnamed": lambda: tempfile.TemporaryFile(dir=tmp_path),  # noqa: SIM115
+        "/dev/shm": lambda: tempfile.NamedTemporaryFile(dir=place),  # noqa: SIM115
+    }
+    with ways[place]() as file:
+        file.write(LSTM.model.SerializeToString())
+        file.flush()
+        for _ in range(2):
+            check(f"/proc/self/fd/{file.fileno()}")
+    assert len(passes) == 1 and not cache.exists()
+
+
+def test_an_installation_may_move(path, tmp_path, cache):
+    for place in ("here", "there"):
+        shutil.copytree(Path(ort_recurrent.__file__).parent, tmp_path / place / "ort_recurrent")
+        check_start(python(START, path, PYTHONPATH=str(tmp_path / place)))
+    assert len(list(cache.rglob("*.onnx"))) == 1
+
+
+@posix
+def test_another_users_entries_are_left_alone(path, cache, passes, monkeypatch):
+    check(path)
+    theirs, other_user = set(cache.iterdir()), os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other_user)
+    assert not any(map(cache_entries._read_entry, theirs))
+    check(path)
+    assert main(["cache", "clear"]) == 0
+    assert len(passes) == 2 and theirs <= set(cache.iterdir())
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_is_not_locked_out_by_its_parents_threads(path):
+    session = check(path, LSTM, options())
+    holds, may_end = threading.Event(), threading.Event()
+
+    def hold():
+        with library._enabling, cache_entries._memory_lock, session._rewritten.deriving:
+            holds.set()
+            may_end.wait()
+
+    (thread := threading.Thread(target=hold)).start()
+    holds.wait()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        derived = None
+        try:
+            check(LSTM.model.SerializeToString(), LSTM, options())
+            derived = derived_session(session, "first", first_output_only)
+        finally:
+            os._exit(derived is None)
+    may_end.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_saved_model_does_not_point_into_the_cache(path, cache, tmp_path):

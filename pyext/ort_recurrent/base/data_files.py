@@ -1,8 +1,11 @@
 """Finding the files in which a model keeps its weights."""
 
 import os
+import stat
 from collections.abc import Sequence
 from pathlib import Path
+
+from ort_recurrent.base.interrupts import ignoring
 
 
 def data_folders(source: str | os.PathLike[str] | bytes, data_folder: str | None) -> list[Path]:
@@ -12,12 +15,20 @@ def data_folders(source: str | os.PathLike[str] | bytes, data_folder: str | None
     if isinstance(source, bytes):
         return []
     # As in ORT, a model that is a link may have its data beside its target: hubs cache so.
-    return [Path(source).parent, Path(source).resolve().parent]
+    return [Path(source).parent, _real_path(Path(source)).parent]
 
 
 def find_data_file(location: str, folders: Sequence[Path]) -> Path:
-    """ONNX's own loader refuses every link, where ORT asks only that it ends in the folder."""
+    """Return a file of external data. As in ORT, a link is followed if it ends in a folder."""
     file = Path(os.path.realpath(folders[0] / location, strict=True))
-    if not file.is_file() or not any(file.is_relative_to(each.resolve()) for each in folders):
+    is_inside = any(_real_path(each) in file.parents for each in folders)
+    if not is_inside or not stat.S_ISREG(file.stat().st_mode):
         raise ValueError(f"{location!r} is not a file in the model's folder")
     return file
+
+
+def _real_path(path: Path) -> Path:
+    """Follow links, if the path exists. `Path.resolve` would swallow a signal handler's OSError."""
+    with ignoring(OSError):
+        return Path(os.path.realpath(path, strict=True))
+    return path.absolute()

@@ -1,9 +1,9 @@
 """Show the cache of rewritten models, or clear it."""
 
 import argparse
-import contextlib
 import json
 
+from ort_recurrent.base.interrupts import ignoring
 from ort_recurrent.runtime import cache_folder
 
 
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     entries = cache_folder.list_entries(folder) if folder else []
     models = []
     for entry in entries:
-        with contextlib.suppress(OSError, ValueError):  # unfinished or damaged
+        with ignoring(OSError, ValueError):  # unfinished or damaged
             record, files = read_record(entry.path)
             if "name" in record:
                 outcome = "rewritten" if files else f"left as it is: {record['reason']}"
@@ -37,7 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
         report = {"folder": folder and str(folder), "bytes": total, "limit": limit}
         print(json.dumps(report | {"models": models}, indent=2))
     elif folder is None:
-        say(f"The cache is off, by {cache_folder.VARIABLE}.")
+        why = "is off, by" if cache_folder.is_off() else "has no folder: name one in"
+        say(f"The cache {why} {cache_folder.VARIABLE}.")
     else:
         say(f"{folder}: {len(models)} model(s), {total / 2**20:.1f} of {limit >> 20} MiB")
         if models:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.plain_text import escaped
 
 
@@ -45,6 +46,7 @@ def run(arguments: argparse.Namespace, *, owns_process: bool) -> int:
             os.execvpe(command[0], command, environment)
         return _wait_for(subprocess.Popen(command, env=environment))
     except OSError as error:
+        reraise_interrupt(error)
         problem = escaped(f"cannot run {command[0]!r}: {error.strerror}")
         print(f"ort-recurrent: error: {problem}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does

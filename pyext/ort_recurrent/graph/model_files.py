@@ -43,7 +43,8 @@ def parse_model(model: ModelLike) -> onnx.ModelProto:
             parsed = onnx.load_from_string(model)
         else:
             parsed = onnx.load(model, "protobuf", load_external_data=False)
-    except DecodeError:
+    except DecodeError as error:
+        reraise_interrupt(error)
         raise ValueError(problem) from None
     if not parsed.graph.output or not parsed.opset_import:
         raise ValueError(problem)

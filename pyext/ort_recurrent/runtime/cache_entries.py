@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import mmap
 import os
-import threading
 import weakref
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
+from ort_recurrent.base.probe_options import ORT_ERRORS
 from ort_recurrent.runtime import cache_folder
 from ort_recurrent.runtime.cache_keys import digest_of
+from ort_recurrent.runtime.files import mapped, status_of
+from ort_recurrent.runtime.locks import ProcessLock
 
 if TYPE_CHECKING:
     from ort_recurrent.transforms.for_session import SplitModel
@@ -24,6 +25,7 @@ Load = Callable[[str | bytes], None]
 
 _RECORD_FILE = "record"
 _MAX_BYTES_IN_MEMORY = 128 << 20
+_MAX_ENTRIES_IN_MEMORY = 1024
 
 
 class DamagedEntry(ValueError):
@@ -47,29 +49,27 @@ class ModelInMemory:
         return SplitModel.of(self.data)
 
 
-class _CheckedFile:
+class _MappedFile:
     """A file that stays readable when it is removed, and takes no memory until it is read."""
 
     def __init__(self, path: Path, checksum: int) -> None:
         self.path, self._checksum = path, checksum
-        with path.open("rb") as file:
-            if _checksum_of(file) != checksum:
-                raise DamagedEntry
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._mapping = mapped(path)
 
     def content(self) -> memoryview:
         # Reading past the end of a file that has shrunk would end the process.
-        is_whole = self._mapping.size() == len(self._mapping)
-        if not is_whole or zlib.crc32(self._mapping) != self._checksum:
+        status = status_of(self.path)
+        has_shrunk = status is not None and status.st_size < len(self._mapping)
+        if has_shrunk or zlib.crc32(self._mapping) != self._checksum:
             raise DamagedEntry
-        return memoryview(self._mapping)
+        return self._mapping
 
 
 class ModelOnDisk:
     """ORT maps the weights from their file, so the system can take that memory back."""
 
     def __init__(
-        self, graph: _CheckedFile, weights: _CheckedFile, ops: list[str], is_one_node: bool
+        self, graph: _MappedFile, weights: _MappedFile, ops: list[str], is_one_node: bool
     ) -> None:
         self.ops, self.is_one_node = ops, is_one_node
         self._graph, self._weights = graph, weights
@@ -78,8 +78,9 @@ class ModelOnDisk:
     def load_with(self, load: Load) -> None:
         try:
             load(str(self._graph.path))
-        except Exception:
-            is_in_place = self._graph.path.exists() and self._weights.path.exists()
+        except ORT_ERRORS as error:
+            reraise_interrupt(error)
+            is_in_place = status_of(self._graph.path) and status_of(self._weights.path)
             if is_in_place or (data := self.read().serialized()) is None:
                 raise
             load(data)
@@ -100,19 +101,10 @@ class Entry(NamedTuple):
     model: StoredModel | None = None
 
 
-# So that the sessions of one model share one object, and with it bytes or open files.
+# So that the sessions of one model share one object, and with it bytes or mappings.
 _in_use: weakref.WeakValueDictionary[str, StoredModel] = weakref.WeakValueDictionary()
 _in_memory: dict[str, tuple[Entry, int]] = {}  # with their sizes; the last used comes last
-_memory_lock = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _memory_lock
-    _memory_lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)  # its holder may not live on in a child
+_memory_lock = ProcessLock()
 
 
 class Cache:
@@ -155,11 +147,11 @@ class Cache:
         path = cache_folder.entry_path(self._folder, key)
         if entry := _read_entry(path):
             return entry
-        with contextlib.suppress(OSError):  # no room, no right, or another process was first
+        with ignoring(OSError):  # no room, no right, or another process was first
             _write_entry(self._folder, key, record, model)
         entry = _read_entry(path)
-        with contextlib.suppress(OSError):
-            cache_folder.trim(self._folder, cache_folder.MAX_BYTES)
+        with ignoring(OSError):
+            cache_folder.trim_after_adding(path)
         return entry
 
     def _keep(self, key: str, entry: Entry, model_bytes: int) -> None:
@@ -169,7 +161,7 @@ class Cache:
         with _memory_lock:
             _in_memory[key] = entry, size
             total = sum(size for _, size in _in_memory.values())
-            while total > _MAX_BYTES_IN_MEMORY:
+            while total > _MAX_BYTES_IN_MEMORY or len(_in_memory) > _MAX_ENTRIES_IN_MEMORY:
                 total -= _in_memory.pop(next(iter(_in_memory)))[1]
 
 
@@ -220,33 +212,44 @@ def read_record(entry: Path) -> tuple[Record, dict[str, int]]:
 
 
 def _read_entry(path: Path) -> Entry | None:
-    """Return None if it is absent or cannot be trusted; it then makes way for a new one."""
-    if not os.path.lexists(path):
+    """Return an entry. One that cannot be trusted is removed, to make way for a new one."""
+    if (status := status_of(path, follow_links=False)) is None:
         return None
     try:
-        if not cache_folder.is_private(path):
+        if not cache_folder.is_private(status):
             raise DamagedEntry
         record, checksums = read_record(path)
-        files = [_CheckedFile(path / name, checksum) for name, checksum in checksums.items()]
-    except (OSError, ValueError):
+        model = _read_model(path, record, checksums) if checksums else None
+    except (OSError, ValueError) as error:
+        reraise_interrupt(error)
         cache_folder.remove(path)
         return None
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         os.utime(path)
-    if not files:
-        return Entry(record)
-    graph, weights = files
-    return Entry(record, _shared(ModelOnDisk(graph, weights, record["ops"], record["is_one_node"])))
+    return Entry(record, model)
+
+
+def _read_model(entry: Path, record: Record, checksums: dict[str, int]) -> StoredModel:
+    files = {entry / name: checksum for name, checksum in checksums.items()}
+    for path, checksum in files.items():
+        with path.open("rb") as file:
+            if _checksum_of(file) != checksum:
+                raise DamagedEntry
+    if model := _in_use.get(next(iter(files)).stem):
+        return model
+    graph, weights = (_MappedFile(path, checksum) for path, checksum in files.items())
+    return _shared(ModelOnDisk(graph, weights, record["ops"], record["is_one_node"]))
 
 
 def _in_temporary_folder(key: str, model: SplitModel) -> StoredModel | None:
-    """Past 2 GB, ORT needs files. They last as long as the sessions, which may reload them."""
+    """Write a model past 2 GB to files, which last as long as the sessions that may reload them."""
     import tempfile
 
-    folder = tempfile.TemporaryDirectory(prefix="ort_recurrent.", ignore_cleanup_errors=True)
-    _write_entry(Path(folder.name), key, {}, model)
-    entry = _read_entry(cache_folder.entry_path(Path(folder.name), key))
-    if entry is None or entry.model is None:
-        return None
-    weakref.finalize(entry.model, folder.cleanup)
-    return entry.model
+    with ignoring(OSError):
+        folder = tempfile.TemporaryDirectory(prefix="ort_recurrent.", ignore_cleanup_errors=True)
+        _write_entry(Path(folder.name), key, {}, model)
+        entry = _read_entry(cache_folder.entry_path(Path(folder.name), key))
+        if entry and entry.model:
+            weakref.finalize(entry.model, folder.cleanup)
+            return entry.model
+    return None

@@ -2,7 +2,7 @@
 
 An entry is a folder named by its key. It is written under another name and then renamed, and never
 changes afterwards, so processes need no lock. The folder may hold the user's own files too:
-nothing is touched whose name is not an entry's.
+nothing is touched whose name is not an entry's, or that belongs to another user.
 """
 
 import contextlib
@@ -13,11 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
+from ort_recurrent.runtime.files import status_of
+
 VARIABLE = "ORT_RECURRENT_CACHE"
 MAX_BYTES = 2 << 30
+MAX_ENTRIES = 10_000
 
 _ENTRY_NAME = r"[0-9a-f]{64}\.(entry|partial)"
 _BLOCK = 4096  # the least that a file or a folder takes
+_TRIMS_WHILE_FILLING = 1024
 
 
 class Listed(NamedTuple):
@@ -31,35 +36,44 @@ def is_off() -> bool:
 
 
 def cache_folder() -> Path | None:
+    """Return None if the cache is off, or if there is no such folder, as without a home."""
     if is_off():
         return None
-    if chosen := os.environ.get(VARIABLE):
-        return Path(os.path.abspath(os.path.expanduser(chosen)))
-    import platformdirs
+    with ignoring(OSError, RuntimeError):
+        if chosen := os.environ.get(VARIABLE):
+            return Path(os.path.abspath(Path(chosen).expanduser()))
+        import platformdirs
 
-    return platformdirs.user_cache_path("ort-recurrent", appauthor=False)
+        folder = platformdirs.user_cache_path("ort-recurrent", appauthor=False)
+        if folder.is_absolute():  # or it starts with a "~" that stands for nothing
+            return folder
+    return None
 
 
 def entry_path(folder: Path, key: str) -> Path:
     return folder / f"{key}.entry"
 
 
-def is_private(entry: Path) -> bool:
-    """Return whether the user alone can have written it. Raises OSError if it is absent."""
-    status = entry.lstat()
+def _is_own(status: os.stat_result | None) -> bool:
+    return status is not None and (os.name == "nt" or status.st_uid == os.geteuid())
+
+
+def is_private(entry: os.stat_result) -> bool:
+    """Return whether the user alone can have written an entry."""
     if os.name == "nt":  # its modes say nothing, and the user's folders are private
         return True
-    is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not is_shared
+    is_shared = entry.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return stat.S_ISDIR(entry.st_mode) and _is_own(entry) and not is_shared
 
 
 @contextlib.contextmanager
 def new_entry(folder: Path, key: str) -> Iterator[Path]:
     """Give an empty folder, which then becomes the entry. Raises OSError if the key has one."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with ignoring(FileExistsError):
+        folder.mkdir(0o700, parents=True)
     partial = _partial_path(folder)
-    partial.mkdir(0o700)
     try:
+        partial.mkdir(0o700)
         yield partial
         partial.rename(entry_path(folder, key))
     finally:
@@ -73,35 +87,56 @@ def _partial_path(folder: Path) -> Path:
 def _delete(path: Path) -> None:
     import shutil  # slow to import, and not needed for a hit
 
-    shutil.rmtree(path, ignore_errors=True)
+    status = status_of(path, follow_links=False)
+    if status and stat.S_ISDIR(status.st_mode):
+        # `ignore_errors` would ignore a signal handler's TimeoutError too.
+        shutil.rmtree(path, onerror=lambda _call, _path, error: reraise_interrupt(error[1]))
+    elif status:
+        with ignoring(OSError):
+            path.unlink()
 
 
 def remove(entry: Path) -> None:
-    """Sessions that use it go on, since they have its files open."""
+    """Remove an entry, if it is the user's. Sessions that use it go on, as they map its files."""
+    if not _is_own(status_of(entry, follow_links=False)):
+        return
     doomed = _partial_path(entry.parent)
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         entry.rename(doomed)  # so that nobody sees half of it
-        if doomed.is_symlink() or not doomed.is_dir():
-            doomed.unlink()
     _delete(doomed)
 
 
 def list_entries(folder: Path) -> list[Listed]:
-    """Return them from the last used to the first, with what writers have left unfinished."""
+    """Return the user's entries, finished or not, from the last used to the first."""
+    names = []
+    with ignoring(FileNotFoundError, NotADirectoryError):
+        names = os.listdir(folder)
     entries = []
-    for name in os.listdir(folder) if folder.is_dir() else ():
-        if re.fullmatch(_ENTRY_NAME, name):
-            path = folder / name
-            with contextlib.suppress(OSError):  # another process may have removed it
-                size = _BLOCK + sum(max(file.stat().st_size, _BLOCK) for file in path.iterdir())
-                entries.append(Listed(path, size, path.stat().st_mtime))
+    for path in (folder / name for name in names if re.fullmatch(_ENTRY_NAME, name)):
+        with ignoring(OSError):  # another process may have removed it
+            if _is_own(status := path.lstat()):
+                entries.append(Listed(path, _size_of(path), status.st_mtime))
     return sorted(entries, key=lambda entry: -entry.last_used)
+
+
+def _size_of(entry: Path) -> int:
+    return _BLOCK + sum(max(file.stat().st_size, _BLOCK) for file in entry.iterdir())
 
 
 def trim(folder: Path, limit: int) -> None:
     """Remove the entries that were used longest ago, until the rest fit."""
     total = 0
-    for entry in list_entries(folder):
+    for count, entry in enumerate(list_entries(folder), 1):
         total += entry.size
-        if total > limit:
+        if total > limit or count > MAX_ENTRIES:
             remove(entry.path)
+
+
+def trim_after_adding(entry: Path) -> None:
+    """Trim the folder, about once for every 2 MiB that are added: trimming lists every entry.
+
+    Processes share no count, so the key serves as a draw. An entry of 8 KiB wins 1 time in 256.
+    """
+    draw = int(entry.stem[:8], 16) / 2**32
+    if draw * MAX_BYTES < _size_of(entry) * _TRIMS_WHILE_FILLING:
+        trim(entry.parent, MAX_BYTES)

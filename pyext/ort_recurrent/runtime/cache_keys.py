@@ -3,18 +3,24 @@
 import functools
 import hashlib
 import os
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
+from ort_recurrent.base import denormals
+
 _SAMPLE_BYTES = 1 << 20
+_RELEASES = "onnx-", "onnx_ir-", "ort_recurrent-"
 
 
 def key_of(*parts: object) -> str:
-    """Return a key for strings, numbers and lists of them, in this installation."""
-    return digest_of(repr((_installation(), parts)).encode())
+    """Return a key for strings, numbers and lists of them, for this user and these packages."""
+    user = os.geteuid() if os.name == "posix" else None  # users may share a folder, but no entry
+    # The pass folds constants in this thread's floating-point mode.
+    return digest_of(repr((_installation(), user, denormals.are_flushed(), parts)).encode())
 
 
 def digest_of(data: bytes | memoryview) -> str:
@@ -40,18 +46,33 @@ def stamp_of(source: Path | bytes) -> str:
 
 @functools.cache
 def _installation() -> str:
-    """Our files stand for our version: they are quicker to find, and right in a checkout too.
+    """Return what tells these versions of the packages from others, wherever they are installed.
 
-    Their sizes and dates tell them apart, as they do for Python's own cache of compiled code.
+    Our files stand for our version: they are quicker to find, and right in a checkout too. Their
+    sizes and dates tell them apart, as they do for Python's own cache of compiled code.
     """
-    files = []
-    for folder, inner, names in os.walk(Path(__file__).parents[1]):
-        inner[:] = [name for name in inner if name != "__pycache__"]
-        files += [os.path.join(folder, name) for name in names]
-    for package in ("onnx", "onnx_ir"):
-        spec = PathFinder.find_spec(package)
+    package = Path(__file__).parents[1]
+    stamps = sorted(_stamps_in(str(package)))
+    sites = {package.parent}
+    for name in ("onnx", "onnx_ir"):
+        spec = PathFinder.find_spec(name)
         if spec and spec.origin:
-            files.append(spec.origin)
-    statuses = {file: os.stat(file) for file in sorted(files)}
-    stamps = [(file, status.st_size, int(status.st_mtime)) for file, status in statuses.items()]
-    return digest_of(repr((ort.__version__, np.__version__, stamps)).encode())
+            stamps.append(_stamp(name, os.stat(spec.origin)))
+            sites.add(Path(spec.origin).parents[1])
+    # Some package managers give every file the same date, but these folders' names have versions.
+    names = {name for site in sites for name in os.listdir(site) if name.endswith(".dist-info")}
+    releases = sorted(name for name in names if name.startswith(_RELEASES))
+    return digest_of(repr((ort.__version__, np.__version__, releases, stamps)).encode())
+
+
+def _stamps_in(folder: str, prefix: str = "") -> Iterator[tuple[str, int, int]]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir():
+                yield _stamp(prefix + entry.name, entry.stat())
+            elif entry.name != "__pycache__":
+                yield from _stamps_in(entry.path, f"{prefix}{entry.name}/")
+
+
+def _stamp(name: str, status: os.stat_result) -> tuple[str, int, int]:
+    return name, status.st_size, int(status.st_mtime)

@@ -1,27 +1,36 @@
 """The rewritten form of a model: from the cache or, failing that, from the graph pass.
 
-A model has up to three entries:
+A model has these entries:
 
 - By its *stamp*, if it has nothing to gain. Such a model may be huge, and is then not even read.
 - By its content: its `Outline`, and why it has nothing to gain if that is so.
 - By its content and that of its external data: the rewritten model.
+- By that and a session's options: what stock ORT reports of it (see `appearance`).
 
 Only a miss imports `onnx`.
 """
 
 from __future__ import annotations
 
-import mmap
 import os
+import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ort_recurrent.base.data_files import data_folders, find_data_file
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
+from ort_recurrent.base.probe_options import probe_options
 from ort_recurrent.runtime import cache_folder
 from ort_recurrent.runtime.cache_entries import Cache, Record, StoredModel
 from ort_recurrent.runtime.cache_keys import digest_of, digest_of_file, key_of, stamp_of
-from ort_recurrent.runtime.session_options import check_opset, extension_op_in
+from ort_recurrent.runtime.files import is_in_memory, mapped
+from ort_recurrent.runtime.session_options import (
+    check_opset,
+    data_folder_serves_files,
+    extension_op_in,
+    has_op,
+)
 
 if TYPE_CHECKING:
     import onnx
@@ -29,6 +38,9 @@ if TYPE_CHECKING:
     from ort_recurrent.base.precision import WeightType
     from ort_recurrent.graph.model_files import ModelLike
     from ort_recurrent.transforms.for_session import SplitModel
+
+# A program may load any number of temporary copies of a model, so stamps share this many entries.
+_STAMP_ENTRIES = 256
 
 
 class Obstacle(Exception):
@@ -47,11 +59,28 @@ class Outline(NamedTuple):
     files: list[str]  # of external data, as the model names them
     extension_op: str | None
     has_other_ops: bool  # of a library that the caller may have registered
+    library_ops: list[str]  # those for which our library has kernels
+    free_dimensions: list[list[str]]
+    has_constant_branches: bool
+
+
+class Rewritten(NamedTuple):
+    model: StoredModel
+    outline: Outline
+    cache: Cache
+    key: str  # covers the original's content
+    stamp: str  # of the original, when it was looked up
+
+    def is_of(self, original: Path | bytes) -> bool:
+        """Return whether the original is still what it was: a file may be replaced at any time."""
+        with ignoring(OSError):
+            return isinstance(original, bytes) or stamp_of(original) == self.stamp
+        return False
 
 
 class Found(NamedTuple):
     outline: Outline
-    model: StoredModel | None
+    rewritten: Rewritten | None
     reason: str = ""  # why the pass changed nothing; the model may have been rewritten before
     is_cached: bool = False
 
@@ -63,52 +92,52 @@ class CachedRewrite:
         """``is_mappable`` says whether the session may read its weights from the cache's files."""
         self._given = Path(given) if isinstance(given, str | os.PathLike) else given
         self._settings = settings
-        is_file = isinstance(self._given, Path)
-        is_message = not isinstance(self._given, Path | bytes)  # which its owner may change
-        self._folders = []
-        if isinstance(self._given, Path | bytes):
-            self._folders = data_folders(self._given, data_folder)
-        self._name = os.path.abspath(self._given) if isinstance(self._given, Path) else ""
-        self.cache = Cache(
-            cache_folder.cache_folder() if is_file and is_mappable else None,
-            keeps=not is_message and not cache_folder.is_off(),
-            may_write=is_file or is_message,
-        )
+        self._data_folder = data_folder
+        self._is_mappable = is_mappable
+        self._name = self._stamp = ""
+        self._cache = Cache(None, keeps=False, may_write=True)  # its owner may change a ModelProto
 
     def find(self, check: Callable[[Outline], None]) -> Found:
-        """Raises Obstacle, as ``check`` does for a model that is not to be rewritten."""
-        if not isinstance(self._given, Path | bytes):
-            return self._rewrite(self._given, "", "", check)
+        """Return the model's rewritten form, if it has one.
+
+        Raises Obstacle, as ``check`` does for a model that is not to be rewritten.
+        """
+        given = self._given
+        if not isinstance(given, Path | bytes):
+            return self._rewrite(given, "", check)
         try:
-            if isinstance(self._given, Path) and not self._given.is_file():
-                raise Obstacle("it is not a file")  # reading a pipe would leave nothing for ORT
-            stamp_key = key_of("stamp", stamp_of(self._given), self._settings)
-            if found := self._look_up(self._given, stamp_key, check):
+            self._cache = _cache_for(given, is_mappable=self._is_mappable)
+            self._name = os.path.abspath(given) if isinstance(given, Path) else ""
+            self._stamp = stamp_of(given)
+            if found := self._look_up(given, check):
                 return found
             # The file may change at any time, so the key is of the very bytes that are rewritten.
-            data = self._given.read_bytes() if isinstance(self._given, Path) else self._given
-        except OSError as error:
+            data = given.read_bytes() if isinstance(given, Path) else given
+        except (OSError, ValueError) as error:
+            reraise_interrupt(error)
             raise Obstacle(error) from None  # ORT has its own errors
-        return self._rewrite(data, digest_of(data), stamp_key, check)
+        return self._rewrite(data, digest_of(data), check)
 
-    def _look_up(
-        self, given: Path | bytes, stamp_key: str, check: Callable[[Outline], None]
-    ) -> Found | None:
-        if (entry := self.cache.get(stamp_key)) and (found := self._unchanged(entry.record)):
+    def _look_up(self, given: Path | bytes, check: Callable[[Outline], None]) -> Found | None:
+        entry = self._cache.get(self._stamp_key())
+        is_its_own = entry and entry.record["of"] == self._stamp_with_settings()
+        if entry and is_its_own and (found := self._unchanged(entry.record)):
             return found
         digest = digest_of_file(given) if isinstance(given, Path) else digest_of(given)
-        if not (entry := self.cache.get(self._outline_key(digest))):
+        if not (entry := self._cache.get(self._outline_key(digest))):
             return None
         if "reason" in entry.record:
             if found := self._unchanged(entry.record):
-                self.cache.note(stamp_key, entry.record)
+                self._note_stamp(entry.record)
             return found
         outline = Outline(*entry.record["outline"])
         check(outline)
         digests = [digest_of_file(file) for file in self._data_files(outline).values()]
-        if not (entry := self.cache.get(self._model_key(digest, digests))):
+        key = self._model_key(digest, digests)
+        if not (entry := self._cache.get(key)) or entry.model is None:
             return None
-        return Found(outline, entry.model, entry.record["reason"], is_cached=True)
+        rewritten = Rewritten(entry.model, outline, self._cache, key, self._stamp)
+        return Found(outline, rewritten, entry.record["reason"], is_cached=True)
 
     def _unchanged(self, record: Record) -> Found | None:
         outline = Outline(*record["outline"])
@@ -117,26 +146,24 @@ class CachedRewrite:
         return Found(outline, None, record["reason"], is_cached=True)
 
     def _rewrite(
-        self,
-        given: bytes | onnx.ModelProto,
-        digest: str,
-        stamp_key: str,
-        check: Callable[[Outline], None],
+        self, given: bytes | onnx.ModelProto, digest: str, check: Callable[[Outline], None]
     ) -> Found:
         from ort_recurrent.transforms.for_session import Unchanged, rewrite_for_session
 
-        model, outline = _parse(given)
+        model = _parse(given)
+        if not model.is_utf8():
+            outline = Outline([], [], extension_op_in(model.proto), False, [], [], False)
+            return self._left_alone(digest, outline, [], "it has text that is not UTF-8")
+        outline = _outline_of(model)
         check(outline)
         stamps = self._stamps(outline)
         files = self._read_external_data(model, outline)
         result, reason = rewrite_for_session(model, *self._settings), ""
         if isinstance(result, Unchanged):
             if not model.has_own_ops():
-                if not result.is_bug:
-                    record = {"outline": outline, "reason": result.reason, "stamps": stamps}
-                    self.cache.note(stamp_key, record)
-                    self.cache.note(self._outline_key(digest), record | {"name": self._name})
-                return Found(outline, None, result.reason)
+                if result.is_bug:
+                    return Found(outline, None, result.reason)
+                return self._left_alone(digest, outline, stamps, result.reason)
             reason = result.reason
             result = model
 
@@ -146,61 +173,108 @@ class CachedRewrite:
 
         result.check_sources = check_sources
         key = self._model_key(digest, [digest_of(file) for file in files.values()])
-        stored = self.cache.put(key, {"name": self._name, "reason": reason}, result)
+        stored = self._cache.put(key, {"name": self._name, "reason": reason}, result)
         if stored is None:
-            raise Obstacle("rewritten, it is past 2 GB, and would have to be written to a file")
-        self.cache.note(self._outline_key(digest), {"outline": outline})
-        return Found(outline, stored, reason)
+            raise Obstacle("rewritten, it is past 2 GB, and cannot be written to a file")
+        self._cache.note(self._outline_key(digest), {"outline": outline})
+        return Found(outline, Rewritten(stored, outline, self._cache, key, self._stamp), reason)
+
+    def _left_alone(
+        self, digest: str, outline: Outline, stamps: list[str] | None, reason: str
+    ) -> Found:
+        """Remember that the model has nothing to gain."""
+        record = {"outline": outline, "reason": reason, "stamps": stamps}
+        self._note_stamp(record)
+        self._cache.note(self._outline_key(digest), record | {"name": self._name})
+        return Found(outline, None, reason)
+
+    def _note_stamp(self, record: Record) -> None:
+        unnamed = {key: value for key, value in record.items() if key != "name"}
+        self._cache.note(self._stamp_key(), unnamed | {"of": self._stamp_with_settings()})
+
+    def _stamp_with_settings(self) -> str:
+        return key_of(self._stamp, self._settings)
+
+    def _stamp_key(self) -> str:
+        return key_of("stamp", int(self._stamp_with_settings(), 16) % _STAMP_ENTRIES)
 
     def _outline_key(self, digest: str) -> str:
-        return key_of("outline", digest, self._settings, bool(self._folders))
+        has_folder = isinstance(self._given, Path) or bool(self._data_folder)
+        return key_of("outline", digest, self._settings, has_folder)
 
     def _model_key(self, digest: str, data_digests: list[str]) -> str:
         return key_of("model", digest, data_digests, self._settings)
 
     def _data_files(self, outline: Outline) -> dict[str, Path]:
-        if not self._folders:
-            return {}  # the weights are then unknown to the pass, and ORT's to find
+        """Return the files that ORT would read. Any that are left out are unknown to the pass."""
+        if not outline.files or not isinstance(self._given, Path | bytes):
+            return {}
         try:
-            return {name: find_data_file(name, self._folders) for name in outline.files}
+            named = self._data_folder
+            if named and isinstance(self._given, Path) and not data_folder_serves_files():
+                named = None
+            folders = data_folders(self._given, named)
+            return {name: find_data_file(name, folders) for name in outline.files if folders}
         except (OSError, ValueError) as error:
+            reraise_interrupt(error)
             raise Obstacle(f"its external data cannot be read: {error}") from None
 
     def _stamps(self, outline: Outline) -> list[str] | None:
-        try:
+        with ignoring(Obstacle, OSError):
             return [stamp_of(file) for file in self._data_files(outline).values()]
-        except (Obstacle, OSError):
-            return None
+        return None
 
     def _read_external_data(self, model: SplitModel, outline: Outline) -> dict[str, memoryview]:
         try:
-            files = {name: _mapped(file) for name, file in self._data_files(outline).items()}
+            files = {name: mapped(file) for name, file in self._data_files(outline).items()}
             model.take_from_files(files)
         except (OSError, ValueError) as error:
+            reraise_interrupt(error)
             raise Obstacle(f"its external data cannot be read: {error}") from None
         return files
 
 
-def _parse(given: bytes | onnx.ModelProto) -> tuple[SplitModel, Outline]:
+def _cache_for(given: Path | bytes, *, is_mappable: bool) -> Cache:
+    """Return a cache that writes a model to a disk only if it came from one."""
+    keeps = not cache_folder.is_off()
+    if isinstance(given, bytes):
+        return Cache(None, keeps=keeps, may_write=False)
+    status = given.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise Obstacle("it is not a file")  # reading a pipe would leave nothing for ORT
+    # Decrypted weights are handed over in a file that has no name, as a memfd, or that is in RAM.
+    has_name = status.st_nlink > 0
+    may_write = has_name and not is_in_memory(given)
+    folder = cache_folder.cache_folder() if is_mappable and has_name else None
+    if folder and not may_write and not is_in_memory(folder):
+        folder = None
+    return Cache(folder, keeps=keeps, may_write=may_write)
+
+
+def _parse(given: bytes | onnx.ModelProto) -> SplitModel:
     from ort_recurrent.transforms.for_session import SplitModel
 
     try:
         model = SplitModel.of(given)
-        outline = Outline(
-            model.initializer_names(),
-            model.files(),
-            extension_op_in(model.proto),
-            model.has_other_ops(),
-        )
     except ValueError as error:
+        reraise_interrupt(error)
         raise Obstacle(error) from None  # ORT may know the format, and has its own errors if not
     check_opset(model.proto)
-    return model, outline
+    return model
 
 
-def _mapped(path: Path) -> memoryview:
-    """Return a file's bytes, of which only those that are used will be read."""
-    with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
-            return memoryview(b"")
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def _outline_of(model: SplitModel) -> Outline:
+    try:
+        files = model.files()
+    except ValueError as error:
+        reraise_interrupt(error)
+        raise Obstacle(error) from None
+    return Outline(
+        model.initializer_names(),
+        files,
+        extension_op_in(model.proto),
+        not all(has_op(probe_options(), domain, op) for domain, op in model.unknown_ops()),
+        model.library_ops(),
+        model.free_dimensions(),
+        model.has_constant_branches(),
+    )

@@ -9,9 +9,10 @@ import onnxruntime as ort
 
 from ort_recurrent.runtime.cache_entries import DamagedEntry, StoredModel
 from ort_recurrent.runtime.cache_keys import key_of
-from ort_recurrent.runtime.library import copy_with_ops
-from ort_recurrent.runtime.loading import Running
+from ort_recurrent.runtime.library import with_ops
+from ort_recurrent.runtime.loading import Running, saves_model
 from ort_recurrent.runtime.session import UnchangedSession
+from ort_recurrent.runtime.session_options import discard_profile
 
 if TYPE_CHECKING:
     import onnx
@@ -33,22 +34,25 @@ def derived_session(
     with running.deriving:
         if key not in running.derived:
             model = _derived_model(running, key, derive)
-            options = _options_for(model, session, running) if model else None
+            options = _options_for(model, running) if model else None
             if model is None or options is None:
                 return None
             providers = session.get_providers()
 
             def load(loadable: str | bytes) -> None:
-                running.derived[key] = UnchangedSession(loadable, options, providers)
+                derived = UnchangedSession(loadable, options, providers)
+                discard_profile(derived)
+                derived._is_one_node = model.is_one_node
+                running.derived[key] = derived
 
             model.load_with(load)
-            running.derived[key]._is_one_node = model.is_one_node
         return running.derived[key]
 
 
 def _derived_model(running: Running, key: str, derive: Derive) -> StoredModel | None:
     cache_key = key_of("derived", running.model.identity, key)
-    if entry := running.cache.get(cache_key):
+    cache = running.rewritten.cache
+    if entry := cache.get(cache_key):
         return entry.model
     from ort_recurrent.transforms.for_session import SplitModel
 
@@ -56,17 +60,14 @@ def _derived_model(running: Running, key: str, derive: Derive) -> StoredModel | 
         rewritten = running.model.read().joined()
     except DamagedEntry:
         return None
-    return running.cache.put(cache_key, {}, SplitModel.of(derive(rewritten)))
+    return cache.put(cache_key, {}, SplitModel.of(derive(rewritten)))
 
 
-def _options_for(
-    model: StoredModel, session: ort.InferenceSession, running: Running
-) -> ort.SessionOptions | None:
-    """The caller may have changed their options since, and their files are not ours to replace."""
-    if running.outline.has_other_ops:  # which a copy would lack
-        return None if running.options.optimized_model_filepath else running.options
-    plain = running.plain_options or session._sess.session_options  # the latter is a new copy
-    plain.enable_profiling = False
-    options = copy_with_ops(plain, model.ops)
+def _options_for(model: StoredModel, running: Running) -> ort.SessionOptions | None:
+    """Return options like the session's that write none of its files, if there can be such."""
+    if running.rewritten.outline.has_other_ops:  # which a copy would lack
+        return None if saves_model(running.options.given) else running.options.given
+    options = running.options.copy()
+    options.enable_profiling = False
     options.optimized_model_filepath = ""
-    return options
+    return with_ops(options, model.ops)

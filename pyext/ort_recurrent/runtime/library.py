@@ -2,15 +2,16 @@
 
 import functools
 import sys
-import threading
 import weakref
 from collections.abc import Collection
 from pathlib import Path
 
 import onnxruntime as ort
 
+from ort_recurrent.base import denormals
 from ort_recurrent.base.signatures import GATE_COUNT
-from ort_recurrent.runtime.session_options import copy_of, has_op
+from ort_recurrent.runtime.locks import ProcessLock
+from ort_recurrent.runtime.session_options import config_entry, flushes_denormals, has_op
 
 _FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _REPLACE_STANDARD = "ort_recurrent.replace_standard"
@@ -19,20 +20,12 @@ _ONLY_OPS = "ort_recurrent.only_ops"
 _REGISTERED = "ort_recurrent.registered"
 
 _enabled: weakref.WeakSet[ort.SessionOptions] = weakref.WeakSet()
-_enabling = threading.Lock()
+_enabling = ProcessLock()
 
 
 def get_library_path() -> str:
     """Return the path of the op library, which a host in any language can register."""
     return str(Path(__file__).parents[1] / _FILE_NAME)
-
-
-def config_entry(options: ort.SessionOptions, key: str) -> str | None:
-    """Return a session config entry, or None if it is not set."""
-    try:
-        return str(options.get_session_config_entry(key))
-    except RuntimeError:
-        return None
 
 
 def replay_api() -> int:
@@ -69,6 +62,8 @@ def enable(
         if options not in _enabled:
             _register(options, replace_standard)
             _enabled.add(options)
+    if flushes_denormals(options):
+        denormals.settle_open_choice(True)
     return options
 
 
@@ -77,16 +72,20 @@ def enable_own_ops(options: ort.SessionOptions) -> None:
     enable(options, replace_standard=replaces_standard_ops(options))
 
 
-def copy_with_ops(options: ort.SessionOptions, ops: Collection[str]) -> ort.SessionOptions:
-    """Return a copy for one model, with just those of our ops that it uses: each costs memory."""
-    if config_entry(options, _REPLACE_STANDARD) == "0":
+def with_ops(copy: ort.SessionOptions, ops: Collection[str]) -> ort.SessionOptions:
+    """Register just the ops that one model uses, as each costs memory, on a copy of options."""
+    if config_entry(copy, _REPLACE_STANDARD) == "0":
         ops = [op for op in ops if op not in GATE_COUNT]
-    copy = copy_of(options)
     copy.add_session_config_entry(_ONLY_OPS, " ".join(["only", *ops]))  # never empty
     copy.register_custom_ops_library(get_library_path())
     with _enabling:
         _enabled.add(copy)
     return copy
+
+
+def serves_one_model(options: ort.SessionOptions) -> bool:
+    """Return whether the options come from `with_ops`."""
+    return config_entry(options, _ONLY_OPS) is not None
 
 
 def _register(options: ort.SessionOptions, replace_standard: bool) -> None:
@@ -95,6 +94,6 @@ def _register(options: ort.SessionOptions, replace_standard: bool) -> None:
         if has_op(options, "ort_recurrent", "RNNCell"):
             return
         options.add_session_config_entry(_REGISTERED, "")
-    elif not replace_standard:
+    elif not replace_standard and config_entry(options, _REPLACE_STANDARD) != "0":
         options.add_session_config_entry(_REPLACE_STANDARD, "0")
     options.register_custom_ops_library(get_library_path())

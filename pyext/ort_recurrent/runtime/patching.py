@@ -1,7 +1,8 @@
 """The graph pass for sessions that other code creates.
 
 ORT's class stays the same object, and only the method that loads a model is wrapped. So it does
-not matter who imported or subclassed it before.
+not matter who imported or subclassed it before. The wrapper stays when the patches end, since the
+sessions that they made load their models again in `set_providers`.
 
 Under `ort-recurrent run`, importing ORT imports this module, perhaps from the middle of another of
 ours. So at its top it imports nothing that needs ORT.
@@ -10,15 +11,21 @@ ours. So at its top it imports nothing that needs ORT.
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.log import log_fault
 from ort_recurrent.base.precision import WeightType, check_weight_type, kept_names
+from ort_recurrent.runtime.fallback import (
+    CAUGHT_BY_ORT,
+    is_starting_again,
+    stop_fallback_if_interrupted,
+)
+from ort_recurrent.runtime.locks import ProcessLock
 
 _patches: list[Patch] = []  # the last is in force
-_changing = threading.RLock()
+_changing = ProcessLock()
 _create_as_stock: Any = None
 
 
@@ -30,18 +37,19 @@ class Patch:
     ) -> None:
         check_weight_type(weights)
         self.weights, self.keep_float = weights, kept_names(keep_float)
-        _stock_class()  # importing ORT may make a patch, which must come before this one
+        stock = _stock_class()  # importing ORT may make a patch, which must come before this one
         with _changing:
+            _wrap(stock)
             # `run --report` still reports when the program has a patch of its own.
             self.reports: bool = reports or any(each.reports for each in _patches)
-            _put_in_force([*_patches, self])
+            _patches.append(self)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
         with _changing:
-            _put_in_force([each for each in _patches if each is not self])
+            _patches[:] = [each for each in _patches if each is not self]
 
 
 def patch(*, weights: WeightType | None = None, keep_float: Collection[str] = ()) -> Patch:
@@ -55,39 +63,73 @@ def patch(*, weights: WeightType | None = None, keep_float: Collection[str] = ()
 
 def unpatch() -> None:
     """End every patch. Sessions that exist stay as they are."""
-    _stock_class()
+    _stock_class()  # importing ORT may make a patch
     with _changing:
-        _put_in_force([])
+        _patches.clear()
 
 
 def _stock_class() -> Any:
-    """A program may have put another class in the place of ``onnxruntime.InferenceSession``."""
+    """Return ORT's class, though a program may have replaced ``onnxruntime.InferenceSession``."""
     from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
     return InferenceSession
 
 
-def _put_in_force(patches: list[Patch]) -> None:
-    global _patches, _create_as_stock
-    _patches = patches
-    _create_as_stock = _create_as_stock or _stock_class()._create_inference_session
-    _stock_class()._create_inference_session = _create if patches else _create_as_stock
+def _wrap(stock: Any) -> None:
+    global _create_as_stock
+    _create_as_stock = _create_as_stock or stock._create_inference_session
+    if stock._create_inference_session is _create_as_stock:
+        stock._create_inference_session = _create
 
 
-def _create(session: Any, providers: Sequence[Any] | None, *rest: Any, **named: Any) -> None:
-    """ORT calls this from the constructor, and again when the providers change."""
-    create = functools.partial(_create_as_stock, session, providers, *rest, **named)
-    patches = _patches
-    if not patches or getattr(session, "_ignores_patch", False):
-        create()
-        return
+def _create(
+    session: Any,
+    providers: Sequence[Any] | None,
+    provider_options: Any,
+    disabled_optimizers: Collection[str] | None = None,
+) -> None:
+    """Load a session's model. ORT calls this from the constructor, and in `set_providers`."""
+    try:
+        create = functools.partial(
+            _create_as_stock, session, providers, provider_options, disabled_optimizers
+        )
+        if its_patch := _patch_of(session):
+            _create_under(its_patch, session, providers, disabled_optimizers, create)
+        else:
+            create()
+    except CAUGHT_BY_ORT as error:
+        stop_fallback_if_interrupted(session, error)
+        raise
+
+
+def _patch_of(session: Any) -> Patch | None:
+    """Return the patch that was in force when the session was created."""
+    if getattr(session, "_ignores_patch", False):
+        return None
+    if is_starting_again(session):
+        return getattr(session, "_patch", None)
+    its_patch = next(iter(_patches[-1:]), None)
+    if its_patch or hasattr(session, "_patch"):  # a program may call `__init__` again
+        session._patch, session._rewritten, session._is_one_node = its_patch, None, False
+    return its_patch
+
+
+def _create_under(
+    its_patch: Patch,
+    session: Any,
+    providers: Sequence[Any] | None,
+    disabled_optimizers: Collection[str] | None,
+    create: Callable[[], None],
+) -> None:
     try:
         from ort_recurrent.runtime.cached_rewrite import Settings
         from ort_recurrent.runtime.patched_session import create_patched
     except ImportError as error:  # a broken installation must not cost the program its model
+        reraise_interrupt(error)
         log_fault(f"ort_recurrent cannot be imported: {error}")
         create()
         return
-    last = patches[-1]
-    settings = Settings(last.weights, last.keep_float)
-    create_patched(session, providers, create, settings, reports=last.reports)
+    settings = Settings(its_patch.weights, its_patch.keep_float)
+    create_patched(
+        session, providers, disabled_optimizers, create, settings, reports=its_patch.reports
+    )

@@ -15,19 +15,32 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.log import log_unchanged
 from ort_recurrent.base.plain_text import escaped
 from ort_recurrent.base.precision import WeightType, check_weight_type, kept_names
 from ort_recurrent.base.providers import CPU
 from ort_recurrent.runtime.cached_rewrite import Obstacle, Outline, Settings
+from ort_recurrent.runtime.fallback import (
+    CAUGHT_BY_ORT,
+    is_starting_again,
+    stop_fallback_if_interrupted,
+)
 from ort_recurrent.runtime.library import enable
 from ort_recurrent.runtime.loading import (
     Running,
     check_providers,
     check_weights,
+    choose_denormals,
     rewrite_for,
 )
-from ort_recurrent.runtime.session_options import check_opset, extension_op_in, register_extensions
+from ort_recurrent.runtime.session_options import (
+    CallersOptions,
+    check_opset,
+    default_options,
+    extension_op_in,
+    register_extensions,
+)
 
 if TYPE_CHECKING:
     import onnx
@@ -48,6 +61,7 @@ class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         options = enable(options)
+        choose_denormals(options)
         if not isinstance(model, str | os.PathLike | bytes):
             model = self._loadable(model, options)
         super().__init__(model, options, providers, **kwargs)
@@ -79,6 +93,8 @@ class InferenceSession(UnchangedSession):
     as for `rewrite`.
     """
 
+    _rewritten: Running | None
+
     def __init__(
         self,
         model: ModelLike | None = None,
@@ -92,67 +108,68 @@ class InferenceSession(UnchangedSession):
     ) -> None:
         check_weight_type(weights)
         given = _checked_model(kwargs.pop("path_or_bytes", model))  # ORT's name for it
-        options = enable(sess_options)
+        options = CallersOptions(enable(sess_options or default_options()))
+        choose_denormals(options.given)
         start = super().__init__
 
-        def load(model: ModelLike, chosen: ort.SessionOptions = options) -> None:
-            start(model, chosen, providers, provider_options=provider_options, **kwargs)
+        def load(model: ModelLike, running: Running | None = None) -> None:
+            self._rewritten, self._is_one_node = running, False
+            start(model, options.given, providers, provider_options=provider_options, **kwargs)
 
         def check(outline: Outline) -> None:
-            register_extensions(outline.extension_op, options)
-            check_providers(providers, options)
-            check_weights(sess_options, outline)
+            register_extensions(outline.extension_op, options.given)
+            check_providers(providers, options.given)
+            check_weights(options, outline)
 
-        self._rewritten: Running | None = None
-        rewrite = rewrite_for(given, Settings(weights, kept_names(keep_float)), options)
+        rewrite = rewrite_for(given, Settings(weights, kept_names(keep_float)), options.given)
         try:
             found = rewrite.find(check)
-            if found.reason:
-                log_unchanged(found.reason)
-            if found.model is None:
-                register_extensions(found.outline.extension_op, options)
-                load(given)
-                return
-            running = Running(found.model, found.outline, rewrite.cache, options)
-            try:
-                running.start(self, lambda model: load(model, running.options))
-            except Obstacle:
-                raise
-            except Exception as error:
-                load(given)  # if the original is at fault this fails too, in the user's own terms
-                _warn_of_fault(f"rewritten, it gave: {error}")
-                return
-            self._rewritten = running
-            self._name_model(os.fspath(given) if isinstance(given, str | os.PathLike) else None)
-            return
         except Obstacle as obstacle:
             reason = str(obstacle)
+        else:
+            if found.reason:
+                log_unchanged(found.reason)
+            if found.rewritten is None:
+                register_extensions(found.outline.extension_op, options.given)
+                load(given)
+                return
+            try:
+                running = Running(found.rewritten, options)
+                running.find_appearance(given, kwargs.get("disabled_optimizers"))
+                # The session does not keep an original that is in memory.
+                load(given if isinstance(given, str | os.PathLike) else b"", running)
+                self._model_bytes = None
+            except Exception as error:  # no fault of ours may cost the program its model
+                reraise_interrupt(error)
+                load(given)  # if the original is at fault this fails too, in the user's own terms
+                _warn_of_fault(f"rewritten, it gave: {error}")
+            return
         load(given)
         log_unchanged(reason)
         if weights:
             warnings.warn(escaped(f"weights={weights!r} has no effect: {reason}"), stacklevel=2)
 
-    def _name_model(self, model: str | bytes | None) -> None:
-        self._model_path = model if isinstance(model, str) else None
-        self._model_bytes = model if isinstance(model, bytes) else None
-
-    def _create_inference_session(self, *arguments: Any, **named: Any) -> None:
-        """ORT calls this again when the providers change, for a model that it expects to have."""
-        create = functools.partial(super()._create_inference_session, *arguments, **named)
-        if self._rewritten is None:
-            create()
-            return
-
-        def load(model: str | bytes) -> None:
-            self._name_model(model)
-            create()
-
-        callers_path = self._model_path
+    def _create_inference_session(
+        self,
+        providers: Sequence[Any] | None,
+        provider_options: Any,
+        disabled_optimizers: Collection[str] | None = None,
+    ) -> None:
+        """Load the model. ORT calls this from the constructor, and in `set_providers`."""
         try:
-            self._rewritten.start(self, load)
-        finally:
-            self._name_model(callers_path)
-        self._rewritten.derived.clear()
+            create = functools.partial(
+                super()._create_inference_session, providers, provider_options, disabled_optimizers
+            )
+            if (running := self._rewritten) is None:
+                create()
+                return
+            if is_starting_again(self):
+                running = running.renewed(CallersOptions(self._sess_options))
+                running.find_appearance(self._model_path, disabled_optimizers)
+            running.start(self, create)
+        except CAUGHT_BY_ORT as error:
+            stop_fallback_if_interrupted(self, error)
+            raise
 
 
 def _checked_model(given: Any) -> ModelLike:

@@ -1,22 +1,28 @@
-"""Finding out what a caller has put in their SessionOptions, which ORT has no way to list.
-
-The small models that ask it are written field by field, with the numbers of onnx.proto, since
-these questions come up on every start and `onnx` is slow to import.
-"""
+"""Copying a caller's SessionOptions, and finding out what is in them, which ORT cannot list."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as ort_core
 
-from ort_recurrent.base.probe_options import FATAL_ONLY, probe_options, run_probe
-from ort_recurrent.base.wire import field
+from ort_recurrent.base import denormals
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
+from ort_recurrent.base.probe_options import (
+    FATAL_ONLY,
+    ORT_ERRORS,
+    probe_options,
+    read_model,
+    run_probe,
+    start_on_cpu,
+)
+from ort_recurrent.runtime import probe_models
 
 if TYPE_CHECKING:
     import onnx
@@ -24,111 +30,142 @@ if TYPE_CHECKING:
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 _EXTENSIONS_DOMAIN = "ai.onnx.contrib"
-_MARK = np.array([np.pi], np.float32)
-_FLOAT, _UINT8, _EXTERNAL = 1, 2, 1
+_MARK = np.array([np.pi], np.float32).tobytes()
+# With these settings a session writes no file and no log, and starts no thread.
+_QUIET = {
+    "enable_profiling": False,
+    "optimized_model_filepath": "",
+    "log_severity_level": FATAL_ONLY,
+    "intra_op_num_threads": 1,
+    "execution_mode": ort.ExecutionMode.ORT_SEQUENTIAL,
+}
 
 
-def _value(name: str, data_type: int) -> bytes:
-    tensor_type = field(1, field(1, data_type))
-    return field(1, name) + field(2, tensor_type)
+def default_options() -> ort.SessionOptions:
+    """Return what ORT uses for a session without options. A program may replace that function."""
+    return ort_core.get_default_session_options()
 
 
-def _model(graph: bytes, opsets: Mapping[str, int]) -> bytes:
-    imports = (field(8, field(1, domain) + field(2, opset)) for domain, opset in opsets.items())
-    ir_version = field(1, 8)
-    return ir_version + field(7, field(2, "probe") + graph) + b"".join(imports)
+def config_entry(options: ort.SessionOptions, key: str) -> str | None:
+    """Return a session config entry, or None if it is not set."""
+    with ignoring(RuntimeError):
+        return str(options.get_session_config_entry(key))
+    return None
 
 
-def _model_of_input(opset: int = 17, domain: str = "", op: str = "") -> bytes:
-    """Return a model that gives out its input, and has a node of ``op`` if there is one."""
-    graph = field(11, _value("x", _FLOAT)) + field(12, _value("x", _FLOAT))
-    if not op:
-        return _model(graph, {"": opset})
-    node = field(1, "x") + field(2, "y") + field(4, op) + field(7, domain)
-    return _model(field(1, node) + graph, {"": opset, domain: 1})
+def flushes_denormals(options: ort.SessionOptions) -> bool:
+    return config_entry(options, denormals.SETTING) == "1"
 
 
-def _model_of_weights(names: Collection[str], data_type: int, data: bytes) -> bytes:
-    """Return a model that gives out weights of one element. ``data`` is their remaining fields."""
-    parts = []
-    for name in names:
-        tensor = field(1, 1) + field(2, data_type) + field(8, name) + data
-        parts += [field(5, tensor), field(12, _value(name, data_type))]
-    return _model(b"".join(parts), {"": 17})
+class CallersOptions:
+    """A caller's options, and copies of them as they were when the first was asked for.
 
-
-def _read_without_starting(model: bytes, options: ort.SessionOptions) -> ort.SessionOptions:
-    """Have ORT read a model, and return its copy of the options.
-
-    A session that has started has saved its optimised model, and forgotten any external weights.
+    A copy has the same settings and weights, but no custom ops and no providers.
     """
-    session = ort_core.InferenceSession(options, model, False, False)
+
+    def __init__(self, given: ort.SessionOptions) -> None:
+        self.given = given
+        self._settings = _settings_of(given)
+        self._quiet: ort.SessionOptions | None = None
+
+    def quiet_copy(self) -> ort.SessionOptions:
+        """Return a copy for a probe, which writes no file and no log, and starts no thread."""
+        if self._quiet is None:
+            # Only a session copies options, so just this one has the caller's threads and log.
+            self._quiet = _with_settings(_copy_of(self.given), _QUIET)
+        return _copy_of(self._quiet)
+
+    def copy(self) -> ort.SessionOptions:
+        return _with_settings(self.quiet_copy(), self._settings)
+
+    def copy_as_in(self, session: ort.InferenceSession) -> ort.SessionOptions:
+        """Return a copy with the changes that ORT made for a session, as to its execution mode."""
+        return _with_settings(self.quiet_copy(), _settings_of(session._sess_options))
+
+    def supply_weights(self, names: Collection[str], files: Collection[str]) -> bool:
+        """Return whether the options replace any of these initializers or files of data."""
+        copy = self.quiet_copy()
+        copy.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return _replaces_initializers(copy, names) or (bool(files) and _holds_files(copy))
+
+    def sizes_for(self, dimensions: Sequence[Sequence[str]]) -> list[Any]:
+        """Return what the options make of free dimensions, each a name and a denotation."""
+        if not dimensions:
+            return []
+        session = read_model(probe_models.model_of_dimensions(dimensions), self.quiet_copy())
+        start_on_cpu(session)
+        return list(session.inputs_meta[0].shape)
+
+
+def _settings_of(options: ort.SessionOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _QUIET}
+
+
+def _with_settings(options: ort.SessionOptions, settings: dict[str, Any]) -> ort.SessionOptions:
+    for name, value in settings.items():
+        setattr(options, name, value)
+    return options
+
+
+def _copy_of(options: ort.SessionOptions) -> ort.SessionOptions:
+    # A session that has started has saved its optimised model, and forgotten any external weights.
+    session = read_model(probe_models.model_of_input(), options)
     discard_profile(session)
     return session.session_options
 
 
-def discard_profile(session: ort.InferenceSession) -> None:
+def discard_profile(session: Any) -> None:
     """Remove the profile, if any, that ORT opened for a session which the caller never sees."""
-    if (path := session.end_profiling()) and os.path.exists(path):
-        os.remove(path)
-
-
-def copy_of(options: ort.SessionOptions) -> ort.SessionOptions:
-    """Return options with the same settings and weights, but no custom ops and no providers."""
-    return _read_without_starting(_model_of_input(), options)
-
-
-def supplies_weights(
-    copy: ort.SessionOptions, names: Collection[str], files: Collection[str]
-) -> bool:
-    """Return whether options replace any of these initializers or files of external data.
-
-    This changes ``copy``, so that its probes write no file and no log.
-    """
-    copy.enable_profiling = False
-    copy.optimized_model_filepath = ""
-    copy.log_severity_level = FATAL_ONLY
-    copy.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return _replaces_initializers(copy, names) or _holds_files(copy, files)
+    if path := session.end_profiling():
+        with ignoring(OSError):
+            os.remove(path)
 
 
 def _replaces_initializers(options: ort.SessionOptions, names: Collection[str]) -> bool:
     if not names:
         return False
-    model = _model_of_weights(names, _FLOAT, field(9, _MARK.tobytes()))
+    with ignoring(*ORT_ERRORS):
+        values = run_probe(probe_models.model_of_weights(names, _MARK), options, {})
+        return any(value.tobytes() != _MARK for value in values)
+    return True  # a replacement does not fit the mark
+
+
+def _holds_files(options: ort.SessionOptions) -> bool:
+    """Return whether the options have files in memory. ORT then looks for no other on disk."""
     try:
-        values = run_probe(model, options, {})
-    except Exception:
-        return True  # a replacement does not fit the mark
-    return not all(value.tobytes() == _MARK.tobytes() for value in values)
+        run_probe(probe_models.model_of_file("ort_recurrent.absent"), options, {})
+    except ORT_ERRORS as error:
+        reraise_interrupt(error)
+        return "not found from the table" in str(error)
+    return False
 
 
-def _holds_files(options: ort.SessionOptions, files: Collection[str]) -> bool:
-    """A file that ORT can read from an empty folder must be in the options' memory."""
-    if not files:
-        return False
-    import tempfile  # slow to import, and few models have files
+@functools.cache
+def data_folder_serves_files() -> bool:
+    """Return whether DATA_FOLDER holds for a model given by its path, and not only for bytes.
 
-    with tempfile.TemporaryDirectory(prefix="ort_recurrent.") as folder:
-        options.add_session_config_entry(DATA_FOLDER, folder)
-        return any(_can_read(options, file) for file in files)
+    In ORT 1.25 it does not. Raises OSError if no temporary file can be written.
+    """
+    import tempfile  # slow to import, and few programs set that entry
 
-
-def _can_read(options: ort.SessionOptions, file: str) -> bool:
-    entries = {"location": file, "length": "1"}
-    place = b"".join(field(13, field(1, key) + field(2, value)) for key, value in entries.items())
-    try:
-        run_probe(_model_of_weights(["byte"], _UINT8, place + field(14, _EXTERNAL)), options, {})
-    except Exception:
-        return False
-    return True
+    with tempfile.TemporaryDirectory(prefix="ort_recurrent.") as root:
+        model, folder = Path(root, "model.onnx"), Path(root, "named")
+        folder.mkdir()
+        model.write_bytes(probe_models.model_of_file("byte"))
+        Path(root, "byte").write_bytes(b"\0")
+        Path(folder, "byte").write_bytes(b"\1")
+        options = probe_options()
+        options.add_session_config_entry(DATA_FOLDER, str(folder))
+        return bool(run_probe(str(model), options, {})[0].item())
 
 
 def has_op(options: ort.SessionOptions, domain: str, op: str) -> bool:
     try:
-        _read_without_starting(_model_of_input(domain=domain, op=op), options)
-    except Exception as error:
-        return "is not a registered function/op" not in str(error)
+        discard_profile(read_model(probe_models.model_of_node(domain, op), options))
+    except ORT_ERRORS as error:
+        reraise_interrupt(error)
+        refusals = "is not a registered function/op", "No Op registered for"
+        return not any(refusal in str(error) for refusal in refusals)
     return True
 
 
@@ -146,7 +183,8 @@ def register_extensions(op: str | None, options: ort.SessionOptions) -> None:
         return
     try:
         import onnxruntime_extensions
-    except ImportError:
+    except ImportError as error:
+        reraise_interrupt(error)
         raise ImportError(
             f"the model uses {op!r} of {_EXTENSIONS_DOMAIN}, which needs onnxruntime-extensions: "
             "pip install 'ort-recurrent[extensions]'"
@@ -163,4 +201,4 @@ def check_opset(model: onnx.ModelProto) -> None:
 
 @functools.cache
 def _load_in_stock(opset: int) -> None:
-    _read_without_starting(_model_of_input(opset), probe_options())
+    read_model(probe_models.model_of_input(opset), probe_options())

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 import onnx
+from google.protobuf.message import Message
 
 from ort_recurrent.base.precision import WeightType
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
 from ort_recurrent.graph.held_weights import HeldWeights
-from ort_recurrent.graph.model_files import initializer_names, nodes_in, serialize
+from ort_recurrent.graph.model_files import graphs_in, initializer_names, nodes_in, serialize
 from ort_recurrent.transforms.rewriter import outcome_of
 
 _WORTH_COLLECTING = 16 << 20
@@ -51,10 +52,36 @@ class SplitModel:
     def has_own_ops(self) -> bool:
         return any(node.domain == DOMAIN for node in nodes_in(self.proto))
 
-    def has_other_ops(self) -> bool:
-        """Return whether it may need a library of ops besides ours."""
-        ops = {(node.op_type, node.domain) for node in nodes_in(self.proto)}
-        return any(domain != DOMAIN and not onnx.defs.has(op, domain) for op, domain in ops)
+    def unknown_ops(self) -> set[tuple[str, str]]:
+        """Return the domains and names of the ops that are not ONNX's, ours or its functions."""
+        ops = {(node.domain, node.op_type) for node in nodes_in(self.proto)}
+        ops -= {(function.domain, function.name) for function in self.proto.functions}
+        ops = {("" if domain == "ai.onnx" else domain, op) for domain, op in ops}
+        return {
+            (domain, op) for domain, op in ops if domain != DOMAIN and not onnx.defs.has(op, domain)
+        }
+
+    def free_dimensions(self) -> list[list[str]]:
+        """Return the name and the denotation of each dimension that options could override."""
+        dims = (dim for value in self.proto.graph.input for dim in value.type.tensor_type.shape.dim)
+        free = {(dim.dim_param, dim.denotation) for dim in dims if not dim.HasField("dim_value")}
+        return sorted(map(list, free - {("", "")}))
+
+    def has_constant_branches(self) -> bool:
+        """Return whether an If that no input decides has another If inside it."""
+        varying = {value.name for value in self.proto.graph.input}
+        for node in self.proto.graph.node:
+            if not varying.isdisjoint(node.input):
+                varying.update(node.output)
+            elif node.op_type == "If":
+                graphs = (graph for branch in node.attribute for graph in graphs_in(branch.g))
+                if any(inner.op_type == "If" for graph in graphs for inner in graph.node):
+                    return True
+        return False
+
+    def is_utf8(self) -> bool:
+        """Return whether all its text is UTF-8. ORT takes any bytes, but the pass does not."""
+        return _is_utf8(self.proto)
 
     def library_ops(self) -> list[str]:
         """Return the ops in it for which our library has kernels."""
@@ -81,6 +108,16 @@ class SplitModel:
         graph = self.weights.write(self.proto, file, location)
         self.check_sources()
         return graph
+
+
+def _is_utf8(message: Message) -> bool:
+    for field, content in message.ListFields():
+        if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING):
+            for item in [content] if isinstance(content, Message | str | bytes) else content:
+                # Protobuf gives a string that it cannot decode as bytes.
+                if isinstance(item, bytes) or (isinstance(item, Message) and not _is_utf8(item)):
+                    return False
+    return True
 
 
 @dataclass

@@ -13,13 +13,23 @@ if TYPE_CHECKING:
 
 def _patch() -> None:
     try:
+        from ort_recurrent.base.interrupts import reraise_interrupt
+    except (ImportError, SyntaxError, TypeError) as error:  # this Python lacks us, or is too old
+        _say_unpatched(error)
+        return
+    try:
         from ort_recurrent.runtime.patching import Patch
 
         weights: Any = os.environ.get("ORT_RECURRENT_RUN_WEIGHTS") or None
         Patch(weights, (), reports=bool(os.environ.get("ORT_RECURRENT_RUN_REPORT")))
     except Exception as error:  # the program goes on without us
-        if sys.stderr:
-            print(f"ort-recurrent: {sys.executable} is not patched: {error}", file=sys.stderr)
+        reraise_interrupt(error)
+        _say_unpatched(error)
+
+
+def _say_unpatched(error: Exception) -> None:
+    if sys.stderr:
+        print(f"ort-recurrent: {sys.executable} is not patched: {error}", file=sys.stderr)
 
 
 class _PatchingLoader:
