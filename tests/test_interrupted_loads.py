@@ -11,7 +11,7 @@ import pytest
 import ort_recurrent
 from helpers import assert_close, options
 from session_models import CPU, FEEDS, both_ways, gru_step, save
-from starts import is_rewritten
+from starts import is_rewritten, output_of, python
 
 pytestmark = [
     pytest.mark.usefixtures("cache"),
@@ -113,6 +113,29 @@ def test_at_any_moment_of_a_load(open_ours, is_hit, stride, tmp_path, cache, cap
             assert_close(session.run(None, FEEDS), expected)
     assert count > len(moments) / stride
     assert "Falling back" not in capsys.readouterr().out
+
+
+DURING_AN_IMPORT = """
+import signal, sys, onnxruntime as ort, ort_recurrent
+def handler(number, frame):
+    raise TimeoutError
+class Alarm:
+    def find_spec(self, name, *_):
+        if name == "onnx.gen_proto":  # late in the import of onnx
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGUSR1)
+signal.signal(signal.SIGUSR1, handler)
+sys.meta_path.insert(0, Alarm())
+ort_recurrent.patch()
+try:
+    ort.InferenceSession(sys.argv[1])
+except TimeoutError:
+    print(ort.InferenceSession(sys.argv[1])._rewritten is not None)
+"""
+
+
+def test_one_during_the_import_of_onnx_does_not_break_it(tmp_path):
+    assert output_of(python(DURING_AN_IMPORT, save(gru_step(), tmp_path / "model.onnx"))) == "True"
 
 
 @both_ways

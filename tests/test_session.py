@@ -129,8 +129,9 @@ def test_external_data_that_the_options_supply(tmp_path, way):
     else:
         key = "session.model_external_initializers_file_folder_path"
         settings.add_session_config_entry(key, str(tmp_path / "other"))
+    expected = ort.InferenceSession(tmp_path / "own/model.onnx", settings).run(None, FEEDS)
     session = ort_recurrent.InferenceSession(tmp_path / "own/model.onnx", settings)
-    assert_close(session.run(None, FEEDS), oracle.run("LSTM", other, {}))
+    assert_close(session.run(None, FEEDS), expected)
 
 
 def test_options_taken_from_a_session(tmp_path):

@@ -19,6 +19,7 @@ from ort_recurrent.runtime.cache_keys import key_of
 from ort_recurrent.runtime.cached_rewrite import Outline
 from ort_recurrent.runtime.library import with_ops
 from ort_recurrent.runtime.session_options import CallersOptions, config_entry, discard_profile
+from ort_recurrent.runtime.slow_imports import import_whole
 
 # The config entries that turn parts of ORT's optimiser on or off.
 _OPTIMIZER_ENTRIES = (
@@ -68,6 +69,7 @@ def stock_appearance(
     disabled_optimizers: Collection[str],
 ) -> Appearance | None:
     """Start a session over the original, and return what it reports; None if it cannot start."""
+    import_whole("ort_recurrent.graph.stand_in")
     from ort_recurrent.graph.stand_in import stand_in_for
 
     if outline.has_constant_branches:  # ORT 1.32 may crash as it folds them

@@ -31,6 +31,7 @@ from ort_recurrent.runtime.session_options import (
     extension_op_in,
     has_op,
 )
+from ort_recurrent.runtime.slow_imports import GRAPH_PASS, import_whole
 
 if TYPE_CHECKING:
     import onnx
@@ -148,6 +149,7 @@ class CachedRewrite:
     def _rewrite(
         self, given: bytes | onnx.ModelProto, digest: str, check: Callable[[Outline], None]
     ) -> Found:
+        import_whole(GRAPH_PASS)
         from ort_recurrent.transforms.for_session import Unchanged, rewrite_for_session
 
         model = _parse(given)

@@ -13,6 +13,7 @@ from ort_recurrent.runtime.library import with_ops
 from ort_recurrent.runtime.loading import Running, saves_model
 from ort_recurrent.runtime.session import UnchangedSession
 from ort_recurrent.runtime.session_options import discard_profile
+from ort_recurrent.runtime.slow_imports import GRAPH_PASS, import_whole
 
 if TYPE_CHECKING:
     import onnx
@@ -54,6 +55,7 @@ def _derived_model(running: Running, key: str, derive: Derive) -> StoredModel | 
     cache = running.rewritten.cache
     if entry := cache.get(cache_key):
         return entry.model
+    import_whole(GRAPH_PASS)
     from ort_recurrent.transforms.for_session import SplitModel
 
     try:
