@@ -1,10 +1,11 @@
 """Each program pass keeps exact what stock ORT gives exactly, and still runs where it may."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from graphs import Graph
-from helpers import assert_close, assert_identical, enabled, rewritten, stock
+from helpers import assert_close, assert_identical, enabled, options, rewritten, stock
 from internals import as_one_program
 
 MAGIC = 12582912.0  # adding it rounds a float32 to a whole number
@@ -19,7 +20,11 @@ def compiled(g, *results, opset=17):
     model = g.model(*results, opset=opset)
     ours = as_one_program(model)
     (names,) = (a.strings for a in ours.graph.node[0].attribute if a.name == "instructions")
-    outputs = (each.run(None, g.feeds) for each in (enabled(ours), stock(model)))
+    # ORT's optimiser makes a multiplication of a division that follows a MatMul.
+    as_written = options()
+    as_written.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    theirs = ort.InferenceSession(model.SerializeToString(), as_written)
+    outputs = (each.run(None, g.feeds) for each in (enabled(ours), theirs))
     return *outputs, [name.decode() for name in names]
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from graphs import Graph, check_rewrite
-from helpers import assert_identical, rewritten, stock
+from helpers import assert_identical, enabled, rewritten, stock
+from internals import as_one_program
 
 TYPES = [np.int32, np.int64]
 
@@ -38,8 +39,9 @@ def test_a_state_that_overflows(dtype, step, question):
     step = np.array(step, dtype)
     answer = g.Cast(QUESTIONS[question](g, n, step), to=1)
     model = g.model(g.Neg(g.Mul(x, answer)), g.Add(n, step))
-    model.graph.node[-1].output[0] = model.graph.output[1].name = "n_out"
-    check(model, g.feeds, g.feeds | {"n_in": np.array([5], dtype)})
+    ours, theirs = enabled(as_one_program(model)), stock(model)
+    for feeds in (g.feeds, g.feeds | {"n_in": np.array([5], dtype)}):
+        assert_identical(ours.run(None, feeds), theirs.run(None, feeds))
 
 
 @pytest.mark.parametrize("dtype", TYPES)
