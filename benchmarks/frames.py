@@ -8,6 +8,8 @@ import numpy as np
 import onnxruntime as ort
 
 import ort_recurrent
+from ort_recurrent.runtime.stream_model import StreamModel
+from ort_recurrent.runtime.stream_setup import first_state
 from runtimes import Call, Feeds, Runner
 
 
@@ -60,9 +62,6 @@ def load_clip(folder: Path, feeds: Feeds, stock: ort.InferenceSession) -> Clip |
         for frame in zip(*arrays.values(), strict=True)
     ]
     state = {name: np.zeros_like(value) for name, value in feeds.items() if name not in frames[0]}
-    shapes = [result.shape for result in stock.run(None, feeds)]
-    for name, value in state.items():
-        if shapes.count(value.shape) != 1:
-            raise AssertionError(f"{folder.name}: no single output has the shape of {name}")
-    positions = {name: shapes.index(value.shape) for name, value in state.items()}
-    return Clip(frames, state, [output.name for output in stock.get_outputs()], positions)
+    _, pairs = first_state(StreamModel(stock), state, frames[0], state, {})
+    outputs = [output.name for output in stock.get_outputs()]
+    return Clip(frames, state, outputs, {name: outputs.index(pairs[name]) for name in state})

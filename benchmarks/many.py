@@ -68,7 +68,7 @@ def stock_batches(stock: ort.InferenceSession, clip: Clip) -> dict[int, Call]:
         quiet.log_severity_level = 4
         try:
             first, *_ = stock.run(None, feeds, quiet)
-        except Exception:  # ORT's errors have no narrower base
+        except runtimes.ORT_ERRORS:
             continue
         if len(first) == batch:
             calls[batch] = partial(stock.run, None, feeds)

@@ -8,6 +8,7 @@ import peers
 import runtimes
 from floor import floor_seconds
 from frames import load_clip
+from ort_recurrent.base.interrupts import reraise_interrupt
 from report import Figures, Table, headline, micros, on_threads, processor, section, summary
 from runtimes import Call, Runner, over_fastest, over_stock
 from settings import Settings
@@ -64,7 +65,8 @@ class Contest:
                     call = self._call(set_up())
                     if self._is_right(call, PEER_TOLERANCE):
                         calls[str(index)] = call
-            except peers.REFUSALS:
+            except peers.REFUSALS as error:
+                reraise_interrupt(error)
                 continue
         if len(calls) < 2:
             return next(iter(calls.values()), None)

@@ -8,6 +8,7 @@ import onnx
 
 import generated
 import runtimes
+from ort_recurrent.base.interrupts import reraise_interrupt
 from report import Figures, Table, WrongAnswers, on_threads, section, summary
 from runtimes import Feeds
 from settings import Settings
@@ -82,7 +83,8 @@ def speedups(
             continue
         try:
             found[size] = runtimes.quick_speedup(*calls, threads, effort, tolerance)
-        except (AssertionError, *runtimes.ORT_ERRORS):
+        except (AssertionError, *runtimes.ORT_ERRORS) as error:
+            reraise_interrupt(error)
             found[size] = None
     return found
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 import report
+from ort_recurrent.base.interrupts import reraise_interrupt
 from settings import ROOT, CannotRun, Settings
 
 # Each is a module here, with a function `run(settings)` that returns its figures.
@@ -75,6 +76,7 @@ def main() -> int:
             failures.append(f"{name}: {error}")
             figures = error.figures
         except (CannotRun, AssertionError) as error:
+            reraise_interrupt(error)
             failures.append(f"{name} has no figures: {error}")
             print(failures[-1])
             continue

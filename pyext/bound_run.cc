@@ -30,7 +30,15 @@ bool BoundRun::TryRun() {
     const py::gil_scoped_release unlocked;
     return api_->run(replay_);
   }
-  if (!api_ || has_recorded_) return TryThroughOrt();
+  if (api_ && !has_recorded_) {
+    RunAndRecord();
+  } else {
+    run_();
+  }
+  return true;
+}
+
+void BoundRun::RunAndRecord() {
   has_recorded_ = true;
   const auto stop = [&] {
     replay_ = api_->stop_recording({inputs_.data(), inputs_.size()},
@@ -38,23 +46,12 @@ bool BoundRun::TryRun() {
   };
   api_->start_recording();
   try {
-    const bool has_run = TryThroughOrt();
-    stop();
-    return has_run;
+    run_();
   } catch (...) {
     stop();
     throw;
   }
-}
-
-bool BoundRun::TryThroughOrt() {
-  try {
-    run_();
-    return true;
-  } catch (py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    return false;
-  }
+  stop();
 }
 
 }  // namespace ort_recurrent

@@ -20,12 +20,13 @@ class BoundRun {
   BoundRun(const BoundRun&) = delete;
   ~BoundRun();
 
-  // False if the run fails: an ordinary run will then give the result, or ORT's usual error.
+  // False if a direct run fails: an ordinary run will then give the result, or ORT's usual error.
+  // What a run through ORT raises is passed on.
   bool TryRun();
   bool is_direct() const { return replay_; }
 
  private:
-  bool TryThroughOrt();
+  void RunAndRecord();
 
   pybind11::object run_;
   const ReplayApi* api_;

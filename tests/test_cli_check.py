@@ -12,7 +12,7 @@ from ort_recurrent.cli import main
 from ort_recurrent.cli.branches import Branch, unreached_branches
 from ort_recurrent.cli.compared_constants import compared_constants
 from ort_recurrent.cli.comparison import largest_error
-from ort_recurrent.cli.frames import find_pairs, make_frames
+from ort_recurrent.cli.frames import make_frames
 from ort_recurrent.cli.given_inputs import GivenInputs
 from ort_recurrent.cli.trial_inputs import working_inputs
 
@@ -168,17 +168,10 @@ def test_errors_build_up_over_frames(command):
     assert many["error"] > one["error"] > 0
 
 
-def test_state_is_found_by_name_but_the_frames_are_not_state():
-    a, b = np.zeros((1, 4), np.float32), np.zeros((1, 5), np.float32)
-    feeds = {"audio_in": a, "cache": a, "h": a, "gain": a}
-    outputs = {"audio_out": a, "cache_out": a, "y": a, "gain_out": b}
-    assert find_pairs(feeds, outputs, {"y": "h"}) == {"y": "h", "cache_out": "cache"}
-
-
 def test_only_generated_inputs_are_drawn_anew():
     first = {name: np.array([-1, 1], np.float32) for name in ("given", "generated", "h")}
     given = GivenInputs({"given": first["given"], "h": first["h"]})
-    frames = make_frames(first, {}, {"y": "h"}, given)
+    frames = make_frames(first, {}, {"h": "y"}, given)
     assert len({frame["generated"].tobytes() for frame in frames}) == len(frames) == 200
     assert all(frame["given"] is first["given"] for frame in frames)
     assert not any("h" in frame for frame in frames[1:])

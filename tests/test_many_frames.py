@@ -30,19 +30,13 @@ class Pretrained:
     def frames(self, which):
         return {name: rows[which] for name, rows in self.clip.items()} | self.scalars
 
-    def stocks_stream(self, session):
-        """It carries the states that ours does."""
-        ours = Stream(self.session)
-        ours.step(self.frames(0))
-        return Stream(session, {output: name for name, output in ours._pairs.items()})
-
 
 @needs_shared
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("name", PER_FRAME)
 def test_steps_clips_and_pools_give_the_same_bits(name, threads, caplog):
     model = Pretrained(name, threads)
-    stream, theirs = Stream(model.session), model.stocks_stream(stock(model.path))
+    stream, theirs = Stream(model.session), Stream(stock(model.path))
     steps = [stream.step(model.frames(i)) for i in range(100)]
     expected = {key: np.stack([step[key] for step in steps]) for key in steps[0]}
     assert_same(expected, theirs.run(model.frames(slice(100))), 2e-3)

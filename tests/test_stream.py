@@ -4,7 +4,6 @@ import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 import pytest
 from onnx import helper
@@ -27,6 +26,7 @@ from helpers import (
     stock,
 )
 from ort_recurrent import Stream
+from state_models import draw, parsed, recorded
 
 STATES = {
     "silero-vad-sequence": {"hn": "h", "cn": "c"},
@@ -131,7 +131,7 @@ def test_pairs_by_name(inputs, outputs):
 
 def test_it_never_guesses():
     session = counter(["a", "b"], ["p", "q"])
-    with pytest.raises(ValueError, match=r"'a'.*\['q', 'p'\].*state="):
+    with pytest.raises(ValueError, match=r"'b'.*\['q'\].*state="):
         Stream(session).step(ONE)
     with pytest.raises(ValueError, match="lacks input 'b'"):
         Stream(session, {"p": "a"}).step(ONE)
@@ -224,14 +224,14 @@ def test_the_nodes_around_a_cell_become_one_program():
 
 
 @pytest.mark.parametrize("mixes_in_old", [True, False])
-def test_a_state_that_is_adjusted_after_its_cell_is_not_recorded(mixes_in_old):
+def test_a_state_that_is_adjusted_after_its_cell_is_recorded_only_by_its_name(mixes_in_old):
     g = Graph()
     x, h = g.input("x", g.random(1, 3), [1, 3]), g.input("h_in", g.random(1, 4), [1, 4])
     y = gru_step(g, x, h, 3, 4)
     model = g.model(y, g.Mean(y, h) if mixes_in_old else g.Softsign(y))
     if not mixes_in_old:
         model.graph.node[-1].output[0] = model.graph.output[1].name = "h_out"
-    assert not ort_recurrent.rewrite(model).metadata_props
+    assert recorded(ort_recurrent.rewrite(model)) == ({} if mixes_in_old else {"h_in": "h_out"})
 
 
 @pytest.mark.parametrize("open_session", [stock, rewritten])
@@ -267,19 +267,6 @@ def test_a_restored_state_brings_its_own_batch():
         narrow.step({"X": x[t : t + 1, :2]})
     narrow.state = wide.state
     assert_close([narrow.step({"X": x[5:]})["Y"]], [y[5:]])
-
-
-def parsed(text, **constants):
-    """Return a model with the weights W and R of a GRU of size 4, and these constants."""
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
-    constants |= {"W": draw(1, 12, 4), "R": -draw(1, 12, 4)}
-    for name, value in constants.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
-    return model
-
-
-def draw(*shape):
-    return np.random.default_rng(shape).normal(0, 0.5, shape).astype(np.float32)
 
 
 def test_an_output_that_is_an_input():

@@ -33,7 +33,7 @@ from ort_recurrent.analysis.algebra import (
     times,
 )
 from ort_recurrent.analysis.moves import moved_from
-from ort_recurrent.base.state_metadata import names_match
+from ort_recurrent.base.state_names import names_match
 from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent

@@ -1,10 +1,9 @@
-"""Telling that a model runs a frame at a time, although no cell or loop is found in it.
+"""Telling that a model may run a frame at a time, although no cell or loop is found in it.
 
     y, s2 = f(x, s)
 
-An input s is *carried* to an output s2 of its type and rank that is computed from it and from
-another input. As much holds of many a model with two inputs and no recurrence. So their names must
-also match, or a further output must depend on s.
+This decides only whether the model is worth compiling, so it need not know which input is the
+state: x and s may both look carried. `find_state` decides that.
 """
 
 from collections.abc import Iterator
@@ -13,8 +12,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.base.state_metadata import names_match
-from ort_recurrent.graph.nodes import made_by, op_of, operand, operands, reads
+from ort_recurrent.base.state_evidence import Flow
+from ort_recurrent.base.state_names import names_match
+from ort_recurrent.graph.nodes import made_by, operand, operands
 from ort_recurrent.graph.symbols import could_be_equal, symbols_in
 from ort_recurrent.ops.table import RESHAPES
 
@@ -23,41 +23,32 @@ _KEEP_EVERY_ELEMENT = ("Cast", "Identity", "Transpose", *RESHAPES)
 
 @dataclass(frozen=True)
 class Carried:
-    state: ir.Value
-    output: ir.Value
+    name: str  # of the input
+    output: str
     grows: bool
 
 
-def carried_states(facts: Facts, graph: ir.Graph) -> Iterator[Carried]:
+def possibly_carried(facts: Facts, graph: ir.Graph, flow: Flow) -> Iterator[Carried]:
+    """Yield each input and output that the graph relates as it would a state and its next value."""
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     if len(inputs) < 2:
         return
-    behind = _inputs_behind(graph, inputs)
     for state in inputs:
-        outputs = [output for output in graph.outputs if state in behind.get(output, ())]
-        for output in outputs:
+        for output in graph.outputs:
+            names = state.name or "", output.name or ""
+            if names[0] not in flow.computed_from[names[1]]:
+                continue
             a, b = facts(state), facts(output)
             if a.shape is None or b.shape is None or (a.dtype, a.rank) != (b.dtype, b.rank):
                 continue
-            is_named_so = names_match(state.name or "", output.name or "")
-            if not is_named_so and (len(outputs) < 2 or len(behind[output]) < 2):
+            if not flow.feeds_back(*names) and not names_match(*names):
                 continue
             pairs = zip(a.shape, b.shape, strict=True)
             is_longer = any(old != new and symbols_in(old) & symbols_in(new) for old, new in pairs)
             if is_longer or (a.shape != b.shape and _extends(output, state)):
-                yield Carried(state, output, grows=True)
+                yield Carried(*names, grows=True)
             elif could_be_equal(a.shape, b.shape):
-                yield Carried(state, output, grows=False)
-
-
-def _inputs_behind(graph: ir.Graph, inputs: list[ir.Value]) -> dict[ir.Value, frozenset[ir.Value]]:
-    """Return for each value the inputs whose elements it is computed from."""
-    behind = {value: frozenset({value}) for value in inputs}
-    for node in graph:
-        if op_of(node) not in ("Shape", "Size"):
-            found = frozenset[ir.Value]().union(*(behind.get(value, ()) for value in reads(node)))
-            behind |= dict.fromkeys(node.outputs, found)
-    return behind
+                yield Carried(*names, grows=False)
 
 
 def _before_moves(value: ir.Value) -> ir.Value:

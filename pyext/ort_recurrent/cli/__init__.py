@@ -121,6 +121,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser = argparse.ArgumentParser(prog="ort-recurrent run", description=run.__doc__)
         run.add_arguments(parser)
         return run.run(parser.parse_args(words[1:]), owns_process=arguments is None)
+    from ort_recurrent.base.interrupts import reraise_interrupt
     from ort_recurrent.cli.terminal import error_text, plain, silence_libraries
 
     parsed = _parser().parse_args(words)
@@ -130,6 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:  # ORT's errors have no narrower base
+        reraise_interrupt(error)
         print(f"ort-recurrent: error: {plain(error_text(error))}", file=sys.stderr)
         return 1
     return 0

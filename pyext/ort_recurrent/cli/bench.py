@@ -8,11 +8,13 @@ import onnx
 import onnxruntime as ort
 
 from ort_recurrent._core import cpu_target
+from ort_recurrent.base.state_metadata import for_user
 from ort_recurrent.cli.comparison import largest_error
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.many_frames import clip_call, pool_call
 from ort_recurrent.cli.placement import placement_report, print_placement
 from ort_recurrent.cli.profiles import profile, recurrent_share, shares
+from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
 from ort_recurrent.cli.timing import Timing, time_in_turns
 from ort_recurrent.cli.trial import run_original, stock_session
@@ -20,6 +22,7 @@ from ort_recurrent.graph.model_files import load_model
 from ort_recurrent.runtime.session import InferenceSession, UnchangedSession
 from ort_recurrent.runtime.stream import Stream
 from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.runtime.stream_source import draws
 from ort_recurrent.transforms.rewriter import Outcome, recurrent_node_names, run_passes
 
 _MOST_ROWS = 8
@@ -35,7 +38,7 @@ def _by_hand(
     session: ort.InferenceSession, feeds: Arrays, pairs: Mapping[str, str]
 ) -> Callable[[], None]:
     feeds, names = dict(feeds), [output.name for output in session.get_outputs()]
-    positions = [(name, names.index(output)) for output, name in pairs.items()]
+    positions = [(name, names.index(output)) for name, output in pairs.items()]
 
     def step() -> None:
         results = session.run(names, feeds)
@@ -87,16 +90,20 @@ def _measure(
     if not all(value.size for value in feeds.values()):
         raise ValueError("an input is empty, which leaves nothing to time")
     stock = stock_session(arguments.model, model, _options(arguments.threads))
-    plugin = InferenceSession(
-        model,
-        _options(arguments.threads),
-        weights=arguments.weights,
-        keep_float=arguments.keep_float,
-    )
+
+    def new_plugin() -> ort.InferenceSession:
+        return InferenceSession(
+            seeded(model),
+            _options(arguments.threads),
+            weights=arguments.weights,
+            keep_float=arguments.keep_float,
+        )
+
+    plugin = new_plugin()
     difference = largest_error(run_frames(plugin, trial.frames, pairs), trial.outputs)
 
-    stream = Stream(plugin, pairs, initial={name: feeds[name] for name in pairs.values()})
-    frame = {name: value for name, value in feeds.items() if name not in pairs.values()}
+    stream = Stream(plugin, for_user(pairs), initial={name: feeds[name] for name in pairs})
+    frame = {name: value for name, value in feeds.items() if name not in pairs}
     calls: dict[str, Callable[[], Any]] = {
         "stock": _by_hand(stock, feeds, pairs),
         "plugin": (lambda: stream.step(frame)) if pairs else _by_hand(plugin, feeds, {}),
@@ -104,7 +111,8 @@ def _measure(
     frame_counts = {"stock": 1, "plugin": 1, "pool": arguments.streams, "clip": arguments.frames}
     for name, make_call in (("pool", pool_call), ("clip", clip_call)):
         if frame_counts[name]:
-            calls[name] = make_call(plugin, trial.frames, pairs, frame_counts[name])
+            session = new_plugin() if draws(plugin) else plugin  # to start from the first draw
+            calls[name] = make_call(session, trial.frames, pairs, frame_counts[name])
             first = {output: rows[0] for output, rows in calls[name]().items()}
             expected = {output: trial.outputs[0][output] for output in first}
             difference = max(difference, largest_error(first, expected))
@@ -128,7 +136,7 @@ def _measure(
         "threads": arguments.threads,
         "cpu_target": cpu_target(),
         "streaming": bool(pairs),
-        "state": pairs,
+        "state": for_user(pairs),
         **{name: _figures(t, frame_counts[name], arguments.frame_ms) for name, t in times.items()},
         "speedup": times["stock"].median / times["plugin"].median,
         "largest_difference": difference,

@@ -13,6 +13,7 @@ import onnx
 import onnx.inliner
 from onnx import helper, numpy_helper
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.graph.model_files import nodes_in
 from ort_recurrent.runtime.session import UnchangedSession
@@ -104,8 +105,9 @@ def unreached_branches(
         counter = _BranchCounter(_count_branches(traced))
         total = counter.count(traced.graph, None, [])
         traced.graph.output.append(_declared(total))
-        results = run_frames(UnchangedSession(traced), frames, pairs, [total, *pairs])
-    except Exception:  # such as a Scan of opset 8, whose carried values have a batch axis
+        results = run_frames(UnchangedSession(traced), frames, pairs, [total, *pairs.values()])
+    except Exception as error:  # such as a Scan of opset 8, whose carried values have a batch axis
+        reraise_interrupt(error)
         return None
     if len(counter.branches) != _count_branches(traced):
         return None  # an If lies in the body of another op, such as SequenceMap

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 import onnx
 
+from ort_recurrent.base.state_metadata import for_user
 from ort_recurrent.cli.branches import Branch
 from ort_recurrent.cli.comparison import has_values, largest_error
 from ort_recurrent.cli.exposed_state import (
     exposed_pairs,
-    first_state,
     run_and_flush,
     sizes_for_a_check,
     timing_in,
+    zero_state,
 )
 from ort_recurrent.cli.frames import run_frames
+from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.terminal import say, shapes_text
 from ort_recurrent.cli.trial import Trial, run_original
 from ort_recurrent.runtime.session import UnchangedSession
@@ -52,12 +54,12 @@ def reference_run(arguments: argparse.Namespace, result: onnx.ModelProto) -> Tri
 
 
 def check(arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto) -> Check:
-    session, frames = UnchangedSession(result), trial.frames
+    session, frames = UnchangedSession(seeded(result)), trial.frames
     if arguments.streamable and (timing := timing_in(result)):
         outputs = run_and_flush(session, timing, frames, trial.pairs)
     else:
         if arguments.streamable and (exposed := exposed_pairs(session, frames[0])):
-            state = first_state(session, exposed, frames[0])
+            state = zero_state(session, exposed, frames[0])
             frames = [frame | state for frame in frames]
         outputs = run_frames(session, frames, trial.pairs, list(trial.outputs[0]))
     return Check(
@@ -66,7 +68,7 @@ def check(arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto) 
         reference="enable" if trial.stock_failure else "stock",
         stock_failure=trial.stock_failure,
         frames=len(frames),
-        state=trial.pairs,
+        state=for_user(trial.pairs),
         unreached_branches=trial.unreached_branches,
     )
 

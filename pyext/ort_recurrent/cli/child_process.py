@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar, cast
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.cli.terminal import error_text, silence_libraries
 
 Result = TypeVar("Result")
@@ -39,5 +40,6 @@ def answer_call() -> None:
         try:
             outcome = function(*arguments), None
         except Exception as error:  # ORT's errors have no narrower base
+            reraise_interrupt(error)
             outcome = None, error_text(error)
         pickle.dump(outcome, answer)

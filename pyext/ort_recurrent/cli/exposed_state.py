@@ -6,11 +6,13 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from ort_recurrent.base.state_metadata import read_pairs
+from ort_recurrent.base.state_metadata import for_user, read_pairs
 from ort_recurrent.base.timing_metadata import ModelTiming, read_timing
 from ort_recurrent.cli.frames import Outputs
 from ort_recurrent.runtime.stream import Stream
-from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.runtime.stream_model import Arrays, StreamModel
+from ort_recurrent.runtime.stream_setup import first_state
+from ort_recurrent.runtime.stream_source import metadata_of
 
 _STRIDES_IN_A_CHECK = 16
 
@@ -33,26 +35,24 @@ def run_and_flush(
 ) -> list[Outputs]:
     """Return each sequence's whole outputs. The model's own state goes from each to the next."""
     pairs = exposed_pairs(session, sequences[0])
-    stream, results = Stream(session, pairs), []
+    stream, results = Stream(session, for_user(pairs)), []
     own_state: Arrays = {}
     for sequence in sequences:
         outputs = stream.step(sequence | own_state)
         for name, rest in stream.flush().items():
             frames = timing.outputs.get(name)
             outputs[name] = np.concatenate([outputs[name], rest], frames.axis) if frames else rest
-        own_state = {name: outputs[output] for output, name in own_pairs.items()}
+        own_state = {name: outputs[output] for name, output in own_pairs.items()}
         results.append(outputs)
     return results
 
 
 def exposed_pairs(session: ort.InferenceSession, original_feeds: Arrays) -> dict[str, str]:
-    """Return the pairs, from output to input, that the original model did not have."""
-    recorded = read_pairs(session._sess.model_meta.custom_metadata_map)
-    return {pair.output: name for name, pair in recorded.items() if name not in original_feeds}
+    """Return the output for each state input that the original model did not have."""
+    recorded = read_pairs(metadata_of(session))
+    return {name: pair.output for name, pair in recorded.items() if name not in original_feeds}
 
 
-def first_state(session: ort.InferenceSession, pairs: Mapping[str, str], feeds: Arrays) -> Arrays:
-    stream = Stream(session, pairs)
-    stream.step(feeds)  # which gives the state its sizes
-    stream.reset()
-    return dict(stream.state)
+def zero_state(session: ort.InferenceSession, pairs: Mapping[str, str], feeds: Arrays) -> Arrays:
+    """Return zeros for the states, in the sizes that go with these inputs."""
+    return first_state(StreamModel(session), pairs, feeds, {}, pairs)[0]

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from ort_recurrent.base.state_metadata import name_stem
 from ort_recurrent.cli.given_inputs import GivenInputs
 from ort_recurrent.runtime.stream_model import Arrays
 
@@ -17,33 +16,6 @@ _FEWEST_FRAMES = 4
 _ELEMENTS_IN_ALL_FRAMES = 1 << 24
 _FRAMES_AT_ONE_LEVEL = 10
 _LEVELS = (0.5, 0.05, 1.0, 0.005, 0.2)
-
-
-def _fits(state: Any, output: Any) -> bool:
-    if not isinstance(state, np.ndarray) or not isinstance(output, np.ndarray):
-        return False
-    return (state.shape, state.dtype) == (output.shape, output.dtype)
-
-
-def find_pairs(feeds: Arrays, outputs: Outputs, recorded: Mapping[str, str]) -> dict[str, str]:
-    """Return the state, from output to input: what the graph pass recorded, and pairs that agree
-    in name, shape and type, such as a convolution's cache."""
-    pairs = {
-        output: name
-        for output, name in recorded.items()
-        if _fits(feeds.get(name), outputs.get(output))
-    }
-    others = [name for name in feeds if name not in pairs.values()]
-    # One input must bring the frames, however like an output it is: "audio_in" and "audio_out".
-    for name in others[1:]:
-        namesakes = [
-            output
-            for output, value in outputs.items()
-            if name_stem(output) == name_stem(name) and _fits(feeds[name], value)
-        ]
-        if name_stem(name) and len(namesakes) == 1:
-            pairs.setdefault(namesakes[0], name)
-    return pairs
 
 
 def make_frames(
@@ -67,7 +39,7 @@ def make_frames(
             if name not in frame and value.dtype.kind == "f":
                 noise = rng.normal(0, level, value.shape)
                 frame[name] = np.asarray(noise if (value < 0).any() else abs(noise), value.dtype)
-        frames.append({k: v for k, v in (first | frame).items() if k not in pairs.values()})
+        frames.append({k: v for k, v in (first | frame).items() if k not in pairs})
     return frames
 
 
@@ -83,6 +55,6 @@ def run_frames(
     state: Arrays = {}
     for frame in frames:
         outputs = dict(zip(names, session.run(names, frame | state), strict=True))
-        state = {name: outputs[output] for output, name in pairs.items()}
+        state = {name: outputs[output] for name, output in pairs.items()}
         results.append(outputs)
     return results

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.runtime.stream_model import Arrays, dtype_of
 
 
@@ -35,6 +36,7 @@ def _read(path: Path, ports: Mapping[str, ort.NodeArg]) -> Arrays:
                 array = np.asarray(arrays[name])
                 given[name] = array.astype(dtype_of(ports[name]), order="C", casting="same_kind")
             except (TypeError, ValueError, zipfile.BadZipFile) as error:
+                reraise_interrupt(error)
                 raise ValueError(f"{holds}, which is no {ports[name].type}: {error}") from None
     return given
 

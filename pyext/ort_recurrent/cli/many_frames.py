@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnxruntime as ort
 
+from ort_recurrent.base.state_metadata import for_user
 from ort_recurrent.runtime.pool import StreamPool
 from ort_recurrent.runtime.stream import Stream
 from ort_recurrent.runtime.stream_model import Arrays
@@ -23,8 +24,8 @@ def _rows(frames: Sequence[Arrays], state: Arrays, count: int) -> Arrays:
 def pool_call(
     session: ort.InferenceSession, frames: Sequence[Arrays], pairs: Mapping[str, str], count: int
 ) -> Call:
-    state = {name: frames[0][name] for name in pairs.values()}
-    pool = StreamPool(session, pairs, initial=state)
+    state = {name: frames[0][name] for name in pairs}
+    pool = StreamPool(session, for_user(pairs), initial=state)
     callers, inputs = [pool.open() for _ in range(count)], _rows(frames, state, count)
     return lambda: pool.step(callers, inputs)
 
@@ -32,6 +33,6 @@ def pool_call(
 def clip_call(
     session: ort.InferenceSession, frames: Sequence[Arrays], pairs: Mapping[str, str], count: int
 ) -> Call:
-    state = {name: frames[0][name] for name in pairs.values()}
-    stream, inputs = Stream(session, pairs, initial=state), _rows(frames, state, count)
+    state = {name: frames[0][name] for name in pairs}
+    stream, inputs = Stream(session, for_user(pairs), initial=state), _rows(frames, state, count)
     return lambda: stream.run(inputs)

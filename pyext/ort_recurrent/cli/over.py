@@ -5,10 +5,11 @@ import argparse
 import numpy as np
 import onnx
 
-from ort_recurrent.base.state_metadata import read_pairs
+from ort_recurrent.base.state_metadata import output_names, read_pairs
 from ort_recurrent.cli.comparison import largest_error
-from ort_recurrent.cli.exposed_state import exposed_pairs, first_state
+from ort_recurrent.cli.exposed_state import exposed_pairs, zero_state
 from ort_recurrent.cli.frames import run_frames
+from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.trial import Trial
 from ort_recurrent.runtime.repeated import stacked
 from ort_recurrent.runtime.session import UnchangedSession
@@ -31,24 +32,24 @@ def check_repeated(
 
     Over streams, each frame is a stream of its own, with the state that the frames before it left.
     """
-    single, frames = UnchangedSession(step), trial.frames
+    single, frames = UnchangedSession(seeded(step)), trial.frames
     recorded = read_pairs({entry.key: entry.value for entry in repeated.metadata_props})
-    pairs = {pair.output: name for name, pair in recorded.items()}
+    pairs = output_names(recorded)
     if arguments.streamable and (exposed := exposed_pairs(single, frames[0])):
-        frames = [frames[0] | first_state(single, exposed, frames[0]), *frames]
+        frames = [frames[0] | zero_state(single, exposed, frames[0]), *frames]
     frames = [frame | {name: frames[0][name] for name in arguments.shared} for frame in frames]
     outputs = run_frames(single, frames, pairs)
     rows = [frames[0]]
     for frame, before in zip(frames[1:], outputs, strict=False):
-        rows.append(frame | {name: before[output] for output, name in pairs.items()})
+        rows.append(frame | {name: before[output] for name, output in pairs.items()})
 
     feeds, expected = stacked(rows), stacked(outputs)
     repeats = {port.name for port in single.get_inputs()} - set(arguments.shared)
     if arguments.over == "frames":
-        repeats -= set(pairs.values())
-        expected |= {output: outputs[-1][output] for output in pairs}
+        repeats -= set(pairs)
+        expected |= {output: outputs[-1][output] for output in pairs.values()}
     feeds |= {name: np.asarray(value) for name, value in rows[0].items() if name not in repeats}
-    (actual,) = run_frames(UnchangedSession(repeated), [feeds], {})
+    (actual,) = run_frames(UnchangedSession(seeded(repeated)), [feeds], {})
     if not (error := largest_error(actual, expected)) <= tolerance:
         raise ValueError(
             f"over {arguments.over}, the outputs differ by {error:.3g} from those of single steps; "

@@ -8,24 +8,30 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
+from ort_recurrent.base import state_metadata
+from ort_recurrent.base.find_state import find_state
 from ort_recurrent.base.providers import CPU
-from ort_recurrent.base.state_metadata import read_pairs
+from ort_recurrent.base.state_evidence import Evidence, ports_of_values
+from ort_recurrent.base.state_metadata import from_user, output_names, read_pairs
 from ort_recurrent.cli.branches import Branch, unreached_branches
 from ort_recurrent.cli.child_process import ChildError, call_in_child
 from ort_recurrent.cli.compared_constants import compared_constants
-from ort_recurrent.cli.frames import Outputs, find_pairs, make_frames, run_frames
+from ort_recurrent.cli.frames import Outputs, make_frames, run_frames
 from ort_recurrent.cli.given_inputs import GivenInputs, read_inputs
+from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.trial_inputs import input_ports, working_inputs
-from ort_recurrent.graph.model_files import load_model
+from ort_recurrent.graph.model_files import load_model, serialize
 from ort_recurrent.runtime.session import UnchangedSession
 from ort_recurrent.runtime.session_options import extension_op_in, register_extensions
 from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.runtime.stream_source import draws
+from ort_recurrent.transforms.model_state import evidence_in
 
 
 @dataclass(frozen=True)
 class Trial:
     frames: list[Arrays]
-    pairs: dict[str, str]  # the state, from output to input
+    pairs: dict[str, str]  # the output that feeds each state input
     outputs: list[Outputs]
     unreached_branches: list[Branch] | None
     stock_failure: str | None = None  # why the original ran under `enable` instead
@@ -36,43 +42,59 @@ class Trial:
 
 
 def stock_session(
-    path: Path, model: onnx.ModelProto, options: ort.SessionOptions
+    source: Path | bytes, model: onnx.ModelProto, options: ort.SessionOptions
 ) -> ort.InferenceSession:
     register_extensions(extension_op_in(model), options)
-    return ort.InferenceSession(path, options, [CPU])
+    return ort.InferenceSession(source, options, [CPU])
 
 
-def _chosen_pairs(pairs: Mapping[str, str], feeds: Arrays, outputs: Outputs) -> dict[str, str]:
-    for output, name in pairs.items():
-        if output not in outputs or name not in feeds:
-            raise ValueError(
-                f"--state pairs {output!r} with {name!r}, but the model's outputs are "
-                f"{list(outputs)} and its inputs {list(feeds)}"
-            )
-    return dict(pairs)
+def _found_pairs(
+    model: onnx.ModelProto, metadata: Mapping[str, str], feeds: Arrays, outputs: Outputs
+) -> dict[str, str]:
+    """Return the state, given the rewritten model's metadata and the shapes of a real run."""
+    has_record = state_metadata.KEY in metadata
+    in_graph = None if has_record or len(feeds) < 2 else evidence_in(model)
+    evidence = Evidence(
+        ports_of_values(feeds),
+        ports_of_values(outputs),
+        in_graph.flow if in_graph else None,
+        frozenset(tensor.name for tensor in model.graph.initializer),
+        has_record,
+    )
+    pairs = output_names(find_state(evidence, read_pairs(metadata)))
+    # A state that grows is not carried.
+    return {
+        n: output for n, output in pairs.items() if evidence.inputs[n] == evidence.outputs[output]
+    }
 
 
 def _run(
-    arguments: argparse.Namespace, recorded: Mapping[str, str], trace_branches: bool, stock: bool
+    arguments: argparse.Namespace, metadata: Mapping[str, str], trace_branches: bool, stock: bool
 ) -> Trial:
-    model = load_model(arguments.model)
-    if stock:
-        session = stock_session(arguments.model, model, ort.SessionOptions())
-    else:
-        session = UnchangedSession(model)
-    given = GivenInputs()
+    original = load_model(arguments.model)
+    model = seeded(original)
+
+    def new_session() -> ort.InferenceSession:
+        if not stock:
+            return UnchangedSession(model)
+        source = arguments.model if model is original else serialize(model) or arguments.model
+        return stock_session(source, model, ort.SessionOptions())
+
+    session, given = new_session(), GivenInputs()
     if arguments.inputs:
         given = read_inputs(arguments.inputs, input_ports(session))
     feeds = working_inputs(session, given.frame(0), arguments.dim, compared_constants(model))
     (outputs,) = run_frames(session, [feeds], {})
     if arguments.state:
-        pairs = _chosen_pairs(dict(arguments.state), feeds, outputs)
+        pairs = from_user(dict(arguments.state), feeds, outputs, "--state")
     else:
-        pairs = find_pairs(feeds, outputs, recorded)
+        pairs = _found_pairs(model, metadata, feeds, outputs)
     # Frames that the user gave are never replaced by an output.
-    pairs = {output: name for output, name in pairs.items() if name not in given.stacked}
+    pairs = {name: output for name, output in pairs.items() if name not in given.stacked}
     frames = make_frames(feeds, outputs, pairs, given)
     unreached = unreached_branches(model, frames, pairs) if trace_branches else None
+    if draws(session):
+        session = new_session()  # the runs above have used up draws
     return Trial(frames, pairs, run_frames(session, frames, pairs), unreached)
 
 
@@ -81,13 +103,12 @@ def run_original(
 ) -> Trial:
     """Run the model that the command names. ``rewritten`` only tells which inputs are state."""
     metadata = {entry.key: entry.value for entry in rewritten.metadata_props}
-    recorded = {pair.output: name for name, pair in read_pairs(metadata).items()}
     try:
-        return call_in_child(_run, arguments, recorded, trace_branches, True)
+        return call_in_child(_run, arguments, metadata, trace_branches, True)
     except ChildError as error:
         stock_failure = str(error)
     try:
-        trial = call_in_child(_run, arguments, recorded, trace_branches, False)
+        trial = call_in_child(_run, arguments, metadata, trace_branches, False)
     except ChildError as error:
         raise ValueError(f"could not run the original model: {error}") from None
     return replace(trial, stock_failure=stock_failure)

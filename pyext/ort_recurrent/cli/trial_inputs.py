@@ -1,6 +1,5 @@
 """Generating the inputs that the user did not give, by trying until the model accepts them."""
 
-import contextlib
 import itertools
 import math
 import re
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.cli.comparison import has_values
 from ort_recurrent.runtime.stream_model import Arrays, dtype_of
 
@@ -118,7 +118,7 @@ def _with_full_lengths(
         if name in settled or value.dtype.kind not in "iu" or not has_one_for_each_row:
             continue
         for size in sorted(sizes, reverse=True):
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 longer = feeds | {name: np.full_like(value, size)}
                 session.run(None, longer)
                 feeds = longer
@@ -153,7 +153,8 @@ def working_inputs(
                 for seed, port in enumerate(missing)
             }
             outputs = session.run(None, given | made)
-        except Exception as error:
+        except Exception as error:  # ORT's errors have no narrower base
+            reraise_interrupt(error)
             first_failure = first_failure or error
             continue
         if not has_values(outputs):  # the model may take a logarithm or a root

@@ -15,8 +15,9 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.better_in_ort import better_in_ort, has_few_weights, is_worth_a_program
 from ort_recurrent.analysis.facts import Facts
-from ort_recurrent.analysis.frame_state import carried_states
+from ort_recurrent.analysis.frame_state import possibly_carried
 from ort_recurrent.analysis.regions import connected_parts, levels_of
+from ort_recurrent.base.find_state import find_state
 from ort_recurrent.base.signatures import DOMAIN
 from ort_recurrent.editing.decisions import CompiledLayers
 from ort_recurrent.editing.editor import Editor, graph_of
@@ -35,6 +36,7 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.ops.compiler import compile_nodes, why_not_compiled
 from ort_recurrent.program.ports import Program
+from ort_recurrent.recurrence.read_evidence import read_evidence
 
 
 def compile_layers(editor: Editor, has_state: bool) -> None:
@@ -52,12 +54,20 @@ def _compile_frame_without_cell(editor: Editor) -> None:
         return
     if any(op_of(node) in ("Loop", "Scan") for node in graph):
         return  # its states would pass for a frame's, and `explain` says why it stays
-    states = sorted(carried_states(editor.facts, graph), key=lambda each: not each.grows)
-    if not states:
+    evidence = read_evidence(editor)
+    assert evidence.flow is not None
+    carried = list(possibly_carried(editor.facts, graph, evidence.flow))
+    if not carried:
         return
-    with editor.deciding(states[0].state.name or "", "carried state") as decision:
-        if states[0].grows:
-            raise Declined(f"it grows with each frame, into {states[0].output.name!r}")
+    pairs = find_state(evidence, {})
+    carried.sort(key=lambda each: (not each.grows, each.name not in pairs))
+    first = carried[0]
+    # An input that is not known to be state may be the signal, so the report does not name it.
+    subject = (first.name, "carried state") if first.name in pairs else (graph.name or "", "graph")
+    with editor.deciding(*subject) as decision:
+        if first.grows:
+            what = "it" if first.name in pairs else "an input"
+            raise Declined(f"{what} grows with each frame, into {first.output!r}")
         if not has_few_weights(editor.facts, all_nodes(graph)):
             raise Declined("the model has so many weights that ORT loses little between its nodes")
         _compile_graph(editor, graph, runs_per_frame=True)

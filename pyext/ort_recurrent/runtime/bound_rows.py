@@ -42,19 +42,14 @@ class BoundRows:
             {name: buffer.shape for name, buffer in self._shared.items()},
         ]
 
-    def try_step(self, states: list[Any], inputs: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Step the callers' states, which are lists in the order of the pairs.
-
-        Returns None, with the states unchanged, if the step does not fit the buffers or fails.
-        """
-        stepper = self._steppers.get(len(states))
-        if stepper is None:
-            if not 0 < len(states) <= self._capacity:
-                return None
+    def stepper_for(self, count: int) -> RowStepper | None:
+        """Return the stepper for this many callers, or None if the buffers are too small."""
+        stepper = self._steppers.get(count)
+        if stepper is None and 0 < count <= self._capacity:
             if len(self._steppers) == _MAX_BINDINGS:
                 del self._steppers[next(iter(self._steppers))]
-            stepper = self._steppers[len(states)] = self._stepper(len(states))
-        return stepper.try_step(states, inputs)
+            stepper = self._steppers[count] = self._stepper(count)
+        return stepper
 
     def _rows_like(self, array: Any) -> Any:
         return aligned_buffer((self._capacity, *array.shape[1:]), array.dtype)

@@ -1,66 +1,90 @@
 """A stream's step once its shapes repeat: every tensor in a buffer that ORT is bound to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
-
-import onnxruntime as ort
 
 from ort_recurrent._core import Stepper
 from ort_recurrent.base.providers import runs_on_cpu
 from ort_recurrent.runtime.buffers import aligned_buffer, bind, is_bindable
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel
+from ort_recurrent.runtime.stream_model import Arrays, StreamModel, overrides
+from ort_recurrent.runtime.stream_source import draws
 
 
 def _buffers_like(arrays: Mapping[str, Any]) -> Arrays:
     return {name: aligned_buffer(array.shape, array.dtype) for name, array in arrays.items()}
 
 
-def _aligned_copies(arrays: Arrays) -> Arrays:
+def _aligned_copies(arrays: Mapping[str, Any]) -> Arrays:
     copies = _buffers_like(arrays)
     for name, array in arrays.items():
         copies[name][...] = array
     return copies
 
 
+def _shapes_follow_inputs(model: StreamModel, outputs: Collection[str]) -> bool:
+    """Return whether the model declares each size of these outputs as a number or an input's."""
+    named = {dim for port in model.ports.values() for dim in port.shape if dim}
+    ports = [port for port in model.session.get_outputs() if port.name in outputs]
+    return all(isinstance(dim, int) or dim in named for port in ports for dim in port.shape)
+
+
 class BoundStep:
-    """There are two sets of state. A step reads one and writes the other, so if it fails the first
-    is still whole."""
+    """Buffers for a stream's inputs, its outputs, and two sets of its state.
+
+    A step reads the set that `turn` names, and writes the other. It takes effect only when the
+    caller changes `turn`, so one that fails or is interrupted leaves the state whole.
+    """
 
     @staticmethod
-    def can_hold(model: StreamModel, tensors: Iterable[Any]) -> bool:
-        """Return whether every tensor is a plain array of numbers, for the CPU."""
+    def can_hold(model: StreamModel, tensors: Iterable[Any], outputs: Collection[str]) -> bool:
+        """Return whether a step with these tensors can be bound. ``outputs`` are not state."""
         if model.echoed_inputs:  # ORT never writes a bound output that is also an input
             return False
-        return runs_on_cpu(model.session.get_providers()) and all(map(is_bindable, tensors))
+        if overrides(model.session, "run"):
+            return False
+        if not runs_on_cpu(model.session.get_providers()) or not all(map(is_bindable, tensors)):
+            return False
+        # A step whose output does not fit its buffer runs again, which would take further draws.
+        return _shapes_follow_inputs(model, outputs) or not draws(model.session)
 
     def __init__(
         self,
-        session: ort.InferenceSession,
+        model: StreamModel,
         inputs: Mapping[str, Any],
         outputs: Mapping[str, Any],
         state: Arrays,
         pairs: Mapping[str, str],
     ) -> None:
-        input_buffers, output_buffers = _buffers_like(inputs), _buffers_like(outputs)
-        self.inputs = input_buffers  # those of the last step
-        for name, buffer in input_buffers.items():
-            buffer[...] = inputs[name]
+        self.turn = 0
         self._states = [_aligned_copies(state), _buffers_like(state)]
+        output_buffers, first = _buffers_like(outputs), _aligned_copies(inputs)
+        # `flush` needs the last good step's inputs, which a failed step must not overwrite.
+        is_flushed = model.timing is not None and model.timing.flush is not None
+        self._inputs = [first, _aligned_copies(inputs) if is_flushed else first]
 
         # An output may feed several inputs. ORT writes one, and the others get copies.
         receivers = {output: name for name, output in pairs.items()}
-        turns = []
-        for before, after in (self._states, self._states[::-1]):
+        followers = [name for name, output in pairs.items() if name != receivers[output]]
+        steppers = []
+        for turn, given in enumerate(self._inputs):
+            before, after = self._states[turn], self._states[turn ^ 1]
             written = {output: after[name] for output, name in receivers.items()}
-            run = bind(session, input_buffers | before, output_buffers | written)
-            followers = [name for name, output in pairs.items() if name != receivers[output]]
-            turns.append((run, [(after[name], written[pairs[name]]) for name in followers]))
-
-        self._stepper = Stepper([*input_buffers.items()], [*output_buffers.items()], turns)
-        # These return None, and keep the state, if the step does not fit the buffers or fails.
-        self.try_step = self._stepper.try_step
-        self.try_clip_of_one = self._stepper.try_clip_of_one
+            run = bind(model.session, given | before, output_buffers | written)
+            copies = [(after[name], written[pairs[name]]) for name in followers]
+            steppers.append(Stepper([*given.items()], [*output_buffers.items()], run, copies))
+        # By turn. They return None if the step does not fit the buffers.
+        self.steps = [stepper.try_step for stepper in steppers]
+        self.clips_of_one = [stepper.try_clip_of_one for stepper in steppers]
 
     @property
     def state(self) -> Arrays:
-        return self._states[self._stepper.turn]
+        return self._states[self.turn]
+
+    @property
+    def last_inputs(self) -> Arrays:
+        return self._inputs[self.turn ^ 1]
+
+    def advance_to(self, state: Arrays) -> None:
+        for name, buffer in self._states[self.turn ^ 1].items():
+            buffer[...] = state[name]
+        self.turn ^= 1

@@ -10,11 +10,11 @@ import onnxruntime as ort
 
 from ort_recurrent._core import BoundRun
 from ort_recurrent.runtime.library import replay_api
+from ort_recurrent.runtime.stream_model import overrides, quiet_run_options
 
 Buffers = dict[str, Any]
 
 _CACHE_LINE = 64
-_ORTS_OWN_METHOD = ort.InferenceSession.run_with_iobinding
 
 
 def aligned_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
@@ -40,13 +40,14 @@ def bind(
         binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
     for name, array in outputs.items():
         binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-    method = session.run_with_iobinding
-    if getattr(method, "__func__", None) is not _ORTS_OWN_METHOD:
-        return BoundRun(partial(method, binding), 0, [], [], True)  # a subclass must see every run
+    # A run fails if an output outgrows its buffer, and the step then succeeds in the plain way.
+    quiet = quiet_run_options()
+    if overrides(session, "run_with_iobinding"):  # a subclass must see every run
+        return BoundRun(partial(session.run_with_iobinding, binding, quiet), 0, [], [], True)
 
     # This is quicker than ORT's Python around it. It also holds on to the very session that is
     # bound, which `set_providers` would replace.
-    run = partial(session._sess.run_with_iobinding, binding._iobinding, None)
+    run = partial(session._sess.run_with_iobinding, binding._iobinding, quiet)
     options = session.get_session_options()
     may_replay = getattr(session, "_is_one_node", False) and not options.enable_profiling
     has_threads = options.intra_op_num_threads != 1 or not options.use_per_session_threads

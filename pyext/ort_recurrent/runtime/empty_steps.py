@@ -4,12 +4,12 @@ Such a step cannot just be run: ORT's own GRU aborts the process if it has no st
 Reshapes fail. So it is tried with one and with two entries along the empty axes.
 """
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.runtime.library import replaces_standard_ops
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel
 from ort_recurrent.runtime.stream_setup import UnclearState
@@ -37,7 +37,8 @@ class EmptyStep:
             self._two = model.run_trial(self._filled(2) | self._state)
         except UnclearState:
             raise
-        except Exception:
+        except Exception as error:  # ORT's errors have no narrower base
+            reraise_interrupt(error)
             self.has_trials = False  # the model takes certain sizes only
 
     def lacks_frames(self) -> bool:
@@ -57,7 +58,7 @@ class EmptyStep:
             return {}
         results = {}
         if replaces_standard_ops(self._model.session.get_session_options()):
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 results = self._model.run_trial({**self._inputs, **self._state})
         # A Loop of no steps forgets the sizes of its outputs' other axes.
         for name in self._growing_outputs():
@@ -86,11 +87,10 @@ class EmptyStep:
         together = self._state_in(self._two)
         if _are_close(once, together):
             return False
-        try:
+        with ignoring(Exception):
             twice = self._state_in(self._model.run_trial(self._filled(1) | once))
-        except Exception:
-            return False
-        return _are_close(twice, together)
+            return _are_close(twice, together)
+        return False
 
     def _state_in(self, results: Mapping[str, Any]) -> Arrays:
         return {name: results[output] for name, output in self._pairs.items()}

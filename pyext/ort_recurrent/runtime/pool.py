@@ -1,8 +1,9 @@
 """Many callers of one per-frame model, stepped together."""
 
-import contextlib
 import itertools
+import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -10,18 +11,41 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike
 
+from ort_recurrent._core import RowStepper
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.runtime.bound_rows import BoundRows
 from ort_recurrent.runtime.bound_step import BoundStep
 from ort_recurrent.runtime.repeated import RepeatedSteps, Rows, emptied, stacked
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
-from ort_recurrent.runtime.stream_setup import first_state, given_pairs, state_names
+from ort_recurrent.runtime.stream_setup import first_state, state_names
 from ort_recurrent.runtime.timed_steps import checked_frame_count
-
-# A caller's state: by name until its first step, and then a list in the order of the pool's pairs.
-_State = Arrays | list[Any]
 
 # A server may have callers of a few kinds, such as at two sample rates.
 _MAX_BOUND_FORMS = 4
+
+
+class _State(list[Any]):
+    """A caller's arrays, in the order of the pool's pairs. It is empty until their sizes are known.
+
+    A step changes it in place, so a caller that is closed or reset meanwhile stays so.
+    """
+
+    __slots__ = ("given",)
+
+    def __init__(self, given: Arrays, arrays: Iterable[Any] = ()) -> None:
+        super().__init__(arrays)
+        self.given = {} if self else given  # what the caller brought
+
+
+class _Rollback:
+    """Undoes a plain step, as a `RowStepper` does its own."""
+
+    def __init__(self, states: list[_State]) -> None:
+        self._before = [list(state) for state in states]
+
+    def undo(self, states: list[_State]) -> None:
+        for state, arrays in zip(states, self._before, strict=True):
+            state[:] = arrays
 
 
 class StreamPool:
@@ -41,12 +65,16 @@ class StreamPool:
         self._repeated = RepeatedSteps(session, "callers")
         self._initial = self._model.checked_state(initial or {})
         # The output that feeds each state input. It is complete once a step has succeeded.
-        self._pairs = None if state is None else given_pairs(self._model, state)
+        self._pairs = self._model.given_pairs(state)
         self._start: Arrays | None = None  # a new caller's state, which the first step sizes
         self._states: dict[int, _State] = {}
         self._numbers = itertools.count()  # none is used twice
         self._bound: list[BoundRows] = []  # the newest first
-        self._lock = threading.Lock()
+        # A finalizer or a signal handler may call the pool on the thread that holds the lock.
+        self._lock = threading.RLock()
+        self._stepping: list[_State] | None = None  # the states in the steps that are under way
+        self._newest_step: list[_State] | None = None  # the one that the buffers can undo
+        _pools.add(self)
 
     def open(self, state: Mapping[str, ArrayLike] | None = None) -> int:
         """Add a caller, who starts from ``state`` or else afresh, and return its number."""
@@ -60,7 +88,7 @@ class StreamPool:
     def close(self, caller: int) -> None:
         with self._lock:
             self._check_callers([caller])
-            del self._states[caller]
+            self._states.pop(caller, None)
 
     def reset(self, callers: int | Iterable[int]) -> None:
         """Return the callers to the initial state."""
@@ -68,7 +96,9 @@ class StreamPool:
         with self._lock:
             self._check_callers(chosen)
             for caller in chosen:
-                self._states[caller] = self._started({}, f"caller {caller}")
+                started = self._started({}, f"caller {caller}")
+                if caller in self._states:
+                    self._states[caller] = started
 
     def state(self, caller: int) -> Arrays:
         """Return a copy of a caller's state, by input name, which `open` or a `Stream` takes."""
@@ -80,21 +110,50 @@ class StreamPool:
         """Run one frame for each of the callers, and return the outputs that are not state.
 
         An input with one more axis than the model declares has a row for each caller, as every
-        output has. If the step fails, no state changes.
+        output has. If the step fails or is interrupted, no state changes.
         """
-        with self._lock:
-            try:
-                states = [self._states[caller] for caller in callers]
-            except (KeyError, TypeError):
-                self._check_callers(callers)
-                raise
-            if len(states) > 1 and len(set(callers)) < len(states):
-                self._check_callers(callers)
-            for bound in self._bound:
-                outputs = bound.try_step(states, inputs)
-                if outputs is not None:
-                    return outputs
-            return self._plain_step(callers, inputs)
+        states: list[_State] = []
+        stepper: RowStepper | _Rollback | None = None
+        written: list[bool] = []  # empty until `stepper` may have changed a state
+        try:
+            with self._lock:
+                try:
+                    states = [self._states[caller] for caller in callers]
+                except (KeyError, TypeError) as error:
+                    reraise_interrupt(error)
+                    self._check_callers(callers)
+                    raise
+                if len(states) > 1 and len(set(callers)) < len(states):
+                    self._check_callers(callers)
+                outer = self._stepping
+                if outer is not None:
+                    _refuse_nested(callers, states, outer)
+                try:
+                    if outer is None:
+                        self._stepping = self._newest_step = states
+                        forms = self._bound
+                    else:
+                        self._stepping, forms = outer + states, []  # the buffers are in use
+                    for bound in forms:
+                        try:
+                            stepper = bound.stepper_for(len(states))
+                            if stepper is None:
+                                continue
+                            if (outputs := stepper.try_step(states, inputs, written)) is not None:
+                                return outputs
+                        except Exception as error:  # a plain step gives the usual one
+                            reraise_interrupt(error)
+                    stepper, written = _Rollback(states), [True]
+                    return self._plain_step(callers, states, inputs)
+                finally:
+                    self._stepping = outer
+        except BaseException:
+            # A signal handler may raise after the states are written, even as the lock is released.
+            with self._lock:
+                can_undo = self._newest_step is states or self._stepping is not None
+                if written and stepper and can_undo:
+                    stepper.undo(states)
+            raise
 
     def __len__(self) -> int:
         return len(self._states)
@@ -112,29 +171,30 @@ class StreamPool:
             seen.add(caller)
 
     def _by_name(self, state: _State) -> Arrays:
-        if isinstance(state, list):
+        if state:
             return dict(zip(self._start or {}, state, strict=True))
-        return self._initial | state
+        return self._initial | state.given
 
     def _started(self, given: Arrays, who: str) -> _State:
-        return given if self._start is None else _filled(self._start, given, who)
+        return _State(given, () if self._start is None else _filled(self._start, given, who))
 
-    def _plain_step(self, callers: Sequence[int], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _plain_step(
+        self, callers: Sequence[int], states: list[_State], inputs: Mapping[str, Any]
+    ) -> dict[str, Any]:
         rows = Rows(self._model, self._model.checked_inputs(inputs, self._pairs or {}), "callers")
         rows.check_count(len(callers), "callers")
         first = rows.row(0) if len(callers) else rows.blank_row()
         checked_frame_count(self._model, first)
-        start, pairs = self._start_for(callers, first)
+        start, pairs = self._start_for(states, first)
         if len(callers) == 0:
-            results = self._model.run(first | start)
+            results = self._model.run_trial(first | start)
             return emptied({n: v for n, v in results.items() if n not in pairs.values()})
 
-        named = [self._by_name(self._states[caller]) for caller in callers]
-        states = [
-            dict(zip(start, _filled(start, state, f"caller {caller}"), strict=True))
-            for caller, state in zip(callers, named, strict=True)
+        named = [
+            dict(zip(start, _filled(start, self._by_name(state), f"caller {caller}"), strict=True))
+            for caller, state in zip(callers, states, strict=True)
         ]
-        results = self._run(rows, states, pairs)
+        results, bound = self._run(rows, named, pairs)
         for name, output in pairs.items():
             if results[output].shape[1:] != start[name].shape:
                 raise ValueError(
@@ -143,45 +203,75 @@ class StreamPool:
                 )
 
         self._start, self._pairs = start, pairs
-        for row, caller in enumerate(callers):
-            self._states[caller] = [
+        for row, state in enumerate(states):
+            state[:] = [
                 np.array(results[pairs[name]][row], value.dtype, order="C")
                 for name, value in start.items()
             ]
-        for caller, state in self._states.items():
-            if not isinstance(state, list):
+        for state in self._states.copy().values():  # a finalizer may close a caller meanwhile
+            if not state:
                 # A state that does not fit gets its error when its caller steps.
-                with contextlib.suppress(ValueError):
-                    self._states[caller] = _filled(start, state, "")
+                with ignoring(ValueError):
+                    state[:] = _filled(start, state.given, "")
+        if bound is not None:
+            others = [each for each in self._bound if each.form != bound.form]
+            self._bound = [bound, *others][:_MAX_BOUND_FORMS]
         return {name: value for name, value in results.items() if name not in pairs.values()}
 
-    def _start_for(self, callers: Sequence[int], row: Arrays) -> tuple[Arrays, dict[str, str]]:
+    def _start_for(self, states: list[_State], row: Arrays) -> tuple[Arrays, dict[str, str]]:
         """Return a new caller's state, and the pairs in the same order."""
         if self._start is not None and self._pairs is not None:
             state_names(self._model, row, {}, self._pairs)  # refuses a step that lacks an input
             return self._start, self._pairs
         # A state that a caller brought has the sizes that the inputs may not show.
         brought: Arrays = {}
-        for caller in callers:
-            brought |= self._by_name(self._states[caller])
+        for state in states:
+            brought |= self._by_name(state)
         given = {name: np.zeros_like(value) for name, value in brought.items()} | self._initial
         names = state_names(self._model, row, given, self._pairs)
         start, pairs = first_state(self._model, names, row, given, self._pairs or {})
-        return start, {name: pairs[name] for name in start}
+        in_order = [name for name in self._model.ports if name in start]
+        return {name: start[name] for name in in_order}, {name: pairs[name] for name in in_order}
 
-    def _run(self, rows: Rows, states: list[Arrays], pairs: Mapping[str, str]) -> Arrays:
-        """Return every output, with a row for each caller."""
+    def _run(
+        self, rows: Rows, states: list[Arrays], pairs: Mapping[str, str]
+    ) -> tuple[Arrays, BoundRows | None]:
+        """Return every output, with a row for each caller, and buffers for more such steps."""
         varying = [*rows.varying, *pairs]
         together = self._repeated.model(varying, {}) if varying else None
         results = together.try_run(rows.arrays | stacked(states)) if together else None
         if together is None or results is None:
             # If they failed together, this gives ORT's usual error.
-            return stacked([self._model.run(rows.row(i) | s) for i, s in enumerate(states)])
-        if BoundStep.can_hold(together, [*rows.arrays.values(), *results.values()]):
-            bound = BoundRows(together.session, rows, results, pairs)
-            others = [each for each in self._bound if each.form != bound.form]
-            self._bound = [bound, *others][:_MAX_BOUND_FORMS]
-        return results
+            return stacked([self._model.run(rows.row(i) | s) for i, s in enumerate(states)]), None
+        if not BoundStep.can_hold(together, [*rows.arrays.values(), *results.values()], ()):
+            return results, None
+        return results, BoundRows(together.session, rows, results, pairs)
+
+    def _renew_after_fork(self) -> None:
+        """Free the pool of a thread that was using it, and does not live on in the child."""
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock, self._stepping, self._bound = threading.RLock(), None, []
+
+
+_pools: weakref.WeakSet[StreamPool] = weakref.WeakSet()
+
+
+def _renew_pools() -> None:
+    for pool in list(_pools):
+        pool._renew_after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_pools)
+
+
+def _refuse_nested(callers: Sequence[int], states: list[_State], under_way: list[_State]) -> None:
+    busy = set(map(id, under_way))
+    for caller, state in zip(callers, states, strict=True):
+        if id(state) in busy:
+            raise RuntimeError(f"caller {caller} cannot step in the middle of its own step")
 
 
 class UnknownCaller(KeyError, ValueError):

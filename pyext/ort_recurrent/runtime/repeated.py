@@ -10,9 +10,10 @@ import numpy as np
 import onnxruntime as ort
 
 from ort_recurrent.base.bugs import report_bug
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.log import log_slow
 from ort_recurrent.runtime.derived import derived_session
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of
+from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of, overrides
 
 if TYPE_CHECKING:
     import onnx
@@ -55,12 +56,15 @@ class RepeatedSteps:
             except Declined as declined:
                 raise _StaysSlow(str(declined)) from None
 
+        if overrides(self._session, "run"):
+            raise _StaysSlow("the session has a run method of its own, which must see every step")
         key = json.dumps([self._axis_name, varying, carried], sort_keys=True)
         try:
             session = derived_session(self._session, key, repeated)
         except (_StaysSlow, MemoryError):
             raise
         except Exception as error:
+            reraise_interrupt(error)
             raise _StaysSlow(report_bug(error)) from None
         if session is None:
             raise _StaysSlow(_NOT_REWRITTEN)

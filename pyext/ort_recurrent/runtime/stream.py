@@ -8,13 +8,15 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike
 
+from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.runtime import timed_steps
 from ort_recurrent.runtime.bound_step import BoundStep
 from ort_recurrent.runtime.clips import frames_of, try_together
 from ort_recurrent.runtime.empty_steps import EmptyStep, empty_axes
 from ort_recurrent.runtime.repeated import RepeatedSteps, Rows, emptied, stacked
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
-from ort_recurrent.runtime.stream_setup import first_state, given_pairs, state_names
+from ort_recurrent.runtime.stream_setup import first_state, state_names
+from ort_recurrent.runtime.stream_source import draws
 
 
 class Stream:
@@ -39,7 +41,7 @@ class Stream:
         self._batch_axis = batch_axis
         self._initial = self._model.checked_state(initial or {})
         # The output that feeds each state input, or None until the first step has found them.
-        self._pairs = None if state is None else given_pairs(self._model, state)
+        self._pairs = self._model.given_pairs(state)
 
         self._values = copies_of(self._initial)  # stale while a bound step holds the state
         self._has_started = False  # until then, the values are only those that the caller gave
@@ -54,21 +56,23 @@ class Stream:
     def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run one frame or chunk, and return the outputs that are not state.
 
-        If it fails or has no frames, the state stays as it was.
+        If it fails, is interrupted or has no frames, the state stays as it was.
         """
-        if self._bound is not None:
-            outputs = self._bound.try_step(inputs)
-            if outputs is not None:
-                return outputs
-            self._unbind()
-        inputs = self._model.checked_inputs(inputs, self._pairs or {})
-        if timed_steps.checked_frame_count(self._model, inputs) == 0:
-            return timed_steps.outputs_without_frames(self._model, inputs, self._state_for)
-        if empty_axes(inputs):
-            outputs = self._try_step_without_frames(inputs)
-            if outputs is not None:
-                return outputs
-        return self._plain_step(inputs)
+        if (bound := self._bound) is not None:
+            turn = bound.turn
+            try:
+                if (outputs := bound.steps[turn](inputs)) is not None:
+                    bound.turn = turn ^ 1
+                    return outputs
+            except BaseException as error:
+                bound.turn = turn
+                self._check_may_run_again(error)
+        before = dict(vars(self))
+        try:
+            return self._unbound_step(inputs)
+        except BaseException:
+            vars(self).update(before)
+            raise
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run many frames, and return what `step` would for each, stacked on a new first axis.
@@ -76,13 +80,20 @@ class Stream:
         An input with one more axis than the model declares has a row for each frame; any other is
         the same in all. If a frame fails, the state stays as it was before the first.
         """
-        if self._bound is not None:
-            outputs = self._bound.try_clip_of_one(inputs)
-            if outputs is not None:
-                return outputs
+        if (bound := self._bound) is not None:
+            turn = bound.turn
+            try:
+                if (outputs := bound.clips_of_one[turn](inputs)) is not None:
+                    bound.turn = turn ^ 1
+                    return outputs
+            except BaseException as error:
+                bound.turn = turn
+                self._check_may_run_again(error)
         rows, count = frames_of(self._model, self._model.checked_inputs(inputs, self._pairs or {}))
         if count == 0:
-            return emptied(copy.copy(self).step(rows.blank_row()))
+            trial = copy.copy(self)
+            trial._model = self._model.for_trials()
+            return emptied(trial.step(rows.blank_row()))
         if count > 1 and (outputs := self._try_frames_together(rows)) is not None:
             return outputs
         before = copy.copy(self)
@@ -150,13 +161,32 @@ class Stream:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Stream cannot be pickled, as its session cannot; pickle its .state")
 
+    def _check_may_run_again(self, error: BaseException) -> None:
+        """Raise a bound step's error, unless a plain step may give a result or the usual error."""
+        reraise_interrupt(error)
+        if not isinstance(error, Exception) or draws(self._model.session):
+            raise error
+
+    def _unbound_step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Take a step that replaces our fields, but changes no array in place."""
+        if self._bound is not None:
+            self._unbind()
+        inputs = self._model.checked_inputs(inputs, self._pairs or {})
+        if timed_steps.checked_frame_count(self._model, inputs) == 0:
+            return timed_steps.outputs_without_frames(self._model, inputs, self._state_for)
+        if empty_axes(inputs):
+            outputs = self._try_step_without_frames(inputs)
+            if outputs is not None:
+                return outputs
+        return self._plain_step(inputs)
+
     def _current(self) -> Arrays:
         return self._values if self._bound is None else self._bound.state
 
     def _unbind(self) -> None:
         self._values = self._current()
         if self._bound is not None and self._last_inputs:
-            self._last_inputs = copies_of(self._bound.inputs)
+            self._last_inputs = copies_of(self._bound.last_inputs)
         self._bound = None
         self._last_shapes = None
 
@@ -193,8 +223,8 @@ class Stream:
         if self._model.timing and self._model.timing.flush:
             self._last_inputs = {name: np.array(value) for name, value in inputs.items()}
         all_shapes = shapes, _shapes_of(_arrays_among(outputs))  # late outputs are shorter at first
-        if all_shapes == self._last_shapes and BoundStep.can_hold(self._model, tensors):
-            self._bound = BoundStep(self._model.session, inputs, outputs, new_state, pairs)
+        if all_shapes == self._last_shapes and BoundStep.can_hold(self._model, tensors, outputs):
+            self._bound = BoundStep(self._model, inputs, outputs, new_state, pairs)
         self._last_shapes = all_shapes
         return outputs
 
@@ -217,9 +247,8 @@ class Stream:
         if self._bound is None:
             self._advance(copies_of(final), pairs, _shapes_of(first))
         else:
-            for name, buffer in self._bound.state.items():
-                buffer[...] = final[name]
-        return outputs
+            self._bound.advance_to(final)
+        return outputs  # with no call since the state changed, at which a signal handler could run
 
     def _try_step_without_frames(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
         """Return None if the step has frames after all, and only a side input is empty."""

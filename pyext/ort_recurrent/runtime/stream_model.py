@@ -1,5 +1,6 @@
 """A session as a stream sees it: its inputs and outputs, and what they say of the state."""
 
+import copy
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,11 +10,28 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
 from ort_recurrent.base import state_metadata
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
+from ort_recurrent.base.probe_options import FATAL_ONLY
 from ort_recurrent.base.timing_metadata import read_timing
+from ort_recurrent.runtime.stream_source import core_for_trials, metadata_of
 
 Arrays = dict[str, NDArray[Any]]
 
-_FATAL_ONLY = 4  # one of ORT's log levels
+_ORTS_OWN_METHODS = {
+    name: getattr(ort.InferenceSession, name) for name in ("run", "run_with_iobinding")
+}
+
+
+def overrides(session: ort.InferenceSession, method: str) -> bool:
+    """Return whether the session's `run` or `run_with_iobinding` is not ORT's own."""
+    return getattr(getattr(session, method), "__func__", None) is not _ORTS_OWN_METHODS[method]
+
+
+def quiet_run_options() -> ort.RunOptions:
+    """Return options with which ORT does not log a failure."""
+    options = ort.RunOptions()
+    options.log_severity_level = FATAL_ONLY
+    return options
 
 
 def copies_of(arrays: Arrays) -> Arrays:
@@ -24,7 +42,8 @@ def dtype_of(port: ort.NodeArg) -> np.dtype[Any]:
     name = port.type.removeprefix("tensor(").removesuffix(")")
     try:
         return np.dtype({"float": "float32", "string": "object"}.get(name, name))
-    except TypeError:
+    except TypeError as error:
+        reraise_interrupt(error)
         raise ValueError(f"{port.name!r} is of type {port.type}, which NumPy cannot hold") from None
 
 
@@ -53,33 +72,54 @@ class StreamModel:
         }
         self.output_names = [port.name for port in session.get_outputs()]
         self.echoed_inputs = [name for name in self.output_names if name in self.ports]
-        metadata = session._sess.model_meta.custom_metadata_map
+        metadata = metadata_of(session)
         self.has_record = state_metadata.KEY in metadata
         self.recorded = state_metadata.read_pairs(metadata)
         self.timing = read_timing(metadata)
 
-    def run(
-        self, feeds: Mapping[str, Any], options: ort.RunOptions | None = None
-    ) -> dict[str, Any]:
-        values = self.session.run(self.output_names, dict(feeds), options)
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return self._by_name(self.session.run(self.output_names, dict(feeds)))
+
+    def run_trial(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Run the model only to learn from it. It logs no failure, and the session is unchanged."""
+        core = core_for_trials(self.session)
+        arguments = self.output_names, dict(feeds), quiet_run_options()
+        try:
+            return self._by_name(core.run(*arguments))
+        except Exception as error:  # ORT's errors have no narrower base
+            reraise_interrupt(error)
+            if not overrides(self.session, "run"):
+                raise
+        # The subclass may be needed to convert the inputs. What it keeps goes to a copy.
+        stand_in = copy.copy(self.session)
+        stand_in._sess = core
+        return self._by_name(type(stand_in).run(stand_in, *arguments))
+
+    def try_run(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Run a session of our own. Return None if it fails, since single steps give the cause."""
+        with ignoring(Exception):  # ORT's errors have no narrower base
+            values = self.session.run(self.output_names, dict(feeds), quiet_run_options())
+            return self._by_name(values)
+        return None
+
+    def for_trials(self) -> "StreamModel":
+        """Return the same model, with every run a trial."""
+        twin = copy.copy(self)
+        vars(twin)["run"] = self.run_trial
+        return twin
+
+    def given_pairs(self, state: Mapping[str, str] | None) -> dict[str, str] | None:
+        """Check the caller's ``state=``, and return the output for each input that it names."""
+        if state is None:
+            return None
+        return state_metadata.from_user(state, self.ports, self.output_names, "state=")
+
+    def _by_name(self, values: list[Any]) -> dict[str, Any]:
         results = dict(zip(self.output_names, values, strict=True))
         for name in self.echoed_inputs:
             if isinstance(results[name], np.ndarray):
                 results[name] = results[name].copy()  # it may share the input's memory
         return results
-
-    def run_trial(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Like `run`, but ORT does not log a failure."""
-        quiet = ort.RunOptions()
-        quiet.log_severity_level = _FATAL_ONLY
-        return self.run(feeds, quiet)
-
-    def try_run(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Return None if the run fails, for a caller who has another way to the cause."""
-        try:
-            return self.run_trial(feeds)
-        except Exception:  # ORT's errors have no narrower base
-            return None
 
     def checked_inputs(self, inputs: Mapping[str, Any], state: Collection[str]) -> dict[str, Any]:
         checked = {}

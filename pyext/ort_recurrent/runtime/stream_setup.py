@@ -6,27 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ort_recurrent.base.state_metadata import names_match
+from ort_recurrent.base.find_state import find_state
+from ort_recurrent.base.interrupts import reraise_interrupt
+from ort_recurrent.base.state_evidence import Evidence, ports_of_values
+from ort_recurrent.base.state_metadata import StatePair, output_names
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of, multiple_in
+from ort_recurrent.runtime.stream_source import evidence_of
 
 
 class UnclearState(ValueError):
     """An input was left out, and nothing shows which output feeds it."""
-
-
-def given_pairs(model: StreamModel, state: Mapping[str, str]) -> dict[str, str]:
-    """Return the caller's ``state=`` turned around: the output for each state input."""
-    pairs = {}
-    for output, name in state.items():
-        if name not in model.ports or output not in model.output_names:
-            raise ValueError(
-                f"state= pairs output {output!r} with input {name!r}, but the model's outputs "
-                f"are {model.output_names} and its inputs {model.required}"
-            )
-        if name in pairs:
-            raise ValueError("state= feeds one input from two outputs")
-        pairs[name] = output
-    return pairs
 
 
 def state_names(
@@ -63,6 +52,7 @@ def first_state(
     A free axis takes its size from an input's axis of the same name. Failing that, it takes the
     size that the model accepts and gives back, which is found by trying.
     """
+    known = _pairs_without_running(model, names, known_pairs)
     seen = sizes_of_free_axes(model, {**inputs, **given})
     shapes = {}
     for name in names:
@@ -75,8 +65,10 @@ def first_state(
         for name, shape in shapes.items():
             sizes = [size if dim is None else dim for dim in shape]
             state[name] = np.zeros(sizes, dtype_of(model.ports[name]))
+        if not unsized and known.keys() == state.keys():
+            return state, known
         outputs = model.run_trial({**inputs, **state})
-        pairs = _pair_states(model, inputs, state, outputs, known_pairs)
+        pairs = _pairs_from_trial(model, inputs, state, outputs, known)
         for name in unsized:
             if np.shape(outputs[pairs[name]]) != state[name].shape:
                 raise ValueError(f"a step changes the shape of {name!r}")
@@ -93,7 +85,8 @@ def first_state(
     for size in sorted(candidates):
         try:
             accepted.append(attempt(size))
-        except Exception as error:
+        except Exception as error:  # ORT's errors have no narrower base
+            reraise_interrupt(error)
             if not isinstance(failure, UnclearState):
                 failure = error
         # A batch of one broadcasts, so a model would accept it with any other size too.
@@ -134,65 +127,53 @@ def size_by_name(dim: int | str | None, seen: Mapping[str | None, set[int]]) -> 
     return None
 
 
-def _are_alike(value: Any, state: Any) -> bool:
-    if not isinstance(value, np.ndarray):
-        return False
-    return bool(value.shape == state.shape and value.dtype == state.dtype)
+def _pairs_without_running(
+    model: StreamModel, names: Collection[str], given: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the outputs for those of the states that the caller, the record or the graph pair."""
+    found = model.recorded
+    if not model.has_record and given.keys() != set(names):
+        evidence = evidence_of(model.session)
+        found = find_state(evidence, _as_pairs(given)) if evidence else {}
+    pairs = output_names(found) | dict(given)
+    return {name: pairs[name] for name in names if pairs.get(name) in model.output_names}
 
 
-def _pair_states(
+def _pairs_from_trial(
     model: StreamModel,
     inputs: Mapping[str, Any],
     state: Arrays,
     outputs: Mapping[str, Any],
-    known_pairs: Mapping[str, str],
+    known: dict[str, str],
 ) -> dict[str, str]:
-    """Return the output for each state, given the results of a step."""
-    pairs = {}
-    for name, recorded in model.recorded.items():
-        if name in state and recorded.output in outputs:
-            pairs[name] = recorded.output
-    pairs.update(known_pairs)
-
-    unpaired = [name for name in state if name not in pairs]
-    unclaimed = [output for output in outputs if output not in pairs.values()]
-    for name in unpaired:
-        alike = [output for output in unclaimed if _are_alike(outputs[output], state[name])]
-        named = [output for output in alike if names_match(name, output)]
-        if len(named) == 1 and named[0] not in pairs.values():
-            pairs[name] = named[0]
-        elif len(alike) == 1 and _shape_is_enough(model, inputs, state, alike[0]):
-            pairs[name] = alike[0]
-        elif alike:
-            raise _unclear(name, f"no output is clearly its next value; the candidates are {alike}")
+    """Return the output for each state, now that the real shapes are known too."""
+    if known.keys() == state.keys():
+        return known
+    feeds = {**inputs, **state}
+    in_graph = None if model.has_record else evidence_of(model.session)
+    evidence = Evidence(
+        ports_of_values({name: feeds[name] for name in model.ports if name in feeds}),
+        ports_of_values(outputs),
+        in_graph.flow if in_graph else None,
+        frozenset(model.ports.keys() - model.required),
+        model.has_record,
+    )
+    pairs = output_names(find_state(evidence, _as_pairs(known), left_out=list(state)))
+    free = [output for output in outputs if output not in pairs.values()]
+    for name in state:
+        if name in pairs:
+            continue
+        alike = [output for output in free if evidence.outputs[output] == evidence.inputs[name]]
+        if alike:
+            reason = f"no output is clearly its next value; the candidates are {alike}"
         else:
-            raise _unclear(name, f"none of the outputs {unclaimed} has its shape and type")
-
-    # With "audio_in" forgotten, the names would make state of "audio_out" too.
-    for name in unpaired:
-        if name in model.required[:1] and set(outputs) <= set(pairs.values()):
-            raise _unclear(name, "as state it would leave the step no output")
+            reason = f"none of the outputs {free} has its shape and type"
+        raise UnclearState(
+            f"the step lacks input {name!r}, and {reason}. "
+            "Give it in the step, or pass state={output: input}"
+        )
     return pairs
 
 
-def _shape_is_enough(
-    model: StreamModel, inputs: Mapping[str, Any], state: Arrays, output: str
-) -> bool:
-    """Return whether the one output of a state's shape is its own, though no name says so.
-
-    Any forgotten input may happen to have an output's shape. So this must be the only state of a
-    model that records none, like no other input, and neither the first input nor the first output.
-    """
-    if model.has_record or len(state) > 1 or output == model.output_names[0]:
-        return False
-    ((name, value),) = state.items()
-    if name in model.required[:1]:
-        return False
-    return not any(_are_alike(other, value) for other in inputs.values())
-
-
-def _unclear(name: str, reason: str) -> UnclearState:
-    return UnclearState(
-        f"the step lacks input {name!r}, and {reason}. "
-        "Give it in the step, or pass state={output: input}"
-    )
+def _as_pairs(outputs: Mapping[str, str]) -> dict[str, StatePair]:
+    return {name: StatePair(output) for name, output in outputs.items()}

@@ -1,20 +1,32 @@
 """`over_streams` and `over_frames`: a per-frame model's step, repeated along a new first axis."""
 
-import dataclasses
 from collections.abc import Collection, Mapping
 
 import onnx
 import onnx_ir as ir
 
 from ort_recurrent.base import state_metadata
+from ort_recurrent.base.find_state import find_state
 from ort_recurrent.base.log import log_slow
 from ort_recurrent.base.precision import WeightType
-from ort_recurrent.base.state_metadata import StatePair, names_match, read_pairs, write_pairs
+from ort_recurrent.base.state_evidence import Evidence
+from ort_recurrent.base.state_metadata import (
+    StatePair,
+    from_user,
+    output_names,
+    read_pairs,
+    write_pairs,
+)
+from ort_recurrent.base.state_names import names_match
 from ort_recurrent.base.timing_metadata import read_timing
+from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.normalize import normalize
-from ort_recurrent.graph.model_files import ModelLike
+from ort_recurrent.graph.model_files import ModelLike, load_model
 from ort_recurrent.graph.nodes import Declined
-from ort_recurrent.transforms.repetition import Repetition, repeat_by_ports, repeat_by_scan
+from ort_recurrent.recurrence.read_evidence import read_evidence
+from ort_recurrent.transforms.model_state import evidence_in
+from ort_recurrent.transforms.repetition import Repetition, repeat_by_ports
+from ort_recurrent.transforms.repetition_loop import repeat_by_loop
 from ort_recurrent.transforms.rewriter import rewrite
 
 
@@ -31,11 +43,12 @@ def over_streams(
     Every output, and every input but those in ``shared``, gets a first axis named "streams". The
     states do too. ``state`` maps outputs to inputs, for the metadata, where that is not clear.
     """
-    step = _rewritten(model, weights, keep_float)
-    pairs = _state_pairs(step, state)
+    original, shared = load_model(model), [shared] if isinstance(shared, str) else shared
+    step = _rewritten(original, weights, keep_float)
+    pairs = _state_pairs(original, step, state, shared)
     varying = _varying_inputs(step, shared, pairs)
     _record(step, {name: StatePair(pair.output, 0) for name, pair in pairs.items()})
-    return _repeated(step, Repetition("streams", varying, carried={}))
+    return _repeated(original, step, Repetition("streams", varying, carried={}))
 
 
 def over_frames(
@@ -52,8 +65,9 @@ def over_frames(
     other input but those in ``shared``, gets a first axis named "frames". ``state`` maps outputs to
     inputs, where that is not clear.
     """
-    step = _rewritten(model, weights, keep_float)
-    pairs = _state_pairs(step, state)
+    original, shared = load_model(model), [shared] if isinstance(shared, str) else shared
+    step = _rewritten(original, weights, keep_float)
+    pairs = _state_pairs(original, step, state, shared)
     if not pairs and state is None:
         raise ValueError(
             "no output is clearly the next value of an input. Pass state={output: input}, give "
@@ -61,8 +75,7 @@ def over_frames(
         )
     varying = [name for name in _varying_inputs(step, shared, pairs) if name not in pairs]
     _record(step, pairs)
-    carried = {name: pair.output for name, pair in pairs.items()}
-    return _repeated(step, Repetition("frames", varying, carried))
+    return _repeated(original, step, Repetition("frames", varying, output_names(pairs)))
 
 
 def _rewritten(model: ModelLike, weights: WeightType | None, keep: Collection[str]) -> ir.Model:
@@ -76,79 +89,58 @@ def _required_inputs(step: ir.Model) -> dict[str, ir.Value]:
     return {value.name or "": value for value in step.graph.inputs if not value.is_initializer()}
 
 
-def _could_feed(output: ir.Value, state: ir.Value) -> bool:
-    if output.dtype != state.dtype:
-        return False
-    if not output.shape or not state.shape:  # ORT does not hold a value to a scalar's shape
-        return True
-    if len(output.shape) != len(state.shape):
-        return False
-    sizes = zip(output.shape, state.shape, strict=True)
-    return all(a == b for a, b in sizes if isinstance(a, int) and isinstance(b, int))
-
-
-def _state_pairs(step: ir.Model, state: Mapping[str, str] | None) -> dict[str, StatePair]:
-    """Return the pairs that the caller gives, and then those that the record or the names do."""
-    inputs = _required_inputs(step)
-    outputs = {value.name or "": value for value in step.graph.outputs}
-    recorded = {
-        name: pair
-        for name, pair in read_pairs(step.metadata_props).items()
-        if name in inputs and pair.output in outputs
-    }
-    if state is None:
-        return _pairs_by_name(inputs, outputs, recorded) | recorded
-    pairs = {name: pair for name, pair in recorded.items() if state and pair.output not in state}
-    for output, name in state.items():
-        if name not in inputs or output not in outputs:
-            raise ValueError(
-                f"state= pairs output {output!r} with input {name!r}, but the model's outputs "
-                f"are {list(outputs)} and its inputs {list(inputs)}"
-            )
-        if list(state.values()).count(name) > 1:
-            raise ValueError("state= feeds one input from two outputs")
-        if not _could_feed(outputs[output], inputs[name]):
-            raise ValueError(f"output {output!r} differs from input {name!r} in type or shape")
-        pairs[name] = dataclasses.replace(recorded.get(name, StatePair(output)), output=output)
-    return pairs
-
-
-def _pairs_by_name(
-    inputs: Mapping[str, ir.Value],
-    outputs: Mapping[str, ir.Value],
-    recorded: Mapping[str, StatePair],
+def _state_pairs(
+    original: onnx.ModelProto,
+    step: ir.Model,
+    state: Mapping[str, str] | None,
+    shared: Collection[str],
 ) -> dict[str, StatePair]:
-    taken = {pair.output for pair in recorded.values()}
-    pairs = {}
-    # The first input is the signal, although "audio_in" and "audio_out" are named like a state.
-    for name in list(inputs)[1:]:
-        found = [
-            output
-            for output, value in outputs.items()
-            if output not in taken
-            and names_match(name, output)
-            and _could_feed(value, inputs[name])
-        ]
-        if name not in recorded and len(found) == 1:
-            pairs[name] = StatePair(found[0])
-            taken.add(found[0])
-    return pairs
+    """Return the pairs that the caller gives, and those that are recorded or found besides."""
+    if state is not None and not state:
+        return {}
+    inputs = _required_inputs(step)
+    evidence = read_evidence(Editor(step))
+    given = _given_pairs(evidence, inputs, state or {})
+    recorded = read_pairs(step.metadata_props)
+    known = {name: pair for name, pair in recorded.items() if pair.output not in given.values()}
+    for name, output in given.items():
+        known[name] = StatePair(output, recorded[name].batch_axis if name in recorded else None)
+    if not evidence.has_record:
+        evidence = evidence_in(original) or evidence
+
+    def is_state(name: str, pair: StatePair) -> bool:
+        # To share an input says that it is no state. That overrules a pair that only we made.
+        is_ours = name not in given and not names_match(name, pair.output)
+        return name in inputs and not (is_ours and name in shared)
+
+    return {
+        name: pair for name, pair in find_state(evidence, known).items() if is_state(name, pair)
+    }
+
+
+def _given_pairs(
+    evidence: Evidence, inputs: Collection[str], state: Mapping[str, str]
+) -> dict[str, str]:
+    given = from_user(state, inputs, evidence.outputs, "state=")
+    for name, output in given.items():
+        if not evidence.inputs[name].could_take(evidence.outputs[output]):
+            raise ValueError(f"output {output!r} differs from input {name!r} in type or shape")
+    return given
 
 
 def _varying_inputs(step: ir.Model, shared: Collection[str], pairs: Collection[str]) -> list[str]:
     inputs = _required_inputs(step)
-    names = [shared] if isinstance(shared, str) else list(shared)
-    for name in names:
+    for name in shared:
         if name not in inputs or name in pairs:
             raise ValueError(f"shared= names {name!r}, which is state or is not in {list(inputs)}")
-    return [name for name in inputs if name not in names]
+    return [name for name in inputs if name not in shared]
 
 
 def _record(step: ir.Model, pairs: Mapping[str, StatePair]) -> None:
     step.metadata_props[state_metadata.KEY] = write_pairs(pairs)
 
 
-def _repeated(step: ir.Model, repetition: Repetition) -> onnx.ModelProto:
+def _repeated(original: onnx.ModelProto, step: ir.Model, repetition: Repetition) -> onnx.ModelProto:
     timing = read_timing(step.metadata_props)
     if timing and timing.is_late:
         raise ValueError("the model's outputs come late, so its steps differ in their shapes")
@@ -158,5 +150,6 @@ def _repeated(step: ir.Model, repetition: Repetition) -> onnx.ModelProto:
         repeat_by_ports(step, repetition)
     except Declined as declined:
         log_slow(f"the {repetition.axis_name}", str(declined))
-        repeat_by_scan(step, repetition)
+        # Programs hide the shapes that the original still proves.
+        repeat_by_loop(step, repetition, read_evidence(Editor(normalize(original))).outputs)
     return ir.serde.serialize_model(step)

@@ -2,13 +2,12 @@
 
 If the model is one program, only its ports change: each input that varies is sliced, each output is
 concatenated, and each state gets a back edge. The planner then runs together whatever it can, so no
-op needs a rule for batches. Any other model goes inside a Scan, which is right but no faster.
+op needs a rule for batches. Any other model goes inside a loop: see repetition_loop.py.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -17,7 +16,7 @@ from ort_recurrent.base import timing_metadata
 from ort_recurrent.base.signatures import DOMAIN
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.programs import add_program
-from ort_recurrent.graph.nodes import Declined, all_graphs, op_of, operand, values_in
+from ort_recurrent.graph.nodes import Declined, op_of, operand
 from ort_recurrent.graph.recurrent_node import is_recurrent
 from ort_recurrent.ops.compiler import compile_nodes
 from ort_recurrent.ops.table import MOVES
@@ -33,8 +32,6 @@ from ort_recurrent.program.ports import (
     SlicedInput,
     StateOutput,
 )
-
-_FIRST_OPSET_WITH_SCAN = 9
 
 
 @dataclass(frozen=True)
@@ -71,14 +68,14 @@ def repeat_by_ports(model: ir.Model, repetition: Repetition) -> None:
         if state in program.keyed_inputs:
             raise Declined(f"the state {name!r} chooses a branch")
         dtype, following = inputs[name].dtype, results[output]
-        if dtype is None or dtype != _named(graph.outputs, output).dtype:
+        if dtype is None or dtype != named(graph.outputs, output).dtype:
             raise Declined(f"the state {name!r} changes its type")
         if not dtype == state.type == following.type:  # between single steps, it is rounded
             following = Builder(program).cast(following, dtype)
         program.back_edges.append(BackEdge(state, following))
     program.outputs = [_port_for(value, results, finals) for value in graph.outputs]
 
-    outputs = [_outer_output(value, repetition) for value in graph.outputs]
+    outputs = [outer_output(value, repetition) for value in graph.outputs]
     sources, attributes = encode(program)
     values = [source for source in sources if isinstance(source, ir.Value)]
     repeated = ir.node(
@@ -87,7 +84,7 @@ def repeat_by_ports(model: ir.Model, repetition: Repetition) -> None:
     graph.outputs[:] = outputs
     graph.remove([each for each in graph if op_of(each) != "Constant"])
     graph.append(repeated)
-    _declare_axis(model, repetition)
+    declare_axis(model, repetition)
 
 
 def _compile_bare_cells(model: ir.Model) -> None:
@@ -109,14 +106,14 @@ def _compile_bare_cells(model: ir.Model) -> None:
     editor.tidy()
 
 
-def _declare_axis(model: ir.Model, repetition: Repetition) -> None:
+def declare_axis(model: ir.Model, repetition: Repetition) -> None:
     for name in repetition.varying:
-        value = _named(model.graph.inputs, name)
+        value = named(model.graph.inputs, name)
         value.shape = _with_axis(value.shape, repetition)
     model.metadata_props.pop(timing_metadata.KEY, None)  # its axes are no longer those
 
 
-def _named(values: Sequence[ir.Value], name: str) -> ir.Value:
+def named(values: Sequence[ir.Value], name: str) -> ir.Value:
     return next(value for value in values if value.name == name)
 
 
@@ -172,59 +169,7 @@ def _with_axis(shape: ir.Shape | None, repetition: Repetition) -> ir.Shape | Non
     return None if shape is None else ir.Shape([repetition.axis_name, *shape])
 
 
-def _outer_output(value: ir.Value, repetition: Repetition) -> ir.Value:
+def outer_output(value: ir.Value, repetition: Repetition) -> ir.Value:
     is_state = value.name in repetition.carried.values()
     shape = value.shape if is_state else _with_axis(value.shape, repetition)
     return ir.Value(name=value.name, type=value.type, shape=shape, doc_string=value.doc_string)
-
-
-def repeat_by_scan(model: ir.Model, repetition: Repetition) -> None:
-    """Move every node into the body of a Scan. The weights and the shared inputs stay outside."""
-    graph = model.graph
-    if model.opset_imports.setdefault("", _FIRST_OPSET_WITH_SCAN) < _FIRST_OPSET_WITH_SCAN:
-        raise ValueError(f"the model needs opset {_FIRST_OPSET_WITH_SCAN} or later to be repeated")
-    given = {value.name for value in graph.inputs}
-    for value in (*graph.inputs, *graph.outputs):
-        if not isinstance(value.type, ir.TensorType):
-            raise ValueError(f"{value.name!r} is not a tensor, so it cannot get another axis")
-    for value in graph.outputs:
-        if value.name in given or value.is_initializer():
-            raise ValueError(f"output {value.name!r} is also an input or a weight")
-
-    taken = {value.name for each in all_graphs(graph) for value in values_in(each)}
-
-    def inner_name(name: str | None) -> str:
-        name = f"{name}/step"
-        while name in taken:
-            name += "'"
-        taken.add(name)
-        return name
-
-    def inner_copy(value: ir.Value) -> ir.Value:
-        return ir.Value(name=inner_name(value.name), type=value.type, shape=value.shape)
-
-    nodes, old_outputs = list(graph), list(graph.outputs)
-    outer = {value.name: _outer_output(value, repetition) for value in old_outputs}
-    # Scan takes its states first, and gives them first.
-    scanned = [_named(graph.inputs, name) for name in (*repetition.carried, *repetition.varying)]
-    results = [_named(old_outputs, name) for name in repetition.carried.values()]
-    results += [value for value in old_outputs if value.name not in repetition.carried.values()]
-    # An output that feeds two states is the model's output only once.
-    scan_outputs = [
-        outer.pop(value.name) if value.name in outer else inner_copy(value) for value in results
-    ]
-    graph.outputs[:] = [_named(scan_outputs, value.name or "") for value in old_outputs]
-    graph.remove(nodes)
-
-    body_inputs = [inner_copy(value) for value in scanned]
-    for value, inner in zip(scanned, body_inputs, strict=True):
-        value.replace_all_uses_with(inner)
-    copies = [ir.node("Identity", [value], outputs=[inner_copy(value)]) for value in results]
-    for value in old_outputs:
-        value.name = inner_name(value.name)
-    body_outputs = [copy.outputs[0] for copy in copies]
-    body = ir.Graph(body_inputs, body_outputs, nodes=[*nodes, *copies], name="step")
-    attributes: dict[str, Any] = {"body": body, "num_scan_inputs": len(repetition.varying)}
-    name = inner_name(repetition.axis_name)
-    graph.append(ir.node("Scan", scanned, attributes, outputs=scan_outputs, name=name))
-    _declare_axis(model, repetition)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base import state_metadata
 from ort_recurrent.base.bugs import report_bug
+from ort_recurrent.base.find_state import find_state, leaves_nothing_open
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.log import log_unchanged
 from ort_recurrent.base.precision import PrecisionError, WeightType, check_weight_type
@@ -25,7 +26,7 @@ from ort_recurrent.graph.nodes import Declined, all_nodes, label, why_set_aside
 from ort_recurrent.passes.order import finishing_passes, restructuring_passes
 from ort_recurrent.passes.stale_shapes import drop_stale_shapes
 from ort_recurrent.recurrence.batches import batching_nodes
-from ort_recurrent.recurrence.state_pairs import find_state_pairs
+from ort_recurrent.recurrence.read_evidence import read_evidence
 
 _RECURRENT_OPS = (*GATE_COUNT, "Loop", "Scan")
 
@@ -58,17 +59,26 @@ def _recorded_pairs(metadata: Mapping[str, str]) -> dict[str, StatePair]:
 
 def finish(
     editor: Editor,
-    pairs: Mapping[str, StatePair],
+    exposed: Mapping[str, StatePair],
     weights: WeightType | None,
     keep_float: Collection[str],
     held: HeldWeights | None = None,
 ) -> onnx.ModelProto | None:
-    """Return the finished model, or None if nothing changed. ``pairs`` is its streaming state."""
-    has_state = bool(pairs) and editor.changed
-    if has_state:
-        metadata = editor.model.metadata_props
-        metadata[state_metadata.KEY] = write_pairs(_recorded_pairs(metadata) | dict(pairs))
+    """Return the finished model, with its state recorded, or None if nothing changed.
+
+    ``exposed`` is the state that the caller has added to the model.
+    """
+    metadata = editor.model.metadata_props
+    evidence = read_evidence(editor)  # compiling hides it
+    assert evidence.flow is not None
+    pairs = find_state(evidence, _recorded_pairs(metadata) | dict(exposed))
+    carries_cell = any(len(cell.outputs) == 1 for cell in evidence.flow.cells.values())
+    has_state = (bool(exposed) or carries_cell) and editor.changed
     run_in_order(editor, finishing_passes(has_state, weights, keep_float))
+    # Seen from outside, a program's outputs depend on all its inputs. So even no state is news.
+    hides_flow = bool(editor.compiled) and len(evidence.inputs) > 1
+    if pairs or has_state or (hides_flow and leaves_nothing_open(evidence)):
+        metadata[state_metadata.KEY] = write_pairs(pairs)
     return serialized(editor, held)
 
 
@@ -83,7 +93,7 @@ def serialized(editor: Editor, held: HeldWeights | None = None) -> onnx.ModelPro
     return ir.serde.serialize_model(editor.model)
 
 
-def _reason_for(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     """Return why the whole pass gave up. Rules do so only by Declined: all else is our bug."""
     if isinstance(error, Declined):
         return f"the model could not be analysed: {error}"
@@ -134,12 +144,12 @@ def outcome_of(
             held.lend_to(normalized)
         editor = Editor(normalized)
         restructure(editor, weights)
-        model = finish(editor, find_state_pairs(editor), weights, keep_float, held)
+        model = finish(editor, {}, weights, keep_float, held)
     except (MemoryError, PrecisionError):
         raise
     except Exception as error:
         reraise_interrupt(error)
-        reason = _reason_for(error)
+        reason = reason_for(error)
         decisions = [
             Decision(node.name or "".join(node.output[:1]), node.op_type, reason=reason)
             for node in nodes_in(original)
@@ -162,7 +172,7 @@ def recurrent_node_names(original: onnx.ModelProto) -> set[str]:
         raise
     except Exception as error:
         reraise_interrupt(error)
-        log_unchanged(_reason_for(error))
+        log_unchanged(reason_for(error))
         return set()
     kept = {node.name for node in all_nodes(editor.model.graph) if node not in editor.made}
     return {node.name for node in nodes_in(original)} - kept

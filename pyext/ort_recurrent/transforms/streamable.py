@@ -15,7 +15,6 @@ from ort_recurrent.graph.model_files import ModelLike, load_model
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Expr, new_size
 from ort_recurrent.recurrence.ports import ports_of
-from ort_recurrent.recurrence.state_pairs import find_state_pairs
 from ort_recurrent.transforms.chunk_windows import WindowChunker
 from ort_recurrent.transforms.expose_state import StateExposer
 from ort_recurrent.transforms.find_time import InputAxis, candidates_for_time, step_counts
@@ -56,8 +55,7 @@ def _with_exposed_state(
         editor, exposer = proof.editor, _expose_chunks(proof)
     editor.tidy()
     editor.facts.refresh()
-    pairs = find_state_pairs(editor) | exposer.pairs
-    return finish(editor, pairs, weights, keep_float) or copy.deepcopy(original)
+    return finish(editor, exposer.pairs, weights, keep_float) or copy.deepcopy(original)
 
 
 def _restructured(
