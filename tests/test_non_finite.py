@@ -1,4 +1,4 @@
-"""An infinity or a NaN gives what it gives in stock ORT, so a stream survives what it does there."""
+"""An infinity or a NaN gives what it gives in stock ORT, so that a stream survives it as well."""
 
 import numpy as np
 import onnx

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import onnx
 import onnx_ir as ir
 
+from ort_recurrent.base.interrupts import ignoring
 from ort_recurrent.graph.fact import Array, Fact, FactSource, Shape
 from ort_recurrent.graph.nodes import (
     Declined,
@@ -220,9 +221,8 @@ def _types_from_onnx(facts: FactSource, node: ir.Node) -> Types:
         for value in operands(node)
     }
     schema, proto = onnx.defs.get_schema(node.op_type, facts.opset), ir.serde.serialize_node(node)
-    try:
+    inferred = {}  # if an input's type is not known, or the node is not valid
+    with ignoring(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
         inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
-        inferred = {}  # an input's type is not known, or the node is not valid
     found = (inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs)
     return [named_type(each.tensor_type.elem_type) for each in found]

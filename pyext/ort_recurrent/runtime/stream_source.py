@@ -15,8 +15,8 @@ from ort_recurrent.base.interrupts import ignoring
 from ort_recurrent.base.providers import CPU
 from ort_recurrent.base.state_evidence import Evidence
 from ort_recurrent.runtime.derived import derived_session
-from ort_recurrent.runtime.library import config_entry, enable
-from ort_recurrent.runtime.session_options import DATA_FOLDER
+from ort_recurrent.runtime.library import enable
+from ort_recurrent.runtime.session_options import DATA_FOLDER, config_entry
 
 Result = TypeVar("Result")
 
