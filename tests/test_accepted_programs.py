@@ -126,6 +126,8 @@ def test_a_step_of_high_rank_can_be_repeated():
     shape = [1] * 7 + [3]
     x, h = (g.input(name, g.random(*shape), shape) for name in "xh")
     model = g.model(g.Neg(y := g.Tanh(g.Add(g.Sin(x), h))), y)
+    for output in model.graph.output:
+        output.type.CopyFrom(model.graph.input[0].type)
     repeated = ort_recurrent.over_streams(model, {model.graph.output[1].name: "h"})
     outputs = enabled(repeated).run(None, {name: value[None] for name, value in g.feeds.items()})
     assert_close([each[0] for each in outputs], stock(model).run(None, g.feeds))

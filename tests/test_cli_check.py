@@ -51,10 +51,9 @@ def choose(g, condition, name, then, otherwise=lambda b: b.Identity(0.0)):
 
 
 def test_the_reference_is_stock(command):
-    """Stock drops a NaN that the plugin passes on, so only a real comparison fails."""
-    x = np.ones((3, 2, 4), np.float32)
-    x[0, 0, 0] = np.nan
-    status, text = command(gru_model(), "optimize -o out.onnx", x=x)
+    """Stock takes 0 for an alpha that is left out, so only a real comparison fails."""
+    model = gru_model(activations=["Sigmoid", "Affine"])
+    status, text = command(model, "optimize -o out.onnx", x=np.ones((3, 2, 4), np.float32))
     assert status == 1
     assert "from stock ONNX Runtime" in text
 

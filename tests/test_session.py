@@ -217,7 +217,7 @@ def test_a_rewritten_model_that_does_not_load_costs_nothing(monkeypatch):
 )
 def test_our_own_ops_attributes_are_checked(name, expected):
     model = ort_recurrent.rewrite(MODEL)
-    model.graph.node[0].attribute[-1].CopyFrom(onnx.helper.make_attribute(name, 3))
+    model.graph.node[0].attribute[-1].CopyFrom(onnx.helper.make_attribute(name, 99))
     with pytest.raises(ValueError, match=f"node 'cell'.*{expected}"):
         ort_recurrent.InferenceSession(model)
 

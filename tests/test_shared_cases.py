@@ -89,7 +89,13 @@ def test_what_rewriting_leaves(folder):
     check_nothing_is_left(folder, model)
     assert ort_recurrent.rewrite(model) == model
     assert ops_in(model).count("Transpose") <= ops_in(original).count("Transpose")
-    assert (model.graph.input, model.graph.output) == (original.graph.input, original.graph.output)
+    assert model.graph.input == original.graph.input
+    for ours, theirs in zip(model.graph.output, original.graph.output, strict=True):
+        sizes = (each.type.tensor_type.shape.dim for each in (ours, theirs))
+        for new, old in zip(*sizes, strict=True):
+            if new.HasField("dim_value") and not old.HasField("dim_value"):
+                old.dim_value = new.dim_value  # it was free, and is proved
+        assert ours == theirs
 
 
 @pytest.mark.parametrize("name", ["silero-vad-6.3", "dtln-2"])

@@ -72,10 +72,13 @@ def with_sizes_forgotten(ours, theirs):
     It gives 0 for each size of a step's result that it could not infer, or no such axes at all."""
 
     def forgets(got, want):
-        if not got.shape[:1] == want.shape[:1] == (0,):
+        if 0 not in want.shape:
+            return False
+        known = want.shape.index(0) + 1  # the steps, and any axis of frames before them
+        if got.shape[:known] != want.shape[:known]:
             return False
         sizes = zip(got.shape, want.shape, strict=False)
-        return want.ndim == 1 or (got.ndim == want.ndim and all(b in (0, a) for a, b in sizes))
+        return want.ndim == known or (got.ndim == want.ndim and all(b in (0, a) for a, b in sizes))
 
     return {
         name: got.reshape(theirs[name].shape) if forgets(got, theirs.get(name, got)) else got
