@@ -4,9 +4,10 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from graphs import Graph
+from graphs import Graph, ops_in
 from helpers import assert_close, assert_identical, enabled, options, rewritten, stock
 from internals import as_one_program
+from ort_recurrent import rewrite
 
 MAGIC = 12582912.0  # adding it rounds a float32 to a whole number
 
@@ -15,16 +16,19 @@ def whole_numbers(g, *shape, name="x", most=50):
     return g.input(name, g.rng.integers(-most, most, shape).astype(np.float32), list(shape))
 
 
+def as_written(model):
+    """ORT's optimiser makes a multiplication of a division that follows a MatMul."""
+    plain = options()
+    plain.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(model.SerializeToString(), plain)
+
+
 def compiled(g, *results, opset=17):
     """Return our outputs, stock's, and the names of the program's instructions."""
     model = g.model(*results, opset=opset)
     ours = as_one_program(model)
     (names,) = (a.strings for a in ours.graph.node[0].attribute if a.name == "instructions")
-    # ORT's optimiser makes a multiplication of a division that follows a MatMul.
-    as_written = options()
-    as_written.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    theirs = ort.InferenceSession(model.SerializeToString(), as_written)
-    outputs = (each.run(None, g.feeds) for each in (enabled(ours), theirs))
+    outputs = (each.run(None, g.feeds) for each in (enabled(ours), as_written(model)))
     return *outputs, [name.decode() for name in names]
 
 
@@ -46,6 +50,8 @@ STEPS = {
     "Cast": lambda g, x: g.Cast(x, to=7),
     "Equal": lambda g, x: g.Equal(x, 3.0),
     "through others": lambda g, x: g.Floor(g.Relu(g.Neg(g.Transpose(x)))),
+    "through a square": lambda g, x: g.Floor(g.Mul(x, x)),
+    "a root of a difference": lambda g, x: g.Sqrt(g.Sub(4.0, g.Mul(x, x))),
     "an output": lambda g, x: x,
 }
 PRODUCTS = {
@@ -131,6 +137,49 @@ def test_a_norm_of_whole_numbers_stays_a_division():
     g = Graph()
     x = g.input("x", np.arange(1, 200, dtype=np.float32)[:, None] * np.float32([1, -1]))
     assert "LayerNorm" not in check_exact(g, g.Floor(spelled_out_norm(g, x)))
+
+
+def test_a_norm_node_divides_ahead_of_a_step():
+    g = Graph()
+    x = g.input("x", np.arange(1, 200, dtype=np.float32)[:, None] * np.float32([1, -1]))
+    norm = g.LayerNormalization(x, 3 * ones(2), ones(2), epsilon=1e-12)
+    assert "LayerNorm" not in check_exact(g, g.Floor(norm))
+
+
+def test_a_batch_norm_cancels_its_mean():
+    g = Graph()
+    means = g.random(64, scale=9)
+    x = g.input("x", means[None])
+    check_exact(g, g.BatchNormalization(x, g.random(64), 0 * means, means, 3 * ones(64)))
+
+
+def test_a_mean_of_many_inputs():
+    g = Graph()
+    check_exact(g, g.Floor(g.Mean(*[whole_numbers(g, 99)] * 41)))
+
+
+CELLS = {
+    "a divided sum": lambda b, x, h: b.Relu(b.Div(b.Add(x, h), 41.0)),
+    "a divided product": lambda b, x, h: b.Relu(b.Add(b.Div(x, 41.0), h)),
+    "a divided clip": lambda b, x, h: b.Div(b.Clip(b.Add(x, h), 0.0, 41.0), 41.0),
+}
+
+
+def scanned_cell(g, cell, weights):
+    def step(b, h, x):
+        return [cell(b, b.MatMul(x, weights(2, 2)), b.MatMul(h, weights(2, 2)))] * 2
+
+    xs = g.input("xs", np.arange(200, dtype=np.float32).repeat(2).reshape(1, 200, 2))
+    return g.model(g.Floor(g.scan(step, [g.input("h", 0 * ones(200, 2))], [xs])[1]))
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_cell_takes_a_scale_only_into_trained_weights(cell):
+    g = Graph()
+    model = scanned_cell(g, CELLS[cell], lambda *shape: np.eye(*shape, dtype=np.float32))
+    assert_identical(rewritten(model).run(None, g.feeds), as_written(model).run(None, g.feeds))
+    g = Graph()
+    assert "RNNSequence" in ops_in(rewrite(scanned_cell(g, CELLS[cell], g.random)))
 
 
 def test_a_norm_beside_trained_weights_is_fused():

@@ -10,7 +10,8 @@ affine in the same x and h, and its matrices and bias are that gate's rows of W,
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,8 @@ from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 
 _USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+# Trained weights are not all multiples of this, even in 16 bits.
+_COARSE_STEP = 2.0**-6
 
 
 @dataclass
@@ -83,6 +86,14 @@ def _activations(poly: Poly) -> list[Activation]:
     return sorted(found, key=lambda atom: atom.serial)
 
 
+def _check_scale(factor: float, matrices: Iterable[Array]) -> None:
+    """Decline to round a scale into hand-made weights: their sums are exact, and 7 / 7 is 1."""
+    if abs(math.frexp(factor)[0]) == 0.5:
+        return
+    if all(each.any() and not (each % _COARSE_STEP).any() for each in matrices):
+        raise Declined("a scale would round its exact sums")
+
+
 class _Matcher:
     def __init__(
         self, algebra: Algebra, state: ir.Value, previous: Poly | None, joins: bool
@@ -102,6 +113,7 @@ class _Matcher:
             elif isinstance(atom, Vector) and len(atom.values) == width:
                 affine.bias = affine.bias + factor * atom.values
             elif isinstance(atom, Product) and atom.matrix.shape[1] == width:
+                _check_scale(factor, [atom.matrix])
                 key = self.algebra(atom.operand)
                 matrix = atom.matrix if factor == 1 else factor * atom.matrix.astype(np.float64)
                 if key in affine.matrices:
@@ -165,6 +177,9 @@ class _Matcher:
         weights["B"] = np.concatenate([gate.bias for gate in gates])
         attributes: dict[str, Any] = {"hidden_size": len(gates[0].bias)}
         names, parameters = zip(*(activation.function for activation in functions), strict=True)
+        for name, values in zip(names, parameters, strict=True):
+            if name == "HardSigmoid" and values[1] == 0:  # a Clip and a division
+                _check_scale(values[0], [weights["W"], weights["R"]])
         if list(names) != _USUAL[kind]:
             attributes["activations"] = list(names)
             attributes["activation_alpha"] = [float(p[0]) for p in parameters if len(p) > 0]

@@ -109,8 +109,8 @@ class Variadic(Binary):
     def lower(self, b: Emitter) -> Register:
         name = self.name if self.name in ("Min", "Max") else "Add"
         result = functools.reduce(functools.partial(b.elementwise, name), self.operands(b))
-        if self.name == "Mean":
-            return b.elementwise("Div", result, float(len(self.inputs)))
+        if self.name == "Mean":  # ORT does not divide either
+            return b.elementwise("Mul", result, 1 / len(self.inputs))
         return result
 
 

@@ -200,14 +200,15 @@ class BatchNormalization(PerChannel):
 
     def lower(self, b: Emitter) -> Register:
         count, given = self.parameter_count(), map(self.facts.constant, self.inputs[1:])
-        arrays = [array.astype(np.float64) for array in given if array is not None]
+        arrays = [array.astype(np.float32) for array in given if array is not None]
         if len(arrays) < 4 or self.normalized() != range(1, 2):
             raise self.declined("does not have constant statistics for each channel")
         scale, bias, mean, variance = arrays
         shape = (count, *[1] * (self.input_rank() - 2))
+        # Rounded as in ORT, so that an input that equals the mean cancels it.
         with np.errstate(all="ignore"):
-            factor = scale / np.sqrt(variance + self.epsilon())
-            times, plus = (a.astype(np.float32) for a in (factor, bias - mean * factor))
+            times = 1 / np.sqrt(variance + np.float32(self.epsilon())) * scale
+            plus = bias - mean * times
         scaled = b.elementwise("Mul", self.with_channels(b, count), times.reshape(shape))
         return b.elementwise("Add", scaled, plus.reshape(shape))
 

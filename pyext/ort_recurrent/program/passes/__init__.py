@@ -14,7 +14,11 @@ from ort_recurrent.program.passes.dead_code import drop_dead_code
 from ort_recurrent.program.passes.fourier import factor_fourier_basis
 from ort_recurrent.program.passes.gathers import gather_by_view
 from ort_recurrent.program.passes.joined_inputs import split_joined_input
-from ort_recurrent.program.passes.layer_norm import absorb_scale_and_bias, fuse_layer_norm
+from ort_recurrent.program.passes.layer_norm import (
+    absorb_scale_and_bias,
+    fuse_layer_norm,
+    spell_out_exact_norm,
+)
 from ort_recurrent.program.passes.moves import drop_identity, merge_moves
 from ort_recurrent.program.passes.multiply_add import fuse_multiply_add
 from ort_recurrent.program.passes.rewriter import rewrite
@@ -44,6 +48,7 @@ def optimize(program: Program) -> Program:
     # After, so that each takes its scales and its bias along.
     rewrite(program, scale_channels, split_joined_input)
     _simplify(program)
+    rewrite(program, spell_out_exact_norm)
     rewrite(program, fuse_multiply_add)
     share_common_subexpressions(program)
     return program

@@ -11,10 +11,10 @@ rounds differently needs one of two things:
 
 import numpy as np
 
-from ort_recurrent.program.instructions import Array, Instruction, Register
+from ort_recurrent.program.instructions import FLOAT, Array, Instruction, Register
 from ort_recurrent.program.operations.convolutions import ConvTranspose
 from ort_recurrent.program.operations.sums import Recurrent
-from ort_recurrent.program.passes.patterns import float_product
+from ort_recurrent.program.passes.patterns import float_product, operands_of
 from ort_recurrent.program.passes.rewriter import Rewriter
 
 _MOVES = {
@@ -34,6 +34,10 @@ _CONTINUOUS = {
     *("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh", "Conv", "ConvTranspose", "Linear"),
     *("AveragePool", "LayerNorm", "MatMul", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin"),
     "ReduceSum",
+}
+_STEPS = {
+    *("Ceil", "Equal", "Floor", "FMod", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("Round", "Sign"),
 }
 # The low bits of a float32 that are zero in a short number, such as 3, 0.25 or 32767.
 _LOW_BITS = 0xFF
@@ -87,7 +91,7 @@ def tolerates_rounding(b: Rewriter, register: Register) -> bool:
         if b.leaves_program(register) or len(seen) > _MOST_VISITS:
             return False
         for reader in b.readers_of(register):
-            if rounds_anyway(reader) or _squares(reader) or reader.operation.name == "Shape":
+            if _ends_the_way(reader) or (_squares(reader) and not meets_a_step(b, reader.result)):
                 continue
             if not _is_continuous_in(reader, register):
                 return False
@@ -95,6 +99,30 @@ def tolerates_rounding(b: Rewriter, register: Register) -> bool:
                 seen.add(reader.result)
                 pending.append(reader.result)
     return True
+
+
+def meets_a_step(b: Rewriter, register: Register) -> bool:
+    """Return whether the register's last bits are seen to reach a Floor, a comparison or such."""
+    pending, seen = [register], {register}
+    while pending and len(seen) <= _MOST_VISITS:
+        for reader in b.readers_of(pending.pop()):
+            if _is_step(reader):
+                return True
+            if not _ends_the_way(reader):
+                pending += [result for result in reader.results if result not in seen]
+                seen.update(reader.results)
+    return False
+
+
+def _ends_the_way(reader: Instruction) -> bool:
+    return rounds_anyway(reader) or reader.operation.name == "Shape"
+
+
+def _is_step(instruction: Instruction) -> bool:
+    name = instruction.operation.name
+    if name == "Sqrt":  # of a difference, which may be just below 0
+        return bool(operands_of(instruction.reads[0], "Sub"))
+    return name in _STEPS or (name == "Cast" and instruction.result.type != FLOAT)
 
 
 def _squares(instruction: Instruction) -> bool:

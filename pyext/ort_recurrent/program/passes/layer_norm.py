@@ -9,7 +9,7 @@ The division becomes a LayerNorm, which then takes in the scale and the bias in 
 from ort_recurrent.program.instructions import FLOAT, Instruction, Register
 from ort_recurrent.program.operations.elementwise import Elementwise
 from ort_recurrent.program.operations.sums import LayerNorm, Reduce
-from ort_recurrent.program.passes.exactness import is_rounded, tolerates_rounding
+from ort_recurrent.program.passes.exactness import is_rounded, meets_a_step, tolerates_rounding
 from ort_recurrent.program.passes.patterns import (
     broadcasts_into,
     either_order,
@@ -84,3 +84,21 @@ def absorb_scale_and_bias(b: Rewriter, instruction: Instruction) -> Register | N
             if scale is None and (is_rounded(x) or tolerates_rounding(b, instruction.result)):
                 return b.apply(norm.operation, x, other)
     return None
+
+
+def spell_out_exact_norm(b: Rewriter, instruction: Instruction) -> Register | None:
+    """A LayerNorm that the model holds must divide too, where a step would show the difference."""
+    norm = instruction.operation
+    if not isinstance(norm, LayerNorm):
+        return None
+    x, *parameters = instruction.operands
+    assert x is not None
+    if is_rounded(x) or not meets_a_step(b, instruction.result):
+        return None
+    centred = b.elementwise("Sub", x, b.reduce("ReduceMean", x, norm.axes))
+    variance = b.reduce("ReduceMean", b.elementwise("Mul", centred, centred), norm.axes)
+    deviation = b.elementwise("Sqrt", b.elementwise("Add", variance, norm.epsilon))
+    y = b.elementwise("Div", centred, deviation)
+    for name, parameter in zip(("Mul", "Add"), parameters, strict=False):
+        y = y if parameter is None else b.elementwise(name, y, parameter)
+    return y
