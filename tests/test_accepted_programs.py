@@ -114,6 +114,14 @@ def test_a_transposed_convolution_of_an_empty_axis_gives_its_bias(stride):
     check_program(g, g.ConvTranspose(x, g.weights(2, 3, 3), g.weights(3), strides=[stride]))
 
 
+@pytest.mark.parametrize("settings", [{"mode": "linear"}, {"nearest_mode": "ceil"}])
+def test_an_empty_axis_is_resized(settings):
+    g = Graph()
+    x = g.input("x", g.random(1, 2, 0), [1, 2, None])
+    resized = g.Resize(x, "", np.float32([1, 1, 2]), **settings)
+    check_program(g, resized, *({"x": g.random(1, 2, size)} for size in (0, 1, 2, 9)))
+
+
 def test_an_empty_batch_in_a_reshape_stands_for_the_inputs_size():
     g = Graph()
     x = g.input("x", g.random(5, 0, 4))

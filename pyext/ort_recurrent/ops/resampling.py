@@ -14,7 +14,7 @@ from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.moving import listed_integers
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
-from ort_recurrent.program.operations.moves import END, PadMode, with_size
+from ort_recurrent.program.operations.moves import END, with_size
 
 _HALF = Fraction(1, 2)
 # Entry i of the result lies at (i + a) / factor - b of the input. These are a and b.
@@ -175,9 +175,9 @@ def _shifted(b: Emitter, x: Register, axis: int, shift: int) -> Register:
     """Return each entry's neighbour at -1, 0 or 1. At the edge, that is the entry itself."""
     if shift == 0:
         return x
-    padded = b.pad(x, [(axis, 1, 1)], PadMode.EDGE)
-    start, end = (0, -2) if shift < 0 else (2, END)
-    return b.declare(b.slice(padded, axis, start, end), x.shape)
+    # A Pad of the edges would fail on an empty axis, which ORT resizes.
+    parts = [(0, 1), (0, -1)] if shift < 0 else [(1, END), (-1, END)]
+    return b.declare(b.concat([b.slice(x, axis, *part) for part in parts], axis), x.shape)
 
 
 def _interleaved(b: Emitter, x: Register, axis: int, phases: list[Register]) -> Register:
