@@ -349,3 +349,27 @@ def test_a_copy_has_its_own_state(duplicate, steps):
     for each in (duplicate(stream), stream):
         for t in range(steps, steps + 3):
             assert_close([each.step({"X": x[t : t + 1]})["Y"]], [y[t : t + 1]])
+
+
+@pytest.mark.parametrize("has_window", [False, True])
+@pytest.mark.parametrize("shape", [(4, 0, 3), (4, 2, 0)])
+def test_an_empty_axis_that_is_not_time_is_no_lack_of_frames(shape, has_window):
+    front = "Conv <pads = [1, 0]> (row, taps)" if has_window else "Identity(row)"
+    model = parsed(
+        f"""g (float[T, N, K] x) => (float[T, 1, 1, 4] y, float[T, N, L] padded) {{
+            padded = Pad(x, pads)
+            sums = ReduceSum(x, others)
+            row = Transpose <perm = [1, 2, 0]> (sums)
+            smooth = {front}
+            column = Transpose <perm = [2, 0, 1]> (smooth)
+            frames = Add(column, offsets)
+            y = GRU <hidden_size = 4> (frames, W, R) }}""",
+        pads=[0, 0, 1, 0, 0, 0],
+        others=[1, 2],
+        offsets=draw(4),
+        **({"taps": draw(1, 1, 2)} if has_window else {}),
+    )
+    x, stream = draw(*shape), Stream(rewritten(ort_recurrent.make_streamable(model)))
+    pieces = [stream.step({"x": chunk}) for chunk in np.split(x, [0, 1, 1, 2, 3])]
+    joined = [np.concatenate([piece[name] for piece in pieces]) for name in ("y", "padded")]
+    assert_close(joined, stock(model).run(None, {"x": x}))

@@ -5,9 +5,11 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ort_recurrent.base.interrupts import reraise_interrupt
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 
 KEY = "ort_recurrent.timing"
+# A model with no window over time has only this: what `ModelTiming.inputs` would hold.
+TIME_AXES_KEY = "ort_recurrent.time_axes"
 
 # The most frames in a stride, a delay or a flush.
 MAX_FRAMES = 1 << 22
@@ -59,6 +61,15 @@ def read_timing(metadata: Mapping[str, str]) -> ModelTiming | None:
         reraise_interrupt(error)
         raise ValueError(f"the model's metadata entry {KEY} is damaged: {error}") from None
     return timing
+
+
+def read_time_axes(metadata: Mapping[str, str]) -> dict[str, int] | None:
+    """Return the axis of time in each input that has one, or None if the model does not say."""
+    if timing := read_timing(metadata):
+        return timing.inputs
+    with ignoring(AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        return {name: int(axis) for name, axis in json.loads(metadata[TIME_AXES_KEY]).items()}
+    return None
 
 
 def _check(timing: ModelTiming) -> None:

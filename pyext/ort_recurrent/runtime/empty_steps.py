@@ -17,11 +17,12 @@ from ort_recurrent.runtime.stream_setup import UnclearState
 StateSource = Callable[[Mapping[str, Any]], tuple[Arrays, dict[str, str]]]
 
 
-def empty_axes(inputs: Mapping[str, Any]) -> frozenset[tuple[str, int]]:
+def empty_axes(model: StreamModel, inputs: Mapping[str, Any]) -> frozenset[tuple[str, int]]:
+    """Return the inputs' empty axes that may be time."""
     found: set[tuple[str, int]] = set()
     for name, value in inputs.items():
         found.update((name, axis) for axis, size in enumerate(np.shape(value)) if size == 0)
-    return frozenset(found)
+    return frozenset(found if model.time_axes is None else found & model.time_axes.items())
 
 
 class EmptyStep:
@@ -43,6 +44,8 @@ class EmptyStep:
 
     def lacks_frames(self) -> bool:
         """Return whether it is the frames that are empty, and not just a side input."""
+        if self._model.time_axes is not None:
+            return True
         tensors = [value for value in self._inputs.values() if np.ndim(value)]
         if not any(np.size(value) for value in tensors):
             return True
@@ -68,13 +71,13 @@ class EmptyStep:
         return {name: value for name, value in results.items() if name not in self._pairs.values()}
 
     def _filled(self, count: int) -> dict[str, Any]:
-        """Return the inputs with ``count`` entries along each empty axis."""
-        filled = dict(self._inputs)
+        """Return the inputs with ``count`` entries along each empty axis that may be time."""
+        filled, axes = dict(self._inputs), empty_axes(self._model, self._inputs)
         for name, value in self._inputs.items():
             if not isinstance(value, np.ndarray):
                 continue
-            if value.size == 0:
-                shape = [size or count for size in value.shape]
+            shape = [count if (name, axis) in axes else n for axis, n in enumerate(value.shape)]
+            if shape != list(value.shape):
                 # Zero is the safest index, but as a sample it may leave the state where it is.
                 filled[name] = np.full(shape, 0.5 if value.dtype.kind == "f" else 0, value.dtype)
             elif value.dtype.kind == "i" and value.ndim == 1 and not value.any():

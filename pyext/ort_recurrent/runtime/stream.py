@@ -174,7 +174,7 @@ class Stream:
         inputs = self._model.checked_inputs(inputs, self._pairs or {})
         if timed_steps.checked_frame_count(self._model, inputs) == 0:
             return timed_steps.outputs_without_frames(self._model, inputs, self._state_for)
-        if empty_axes(inputs):
+        if empty_axes(self._model, inputs):
             outputs = self._try_step_without_frames(inputs)
             if outputs is not None:
                 return outputs
@@ -236,7 +236,7 @@ class Stream:
 
     def _try_frames_together(self, rows: Rows) -> dict[str, Any] | None:
         first, timing = rows.row(0), self._model.timing
-        if empty_axes(first) or (timing and (timing.is_late or timing.flush)):
+        if empty_axes(self._model, first) or (timing and (timing.is_late or timing.flush)):
             return None  # such steps are more than a run of the model
         timed_steps.checked_frame_count(self._model, first)
         state, pairs = self._state_for(first)
@@ -254,7 +254,7 @@ class Stream:
         """Return None if the step has frames after all, and only a side input is empty."""
         if not self._has_started:
             state_names(self._model, inputs, self._given_state(), self._pairs)  # refuses bad steps
-        axes = empty_axes(inputs)
+        axes = empty_axes(self._model, inputs)
         if self._lacks_frames.get(axes) is False:
             return None
         step = EmptyStep(self._model, inputs, self._state_for)

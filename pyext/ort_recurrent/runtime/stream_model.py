@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from ort_recurrent.base import state_metadata
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.base.probe_options import FATAL_ONLY
-from ort_recurrent.base.timing_metadata import read_timing
+from ort_recurrent.base.timing_metadata import read_time_axes, read_timing
 from ort_recurrent.runtime.stream_source import core_for_trials, metadata_of
 
 Arrays = dict[str, NDArray[Any]]
@@ -76,6 +76,8 @@ class StreamModel:
         self.has_record = state_metadata.KEY in metadata
         self.recorded = state_metadata.read_pairs(metadata)
         self.timing = read_timing(metadata)
+        axes = read_time_axes(metadata)
+        self.time_axes = axes if axes and axes.keys() <= self.ports.keys() else None
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         return self._by_name(self.session.run(self.output_names, dict(feeds)))

@@ -110,7 +110,8 @@ def declare_axis(model: ir.Model, repetition: Repetition) -> None:
     for name in repetition.varying:
         value = named(model.graph.inputs, name)
         value.shape = _with_axis(value.shape, repetition)
-    model.metadata_props.pop(timing_metadata.KEY, None)  # its axes are no longer those
+    for key in timing_metadata.KEY, timing_metadata.TIME_AXES_KEY:
+        model.metadata_props.pop(key, None)  # its axes are no longer those
 
 
 def named(values: Sequence[ir.Value], name: str) -> ir.Value:

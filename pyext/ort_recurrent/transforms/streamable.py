@@ -1,6 +1,7 @@
 """Turning a whole-sequence model into one that runs in chunks."""
 
 import copy
+import json
 from collections.abc import Collection, Iterable
 
 import onnx
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base.precision import WeightType, check_weight_type
 from ort_recurrent.base.timing_metadata import KEY as TIMING_KEY
-from ort_recurrent.base.timing_metadata import write_timing
+from ort_recurrent.base.timing_metadata import TIME_AXES_KEY, write_timing
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.normalize import normalize
 from ort_recurrent.graph.model_files import ModelLike, load_model
@@ -96,6 +97,10 @@ def _expose_chunks(proof: ChunkProof) -> StateExposer:
         chunker = WindowChunker(proof, exposer)
         proof.editor.model.metadata_props[TIMING_KEY] = write_timing(chunker.run())
         masks = chunker.masks
+    else:
+        inputs = [value for value in exposer.graph.inputs if value in proof.frames]
+        axes = {value.name: proof.frames[value].axis for value in inputs}
+        proof.editor.model.metadata_props[TIME_AXES_KEY] = json.dumps(axes)
     for node, row_order in proof.recurrences.items():
         with blaming(node):
             exposer.expose(node, row_order, masks.get(node))
