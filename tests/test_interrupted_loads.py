@@ -126,16 +126,23 @@ class Alarm:
             signal.raise_signal(signal.SIGUSR1)
 signal.signal(signal.SIGUSR1, handler)
 sys.meta_path.insert(0, Alarm())
-ort_recurrent.patch()
+def load():
+    with ort_recurrent.patch():
+        return ort.InferenceSession(sys.argv[1])._rewritten is not None
+def step():
+    stream = ort_recurrent.Stream(ort.InferenceSession(sys.argv[1]))
+    return "scores" in stream.step({"frame": [[[0.0] * 32]]})
 try:
-    ort.InferenceSession(sys.argv[1])
+    globals()[sys.argv[2]]()
 except TimeoutError:
-    print(ort.InferenceSession(sys.argv[1])._rewritten is not None)
+    print("onnx" in sys.modules and globals()[sys.argv[2]]())
 """
 
 
-def test_one_during_the_import_of_onnx_does_not_break_it(tmp_path):
-    assert output_of(python(DURING_AN_IMPORT, save(gru_step(), tmp_path / "model.onnx"))) == "True"
+@pytest.mark.parametrize("action", ["load", "step"])
+def test_one_during_the_import_of_onnx_does_not_break_it(action, tmp_path):
+    path = save(gru_step(), tmp_path / "model.onnx")
+    assert output_of(python(DURING_AN_IMPORT, path, action)) == "True"
 
 
 @both_ways

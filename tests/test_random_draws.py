@@ -68,9 +68,10 @@ def test_a_trial_leaves_no_second_profile(tmp_path):
 
 
 @pytest.mark.parametrize("open_session", [stock, rewritten])
-def test_an_output_that_changes_its_size_takes_no_second_draw(open_session):
-    last = "kept = Relu(noise)  y = NonZero(kept)"
-    model = sampler(result="int64[2, K] y", last=last)
+@pytest.mark.parametrize(("shape", "op"), [("2, K", "Identity"), ("", "Squeeze")])
+def test_an_output_that_changes_its_size_takes_no_second_draw(open_session, shape, op):
+    last = f"kept = Relu(noise)  places = NonZero(kept)  y = {op}(places)"
+    model = sampler(result=f"int64[{shape}] y", last=last)
     stream = Stream(open_session(model))
     assert_steps(lambda: stream.step({"x": X})["y"], model, 60)
 

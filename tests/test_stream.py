@@ -26,6 +26,7 @@ from helpers import (
     stock,
 )
 from ort_recurrent import Stream
+from session_models import patched
 from state_models import draw, parsed, recorded
 
 STATES = {
@@ -373,3 +374,32 @@ def test_an_empty_axis_that_is_not_time_is_no_lack_of_frames(shape, has_window):
     pieces = [stream.step({"x": chunk}) for chunk in np.split(x, [0, 1, 1, 2, 3])]
     joined = [np.concatenate([piece[name] for piece in pieces]) for name in ("y", "padded")]
     assert_close(joined, stock(model).run(None, {"x": x}))
+
+
+GRU_AND_ENDING = """g (float[T, 1, 4] x, float[1, 1, 4] h)
+    => (float[T, 1, 1, 4] y, float[1, 1, 4] hn, float[1, 1, 4] ending) {
+    y, hn = GRU <hidden_size = 4> (x, W, R, , , h)
+    ending = Neg(hn) }"""
+
+
+@pytest.mark.parametrize("open_ours", [patched, ort_recurrent.InferenceSession])
+def test_no_frames_give_the_outputs_that_our_kernels_can_compute(open_ours):
+    stream = Stream(open_ours(parsed(GRU_AND_ENDING).SerializeToString()))
+    assert list(stream.step({"x": draw(0, 1, 4)})) == ["y", "ending"]
+
+
+def test_no_frames_for_a_stock_session_with_the_options_of_ours():
+    """They say that our ops are registered, and lack them. ORT's own GRU would abort."""
+    model = parsed(GRU_AND_ENDING).SerializeToString()
+    options = ort_recurrent.InferenceSession(model).get_session_options()
+    stream = Stream(ort.InferenceSession(model, options))
+    assert list(stream.step({"x": draw(0, 1, 4)})) == ["y"]
+
+
+def test_a_trial_goes_through_a_wrapper_on_the_instance():
+    session = stock(
+        parsed("g (float[N] x, float[M] h) => (float[N] y, float[M] hn) { y=Neg(h) hn=Add(x, h) }")
+    )
+    run = session.run
+    session.run = lambda names, feeds, *more: run(names, feeds | {"x": np.float32(feeds["x"])})
+    assert Stream(session).step({"x": np.ones(2)})["y"].shape == (2,)

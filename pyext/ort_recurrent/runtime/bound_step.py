@@ -1,6 +1,6 @@
 """A stream's step once its shapes repeat: every tensor in a buffer that ORT is bound to."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ort_recurrent._core import Stepper
@@ -21,10 +21,12 @@ def _aligned_copies(arrays: Mapping[str, Any]) -> Arrays:
     return copies
 
 
-def _shapes_follow_inputs(model: StreamModel, outputs: Collection[str]) -> bool:
+def _shapes_follow_inputs(model: StreamModel, outputs: Mapping[str, Any]) -> bool:
     """Return whether the model declares each size of these outputs as a number or an input's."""
     named = {dim for port in model.ports.values() for dim in port.shape if dim}
     ports = [port for port in model.session.get_outputs() if port.name in outputs]
+    if any(not port.shape and outputs[port.name].ndim for port in ports):
+        return False  # ORT reports an unknown rank as it does a scalar's
     return all(isinstance(dim, int) or dim in named for port in ports for dim in port.shape)
 
 
@@ -36,7 +38,7 @@ class BoundStep:
     """
 
     @staticmethod
-    def can_hold(model: StreamModel, tensors: Iterable[Any], outputs: Collection[str]) -> bool:
+    def can_hold(model: StreamModel, tensors: Iterable[Any], outputs: Mapping[str, Any]) -> bool:
         """Return whether a step with these tensors can be bound. ``outputs`` are not state."""
         if model.echoed_inputs:  # ORT never writes a bound output that is also an input
             return False

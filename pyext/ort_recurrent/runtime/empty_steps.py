@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
-from ort_recurrent.runtime.library import replaces_standard_ops
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel
 from ort_recurrent.runtime.stream_setup import UnclearState
+from ort_recurrent.runtime.stream_source import runs_our_kernels
 
 StateSource = Callable[[Mapping[str, Any]], tuple[Arrays, dict[str, str]]]
 
@@ -60,7 +60,7 @@ class EmptyStep:
         if not self.has_trials:
             return {}
         results = {}
-        if replaces_standard_ops(self._model.session.get_session_options()):
+        if runs_our_kernels(self._model.session):
             with ignoring(Exception):
                 results = self._model.run_trial({**self._inputs, **self._state})
         # A Loop of no steps forgets the sizes of its outputs' other axes.

@@ -45,6 +45,16 @@ def replaces_standard_ops(options: ort.SessionOptions) -> bool:
     return config_entry(options, _REGISTERED) == "all"
 
 
+def keeps_standard_ops(options: ort.SessionOptions) -> bool:
+    """Return whether the options ask for ORT's own LSTM, GRU and RNN."""
+    return config_entry(options, _REPLACE_STANDARD) == "0"
+
+
+def has_own_ops(options: ort.SessionOptions) -> bool:
+    """Return whether our ops are registered. Options from a session have only the entry for it."""
+    return has_op(options, "ort_recurrent", "RNNCell")
+
+
 def enable(
     options: ort.SessionOptions | None = None, *, replace_standard: bool = True
 ) -> ort.SessionOptions:
@@ -74,7 +84,7 @@ def enable_own_ops(options: ort.SessionOptions) -> None:
 
 def with_ops(copy: ort.SessionOptions, ops: Collection[str]) -> ort.SessionOptions:
     """Register just the ops that one model uses, as each costs memory, on a copy of options."""
-    if config_entry(copy, _REPLACE_STANDARD) == "0":
+    if keeps_standard_ops(copy):
         ops = [op for op in ops if op not in GATE_COUNT]
     copy.add_session_config_entry(_ONLY_OPS, " ".join(["only", *ops]))  # never empty
     copy.register_custom_ops_library(get_library_path())
@@ -90,10 +100,9 @@ def serves_one_model(options: ort.SessionOptions) -> bool:
 
 def _register(options: ort.SessionOptions, replace_standard: bool) -> None:
     if config_entry(options, _REGISTERED):
-        # Options that were taken from a session have its config entries, but not its ops.
-        if has_op(options, "ort_recurrent", "RNNCell"):
+        if has_own_ops(options):
             return
         options.add_session_config_entry(_REGISTERED, "")
-    elif not replace_standard and config_entry(options, _REPLACE_STANDARD) != "0":
+    elif not replace_standard and not keeps_standard_ops(options):
         options.add_session_config_entry(_REPLACE_STANDARD, "0")
     options.register_custom_ops_library(get_library_path())

@@ -243,7 +243,7 @@ class StreamPool:
         if together is None or results is None:
             # If they failed together, this gives ORT's usual error.
             return stacked([self._model.run(rows.row(i) | s) for i, s in enumerate(states)]), None
-        if not BoundStep.can_hold(together, [*rows.arrays.values(), *results.values()], ()):
+        if not BoundStep.can_hold(together, [*rows.arrays.values(), *results.values()], {}):
             return results, None
         return results, BoundRows(together.session, rows, results, pairs)
 

@@ -95,7 +95,9 @@ class StreamModel:
         # The subclass may be needed to convert the inputs. What it keeps goes to a copy.
         stand_in = copy.copy(self.session)
         stand_in._sess = core
-        return self._by_name(type(stand_in).run(stand_in, *arguments))
+        if core is not self.session._sess:
+            vars(stand_in).pop("run", None)  # a wrapper on the instance would take its draws
+        return self._by_name(stand_in.run(*arguments))
 
     def try_run(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
         """Run a session of our own. Return None if it fails, since single steps give the cause."""

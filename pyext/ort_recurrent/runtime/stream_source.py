@@ -1,22 +1,29 @@
 """What a stream learns from the model behind a session. Each thing is worked out once."""
 
 import math
-import mmap
-import os
+import stat
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import onnxruntime as ort
-from onnxruntime.capi import _pybind_state as ort_core
 
 from ort_recurrent.base.draws import model_draws
 from ort_recurrent.base.interrupts import ignoring
-from ort_recurrent.base.providers import CPU
+from ort_recurrent.base.probe_options import read_model, start_on_cpu
+from ort_recurrent.base.signatures import GATE_COUNT
 from ort_recurrent.base.state_evidence import Evidence
 from ort_recurrent.runtime.derived import derived_session
-from ort_recurrent.runtime.library import enable
+from ort_recurrent.runtime.files import mapped, status_of
+from ort_recurrent.runtime.library import (
+    enable,
+    has_own_ops,
+    keeps_standard_ops,
+    replaces_standard_ops,
+)
 from ort_recurrent.runtime.session_options import DATA_FOLDER, config_entry
+from ort_recurrent.runtime.slow_imports import import_whole
 
 Result = TypeVar("Result")
 
@@ -47,7 +54,9 @@ def metadata_of(session: ort.InferenceSession) -> dict[str, str]:
 def _given_model(session: ort.InferenceSession) -> str | bytes | None:
     """Return the path or the bytes that the session was made from, if they are still there."""
     path = session._model_path
-    return cast(str | bytes | None, path if path and os.path.isfile(path) else session._model_bytes)
+    status = status_of(Path(path)) if path else None
+    is_file = status is not None and stat.S_ISREG(status.st_mode)
+    return cast(str | bytes | None, path if is_file else session._model_bytes)
 
 
 @_once
@@ -56,12 +65,8 @@ def draws(session: ort.InferenceSession) -> bool:
     found = []
 
     def look(model: str | bytes) -> None:
-        if isinstance(model, bytes):
-            found.append(model_draws(memoryview(model)))
-            return
-        with open(model, "rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        found.append(model_draws(memoryview(mapped)))
+        content = memoryview(model) if isinstance(model, bytes) else mapped(Path(model))
+        found.append(model_draws(content))
 
     with ignoring(OSError, ValueError):
         if running := getattr(session, "_rewritten", None):
@@ -72,8 +77,18 @@ def draws(session: ort.InferenceSession) -> bool:
 
 
 @_once
+def runs_our_kernels(session: ort.InferenceSession) -> bool:
+    """Return whether no LSTM, GRU or RNN node of the session runs on ORT's own kernel."""
+    options = session._sess.session_options
+    if running := getattr(session, "_rewritten", None):
+        return not keeps_standard_ops(options) or GATE_COUNT.keys().isdisjoint(running.model.ops)
+    return replaces_standard_ops(options) and has_own_ops(_options_of(session))
+
+
+@_once
 def evidence_of(session: ort.InferenceSession) -> Evidence | None:
     """Return what the session's graph shows of its state, or None if that cannot be read."""
+    import_whole("ort_recurrent.transforms.model_state")
     from ort_recurrent.graph.model_files import external_tensors, load_external_data, parse_model
     from ort_recurrent.transforms.model_state import evidence_in
 
@@ -113,8 +128,8 @@ def _second_core(session: ort.InferenceSession) -> Any:
         options = session._sess.session_options  # a new copy, which lacks the custom ops
         options.enable_profiling, options.optimized_model_filepath = False, ""
         enable(options)
-    core = ort_core.InferenceSession(options, model, isinstance(model, str), False)
-    core.initialize_session([CPU], [{}], set())
+    core = read_model(model, options)
+    start_on_cpu(core)
     return core
 
 
