@@ -58,6 +58,14 @@ def test_pools_and_clips_take_one_draw_for_each_frame(open_session):
     np.testing.assert_allclose(clip, by_hand(model, 6), atol=1e-5)
 
 
+def test_declared_ports_pair_without_a_draw_when_the_file_is_gone(tmp_path):
+    onnx.save(model := sampler(), tmp_path / "model.onnx")
+    session = stock(tmp_path / "model.onnx")
+    (tmp_path / "model.onnx").unlink()
+    stream = Stream(session)
+    assert_steps(lambda: stream.step({"x": X})["y"], model)
+
+
 def test_a_trial_leaves_no_second_profile(tmp_path):
     model, settings = sampler("M"), options()
     settings.enable_profiling, settings.profile_file_prefix = True, str(tmp_path / "profile")

@@ -1,14 +1,14 @@
 """Working out a stream's state from a session: its inputs, their sizes, and their outputs."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ort_recurrent.base.find_state import find_state
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.state_evidence import Evidence, ports_of_values
+from ort_recurrent.base.state_evidence import Evidence, Port, ports_of_values
 from ort_recurrent.base.state_metadata import StatePair, output_names
 from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of, multiple_in
 from ort_recurrent.runtime.stream_source import evidence_of
@@ -133,10 +133,27 @@ def _pairs_without_running(
     """Return the outputs for those of the states that the caller, the record or the graph pair."""
     found = model.recorded
     if not model.has_record and given.keys() != set(names):
-        evidence = evidence_of(model.session)
-        found = find_state(evidence, _as_pairs(given)) if evidence else {}
+        if evidence := evidence_of(model.session):
+            found = find_state(evidence, _as_pairs(given))
+        else:  # the file may be gone, and a trial of an unread model may take its random draws
+            found = find_state(_declared(model), _as_pairs(given), left_out=list(names))
     pairs = output_names(found) | dict(given)
     return {name: pairs[name] for name in names if pairs.get(name) in model.output_names}
+
+
+def _declared(model: StreamModel) -> Evidence:
+    """Return what the session's getters alone show."""
+
+    def ports(declared: Iterable[Any]) -> dict[str, Port]:
+        return {
+            port.name: Port(
+                port.type, tuple(d if isinstance(d, int) else None for d in port.shape) or None
+            )
+            for port in declared
+        }
+
+    optional = frozenset(model.ports.keys() - model.required)
+    return Evidence(ports(model.ports.values()), ports(model.session.get_outputs()), None, optional)
 
 
 def _pairs_from_trial(
