@@ -122,6 +122,12 @@ def test_an_empty_axis_is_resized(settings):
     check_program(g, resized, *({"x": g.random(1, 2, size)} for size in (0, 1, 2, 9)))
 
 
+def test_an_empty_batch_is_reflected_however_short_its_axis():
+    g = Graph()
+    x = g.input("x", g.random(2, 5), [None, None])
+    check_program(g, g.Pad(x, [0, 2, 0, 2], mode="reflect"), {}, {"x": g.random(0, 2)})
+
+
 def test_an_empty_batch_in_a_reshape_stands_for_the_inputs_size():
     g = Graph()
     x = g.input("x", g.random(5, 0, 4))

@@ -12,7 +12,6 @@ enum : size_t { kGroups, kPadding, kFirstAxis };
 // A border of its own reads the filters again, so it needs rows to share them, or a long axis
 // beside which it is nothing. Otherwise a padded copy of the input is cheaper.
 constexpr int64_t kRowsForBorders = 8, kLengthForBorders = 256;
-constexpr size_t kMaxBorderParts = 9;
 
 class Convolution {
  public:

@@ -85,8 +85,10 @@ void LowerPad(Lowering& l) {
     // Each axis would multiply the pieces.
     if (mode != kConstant && x.pieces.size() > 3) l.builder.Whole(x);
     const int64_t first = std::max<int64_t>(before, 0), last = std::max<int64_t>(after, 0);
-    x = mode == kConstant ? PadWith(x, axis, first, last, fill)
-                          : PadFromItself(l.builder, x, axis, first, last, mode);
+    // An empty batch has nothing to reflect, so ORT lets its other axes be too short.
+    const bool is_empty_batch = x.shape[axis] > 0 && CountOf(x.shape) == 0;
+    x = mode == kConstant || is_empty_batch ? PadWith(x, axis, first, last, fill)
+                                            : PadFromItself(l.builder, x, axis, first, last, mode);
     CountOf(x.shape);
   }
   l.Define(x);

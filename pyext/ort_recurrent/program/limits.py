@@ -3,6 +3,7 @@
 import math
 
 from ort_recurrent._core import (
+    MAX_BORDER_PARTS,
     MAX_EXTENT,
     MAX_GUARDS,
     MAX_INSTRUCTIONS,
@@ -19,8 +20,6 @@ from ort_recurrent.program.ports import Program
 
 # No instruction but a convolution or a pool needs more tasks than this, besides copying pieces.
 _PLAIN_TASKS = 32
-# A convolution pads its input rather than split it at the borders into more parts than this.
-_CONVOLUTION_PARTS = 9
 
 
 def check_instruction(instruction: Instruction) -> None:
@@ -72,5 +71,5 @@ def _most_tasks(instruction: Instruction) -> int:
         tasks += math.prod(2 * size + 1 for size in operation.sizes)
     elif isinstance(operation, Convolution):  # and for each phase of a transposed one's stride
         phases = [s.stride if isinstance(operation, ConvTranspose) else 1 for s in operation.sweeps]
-        tasks += math.prod(_CONVOLUTION_PARTS * count for count in phases)
+        tasks += math.prod(MAX_BORDER_PARTS * count for count in phases)
     return tasks
