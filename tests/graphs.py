@@ -97,6 +97,14 @@ class Graph:
         return self.Gather(self.Shape(value), axis)
 
 
+def branch(b, condition, if_true, if_false):
+    """Each side is a function of its own graph that returns a list."""
+    graphs = {"then_branch": Graph(1), "else_branch": Graph(2)}
+    results = [side(each) for side, each in zip((if_true, if_false), graphs.values(), strict=True)]
+    bodies = {name: each.body(*r) for (name, each), r in zip(graphs.items(), results, strict=True)}
+    return b.If(condition, outputs=len(results[0]), **bodies)
+
+
 def ops_in(model):
     """Return the ops of a model and its subgraphs, but for Identity."""
     return [node.op_type for node in nodes_in(model) if node.op_type != "Identity"]

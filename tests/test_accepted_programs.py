@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import ort_recurrent
-from graphs import Graph, check_rewrite
+from graphs import Graph, branch, check_rewrite
 from helpers import ROOT, assert_close, enabled, stock
 from internals import as_one_program
 from ort_recurrent import _core
 from ort_recurrent.graph.nodes import Declined
-from test_exits import branch
 
 
 def check_program(g, result, *changes, opset=19):

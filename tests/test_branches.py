@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from graphs import Graph, check_rewrite
+from graphs import Graph, branch, check_rewrite
 from helpers import rewritten
 from ort_recurrent import _core, explain
-from test_exits import branch
 
 
 def loop_over(step, lengths=(1, 2, 9)):

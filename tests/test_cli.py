@@ -190,3 +190,44 @@ def test_the_output_stays_what_it_was(path, command):
     assert command("optimize", path, "-o", link)[0] == 0
     assert (link.is_symlink(), private.stat().st_mode & 0o777) == (True, 0o600)
     assert "runs only with the plugin" in command("bench", private)[1]
+
+
+@pytest.fixture
+def planned_path(tmp_path):
+    g = Graph()
+    x = g.input("x", g.random(9, 2, 16), ["steps", "batch", 16])
+
+    def step(b, h, x):
+        mixed = b.MatMul(b.Add(h, x), b.weights(16, 16), name=HOSTILE)
+        return [b.Sin(mixed, name="wave")] * 2
+
+    onnx.save(g.model(g.scan(step, [g.random(1, 16)], [x], name=HOSTILE)[1]), tmp_path / "m.onnx")
+    return tmp_path / "m.onnx"
+
+
+def test_inspect_prints_the_plan_for_the_given_sizes(planned_path, command):
+    _, text = command("inspect", planned_path, "--plan", "--dim", "steps=7", "--dim", "batch=1")
+    assert "for 7 step(s) in chunks of 7" in text and "7 times:" in text
+    assert "= Sin(" in text and " cycles, for Sin r" in text
+    assert "after lowering" not in text and "\x1b" not in text
+
+
+def test_inspect_prints_the_plan_after_each_pass(planned_path, command):
+    arguments = "inspect", planned_path, "--each-pass", "--dim", "steps=7", "--dim", "batch=1"
+    _, text = command(*arguments)
+    assert "after lowering" in text and "after segments" in text
+    assert "after guards" not in text  # which changed nothing
+    (plan,) = json.loads(command(*arguments, "--json")[1])["plans"]
+    assert plan["node"] == HOSTILE
+    assert plan["text"] == plan["passes"]["memory"] != plan["passes"]["lowering"]
+
+
+def test_bench_traces_each_task_to_the_models_nodes(planned_path, command):
+    arguments = "bench", planned_path, "--seconds", 0.01, "--dim", "steps=7", "--dim", "batch=1"
+    tasks = json.loads(command(*arguments, "--json")[1])["tasks"]
+    by_kind = {task["kind"]: task for task in tasks}
+    assert by_kind["product"]["nodes"] == [HOSTILE] and by_kind["Sin"]["nodes"] == ["wave"]
+    assert by_kind["Sin"]["runs"] == 7 and by_kind["Sin"]["microseconds"] > 0
+    assert sum(task["share"] for task in tasks) == pytest.approx(1)
+    _, text = command(*arguments)
+    assert "wave" in text and "\x1b" not in text

@@ -10,21 +10,13 @@ import onnxruntime as ort
 import pytest
 
 import ort_recurrent
-from graphs import Graph, check_rewrite, gru_step, ops_in
+from graphs import Graph, branch, check_rewrite, gru_step, ops_in
 from helpers import assert_close, enabled
 from test_loops import declined, lifted, smooth, start
 
 FLOAT, INT, BOOL = np.float32, np.int64, np.bool_
 FOREVER = 2**63 - 1
 STOPS = (0, 3, 5, 99)  # of six steps: the first, one between, the last and never
-
-
-def branch(b, condition, if_true, if_false):
-    """Each side is a function of its own graph that returns a list."""
-    graphs = {"then_branch": Graph(1), "else_branch": Graph(2)}
-    results = [side(each) for side, each in zip((if_true, if_false), graphs.values(), strict=True)]
-    bodies = {name: each.body(*r) for (name, each), r in zip(graphs.items(), results, strict=True)}
-    return b.If(condition, outputs=len(results[0]), **bodies)
 
 
 def list_parameter(b, dtype=FLOAT):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import ort_recurrent
-from graphs import Graph, check_rewrite
-from test_exits import branch
+from graphs import Graph, branch, check_rewrite
 
 WORDS = ([0, 3, 3, 0, 7, 1], [0, 0], [5], [])
 

@@ -7,6 +7,8 @@
 #include <xmmintrin.h>
 #endif
 
+#include "base/machine.h"
+
 namespace ort_recurrent {
 namespace {
 
@@ -27,10 +29,7 @@ void Pause() {
 
 }  // namespace
 
-size_t MostWorkers() {
-  static const size_t cores = std::thread::hardware_concurrency();
-  return std::clamp<size_t>(cores, 1, kMaxWorkers);
-}
+size_t MostWorkers() { return std::clamp<size_t>(ThisMachine().cores, 1, kMaxWorkers); }
 
 size_t PoolSize::Expected() const {
   const size_t seen = most_seen_.load(std::memory_order_relaxed);

@@ -15,9 +15,6 @@
 
 #if defined(__linux__)
 #include <sys/auxv.h>
-#include <unistd.h>
-#elif defined(__APPLE__)
-#include <sys/sysctl.h>
 #endif
 
 namespace ort_recurrent::kernels {
@@ -78,18 +75,6 @@ Candidate Choose(const std::vector<Candidate>& candidates) {
                               "'");
 }
 
-// Where the system does not say, the smallest size that is common.
-size_t CacheBytes(int level) {
-  long bytes = 0;
-#if defined(_SC_LEVEL1_DCACHE_SIZE)
-  bytes = sysconf(level == 1 ? _SC_LEVEL1_DCACHE_SIZE : _SC_LEVEL2_CACHE_SIZE);
-#elif defined(__APPLE__)
-  size_t size = sizeof bytes;
-  sysctlbyname(level == 1 ? "hw.l1dcachesize" : "hw.l2cachesize", &bytes, &size, nullptr, 0);
-#endif
-  return bytes > 0 ? static_cast<size_t>(bytes) : level == 1 ? 32 << 10 : 512 << 10;
-}
-
 }  // namespace
 
 const Cpu& ThisCpu() {
@@ -97,7 +82,7 @@ const Cpu& ThisCpu() {
     const std::vector<Candidate> candidates = Candidates();
     const Candidate chosen = Choose(candidates);
     const Target* narrow = chosen.target->f32.lanes > 8 ? candidates[1].target : chosen.target;
-    return Cpu{chosen.name, chosen.target, narrow, CacheBytes(1), CacheBytes(2)};
+    return Cpu{chosen.name, chosen.target, narrow};
   }();
   return cpu;
 }

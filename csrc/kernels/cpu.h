@@ -1,4 +1,4 @@
-// The CPU that we run on: which table of kernels suits it, and the sizes that blocking follows.
+// The CPU that we run on, and the table of kernels that suits it.
 #pragma once
 
 #include <string>
@@ -12,8 +12,6 @@ struct Cpu {
   const char* target_name;
   const Target* target;
   const Target* narrow_target;  // with 256-bit vectors, if `target` has wider ones
-  size_t l1_bytes;
-  size_t l2_bytes;
 };
 
 // Read once. Throws std::invalid_argument if ORT_RECURRENT_TARGET names no instruction set.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/cost.h"
 #include "base/shared_weights.h"
 
 namespace ort_recurrent {
@@ -32,11 +33,12 @@ bool IsExactly(DataType half, const MatrixSource& source, std::span<const Column
 // Weights that came as 16 bits stay so unless they are tiny: a whole model of them may fit in L2.
 DataType StoredType(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use) {
   const kernels::Cpu& cpu = kernels::ThisCpu();
+  const Machine& machine = ThisMachine();
   const size_t bytes = runs.size() * cpu.target->f32.lanes * source.depth * sizeof(float);
   if (use != MatrixUse::kConstant || !cpu.target->widens_in_hardware) return DataType::kFloat32;
-  if (IsHalf(source.type)) return bytes > 2 * cpu.l1_bytes ? source.type : DataType::kFloat32;
+  if (IsHalf(source.type)) return bytes > 2 * machine.l1_bytes ? source.type : DataType::kFloat32;
   for (const DataType half : {DataType::kFloat16, DataType::kBFloat16}) {
-    if (bytes > cpu.l2_bytes / 4 * 3 && IsExactly(half, source, runs)) return half;
+    if (bytes > machine.l2_bytes / 4 * 3 && IsExactly(half, source, runs)) return half;
   }
   return DataType::kFloat32;
 }
@@ -115,7 +117,7 @@ void Matrix<T>::MakeStrips(StripFormat format, size_t strip_bytes, Fill fill) {
   const size_t size = CheckedProduct(strip_count_, strip_bytes_);
   bytes_ = format == StripFormat::kUnpacked ? strip_count_ * lanes() * depth_ * sizeof(T) : size;
   // It shares the cache with at least one more of its kind.
-  is_beyond_l2_ = bytes_ > kernels::ThisCpu().l2_bytes / 3;
+  is_beyond_l2_ = bytes_ > ThisMachine().l2_bytes / 3;
   if (use_ == MatrixUse::kConstant) {
     Buffer packed(size);
     for (size_t s = 0; s < strip_count_; ++s) {

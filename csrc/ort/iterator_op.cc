@@ -1,9 +1,38 @@
 // TensorIterator as an ORT op.
+#include <fstream>
+
 #include "ort/custom_op.h"
 #include "ort/replay.h"
 
 namespace ort_recurrent::ort {
 namespace {
+
+// The command line sets these. The first is a file to append the plans to, and the second, if it is
+// there at all, asks for them after each pass.
+constexpr char kTraceFileEntry[] = "ort_recurrent.trace_file";
+constexpr char kTracePassesEntry[] = "ort_recurrent.trace_passes";
+
+// A trace that is written when its session ends.
+class TraceFile {
+ public:
+  TraceFile(std::string path, const NodeInfo& node)
+      : trace(node.SessionSetting(kTracePassesEntry).has_value()),
+        path_(std::move(path)),
+        node_(node.Label()) {}
+
+  ~TraceFile() {
+    try {
+      std::ofstream(path_, std::ios::app) << trace.JsonLines(node_);
+    } catch (const std::bad_alloc&) {
+      // The host must not abort for want of a trace.
+    }
+  }
+
+  program::Trace trace;
+
+ private:
+  std::string path_, node_;
+};
 
 std::vector<Tensor> Constants(const NodeInfo& node) {
   std::vector<Tensor> constants;
@@ -20,6 +49,10 @@ class IteratorKernel final : public Kernel {
     for (const size_t input : iterator_.run_time_inputs()) {
       is_constant_.push_back(!node.InputName(input).empty() && node.Constant(input));
     }
+    if (const std::optional<std::string> path = node.SessionSetting(kTraceFileEntry)) {
+      trace_file_ = std::make_unique<TraceFile>(*path, node);
+      iterator_.TraceInto(trace_file_->trace);
+    }
   }
 
   void Compute(Call& call) const override {
@@ -30,6 +63,7 @@ class IteratorKernel final : public Kernel {
   }
 
  private:
+  std::unique_ptr<TraceFile> trace_file_;  // it outlives the plans
   program::TensorIterator iterator_;
   std::vector<bool> is_constant_;  // by run-time input
 };

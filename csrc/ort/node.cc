@@ -62,20 +62,37 @@ Tensor Describe(const OrtValue* value) {
 
 }  // namespace
 
-std::string NodeInfo::Subject(const char* op_name) const {
-  const auto name = ReadText(
-      [&](char* out, size_t* size) { return api->KernelInfo_GetNodeName(info_, out, size); });
-  if (name && !name->empty()) return Join("ort_recurrent: ", op_name, " node ", Quoted(*name));
-  // A node need not have a name, but its outputs do.
+std::string NodeInfo::Name() const {
+  return ReadText(
+             [&](char* out, size_t* size) { return api->KernelInfo_GetNodeName(info_, out, size); })
+      .value_or("");
+}
+
+std::string NodeInfo::FirstOutputName() const {
   for (size_t i = 0; i < output_count(); ++i) {
     const auto output = ReadText([&](char* out, size_t* size) {
       return api->KernelInfo_GetOutputName(info_, i, out, size);
     });
-    if (output && !output->empty()) {
-      return Join("ort_recurrent: ", op_name, " node with output ", Quoted(*output));
-    }
+    if (output && !output->empty()) return *output;
   }
-  return Join("ort_recurrent: ", op_name, " node");
+  return {};
+}
+
+std::string NodeInfo::Label() const { return Name().empty() ? FirstOutputName() : Name(); }
+
+std::string NodeInfo::Subject(const char* op_name) const {
+  const std::string node = Join("ort_recurrent: ", op_name, " node"), label = Label();
+  if (label.empty()) return node;
+  return Join(node, Name().empty() ? " with output " : " ", Quoted(label));
+}
+
+std::optional<std::string> NodeInfo::SessionSetting(const char* key) const {
+  OrtKeyValuePairs* entries;
+  Check(api->KernelInfo_GetConfigEntries(info_, &entries));
+  const std::unique_ptr<OrtKeyValuePairs, decltype(api->ReleaseKeyValuePairs)> owner(
+      entries, api->ReleaseKeyValuePairs);
+  const char* const value = api->GetKeyValue(entries, key);
+  return value ? std::optional<std::string>(value) : std::nullopt;
 }
 
 size_t NodeInfo::input_count() const {

@@ -14,6 +14,9 @@ class NodeInfo {
 
   // Opens each of the node's errors.
   std::string Subject(const char* op_name) const;
+  // Its name, or else its first output's.
+  std::string Label() const;
+  std::optional<std::string> SessionSetting(const char* key) const;
   size_t input_count() const;
   size_t output_count() const;
   std::string InputName(size_t index) const;  // empty for one that is left out
@@ -21,6 +24,9 @@ class NodeInfo {
   Attributes attributes() const;
 
  private:
+  std::string Name() const;
+  std::string FirstOutputName() const;
+
   const OrtKernelInfo* info_;
 };
 

@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #endif
 
+#include "base/machine.h"
 #include "base/mutex.h"
 #include "kernels/cpu.h"
 #include "ort/custom_op.h"
@@ -98,7 +99,9 @@ std::vector<Schema> Among(const std::string& names, std::vector<Schema> schemas)
 }
 
 void Register(OrtSessionOptions* options) {
-  kernels::ThisCpu();  // reports a wrong ORT_RECURRENT_TARGET now, not at the first node
+  // These report a wrong environment variable now, and not at the first node.
+  kernels::ThisCpu();
+  ThisMachine();
   if (!runtime || runtime->table != api || !runtime->IsLoaded()) runtime = new Runtime(runtime);
   if (ConfigEntry(options, kWantsReplayEntry)) {
     const std::string address = Join(reinterpret_cast<uintptr_t>(&kReplayApi));

@@ -78,6 +78,7 @@ void Builder::Emit(Task task) {
     work.arrays[view.array].is_deferred = is_from_constants && changes == Changes::kByCall;
     if (changes == Changes::kNever) known_bytes_ += size_t(view.count()) * SizeOf(TypeOf(view));
   }
+  task.instruction = instruction;
   work.tasks.push_back(std::move(task));
 }
 

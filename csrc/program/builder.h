@@ -56,6 +56,8 @@ class Builder {
 
   // Whether the plan will run tasks for several steps at once.
   bool batches_steps;
+  // The instruction that is being lowered, if any, which new tasks are marked with.
+  std::optional<size_t> instruction;
   Work work;
 
  private:

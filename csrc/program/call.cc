@@ -38,8 +38,9 @@ void Call::Run() {
   if (steps_ == 0) return RunNoSteps();
   if (steps_ == 1) return RunRound(PlanFor(1, false), 1, 1);
   while (done_ < steps_) {
-    const std::shared_ptr<const Plan> sketch = PlanFor(0, true);
-    const Outline& outline = sketch->outline;
+    const std::shared_ptr<const Outline> estimate =
+        memory_.plans.Estimate(inputs_, PlannedSteps(), done_, true);
+    const Outline& outline = *estimate;
     const size_t left =
         outline.is_steady ? size_t(StepsWithSameKeys(program_, inputs_, done_, steps_)) : 1;
     const size_t chunks = CeilDiv(left, size_t(outline.best_chunk_steps));
@@ -88,10 +89,13 @@ void Call::ShareRound(const Outline& outline, size_t steps, size_t chunks, size_
   previous_ = std::move(plan);
 }
 
+// Before an exit, the count is only a bound, and may be vast.
+int64_t Call::PlannedSteps() const {
+  return program_.continue_while ? std::min<int64_t>(steps_, 2) : steps_;
+}
+
 std::shared_ptr<const Plan> Call::PlanFor(int64_t chunk_steps, bool any_length) const {
-  // Before an exit, the count is only a bound, and may be vast.
-  const int64_t steps = program_.continue_while ? std::min<int64_t>(steps_, 2) : steps_;
-  return memory_.plans.Find({inputs_, steps, chunk_steps, threads_, done_}, any_length);
+  return memory_.plans.Find({inputs_, PlannedSteps(), chunk_steps, threads_, done_}, any_length);
 }
 
 Tensor& Call::StateOf(size_t back_edge) const {
@@ -244,9 +248,9 @@ void Call::RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64
 }
 
 void Call::RunNoSteps() {
-  std::shared_ptr<const Plan> sketch;
+  std::shared_ptr<const Outline> estimate;
   try {
-    sketch = PlanFor(0, false);
+    estimate = memory_.plans.Estimate(inputs_, 0);
   } catch (const std::invalid_argument&) {
     // A body that never runs cannot fail.
   }
@@ -254,8 +258,8 @@ void Call::RunNoSteps() {
     const OutputPort& port = program_.outputs[i];
     if (port.kind == OutputPort::kLast) Fail("output ", i, " has no last step to come from");
     if (port.kind == OutputPort::kConcatenated) {
-      Allocate(i, sketch ? ConcatenatedShape(port, sketch->outline.output_shapes[i], 0)
-                         : port.empty_shape);
+      Allocate(
+          i, estimate ? ConcatenatedShape(port, estimate->output_shapes[i], 0) : port.empty_shape);
       continue;
     }
     const Tensor& state = StateOf(port.source);

@@ -29,6 +29,7 @@ class Call {
     uintptr_t start, stride;
   };
 
+  int64_t PlannedSteps() const;
   std::shared_ptr<const Plan> PlanFor(int64_t chunk_steps, bool any_length) const;
   Tensor& StateOf(size_t back_edge) const;
   bool IsConcatenated(size_t output) const {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/cost.h"
+
 namespace ort_recurrent::program {
 namespace {
 
@@ -11,6 +13,82 @@ double OwnCount(const Task& task, size_t operand) {
     count *= double(dim);
   }
   return count;
+}
+
+// For an operation that makes one pass over its first input.
+double PassCycles(const Task& task) { return OwnCount(task, 1) / double(Lanes()) * 3; }
+
+Traits Describe(const Copying&, const Task& task) {
+  return {.name = "copy", .cycles_per_iteration = PassCycles(task), .can_fail = false};
+}
+
+Traits Describe(const Mapping& mapping, const Task& task) {
+  return {.name = mapping.kernel->name,
+          .cycles_per_iteration = PassCycles(task),
+          .can_fail = false,
+          .works_in_place = true,
+          .vectorizes_loops = true};
+}
+
+Traits Describe(const ScalarWork&, const Task& task) {
+  return {.name = "scalar", .cycles_per_iteration = 10 + OwnCount(task, 1)};
+}
+
+Traits Describe(const RowFolding&, const Task& task) {
+  return {.name = "reduce", .cycles_per_iteration = PassCycles(task), .can_fail = false};
+}
+
+Traits Describe(const TapFolding&, const Task& task) {
+  return {.name = "stencil",
+          .cycles_per_iteration = PassCycles(task),
+          .can_fail = false,
+          .takes_epilogue = true,
+          .overread_operands = 0b1100};
+}
+
+Traits Describe(const Contracting&, const Task& task) {
+  const double vectors = std::max(1.0, OwnCount(task, 0) / double(Lanes()));
+  return {.name = "product",
+          .cycles_per_iteration = OwnCount(task, 1) * vectors / cost::kMultiplyAddsPerCycle,
+          .can_fail = false,
+          .takes_epilogue = true,
+          .overread_operands = task.operands[0].dims.back() % Lanes() ? 0b100u : 0,
+          .weights_operand = 2};
+}
+
+Traits Describe(const Multiplying& product, const Task&) {
+  const double vectors = double(product.matrix->strip_count() * product.matrix->depth());
+  return {.name = "packed_product",
+          .cycles_per_iteration = vectors / cost::kMultiplyAddsPerCycle,
+          .can_fail = false,
+          .packed_bytes = product.matrix->bytes()};
+}
+
+Traits Describe(const Gathering&, const Task&) {
+  return {.name = "gather", .cycles_per_iteration = 0.25};
+}
+
+Traits Describe(const Repairing&, const Task& task) {
+  return {.name = "repair", .cycles_per_iteration = PassCycles(task), .can_fail = false};
+}
+
+Traits Describe(const Recurring& layer, const Task&) {
+  const Sequence<float>& sequence = *layer.sequence;
+  const Matrices<float>::Direction& m = sequence.matrices.directions[0];
+  const size_t bytes =
+      sequence.spec.directions * (m.input.bytes() + m.recurrent.bytes() + m.second.bytes());
+  const double vectors = double(bytes) / sizeof(float) / double(Lanes());
+  const double step_cycles = vectors / cost::kMultiplyAddsPerCycle + 100;
+  return {.name = "recurrent",
+          .cycles_per_iteration = double(sequence.steps) * step_cycles,
+          .can_fail = false,
+          .works_in_place = sequence.spec.op.form == OpForm::kCell,
+          .makes_own_blocks = true,
+          .packed_bytes = bytes};
+}
+
+Traits Describe(const Calling&, const Task&) {
+  return {.name = "inner_loop", .cycles_per_iteration = 1000};
 }
 
 }  // namespace
@@ -43,11 +121,6 @@ void MergeLoops(Task& task) {
   }
 }
 
-bool NeedsSlack(const Task& task, size_t operand) {
-  if (task.As<TapFolding>()) return operand >= 2;
-  return task.As<Contracting>() && operand == 2 && task.operands[0].dims.back() % Lanes() != 0;
-}
-
 double Iterations(const Task& task) {
   double count = 1;
   for (size_t axis = task.within.size(); axis < task.loop_axes; ++axis) {
@@ -56,34 +129,24 @@ double Iterations(const Task& task) {
   return count;
 }
 
+Traits TraitsOf(const Task& task) {
+  return std::visit([&](const auto& operation) { return Describe(operation, task); },
+                    task.operation);
+}
+
+bool NeedsSlack(const Task& task, size_t operand) {
+  return TraitsOf(task).overread_operands >> operand & 1;
+}
+
 double EstimatedCycles(const Task& task) {
-  const double iterations = Iterations(task), lanes = double(Lanes());
-  // Two vector multiply-adds a cycle.
-  if (task.As<Contracting>()) {
-    return iterations * OwnCount(task, 1) * std::max(1.0, OwnCount(task, 0) / lanes) / 2;
-  }
-  if (const Multiplying* product = task.As<Multiplying>()) {
-    return iterations * double(product->matrix->strip_count() * product->matrix->depth()) / 2;
-  }
-  if (const Recurring* layer = task.As<Recurring>()) {
-    const double vectors = double(PackedBytes(task)) / sizeof(float) / lanes;
-    return iterations * double(layer->sequence->steps) * (vectors / 2 + 100);
-  }
-  if (task.As<ScalarWork>()) return iterations * (10 + OwnCount(task, 1));
-  if (task.As<Calling>()) return iterations * 1000;
-  if (task.As<Gathering>()) return iterations / 4;
-  return iterations * OwnCount(task, 1) / lanes * 3;
+  return Iterations(task) * TraitsOf(task).cycles_per_iteration;
 }
 
-size_t PackedBytes(const Task& task) {
-  if (const Multiplying* product = task.As<Multiplying>()) return product->matrix->bytes();
-  const Recurring* layer = task.As<Recurring>();
-  if (!layer) return 0;
-  const Matrices<float>::Direction& m = layer->sequence->matrices.directions[0];
-  return layer->sequence->spec.directions *
-         (m.input.bytes() + m.recurrent.bytes() + m.second.bytes());
-}
+size_t PackedBytes(const Task& task) { return TraitsOf(task).packed_bytes; }
 
-bool IsProduct(const Task& task) { return task.As<Contracting>() || PackedBytes(task) > 0; }
+bool IsProduct(const Task& task) {
+  const Traits traits = TraitsOf(task);
+  return traits.weights_operand || traits.packed_bytes > 0;
+}
 
 }  // namespace ort_recurrent::program

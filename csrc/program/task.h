@@ -156,7 +156,8 @@ struct Task {
   kernels::Rectifier rectifier{};
   // The loops that it shares with its neighbours, outermost first. They run its first axes.
   std::vector<size_t> within{};
-  std::vector<Guard> guards{};  // it runs only if they all hold
+  std::vector<Guard> guards{};          // it runs only if they all hold
+  std::optional<size_t> instruction{};  // that it was lowered from
 };
 
 struct SharedLoop {
@@ -176,6 +177,29 @@ struct Work {
 
 // Puts the loops that the task runs itself in its result's order, and merges those that allow it.
 void MergeLoops(Task& task);
+
+// All that the passes know of a kind of task. What is left at its default is safe.
+struct Traits {
+  const char* name;
+  double cycles_per_iteration;
+  // Some values of its operands are an error, so it must stay in its branch.
+  bool can_fail = true;
+  // It reads an element of an operand before it writes that element of its result.
+  bool works_in_place = false;
+  // It can apply a Relu to its results while they are in registers.
+  bool takes_epilogue = false;
+  // It fills its vectors from its innermost loop, so a narrow block leaves lanes idle.
+  bool vectorizes_loops = false;
+  // It divides its work by the caches itself.
+  bool makes_own_blocks = false;
+  // A bit for each operand that it may read up to a vector past the end of.
+  unsigned overread_operands = 0;
+  // A product has weights that its rows share: as an operand, or in matrices that it holds.
+  std::optional<size_t> weights_operand{};
+  size_t packed_bytes = 0;
+};
+
+Traits TraitsOf(const Task& task);
 
 // Whether a kernel may read up to a vector past the operand's last element.
 bool NeedsSlack(const Task& task, size_t operand);

@@ -15,10 +15,19 @@ double TensorIterator::RoughCycles(std::span<const Tensor> inputs) const {
   constexpr double kBytesPerCycle = 24;
   const int64_t steps = CountSteps(program_, inputs);
   if (steps == 0) return 0;
-  const std::shared_ptr<const Plan> sketch =
-      memory_.plans.Find({inputs, std::min<int64_t>(steps, 2), 0, 1}, false);
-  return double(steps) * sketch->outline.step_cycles +
-         sketch->outline.weight_bytes / kBytesPerCycle;
+  const std::shared_ptr<const Outline> estimate =
+      memory_.plans.Estimate(inputs, std::min<int64_t>(steps, 2));
+  return double(steps) * estimate->step_cycles + estimate->weight_bytes / kBytesPerCycle;
+}
+
+void TensorIterator::TraceInto(Trace& trace, const std::string& inner_loop) const {
+  memory_.plans.TraceInto(trace, inner_loop);
+  for (const Instruction& instruction : program_.instructions) {
+    if (instruction.name != "Loop") continue;
+    static_cast<const TensorIterator*>(instruction.packed.get())
+        ->TraceInto(trace,
+                    Join(inner_loop, inner_loop.empty() ? "r" : " r", instruction.first_result));
+  }
 }
 
 void TensorIterator::CheckNestable() const {
@@ -34,26 +43,26 @@ void TensorIterator::CheckNestable() const {
   }
 }
 
-std::shared_ptr<const Plan> TensorIterator::SketchOfLastStep(std::span<const Tensor> first_inputs,
-                                                             int64_t steps) const {
+std::shared_ptr<const Outline> TensorIterator::EstimateLastStep(
+    std::span<const Tensor> first_inputs, int64_t steps) const {
   std::vector<Tensor> inputs(first_inputs.begin(), first_inputs.end());
-  std::shared_ptr<const Plan> sketch = memory_.plans.Find({inputs, steps, 0, 1}, false);
-  if (!sketch->outline.is_steady && (program_.step_count || program_.continue_while))
+  std::shared_ptr<const Outline> estimate = memory_.plans.Estimate(inputs, steps);
+  if (!estimate->is_steady && (program_.step_count || program_.continue_while))
     Fail("a state of an inner loop changes its shape, and the data count its steps");
-  for (int64_t step = 1; step < steps && !sketch->outline.is_steady; ++step) {
+  for (int64_t step = 1; step < steps && !estimate->is_steady; ++step) {
     for (size_t i = 0; i < program_.back_edges.size(); ++i)
-      inputs[PlaceOfState(i)].dims = sketch->outline.state_shapes[i];
-    sketch = memory_.plans.Find({inputs, steps, 0, 1}, false);
+      inputs[PlaceOfState(i)].dims = estimate->state_shapes[i];
+    estimate = memory_.plans.Estimate(inputs, steps);
   }
-  return sketch;
+  return estimate;
 }
 
 std::vector<std::pair<DataType, Ints>> TensorIterator::FixedOutputs(
     std::span<const Tensor> inputs) const {
   const int64_t steps = program_.step_count ? 2 : CountSteps(program_, inputs);
-  std::shared_ptr<const Plan> sketch;
+  std::shared_ptr<const Outline> estimate;
   try {
-    sketch = SketchOfLastStep(inputs, steps);
+    estimate = EstimateLastStep(inputs, steps);
   } catch (const std::invalid_argument&) {
     // A body that never runs cannot fail. If it does run, the call reports this.
     const auto is_state = [](const OutputPort& port) { return port.kind == OutputPort::kState; };
@@ -62,12 +71,12 @@ std::vector<std::pair<DataType, Ints>> TensorIterator::FixedOutputs(
   std::vector<std::pair<DataType, Ints>> outputs;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const OutputPort& port = program_.outputs[i];
-    if (port.kind == OutputPort::kState && (!sketch || steps == 0)) {
+    if (port.kind == OutputPort::kState && (!estimate || steps == 0)) {
       const Dims first = inputs[PlaceOfState(port.source)].dims;
       outputs.emplace_back(port.type, Ints(first.begin(), first.end()));
       continue;
     }
-    const Ints& shape = sketch->outline.output_shapes[i];
+    const Ints& shape = estimate->output_shapes[i];
     outputs.emplace_back(port.type, port.kind == OutputPort::kConcatenated
                                         ? ConcatenatedShape(port, shape, steps)
                                         : shape);

@@ -17,6 +17,9 @@ class TensorIterator {
   // Safe to call from many threads. Overwrites entries of `inputs`.
   void Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const;
 
+  // Records its plans, and those of its inner loops. Call it before the first run.
+  void TraceInto(Trace& trace, const std::string& inner_loop = {}) const;
+
   // For a call on one thread, with weights that come from L3.
   double RoughCycles(std::span<const Tensor> inputs) const;
 
@@ -29,8 +32,8 @@ class TensorIterator {
   size_t PlaceOfState(size_t back_edge) const {
     return program_.inputs[program_.back_edges[back_edge].input].place;
   }
-  std::shared_ptr<const Plan> SketchOfLastStep(std::span<const Tensor> first_inputs,
-                                               int64_t steps) const;
+  std::shared_ptr<const Outline> EstimateLastStep(std::span<const Tensor> first_inputs,
+                                                  int64_t steps) const;
 
   Program program_;
   mutable CallMemory memory_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/cost.h"
 #include "base/threads.h"
 #include "rnn/small_cells.h"
 
@@ -35,7 +36,7 @@ double ProductCycles(const Matrix<T>& matrix, double rows) {
 
 template <class T>
 Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
-  const kernels::Cpu& cpu = kernels::ThisCpu();
+  const Machine& machine = ThisMachine();
   const auto& m = s.matrices.directions[0];
   const size_t directions = s.spec.directions, gates = s.spec.gates();
   const size_t units = m.input.strip_count() / gates;
@@ -69,9 +70,9 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
   if (each > 1 && may_regroup) {
     // Rows need no waiting between steps, but every group reads all of the weights.
     const size_t step_bytes = r_bytes + (s.steps == 1 ? m.input.bytes() : 0);
-    const size_t fewest_rows = step_bytes <= cpu.l1_bytes       ? 1
-                               : step_bytes <= cpu.l2_bytes / 2 ? 3
-                                                                : kRowsToHideFetching;
+    const size_t fewest_rows = step_bytes <= machine.l1_bytes       ? 1
+                               : step_bytes <= machine.l2_bytes / 2 ? 3
+                                                                    : kRowsToHideFetching;
     plan.groups = plan.groups > each ? RoundUp(plan.groups, each)
                                      : std::max(plan.groups, std::min(each, s.rows / fewest_rows));
   }
@@ -97,7 +98,8 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
 
   // Products wait in L2 beside R, if R leaves any room.
   const size_t row_bytes = m.input.strip_count() * m.input.lanes() * sizeof(T);
-  size_t rows = std::clamp(cpu.l2_bytes / 3 / row_bytes * plan.team, kMinChunkRows, kMaxChunkRows);
+  size_t rows =
+      std::clamp(machine.l2_bytes / 3 / row_bytes * plan.team, kMinChunkRows, kMaxChunkRows);
   // Nothing overlaps the first chunk's projection, so short chunks end sooner.
   if (plan.project_ahead)
     rows = std::clamp(s.steps * plan.group_rows / 8, kAheadRows, kMinChunkRows);

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from graphs import branch
 from random_graphs.forms import recurrence
-from test_exits import branch
 
 WIDTH = 4
 DEEPEST = 20  # protobuf does not parse graphs that nest much deeper

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from graphs import branch
 from random_graphs.forms import add_loop, recurrence
-from test_exits import branch
 
 WIDTH, ROWS = 4, 5  # tokens run from -2 to 8, so that some are zero and some beyond a table
 

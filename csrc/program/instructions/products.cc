@@ -1,6 +1,7 @@
 // Linear, whose matrix is packed when the model loads, and MatMul.
 #include <algorithm>
 
+#include "base/cost.h"
 #include "program/instructions/lowering.h"
 
 namespace ort_recurrent::program {
@@ -110,7 +111,7 @@ bool RepaysStrips(const Builder& builder, const View& a, const View& b) {
   const bool is_reused = a.dims[a.rank() - 2] >= 16 || (builder.ChangesOf(a) == Changes::kByStep &&
                                                         builder.ChangesOf(b) != Changes::kByStep);
   return is_reused && columns > 4 * Lanes() &&
-         size_t(columns * depth) * sizeof(float) > kernels::ThisCpu().l1_bytes;
+         size_t(columns * depth) * sizeof(float) > ThisMachine().l1_bytes;
 }
 
 View MatMul(Builder& builder, View a, View b) {

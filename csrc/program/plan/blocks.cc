@@ -11,6 +11,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "base/cost.h"
 #include "program/plan/groups.h"
 #include "program/plan/passes.h"
 
@@ -39,9 +40,9 @@ struct Setting {
 
   // For the values that one task touches in a block.
   size_t room() const {
-    const kernels::Cpu& cpu = kernels::ThisCpu();
-    if (cache == Cache::kL1) return cpu.l1_bytes * 2 / 3;
-    return cpu.l2_bytes / (cache == Cache::kL2 ? 3 : 6);
+    const Machine& machine = ThisMachine();
+    if (cache == Cache::kL1) return machine.l1_bytes * 2 / 3;
+    return machine.l2_bytes / (cache == Cache::kL2 ? 3 : 6);
   }
 };
 
@@ -119,10 +120,10 @@ class Blocker {
       if (other != axis && is_rows) other_rows *= task.operands[0].dims[other];
     }
     const size_t weights = Bytes(task, axis, false);
-    const kernels::Cpu& cpu = kernels::ThisCpu();
-    const int64_t rows = weights <= cpu.l1_bytes / 3   ? kRowsForTiles
-                         : weights <= cpu.l2_bytes / 3 ? kRowsForL2
-                                                       : kRowsForMemory;
+    const Machine& machine = ThisMachine();
+    const int64_t rows = weights <= machine.l1_bytes / 3   ? kRowsForTiles
+                         : weights <= machine.l2_bytes / 3 ? kRowsForL2
+                                                           : kRowsForMemory;
     return (rows + other_rows - 1) / other_rows;
   }
 

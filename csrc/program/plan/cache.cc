@@ -4,6 +4,7 @@
 #include <cstring>
 #include <string_view>
 
+#include "program/plan/print.h"
 #include "program/slices.h"
 
 namespace ort_recurrent::program {
@@ -40,7 +41,9 @@ Ints PlanCache::KeyOf(const PlanRequest& request, bool any_length) const {
   return key;
 }
 
-std::shared_ptr<const Plan> PlanCache::Find(const PlanRequest& request, bool any_length) {
+template <class Make>
+std::shared_ptr<const Plan> PlanCache::Cached(const PlanRequest& request, bool any_length,
+                                              Make make) {
   Ints key = KeyOf(request, any_length);
   const size_t hash = std::hash<std::string_view>()(
       {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)});
@@ -52,7 +55,7 @@ std::shared_ptr<const Plan> PlanCache::Find(const PlanRequest& request, bool any
       return entry.plan;
     }
   }
-  const auto plan = std::make_shared<const Plan>(MakePlan(program_, request));
+  const auto plan = std::make_shared<const Plan>(make());
   const std::lock_guard lock(mutex_);
   entries_.push_back({hash, ++uses_, std::move(key), plan});
   bytes_ += plan->routine.kept_bytes;
@@ -62,6 +65,28 @@ std::shared_ptr<const Plan> PlanCache::Find(const PlanRequest& request, bool any
     entries_.erase(oldest);
   }
   return plan;
+}
+
+std::shared_ptr<const Plan> PlanCache::Find(const PlanRequest& request, bool any_length) {
+  return Cached(request, any_length, [&] {
+    PlanRecord* const record =
+        trace_ ? &trace_->AddPlan(inner_loop_, RequestText(request), request.threads) : nullptr;
+    return MakePlan(program_, request, record);
+  });
+}
+
+std::shared_ptr<const Outline> PlanCache::Estimate(std::span<const Tensor> inputs, int64_t steps,
+                                                   int64_t first_step, bool any_length) {
+  // No real plan has chunks of no steps, so the keys differ.
+  const PlanRequest request{inputs, steps, 0, 1, first_step};
+  const std::shared_ptr<const Plan> plan =
+      Cached(request, any_length, [&] { return Plan{EstimatePlan(program_, request), {}}; });
+  return {plan, &plan->outline};
+}
+
+void PlanCache::TraceInto(Trace& trace, std::string inner_loop) {
+  trace_ = &trace;
+  inner_loop_ = std::move(inner_loop);
 }
 
 }  // namespace ort_recurrent::program

@@ -13,6 +13,12 @@ class PlanCache {
   // Safe to call from many threads. With `any_length`, a plan that was made for another number of
   // steps will do.
   std::shared_ptr<const Plan> Find(const PlanRequest& request, bool any_length);
+  // Likewise, for EstimatePlan.
+  std::shared_ptr<const Outline> Estimate(std::span<const Tensor> inputs, int64_t steps,
+                                          int64_t first_step = 0, bool any_length = false);
+
+  // Records the plans that are made from now on. See PlanRecord for `inner_loop`.
+  void TraceInto(Trace& trace, std::string inner_loop);
 
  private:
   struct Entry {
@@ -23,8 +29,13 @@ class PlanCache {
   };
 
   Ints KeyOf(const PlanRequest& request, bool any_length) const;
+  // Calls `make` unless the plan is kept.
+  template <class Make>
+  std::shared_ptr<const Plan> Cached(const PlanRequest& request, bool any_length, Make make);
 
   const Program& program_;
+  Trace* trace_ = nullptr;
+  std::string inner_loop_;
   ForkSafeMutex mutex_;
   std::vector<Entry> entries_;
   uint64_t uses_ = 0;

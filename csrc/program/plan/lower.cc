@@ -135,15 +135,17 @@ class ProgramLowering {
   std::optional<size_t> TryDefining(Pending& wanted) {
     if (const auto known = faults_.find(wanted.result); known != faults_.end()) Fail(known->second);
     if (wanted.result < program_.inputs.size()) {
+      builder_.instruction.reset();
       registers_[wanted.result] = InRegisterType(wanted.result, Input(wanted.result));
       return std::nullopt;
     }
     const Instruction& source = SourceOf(wanted.result);
+    const size_t index = size_t(&source - program_.instructions.data());
+    builder_.instruction = index;
     try {
       return TryLowering(source, wanted.next_operand);
     } catch (const std::invalid_argument& error) {
-      Fail("instruction ", &source - program_.instructions.data(), " (", source.name,
-           "): ", error.what());
+      Fail("instruction ", index, " (", source.name, "): ", error.what());
     }
   }
 
@@ -180,6 +182,7 @@ class ProgramLowering {
         if (!SkipBranch(pending, error.what())) throw;
       }
     }
+    builder_.instruction.reset();
     return *registers_[wanted];
   }
 

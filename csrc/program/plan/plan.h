@@ -10,7 +10,7 @@ namespace ort_recurrent::program {
 struct PlanRequest {
   std::span<const Tensor> inputs;  // the run-time ones
   int64_t steps;                   // of the whole call
-  int64_t chunk_steps;             // or 0 for the outline alone
+  int64_t chunk_steps;
   size_t threads;
   int64_t first_step = 0;  // where sliced inputs that are keyed have their values
 };
@@ -24,7 +24,7 @@ struct Outline {
   // False if some port's strides depend on the number of steps.
   bool fits_any_length = true;
   int64_t best_chunk_steps = 1;
-  // Rough counts, and only in an outline alone.
+  // Rough counts, which only EstimatePlan gives.
   double step_cycles = 0;
   double weight_bytes = 0;
 };
@@ -36,6 +36,11 @@ struct Plan {
   Routine routine;
 };
 
-Plan MakePlan(const Program& program, const PlanRequest& request);
+// Works out the shapes and the rough cost of a step, and the best length of chunk. It reads neither
+// `chunk_steps` nor `threads`.
+Outline EstimatePlan(const Program& program, const PlanRequest& request);
+
+// `record` may be null. If not, it must outlive the plan, whose tasks add their times to it.
+Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* record);
 
 }  // namespace ort_recurrent::program

@@ -10,6 +10,7 @@
 // An array that passes between segments gets room for every step of the chunk.
 #include <algorithm>
 
+#include "base/cost.h"
 #include "program/plan/accesses.h"
 #include "program/plan/components.h"
 #include "program/plan/passes.h"
@@ -36,7 +37,7 @@ size_t BytesRead(const Work& work, const Task& task, bool by_step) {
 bool KeepsTogether(const Work& work, const Task& task, const Array& array) {
   if (array.home == Array::kState) return true;
   const bool is_bulky =
-      array.home == Array::kScratch && array.bytes() >= kernels::ThisCpu().l1_bytes / 4;
+      array.home == Array::kScratch && array.bytes() >= ThisMachine().l1_bytes / 4;
   return is_bulky &&
          !(IsProduct(task) && BytesRead(work, task, false) > BytesRead(work, task, true));
 }
@@ -152,8 +153,8 @@ int64_t BestChunkSteps(const Work& work) {
     if (is_batched && IsProduct(task)) weights += BytesRead(work, task, false);
     peak = std::max(peak, live);
   }
-  const kernels::Cpu& cpu = kernels::ThisCpu();
-  const size_t room = weights ? std::max(cpu.l2_bytes / 4, weights / 2) : cpu.l1_bytes / 2;
+  const Machine& machine = ThisMachine();
+  const size_t room = weights ? std::max(machine.l2_bytes / 4, weights / 2) : machine.l1_bytes / 2;
   return std::clamp<int64_t>(int64_t(room) / peak, 1, kMaxChunkSteps);
 }
 

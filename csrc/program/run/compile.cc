@@ -1,5 +1,6 @@
 // From tasks to steps. A shared loop becomes one step, which moves some bases and runs its body.
 #include <algorithm>
+#include <chrono>
 #include <set>
 
 #include "program/plan/stages.h"
@@ -36,9 +37,20 @@ void RunOnWorkers(const SharedLoop& loop, const LoopBody& body, Frame& frame) {
   });
 }
 
+Step Timed(Step step, TaskRecord& record) {
+  return {[steps = std::vector{std::move(step)}, &record](kernels::Operands, Frame& frame) {
+    const auto start = std::chrono::steady_clock::now();
+    RunSteps(steps, frame);
+    record.nanoseconds +=
+        std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+    ++record.runs;
+  }};
+}
+
 class Compiler {
  public:
-  Compiler(const Work& work, Routine& routine) : work_(work), routine_(routine) {}
+  Compiler(const Work& work, Routine& routine, PlanRecord* record = nullptr)
+      : work_(work), routine_(routine), record_(record) {}
 
   std::vector<Step> CompileAll(std::span<const Task> tasks, size_t threads, bool has_pool) {
     std::vector<Step> steps;
@@ -127,18 +139,20 @@ class Compiler {
       }
     }
     routine_.kept_bytes += 2 * sizeof(Step);
-    return step;
+    if (!record_) return step;
+    return Timed(std::move(step), record_->tasks[size_t(&task - work_.tasks.data())]);
   }
 
   const Work& work_;
   Routine& routine_;
+  PlanRecord* const record_;
   std::vector<LoopBody*> open_loops_;
   std::set<size_t> kept_;
 };
 
 }  // namespace
 
-Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads) {
+Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads, PlanRecord* record) {
   Routine routine;
   routine.arenas = arenas;
   routine.slot_count += ports;
@@ -148,7 +162,7 @@ Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads) {
     routine.delay_lines.push_back(
         {array.arena_offset, end - size_t(array.remembered) * SizeOf(array.type), end});
   }
-  Compiler compiler(work, routine);
+  Compiler compiler(work, routine, record);
   for (size_t stage = 0; stage < kStageCount; ++stage) {
     const std::span<const Task> tasks = TasksOf(std::span(work.tasks), Stage(stage));
     routine.stages[stage] = compiler.CompileAll(tasks, threads, true);

@@ -6,6 +6,7 @@
 
 #include "base/threads.h"
 #include "program/task.h"
+#include "program/trace.h"
 
 namespace ort_recurrent::program {
 
@@ -78,7 +79,8 @@ struct Routine {
   size_t FrameBytes() const { return BasesBytes() + RoundUp(workspace_bytes, kCacheLine); }
 };
 
-Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads);
+// If there is a `record`, each task adds the time that it takes to its entry there.
+Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads, PlanRecord* record);
 
 // Runs a task at once. All of its arrays must be constants.
 void RunOnConstants(Task task, const Work& work);

@@ -61,8 +61,11 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=module.run)
         command.add_argument("model", type=Path, metavar="MODEL")
         command.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    parsers[inspect].add_argument("--program", action="store_true", help="print every program")
-    for command in (parsers[optimize], parsers[bench]):
+    add = parsers[inspect].add_argument
+    add("--program", action="store_true", help="print every program")
+    add("--plan", action="store_true", help="run the model once, and print every plan")
+    add("--each-pass", action="store_true", help="likewise, after each pass of the planner")
+    for command in parsers.values():
         add = command.add_argument
         add("--inputs", type=Path, metavar="FILE.npz", help="inputs by name; others are generated")
         add(
@@ -73,6 +76,11 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME=SIZE",
             help="a free axis of the generated inputs, by its name or as INPUT:AXIS",
         )
+    for command in (parsers[inspect], parsers[bench]):
+        threads_help = "ORT's intra-op threads; 0 for all (default 1)"
+        command.add_argument("--threads", type=_count, default=1, help=threads_help)
+    for command in (parsers[optimize], parsers[bench]):
+        add = command.add_argument
         add(
             "--state",
             type=_state_pair,
@@ -106,7 +114,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--no-check", action="store_true", help="write the model without running it")
     add = parsers[bench].add_argument
-    add("--threads", type=_count, default=1, help="ORT's intra-op threads; 0 for all (default 1)")
     add("--seconds", type=_amount, default=1.0, help="to time each side for (default 1)")
     add("--streams", type=_count, metavar="N", help="also time a StreamPool of N callers")
     add("--frames", type=_count, metavar="N", help="also time Stream.run on N frames")

@@ -1,7 +1,7 @@
 """Time a model in stock ONNX Runtime and with the plugin."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -13,6 +13,7 @@ from ort_recurrent.cli.comparison import largest_error
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.many_frames import clip_call, pool_call
 from ort_recurrent.cli.placement import placement_report, print_placement
+from ort_recurrent.cli.plans import task_times, trace_plans
 from ort_recurrent.cli.profiles import profile, recurrent_share, shares
 from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
@@ -26,6 +27,7 @@ from ort_recurrent.runtime.stream_source import draws
 from ort_recurrent.transforms.rewriter import Outcome, recurrent_node_names, run_passes
 
 _MOST_ROWS = 8
+_SECONDS_OF_TRACING = 0.2
 
 
 def _options(threads: int) -> ort.SessionOptions:
@@ -74,6 +76,15 @@ def _print_times(arguments: argparse.Namespace, report: Mapping[str, Any]) -> No
                 [title, f"{median:,.1f} us", f"{p99:,.1f} us", *map("{:,}".format, streams)]
             )
     print_table(columns, rows)
+
+
+def _print_tasks(tasks: Sequence[Mapping[str, Any]]) -> None:
+    rows = []
+    for task in tasks[:_MOST_ROWS]:
+        time, share = f"{task['microseconds']:,.2f} us", f"{task['share']:.0%}"
+        rows.append([f"{task['task']} {task['kind']}", ", ".join(task["nodes"][:3]), time, share])
+    say("")
+    print_table(["inside the programs, to task", "of nodes", "time", "share"], rows)
 
 
 def _measure(
@@ -130,6 +141,10 @@ def _measure(
         _options(arguments.threads),
         feeds,
     )
+    traced_calls = 2 + int(min(arguments.seconds, _SECONDS_OF_TRACING) / times["plugin"].median)
+    plans = trace_plans(
+        outcome.model or model, feeds, threads=arguments.threads, calls=traced_calls
+    )
     return {
         "model": str(arguments.model),
         "inputs": trial.shapes,
@@ -142,6 +157,7 @@ def _measure(
         "largest_difference": difference,
         "recurrent_share": recurrent_share(stock_times, recurrent_node_names(model)),
         "plugin_shares": shares(plugin_times),
+        "tasks": task_times(plans, traced_calls, outcome.origins),
         **placement_report(outcome),
     }
 
@@ -168,3 +184,5 @@ def run(arguments: argparse.Namespace) -> None:
         ["with ort-recurrent, the time goes to", "node", "share"],
         ([each["op"], each["node"] or "(all)", f"{each['share']:.0%}"] for each in largest),
     )
+    if report["tasks"]:
+        _print_tasks(report["tasks"])

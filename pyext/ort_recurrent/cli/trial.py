@@ -68,6 +68,16 @@ def _found_pairs(
     }
 
 
+def first_inputs(
+    arguments: argparse.Namespace, model: onnx.ModelProto, session: ort.InferenceSession
+) -> tuple[GivenInputs, Arrays]:
+    """Return what --inputs gives, and the inputs of a first run, of which the rest are made up."""
+    given = GivenInputs()
+    if arguments.inputs:
+        given = read_inputs(arguments.inputs, input_ports(session))
+    return given, working_inputs(session, given.frame(0), arguments.dim, compared_constants(model))
+
+
 def _run(
     arguments: argparse.Namespace, metadata: Mapping[str, str], trace_branches: bool, stock: bool
 ) -> Trial:
@@ -80,10 +90,8 @@ def _run(
         source = arguments.model if model is original else serialize(model) or arguments.model
         return stock_session(source, model, ort.SessionOptions())
 
-    session, given = new_session(), GivenInputs()
-    if arguments.inputs:
-        given = read_inputs(arguments.inputs, input_ports(session))
-    feeds = working_inputs(session, given.frame(0), arguments.dim, compared_constants(model))
+    session = new_session()
+    given, feeds = first_inputs(arguments, model, session)
     (outputs,) = run_frames(session, [feeds], {})
     if arguments.state:
         pairs = from_user(dict(arguments.state), feeds, outputs, "--state")

@@ -11,6 +11,8 @@ from ort_recurrent.program.decoding import decode
 from ort_recurrent.program.encoding import encode, op_type
 from ort_recurrent.program.ports import Program
 
+_ORIGINS = "ort_recurrent.origins"
+
 
 def add_program(
     editor: Editor, before: ir.Node, program: Program, shapes: Sequence[Shape | None]
@@ -20,6 +22,7 @@ def add_program(
     node = editor.add_node(
         before, op_type(program), inputs, attributes, outputs=len(shapes), domain=DOMAIN
     )
+    node.meta[_ORIGINS] = [instruction.origins for instruction in program.instructions]
     for value, output, shape in zip(node.outputs, program.outputs, shapes, strict=True):
         declare_result(editor, value, output.tensor_type, shape)
     return node
@@ -37,7 +40,16 @@ def declare_result(
 
 def read_program(editor: Editor, node: ir.Node) -> Program:
     """Return a node's program, with what the facts say of its inputs."""
-    return decode(node, lambda value: editor.facts(value).shape, editor.facts.constant)
+    program = decode(node, lambda value: editor.facts(value).shape, editor.facts.constant)
+    for instruction, origins in zip(program.instructions, origins_in(node), strict=False):
+        instruction.origins = origins
+    return program
+
+
+def origins_in(node: ir.Node) -> list[tuple[str, ...]]:
+    """Return the nodes that each instruction was compiled from, if this rewrite made the node."""
+    origins: list[tuple[str, ...]] = node.meta.get(_ORIGINS, [])
+    return origins
 
 
 def reissue_program(editor: Editor, node: ir.Node, program: Program) -> ir.Node:

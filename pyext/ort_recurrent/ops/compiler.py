@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ort_recurrent._core import MAX_KEYED_COUNT, MAX_KNOWN_COUNT, MAX_RANK
 from ort_recurrent.graph.fact import INTEGERS, Array, Fact, FactSource
-from ort_recurrent.graph.nodes import Declined, ancestors, describe, is_used, op_of, operands
+from ort_recurrent.graph.nodes import Declined, ancestors, describe, is_used, label, op_of, operands
 from ort_recurrent.graph.symbols import Expr, Int
 from ort_recurrent.ops.arguments import UnknownRank
 from ort_recurrent.ops.elementwise import Elementwise
@@ -120,6 +120,8 @@ class Compiler(Emitter):
             results = [record.narrowed(self, r, self.facts(value).dtype) for r, value in pairs]
             new = {result for each in self.program.instructions[first:] for result in each.results}
             _check_limits(node, self.program.instructions[first:])
+            for instruction in self.program.instructions[first:]:
+                instruction.origins = instruction.origins or (label(node),)
         except Declined as declined:
             self._registers |= {v: declined for v in computed if v not in self._registers}
             return

@@ -95,6 +95,9 @@ class Reshape(Reshaping):
     def lower(self, b: Emitter) -> Register:
         x, shape = b[self.input()], self.result_shape()
         if self._may_copy_another_size():
+            sizes = [size if isinstance(size, int) else -1 for size in listed_integers(self, 1)]
+            if sizes.count(-1) == 1 and 0 not in sizes:
+                return b.reshape(x, sizes)  # whatever stands there, the others determine it
             with contextlib.suppress(Declined):
                 return self._by_its_own_list(b, x)
         with contextlib.suppress(Declined):

@@ -143,6 +143,8 @@ class Instruction:
     results: list[Register] = dataclasses.field(default_factory=list)
     # The innermost branch of an If that it comes from. That is not stored.
     branch: ir.Graph | None = dataclasses.field(default=None, repr=False)
+    # The labels of the model's nodes that it computes, for `bench`. These are not stored either.
+    origins: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def result(self) -> Register:

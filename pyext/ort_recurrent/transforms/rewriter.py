@@ -19,6 +19,7 @@ from ort_recurrent.editing.decisions import CompiledLayers, Decision, LeftToOrt
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.normalize import normalize
 from ort_recurrent.editing.own_attributes import check_own_attributes
+from ort_recurrent.editing.programs import origins_in
 from ort_recurrent.editing.runner import run_in_order
 from ort_recurrent.graph.held_weights import HeldWeights
 from ort_recurrent.graph.model_files import ModelLike, load_model, nodes_in
@@ -37,6 +38,8 @@ class Outcome:
     decisions: list[Decision]
     compiled: list[CompiledLayers] = field(default_factory=list)
     left: list[LeftToOrt] = field(default_factory=list)
+    # For each instruction of each new program, the nodes that it was compiled from.
+    origins: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)
     reason: str = ""  # why nothing changed
     is_bug: bool = False
 
@@ -160,7 +163,8 @@ def outcome_of(
     if model is None:
         reason = "; ".join(map(str, editor.decisions)) or "it has nothing left to rewrite"
         return Outcome(None, editor.decisions, reason=reason)
-    return Outcome(model, editor.decisions, editor.compiled, _left_to_ort(editor))
+    origins = {label(n): origins_in(n) for n in all_nodes(editor.model.graph) if origins_in(n)}
+    return Outcome(model, editor.decisions, editor.compiled, _left_to_ort(editor), origins)
 
 
 def recurrent_node_names(original: onnx.ModelProto) -> set[str]:

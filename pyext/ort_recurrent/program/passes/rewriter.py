@@ -69,16 +69,17 @@ class Rewriter(Builder):
         self.program.instructions.append(instruction)
         self._set_stage(instruction)
 
-    def replace(self, instruction: Instruction, new: Register) -> None:
-        """Count the instruction's readers as those of ``new``, and forget what only it needed."""
+    def replace(self, instruction: Instruction, new: Register) -> list[Instruction]:
+        """Count the instruction's readers as those of ``new``. Return it and all only it needed."""
         self._readers[new] += self._readers.pop(instruction.result, 0)
         unread = [instruction]
-        while unread:
-            for register in unread.pop().reads:
+        for each in unread:  # which grows
+            for register in each.reads:
                 self._readers[register] -= 1
                 maker = register.instruction
                 if maker and not any(self._readers[result] for result in maker.results):
                     unread.append(maker)
+        return unread
 
     def _set_stage(self, instruction: Instruction) -> None:
         data = instruction.reads
@@ -113,7 +114,10 @@ def rewrite(program: Program, *rules: Rule) -> bool:
         if new.instruction in program.instructions[first_added:]:
             b.declare(new, old.shape)
         replacements[old] = new
-        b.replace(instruction, new)
+        dropped = reversed(b.replace(instruction, new))
+        origins = tuple(dict.fromkeys(name for each in dropped for name in each.origins))
+        for added in program.instructions[first_added:]:
+            added.origins = origins
     program.replace_results(replacements)
     drop_dead_code(program)
     return bool(replacements)

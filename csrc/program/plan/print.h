@@ -1,0 +1,18 @@
+// A plan as text for people. docs/architecture.md explains how to read it.
+#pragma once
+
+#include <string>
+
+#include "program/plan/plan.h"
+
+namespace ort_recurrent::program {
+
+// The sizes that a plan was made for, in one line.
+std::string RequestText(const PlanRequest& request);
+
+// A line for each stage, shared loop and task.
+std::string WorkText(const Work& work, const Program& program);
+
+std::string ArenasText(const Arenas& arenas);
+
+}  // namespace ort_recurrent::program
