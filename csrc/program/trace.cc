@@ -50,10 +50,11 @@ std::string Trace::JsonLines(const std::string& node) const {
   std::string lines;
   for (const PlanRecord& plan : plans_) {
     if (plan.tasks.empty()) continue;  // it failed, or has nothing to do
-    lines += Join(
-        "{\"node\":", JsonString(Hexadecimal(node)),
-        ",\"inner_loop\":", JsonString(plan.inner_loop), ",\"request\":", JsonString(plan.request), ",\"threads\":", plan.threads,
-        ",\"snapshots\":", JsonList(plan.snapshots), ",\"tasks\":", JsonList(plan.tasks), "}\n");
+    lines += Join("{\"node\":", JsonString(Hexadecimal(node)),
+                  ",\"inner_loop\":", JsonString(plan.inner_loop),
+                  ",\"request\":", JsonString(plan.request), ",\"threads\":", plan.threads,
+                  ",\"snapshots\":", JsonList(plan.snapshots), ",\"tasks\":", JsonList(plan.tasks),
+                  "}\n");
   }
   return lines;
 }
