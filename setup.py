@@ -30,8 +30,10 @@ class BuildWithCMake(build_ext):
         build = Path(self.build_temp).resolve()
         package = Path(self.get_ext_fullpath("ort_recurrent._core")).parent.resolve()
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
+        # The objects are kept between builds, but not the settings: pip's tools move each time.
+        (build / "CMakeCache.txt").unlink(missing_ok=True)
         configure = [
-            *("--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", str(build)),
+            *("-G", "Ninja", "-S", str(ROOT), "-B", str(build)),
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             *split_arguments(os.environ.get("CMAKE_ARGS", "")),

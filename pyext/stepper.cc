@@ -36,10 +36,11 @@ void Copy(py::array& to, const py::array& from) {
   std::memmove(to.mutable_data(), from.data(), size_t(to.nbytes()));
 }
 
-// A null object if the mapping lacks the key.
-py::object Find(py::handle mapping, const py::str& key) {
-  if (!PyDict_CheckExact(mapping.ptr())) return mapping.contains(key) ? mapping[key] : py::object();
-  PyObject* const item = PyDict_GetItemWithError(mapping.ptr(), key.ptr());
+// A null object if the elementwise lacks the key.
+py::object Find(py::handle elementwise, const py::str& key) {
+  if (!PyDict_CheckExact(elementwise.ptr()))
+    return elementwise.contains(key) ? elementwise[key] : py::object();
+  PyObject* const item = PyDict_GetItemWithError(elementwise.ptr(), key.ptr());
   if (!item && PyErr_Occurred()) throw py::error_already_set();
   return py::reinterpret_borrow<py::object>(item);
 }

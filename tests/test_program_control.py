@@ -159,3 +159,37 @@ def test_max_steps_limits_a_count():
     ports = {"step_count": 0, "back_edges": [1, 2], "state_outputs": [0, 0], "max_steps": 9}
     with pytest.raises(Exception, match="9 steps at most"):
         run_iterator([integer(10), floats(3)], 1, **program(("Neg", [1])), **ports)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 300])
+@pytest.mark.parametrize("starts_loop", [True, False])
+def test_first_step(steps, starts_loop):
+    x = floats(steps, 3)
+    (y,) = run_iterator(
+        [x, np.array(starts_loop)],
+        1,
+        threads=2,
+        **program(("FirstStep", [1]), ("Neg", [0]), ("Choose", [2, 3, 0])),
+        input_types=[1, 9],
+        keyed_inputs=[1],
+        sliced_inputs=[0, 0, 0, -1, 1, 1, 0],
+        concatenated_outputs=[0, 4, 0, 1, 1],
+    )
+    x[0] *= -1 if starts_loop else 1
+    np.testing.assert_array_equal(y, x)
+
+
+def test_fail_is_an_error_only_in_the_branch_that_is_taken():
+    def run(condition):
+        return run_iterator(
+            [floats(3), np.array(condition)],
+            1,
+            **program(("Fail", [0]), ("Choose", [1, 0, 2])),
+            input_types=[1, 9],
+            keyed_inputs=[1],
+            last_outputs=[0, 3],
+        )
+
+    np.testing.assert_array_equal(run(True)[0], floats(3))
+    with pytest.raises(Exception, match="cannot run on the branch that its inputs chose"):
+        run(False)

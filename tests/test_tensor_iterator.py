@@ -204,3 +204,18 @@ def test_a_wrong_program_is_refused(change, expected):
     }
     with pytest.raises(Exception, match=f"TensorIterator node 'iterator'.*{expected}"):
         run_iterator([floats(4, 3), floats(3)], 1, **valid | change)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16])
+@pytest.mark.parametrize("greatest", [0, 3, 255])
+def test_integer_linear_is_exact_whatever_the_range_of_a_row(dtype, greatest):
+    rng = np.random.default_rng(0)
+    x, weights = rng.integers(0, greatest + 1, (7, 101)), rng.integers(-127, 128, (19, 101))
+    (y,) = run_iterator(
+        [x.astype(np.float32), weights.astype(dtype)],
+        1,
+        constants=[1],
+        **program(("IntegerLinear", [0, 1])),
+        last_outputs=[0, 2],
+    )
+    np.testing.assert_array_equal(y, x @ weights.T)

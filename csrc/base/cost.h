@@ -1,5 +1,6 @@
-// The thresholds of profit in C++: what a thread is worth, how fast memory is, and how much of a
-// cache a piece of work may take. None changes a bit of any result. Cycles are rough counts.
+// The thresholds of profit in C++: how fast the machine is taken to be, what a thread is worth, and
+// how much of a cache a piece of work may take. None changes a bit of any result. Cycles are rough
+// counts. Where two users of one idea have different numbers, each was measured on its own.
 #pragma once
 
 #include <cstddef>
@@ -13,5 +14,89 @@ namespace ort_recurrent::cost {
 
 // Of whole vectors.
 inline constexpr double kMultiplyAddsPerCycle = 2;
+inline constexpr double kBytesPerCycleFromL2 = 32;
+inline constexpr double kBytesPerCycleFromL3 = 24;
+
+// ---- Threads. A worker's share must be worth several times what waking it costs.
+
+// The least share of a recurrent layer, of a loop over blocks, and of a call's independent steps.
+inline constexpr double kCyclesPerLayerWorker = 12000;
+inline constexpr double kCyclesPerBlockWorker = 15000;
+inline constexpr double kCyclesPerChunkWorker = 30000;
+// The least share of one product, in vector multiply-adds.
+inline constexpr double kMultiplyAddsPerProductWorker = 40000;
+// A worker's part of one recurrent step must be worth a few cache misses between cores.
+inline constexpr double kCyclesPerStepPart = 1500;
+// A worker that takes whole chunks reads all of the weights, which needs this many steps to repay.
+inline constexpr int64_t kStepsPerChunkWorker = 16;
+// A step as long as this has work for many threads within it.
+inline constexpr double kCyclesOfLongStep = 500000;
+// A stream's step that is shorter than this gains more by skipping ORT than by using its threads.
+inline constexpr double kCyclesWorthOrtsThreads = 200000;
+// Workers start at different times, so each should have a few blocks.
+inline constexpr int64_t kBlocksPerWorker = 4;
+// It takes about this many small cells to fill the time that one spends waiting.
+inline constexpr size_t kSmallCellsPerWorker = 4;
+
+// ---- Rows of a product, which share each weight that it fetches
+
+// Enough to fill its register tiles, and to hide the fetching of weights from L2 or from beyond.
+inline constexpr int64_t kRowsForTiles = 12;
+inline constexpr int64_t kRowsForL2 = 24;
+inline constexpr int64_t kRowsForMemory = 96;
+// In a recurrent step, more than this gain nothing, and push the state out of L2.
+inline constexpr size_t kMaxGroupRows = 96;
+// The most that a recurrent layer projects at once.
+inline constexpr size_t kMaxChunkRows = 512;
+// The fewest that it projects while another worker takes the steps: three of the tallest tiles.
+inline constexpr size_t kAheadRows = 18;
+// Enough to repay packing a matrix that is computed in the call.
+inline constexpr int64_t kRowsForPacking = 16;
+
+// ---- Lengths
+
+// The most steps of a program that run as one chunk.
+inline constexpr int64_t kMaxChunkSteps = 128;
+// In vectors. A shorter row costs more to start and to end than a smaller cache saves.
+inline constexpr int64_t kLongRow = 8;
+// A loop as long as this repays a kernel's strides. For a shorter one, calls cost more.
+inline constexpr int64_t kLongLoop = 8;
+// From here on, memcpy beats our own copy.
+inline constexpr int64_t kFloatsForMemcpy = 512;
+
+// ---- Convolutions
+
+// A border of its own reads the filters again, so it needs rows to share them, or a long axis
+// beside which it is nothing. Otherwise a padded copy of the input is cheaper.
+inline constexpr int64_t kRowsForBorders = 8;
+inline constexpr int64_t kLengthForBorders = 256;
+// In vector multiply-adds: to transpose one element of the input, and to apply one tap at one
+// position with the channels in the lanes. A change of layout is likely to cost the next task too.
+inline constexpr double kTransposingAnElement = 0.4;
+inline constexpr double kTapWithChannelLanes = 0.5;
+
+// ---- Shares of the caches, in bytes
+
+// For what one task touches in a block.
+inline size_t L1Block() { return ThisMachine().l1_bytes * 2 / 3; }
+inline size_t L2Block() { return ThisMachine().l2_bytes / 3; }
+inline size_t InnerL2Block() { return ThisMachine().l2_bytes / 6; }
+// Weights up to these sizes stay in the cache, which they share with others of their kind.
+inline size_t WeightsInL1() { return ThisMachine().l1_bytes / 3; }
+inline size_t WeightsInL2() { return ThisMachine().l2_bytes / 3; }
+// Likewise for the weights of a recurrent step, which have the cache almost to themselves.
+inline size_t StepWeightsInL1() { return ThisMachine().l1_bytes; }
+inline size_t StepWeightsInL2() { return ThisMachine().l2_bytes / 2; }
+// For the values of a chunk of steps, without and with weights to read.
+inline size_t ChunkInL1() { return ThisMachine().l1_bytes / 2; }
+inline size_t ChunkInL2() { return ThisMachine().l2_bytes / 4; }
+// A step's value this large is better used while it is in the cache than kept for a chunk.
+inline size_t BulkyValue() { return ThisMachine().l1_bytes / 4; }
+// A computed matrix larger than this competes for a few sets of the cache unless it is packed.
+inline size_t MatrixWorthPacking() { return ThisMachine().l1_bytes; }
+// Past these sizes as float32, weights are kept in 16 bits: those that came so, and those that lose
+// nothing by it.
+inline size_t HalvesWorthKeeping() { return ThisMachine().l1_bytes * 2; }
+inline size_t FloatsWorthNarrowing() { return ThisMachine().l2_bytes / 4 * 3; }
 
 }  // namespace ort_recurrent::cost

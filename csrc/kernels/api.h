@@ -7,24 +7,24 @@
 
 namespace ort_recurrent::kernels {
 
-// Bytes in the widest vector. Buffers that kernels may overrun end in this much slack.
+// Bytes in the widest vector. Buffers that kernels may overrun end in this much padding.
 inline constexpr size_t kMaxVectorBytes = 64;
 
 // ---- Products -----------------------------------------------------------------------------------
 
-// A packed matrix is a run of strips. A strip holds one vector of output columns for each input in
-// turn, so any number of neighbouring strips make a register tile.
-enum class StripFormat : uint8_t {
+// A packed matrix is a run of panels. A panel holds one vector of output columns for each input in
+// turn, so any number of neighbouring panels make a register tile.
+enum class PanelFormat : uint8_t {
   kNative,    // [depth][lanes] of the compute type
   kFloat16,   // [depth][lanes], widened as they are read
   kBFloat16,  // likewise
   kInt8,      // [lanes] float scales, [lanes] int32 column sums, then [depth / 4][lanes][4] int8
   kInt16,     // likewise with [depth / 2][lanes][2] int16; the column sums are not used
-  kUnpacked,  // an UnpackedStrip, for weights that are used too little to repay packing
+  kUnpacked,  // an UnpackedPanel, for weights that are used too little to repay packing
 };
-inline constexpr size_t kStripFormatCount = 6;
+inline constexpr size_t kPanelFormatCount = 6;
 
-struct UnpackedStrip {
+struct UnpackedPanel {
   const void* weights;  // [columns][depth] of the compute type
   size_t columns;
 };
@@ -42,21 +42,21 @@ inline constexpr int64_t kLongestInt16Row = 32767;
 inline constexpr int64_t kLongestInt16Column = 65535;
 static_assert(kLongestInt16Row * kLongestInt16Column <= INT32_MAX);
 
-// out = bias + rows * strips. A sum is taken in one order whatever the other rows and strips are,
+// out = bias + rows * panels. A sum is taken in one order whatever the other rows and panels are,
 // so results do not depend on batching or on threads.
 template <class T>
 struct Product {
   const void* const* rows;  // [row_count] pointers to [depth] of T, or to a QuantizedRow
   size_t row_count;
-  const std::byte* strips;
-  size_t strip_bytes;
-  size_t strip_count;
+  const std::byte* panels;
+  size_t panel_bytes;
+  size_t panel_count;
   size_t depth;
-  const T* bias;  // [strip_count * lanes], or null
+  const T* bias;  // [panel_count * lanes], or null
   T* out;         // [row_count][out_stride]
   size_t out_stride;
-  bool backwards;             // last strip first
-  bool is_beyond_l2 = false;  // the strips are probably not in it
+  bool backwards;             // last panel first
+  bool is_beyond_l2 = false;  // the panels are probably not in it
 };
 
 // ---- Gates --------------------------------------------------------------------------------------
@@ -124,7 +124,7 @@ struct Gates {
 // One row in one direction of a layer whose state fits in a vector. It has the usual activations.
 template <class T>
 struct SmallCell {
-  const T* weights;  // R, in kNative strips
+  const T* weights;  // R, in kNative panels
   const T* bias;     // of R h, or null
   const T* projected;
   ptrdiff_t projected_step;
@@ -144,20 +144,20 @@ struct SmallCells {
   size_t count;
   size_t steps;
   size_t hidden;
-  size_t strip_stride;
+  size_t panel_stride;
 };
 
 template <class T>
 struct CellKernels {
   size_t lanes;
-  void (*multiply[kStripFormatCount])(const Product<T>&);  // null where T has no such format
+  void (*multiply[kPanelFormatCount])(const Product<T>&);  // null where T has no such format
   // The usual ones ignore `options` and `peepholes`: default activations and nothing else. Their
   // first index, and that of the small cells, is `GateOptions::clips_nan`.
   void (*usual_gates[2][kGateStageCount])(const Gates<T>&);
   void (*general_gates[kGateStageCount])(const Gates<T>&);
   void (*small_cells[2][kGateStageCount])(const SmallCells<T>&);  // null for a step of two stages
-  // Fills one kNative strip from `depth` values of each of [columns][stride].
-  void (*pack)(const T* weights, size_t columns, size_t stride, size_t depth, T* strip);
+  // Fills one kNative panel from `depth` values of each of [columns][stride].
+  void (*pack)(const T* weights, size_t columns, size_t stride, size_t depth, T* panel);
 };
 
 // ---- One instruction set ------------------------------------------------------------------------
@@ -169,6 +169,7 @@ struct Target {
   CellKernels<double> f64;
   bool widens_in_hardware;  // float16 to float32
   void (*to_int8_row)(const float* row, size_t depth, QuantizedRow* out);
+  void (*bytes_to_int8_row)(const float* row, size_t depth, QuantizedRow* out);
   void (*to_int16_row)(const float* row, size_t depth, QuantizedRow* out);
   void (*from_float16)(const uint16_t* in, size_t count, float* out);
   void (*from_bfloat16)(const uint16_t* in, size_t count, float* out);

@@ -1,15 +1,15 @@
 // The kernels of programs for one instruction set. It is compiled as target.cc is.
 #include "kernels/contraction-inl.h"
-#include "kernels/folds-inl.h"
-#include "kernels/maps-inl.h"
+#include "kernels/elementwise-inl.h"
+#include "kernels/reductions-inl.h"
 #include "kernels/transpose-inl.h"
 
 namespace ort_recurrent::kernels {
 
 extern const ArrayKernels ORT_RECURRENT_ARRAY_TABLE;
 constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
-    kMaps,
-    kFolds,
+    kElementwise,
+    kReductions,
     kIdentity,
     kInverseDeviation,
     Transpose<Tag<float>>,

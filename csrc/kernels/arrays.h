@@ -16,7 +16,7 @@ struct Spread {
 };
 
 // An activation that is cheap enough to apply to sums on their way out of the registers.
-struct Rectifier {
+struct Epilogue {
   enum Kind : uint8_t { kNone, kRelu, kLeaky } kind = kNone;
   float slope = 0;
 };
@@ -29,7 +29,7 @@ struct Map {
   float alpha, beta;
 };
 
-struct MapKernel {
+struct ElementwiseKernel {
   const char* name;
   size_t arity;
   void (*run)(const Map&, Operands);
@@ -41,15 +41,15 @@ struct Transposition {
   ptrdiff_t out_stride, in_stride;
 };
 
-// Folds each contiguous row to one value.
-struct RowFold {
+// Reduces each contiguous row to one value.
+struct RowReduction {
   size_t rows, columns;
   ptrdiff_t out_stride, in_stride;
   float divisor;
 };
 
-// Folds shifted copies of x, the taps, element by element. The operands are out and x, and for a
-// weighted sum also the weights and a bias, which must be followed by slack.
+// Reduces shifted copies of x, the taps, element by element. The operands are out and x, and for a
+// weighted sum also the weights and a bias, which must be followed by padding.
 struct Stencil {
   struct Taps {
     size_t count;
@@ -61,12 +61,12 @@ struct Stencil {
   Spread weights, bias;  // `one_per_row` is the same for both
   Taps outer, inner;
   float divisor;
-  Rectifier rectifier;
+  Epilogue epilogue;
 };
 
-struct FoldKernel {
+struct ReductionKernel {
   const char* name;
-  void (*along_rows)(const RowFold&, Operands);
+  void (*along_rows)(const RowReduction&, Operands);
   void (*across_taps)(const Stencil&, Operands);
 };
 
@@ -87,27 +87,27 @@ struct Contraction {
   const Term* terms;
   size_t depth;
   size_t columns;
-  ptrdiff_t strip_stride;  // in b, from one vector of columns to the next
+  ptrdiff_t panel_stride;  // in b, from one vector of columns to the next
   Addend addend;
-  Rectifier rectifier;
+  Epilogue epilogue;
 };
 
 // The vectors of columns that one call computes.
-struct Strips {
+struct Panels {
   size_t first, count;
   bool backwards;
 };
 
 struct ArrayKernels {
-  const MapKernel* maps;  // both lists end with a null name
-  const FoldKernel* folds;
-  MapKernel identity;
-  MapKernel inverse_deviation;  // 1 / sqrt(x + alpha)
+  const ElementwiseKernel* elementwise;  // both lists end with a null name
+  const ReductionKernel* reductions;
+  ElementwiseKernel identity;
+  ElementwiseKernel inverse_deviation;  // 1 / sqrt(x + alpha)
   void (*transpose)(const Transposition&, Operands);
   // Each row of the input, `in_stride` apart, is read backwards. It has a vector at least.
   void (*reverse)(const Transposition&, Operands);
   void (*weighted_sum)(const Stencil&, Operands);
-  void (*contract)(const Contraction&, Operands, Strips);
+  void (*contract)(const Contraction&, Operands, Panels);
 };
 
 }  // namespace ort_recurrent::kernels

@@ -7,43 +7,43 @@
 namespace ort_recurrent::kernels {
 namespace {
 
-HWY_INLINE Vec<float> Rectified(Vec<float> x, Rectifier rectifier) {
+HWY_INLINE Vec<float> WithEpilogue(Vec<float> x, Epilogue epilogue) {
   const Vec<float> zero = hn::Zero(Tag<float>());
-  if (rectifier.kind == Rectifier::kRelu) return AtLeast(x, zero);
-  return hn::IfThenElse(hn::Lt(x, zero), hn::Mul(x, hn::Set(Tag<float>(), rectifier.slope)), x);
+  if (epilogue.kind == Epilogue::kRelu) return AtLeast(x, zero);
+  return hn::IfThenElse(hn::Lt(x, zero), hn::Mul(x, hn::Set(Tag<float>(), epilogue.slope)), x);
 }
 
 // Beyond this, the rows' addresses do not fit in registers.
 constexpr size_t kMaxTileHeight = 8;
 
-// The sums, a vector of b for each strip and one broadcast must fit. A single row keeps no b.
+// The sums, a vector of b for each panel and one broadcast must fit. A single row keeps no b.
 constexpr size_t TallestTile(size_t width) {
   const size_t spare = HWY_REGISTERS - (HWY_NATIVE_FMA ? 1 : 2) - width;
   return spare < width ? 1 : Least(kMaxTileHeight, spare / width);
 }
 
-// Tiles of one height, over some strips and a block of the depth.
+// Tiles of one height, over some panels and a block of the depth.
 struct TileColumn {
   float* out;
   const float *a, *b, *addend;
   const Contraction::Term *begin, *end;
-  ptrdiff_t strip_stride;
-  size_t last_lanes;  // of the last strip
+  ptrdiff_t panel_stride;
+  size_t last_lanes;  // of the last panel
   Contraction::Addend addend_kind;
-  Rectifier rectifier;
+  Epilogue epilogue;
 };
 
-template <size_t kRows, size_t kStrips>
+template <size_t kRows, size_t kPanels>
 void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t tiles) {
   const Tag<float> d;
   constexpr size_t kL = kLanes<float>;
   for (; tiles; --tiles, rows += kRows) {
-    Vec<float> sums[kRows][kStrips];
+    Vec<float> sums[kRows][kPanels];
     const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
       ORT_RECURRENT_UNROLL
       for (size_t r = 0; r < kRows; ++r) {
         ORT_RECURRENT_UNROLL
-        for (size_t s = 0; s < kStrips; ++s) visit(sums[r][s], r, s);
+        for (size_t s = 0; s < kPanels; ++s) visit(sums[r][s], r, s);
       }
     };
     for_each_sum([&](Vec<float>& sum, size_t, size_t)
@@ -52,17 +52,17 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
     ORT_RECURRENT_UNROLL
     for (size_t r = 0; r < kRows; ++r) a[r] = t.a + rows[r].a;
     for (const Contraction::Term* term = t.begin; term != t.end; ++term) {
-      Vec<float> b[kStrips];
+      Vec<float> b[kPanels];
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) {
-        b[s] = hn::LoadU(d, t.b + term->b + ptrdiff_t(s) * t.strip_stride);
+      for (size_t s = 0; s < kPanels; ++s) {
+        b[s] = hn::LoadU(d, t.b + term->b + ptrdiff_t(s) * t.panel_stride);
         if constexpr (kRows > 1) KeepInRegister(b[s]);
       }
       ORT_RECURRENT_UNROLL
       for (size_t r = 0; r < kRows; ++r) {
         const Vec<float> x = hn::Set(d, a[r][term->a]);
         ORT_RECURRENT_UNROLL
-        for (size_t s = 0; s < kStrips; ++s) sums[r][s] = hn::MulAdd(x, b[s], sums[r][s]);
+        for (size_t s = 0; s < kPanels; ++s) sums[r][s] = hn::MulAdd(x, b[s], sums[r][s]);
       }
     }
 
@@ -77,28 +77,28 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
       const auto offset = resumes ? &Contraction::Row::out : &Contraction::Row::addend;
       for_each_sum([&](Vec<float>& sum, size_t r, size_t s) __attribute__((always_inline)) {
         const float* addend = first + rows[r].*offset + s * kL;
-        sum = hn::Add(sum, s + 1 < kStrips ? hn::LoadU(d, addend) : last(addend));
+        sum = hn::Add(sum, s + 1 < kPanels ? hn::LoadU(d, addend) : last(addend));
       });
     }
-    if (t.rectifier.kind == Rectifier::kRelu) {
+    if (t.epilogue.kind == Epilogue::kRelu) {
       for_each_sum([&](Vec<float>& sum, size_t, size_t) __attribute__((always_inline)) {
-        sum = Rectified(sum, {Rectifier::kRelu});
+        sum = WithEpilogue(sum, {Epilogue::kRelu});
       });
-    } else if (t.rectifier.kind == Rectifier::kLeaky) {
+    } else if (t.epilogue.kind == Epilogue::kLeaky) {
       for_each_sum([&](Vec<float>& sum, size_t, size_t) __attribute__((always_inline)) {
-        sum = Rectified(sum, {Rectifier::kLeaky, t.rectifier.slope});
+        sum = WithEpilogue(sum, {Epilogue::kLeaky, t.epilogue.slope});
       });
     }
     float* out[kRows];
     ORT_RECURRENT_UNROLL
     for (size_t r = 0; r < kRows; ++r) out[r] = t.out + rows[r].out;
     for_each_sum([&](Vec<float>& sum, size_t r, size_t s) __attribute__((always_inline)) {
-      s + 1 < kStrips ? hn::StoreU(sum, d, out[r] + s * kL) : last.Store(sum, out[r] + s * kL);
+      s + 1 < kPanels ? hn::StoreU(sum, d, out[r] + s * kL) : last.Store(sum, out[r] + s * kL);
     });
   }
 }
 
-// At (strips - 1) * kMaxTileHeight + rows - 1.
+// At (panels - 1) * kMaxTileHeight + rows - 1.
 template <class = std::make_index_sequence<kMaxTileWidth * kMaxTileHeight>>
 struct ContractionTiles;
 
@@ -110,8 +110,8 @@ struct ContractionTiles<std::index_sequence<kIndex...>> {
 };
 
 // All of the rows in one tile if they can be, so that b is read once.
-HWY_INLINE size_t WidestTile(size_t rows, size_t strips) {
-  const size_t usual = !kManyRegisters ? (strips == 2 || strips == 4 ? 2 : 3) : strips == 5 ? 5 : 4;
+HWY_INLINE size_t WidestTile(size_t rows, size_t panels) {
+  const size_t usual = !kManyRegisters ? (panels == 2 || panels == 4 ? 2 : 3) : panels == 5 ? 5 : 4;
   size_t width = kMaxTileWidth;
   while (width > usual && TallestTile(width) < rows) --width;
   return width;
@@ -128,32 +128,32 @@ HWY_INLINE void ContractRows(const TileColumn& column, const Contraction::Row* r
   by_height[height - 1](column, rows + taller * (height + 1), tiles - taller);
 }
 
-void Contract(const Contraction& c, Operands operands, Strips strips) {
+void Contract(const Contraction& c, Operands operands, Panels panels) {
   // Enough rows to hide the fetching of b, and few enough to stay in the cache beside it.
   constexpr size_t kRowsAtOnce = 96;
   constexpr size_t kDepthBlock = FloatTiles<float, float>::kDepthBlock;
   TileColumn column;
   column.a = static_cast<const float*>(operands[1]);
-  column.strip_stride = c.strip_stride;
+  column.panel_stride = c.panel_stride;
   const float* addend = c.addend ? static_cast<const float*>(operands[3]) : nullptr;
   for (size_t row = 0, rows; row < c.row_count; row += rows) {
     rows = NextPiece(c.row_count - row, kRowsAtOnce);
-    const size_t widest = WidestTile(rows, strips.count);
-    for (size_t done = 0, width; done < strips.count; done += width) {
-      width = NextPiece(strips.count - done, widest);
-      const size_t strip = strips.first + (strips.backwards ? strips.count - done - width : done);
-      const size_t first_column = strip * kLanes<float>;
+    const size_t widest = WidestTile(rows, panels.count);
+    for (size_t done = 0, width; done < panels.count; done += width) {
+      width = NextPiece(panels.count - done, widest);
+      const size_t panel = panels.first + (panels.backwards ? panels.count - done - width : done);
+      const size_t first_column = panel * kLanes<float>;
       column.out = static_cast<float*>(operands[0]) + first_column;
-      column.b = static_cast<const float*>(operands[2]) + ptrdiff_t(strip) * c.strip_stride;
+      column.b = static_cast<const float*>(operands[2]) + ptrdiff_t(panel) * c.panel_stride;
       column.addend = addend + (c.addend == Contraction::kByColumn ? first_column : 0);
-      column.last_lanes = Least(kLanes<float>, c.columns - (strip + width - 1) * kLanes<float>);
+      column.last_lanes = Least(kLanes<float>, c.columns - (panel + width - 1) * kLanes<float>);
       size_t begin = 0;
       do {
         const size_t end = Least(c.depth, begin + kDepthBlock);
         column.begin = c.terms + begin;
         column.end = c.terms + end;
         column.addend_kind = begin ? Contraction::kSumsSoFar : c.addend;
-        column.rectifier = end == c.depth ? c.rectifier : Rectifier{};
+        column.epilogue = end == c.depth ? c.epilogue : Epilogue{};
         ContractRows(column, c.rows + row, rows, width);
         begin = end;
       } while (begin < c.depth);

@@ -181,7 +181,7 @@ void StepSmallCells(const SmallCells<float>& given) {
         ORT_RECURRENT_UNROLL
         for (size_t g = 0; g < kGates; ++g) {
           sums[g] =
-              hn::MulAdd(x, hn::Load(d, cell.weights + g * all.strip_stride + k * kL), sums[g]);
+              hn::MulAdd(x, hn::Load(d, cell.weights + g * all.panel_stride + k * kL), sums[g]);
         }
       }
       ORT_RECURRENT_UNROLL

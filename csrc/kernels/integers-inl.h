@@ -119,25 +119,25 @@ struct IntegerTiles {
 
   static constexpr size_t Width(size_t rows) { return Dot::Width(rows); }
 
-  template <size_t kRows, size_t kStrips>
+  template <size_t kRows, size_t kPanels>
   static void Run(const Tile<float>& tile) {
     constexpr size_t kL = kLanes<float>;
-    Dot dots[kRows][kStrips];
+    Dot dots[kRows][kPanels];
     const QuantizedRow* rows[kRows];
     ORT_RECURRENT_UNROLL
     for (size_t r = 0; r < kRows; ++r) {
       rows[r] = static_cast<const QuantizedRow*>(tile.rows[r]);
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) dots[r][s] = Dot::Zero();
+      for (size_t s = 0; s < kPanels; ++s) dots[r][s] = Dot::Zero();
     }
-    const size_t stride = tile.strip_bytes / 4, end = tile.end;
-    const int32_t* weights = reinterpret_cast<const int32_t*>(tile.strips) + 2 * kL;
+    const size_t stride = tile.panel_bytes / 4, end = tile.end;
+    const int32_t* weights = reinterpret_cast<const int32_t*>(tile.panels) + 2 * kL;
     uintptr_t prefetch = tile.prefetch;
     for (size_t k = tile.begin; k < end; k += kDepthPerLoad, weights += kL) {
       if constexpr (kRows > 1) PrefetchToL2(prefetch, tile.prefetch_step);
-      Ints w[kStrips];
+      Ints w[kPanels];
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) {
+      for (size_t s = 0; s < kPanels; ++s) {
         w[s] = hn::Load(Tag<int32_t>(), weights + s * stride);
         if constexpr (kRows > 1) KeepInRegister(w[s]);
       }
@@ -147,11 +147,11 @@ struct IntegerTiles {
         hwy::CopyBytes<4>(reinterpret_cast<const Level*>(rows[r] + 1) + k, &levels);
         const Ints x = hn::Set(Tag<int32_t>(), levels);
         ORT_RECURRENT_UNROLL
-        for (size_t s = 0; s < kStrips; ++s) dots[r][s].Add(x, w[s]);
+        for (size_t s = 0; s < kPanels; ++s) dots[r][s].Add(x, w[s]);
       }
     }
     const Tile<float> local = tile;  // a copy, which the stores cannot alias
-    const std::byte* start = local.strips - local.begin / kDepthPerLoad * kBytesPerLoad;
+    const std::byte* start = local.panels - local.begin / kDepthPerLoad * kBytesPerLoad;
     const float* scales = reinterpret_cast<const float*>(start);
     const int32_t* column_sums = reinterpret_cast<const int32_t*>(start) + kL;
     ORT_RECURRENT_UNROLL
@@ -159,7 +159,7 @@ struct IntegerTiles {
       const Ints zero_point = hn::Set(Tag<int32_t>(), rows[r]->zero_point);
       const Vec<float> row_scale = hn::Set(Tag<float>(), rows[r]->scale);
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) {
+      for (size_t s = 0; s < kPanels; ++s) {
         Ints sum = dots[r][s].Total();
         if constexpr (sizeof(Level) == 1) {
           const Ints column_sum = hn::Load(Tag<int32_t>(), column_sums + s * stride);

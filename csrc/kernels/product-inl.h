@@ -1,4 +1,4 @@
-// Rows times a matrix in strips: the register tiles, and the one loop nest that walks them for
+// Rows times a matrix in panels: the register tiles, and the one loop nest that walks them for
 // every weight format.
 #pragma once
 
@@ -16,8 +16,8 @@ constexpr bool kManyRegisters = HWY_REGISTERS >= 32;
 template <class T>
 struct Tile {
   const void* const* rows;
-  const std::byte* strips;  // at `begin`
-  size_t strip_bytes;
+  const std::byte* panels;  // at `begin`
+  size_t panel_bytes;
   size_t begin, end;
   const T* addend;  // the bias, the sums so far, or null
   size_t addend_stride;
@@ -28,8 +28,8 @@ struct Tile {
 };
 
 template <class T>
-HWY_INLINE void StoreSum(Vec<T> sum, const Tile<T>& tile, size_t row, size_t strip) {
-  const size_t column = strip * kLanes<T>;
+HWY_INLINE void StoreSum(Vec<T> sum, const Tile<T>& tile, size_t row, size_t panel) {
+  const size_t column = panel * kLanes<T>;
   if (tile.addend) {
     sum = hn::Add(sum, hn::LoadU(Tag<T>(), tile.addend + row * tile.addend_stride + column));
   }
@@ -80,33 +80,33 @@ struct FloatTiles {
     }
   }
 
-  template <size_t kRows, size_t kStrips>
+  template <size_t kRows, size_t kPanels>
   static void Run(const Tile<T>& tile) {
-    Vec<T> sums[kRows][kStrips];
+    Vec<T> sums[kRows][kPanels];
     const T* rows[kRows];
     ORT_RECURRENT_UNROLL
     for (size_t r = 0; r < kRows; ++r) {
       rows[r] = static_cast<const T*>(tile.rows[r]);
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) sums[r][s] = hn::Zero(Tag<T>());
+      for (size_t s = 0; s < kPanels; ++s) sums[r][s] = hn::Zero(Tag<T>());
     }
-    const size_t stride = tile.strip_bytes / sizeof(Stored), end = tile.end;
-    const Stored* weights = reinterpret_cast<const Stored*>(tile.strips);
+    const size_t stride = tile.panel_bytes / sizeof(Stored), end = tile.end;
+    const Stored* weights = reinterpret_cast<const Stored*>(tile.panels);
     uintptr_t prefetch = tile.prefetch;
     for (size_t k = tile.begin; k < end; ++k, weights += kLanes<T>) {
       if constexpr (kRows == 1) {
         // Eight widened weights would not fit beside the sums, so each is used at once.
         const Vec<T> x = hn::Set(Tag<T>(), rows[0][k]);
         ORT_RECURRENT_UNROLL
-        for (size_t s = 0; s < kStrips; ++s) {
+        for (size_t s = 0; s < kPanels; ++s) {
           sums[0][s] = hn::MulAdd(x, Widened(weights + s * stride), sums[0][s]);
         }
         continue;
       }
       PrefetchToL2(prefetch, tile.prefetch_step);
-      Vec<T> w[kStrips];
+      Vec<T> w[kPanels];
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) {
+      for (size_t s = 0; s < kPanels; ++s) {
         w[s] = Widened(weights + s * stride);
         KeepInRegister(w[s]);
       }
@@ -114,21 +114,21 @@ struct FloatTiles {
       for (size_t r = 0; r < kRows; ++r) {
         const Vec<T> x = hn::Set(Tag<T>(), rows[r][k]);
         ORT_RECURRENT_UNROLL
-        for (size_t s = 0; s < kStrips; ++s) sums[r][s] = hn::MulAdd(x, w[s], sums[r][s]);
+        for (size_t s = 0; s < kPanels; ++s) sums[r][s] = hn::MulAdd(x, w[s], sums[r][s]);
       }
     }
     const Tile<T> local = tile;  // a copy, which the stores cannot alias
     ORT_RECURRENT_UNROLL
     for (size_t r = 0; r < kRows; ++r) {
       ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kStrips; ++s) StoreSum(sums[r][s], local, r, s);
+      for (size_t s = 0; s < kPanels; ++s) StoreSum(sums[r][s], local, r, s);
     }
   }
 };
 
 constexpr size_t kMaxTileWidth = 8;
 
-// Every tile of a format, at (rows - 1) * kMaxTileWidth + strips - 1.
+// Every tile of a format, at (rows - 1) * kMaxTileWidth + panels - 1.
 template <class Tiles, class = std::make_index_sequence<Tiles::kMaxRows * kMaxTileWidth>>
 struct TileTable;
 
@@ -146,7 +146,7 @@ constexpr size_t NextPiece(size_t left, size_t most) {
   return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
 }
 
-// Every row against `width` strips from `first` on, over the block of the depth at `begin`. The
+// Every row against `width` panels from `first` on, over the block of the depth at `begin`. The
 // tile says where that block's weights are.
 template <class Tiles, class T>
 HWY_INLINE void RunTiles(const Product<T>& p, Tile<T>& tile, size_t first, size_t width,
@@ -165,7 +165,7 @@ HWY_INLINE void RunTiles(const Product<T>& p, Tile<T>& tile, size_t first, size_
   }
 }
 
-// While the tiles of one group of strips run, they fetch the next group into L2. This is how far
+// While the tiles of one group of panels run, they fetch the next group into L2. This is how far
 // to move on each time round their loops. With a single tile there is no time to spare.
 template <class Tiles, class T>
 size_t PrefetchStep(const Product<T>& p) {
@@ -178,24 +178,24 @@ template <class Tiles>
 void Multiply(const Product<typename Tiles::Sum>& p) {
   const size_t widest = Tiles::Width(Least(p.row_count, Tiles::kMaxRows));
   Tile<typename Tiles::Sum> tile;
-  tile.strip_bytes = p.strip_bytes;
+  tile.panel_bytes = p.panel_bytes;
   tile.prefetch_step = PrefetchStep<Tiles>(p);
-  for (size_t done = 0, width; done < p.strip_count; done += width) {
-    width = NextPiece(p.strip_count - done, widest);
-    const size_t first = p.backwards ? p.strip_count - done - width : done;
-    const std::byte* strips = p.strips + first * p.strip_bytes;
+  for (size_t done = 0, width; done < p.panel_count; done += width) {
+    width = NextPiece(p.panel_count - done, widest);
+    const size_t first = p.backwards ? p.panel_count - done - width : done;
+    const std::byte* panels = p.panels + first * p.panel_bytes;
     tile.prefetch =
-        reinterpret_cast<uintptr_t>(strips) + (p.backwards ? 0 - widest : width) * p.strip_bytes;
+        reinterpret_cast<uintptr_t>(panels) + (p.backwards ? 0 - widest : width) * p.panel_bytes;
     size_t begin = 0;
     do {
-      tile.strips = strips + begin / Tiles::kDepthPerLoad * Tiles::kBytesPerLoad;
+      tile.panels = panels + begin / Tiles::kDepthPerLoad * Tiles::kBytesPerLoad;
       RunTiles<Tiles>(p, tile, first, width, begin);
       begin = tile.end;
     } while (begin < p.depth);
   }
 }
 
-// Multiplies by weights that fill(strip, begin, depth, out) brings to their native form, one block
+// Multiplies by weights that fill(panel, begin, depth, out) brings to their native form, one block
 // at a time. The blocks stay in the cache.
 template <class T, class Fill>
 void MultiplyThroughStack(const Product<T>& p, size_t prefetch_step, const Fill& fill) {
@@ -204,16 +204,16 @@ void MultiplyThroughStack(const Product<T>& p, size_t prefetch_step, const Fill&
   constexpr size_t kStride = (Tiles::kDepthBlock + 1) * kLanes<T>;
   HWY_ALIGN T block[kWidth * kStride];
   Tile<T> tile;
-  tile.strips = reinterpret_cast<const std::byte*>(block);
-  tile.strip_bytes = kStride * sizeof(T);
+  tile.panels = reinterpret_cast<const std::byte*>(block);
+  tile.panel_bytes = kStride * sizeof(T);
   tile.prefetch_step = prefetch_step;
-  for (size_t first = 0, width; first < p.strip_count; first += width) {
-    width = NextPiece(p.strip_count - first, kWidth);
-    tile.prefetch = reinterpret_cast<uintptr_t>(p.strips) + (first + width) * p.strip_bytes;
+  for (size_t first = 0, width; first < p.panel_count; first += width) {
+    width = NextPiece(p.panel_count - first, kWidth);
+    tile.prefetch = reinterpret_cast<uintptr_t>(p.panels) + (first + width) * p.panel_bytes;
     size_t begin = 0;
     do {
       for (size_t s = 0; s < width; ++s) {
-        fill(p.strips + (first + s) * p.strip_bytes, begin,
+        fill(p.panels + (first + s) * p.panel_bytes, begin,
              Least(Tiles::kDepthBlock, p.depth - begin), block + s * kStride);
       }
       RunTiles<Tiles>(p, tile, first, width, begin);
@@ -228,9 +228,9 @@ void MultiplyHalves(const Product<float>& p) {
   using Tiles = FloatTiles<float, Half>;
   if (p.row_count <= 3 * Tiles::kMaxRows) return Multiply<Tiles>(p);
   MultiplyThroughStack(p, PrefetchStep<Tiles>(p),
-                       [](const std::byte* strip, size_t begin, size_t depth, float* out) {
+                       [](const std::byte* panel, size_t begin, size_t depth, float* out) {
                          const Half* from =
-                             reinterpret_cast<const Half*>(strip) + begin * kLanes<float>;
+                             reinterpret_cast<const Half*>(panel) + begin * kLanes<float>;
                          for (size_t i = 0; i < depth * kLanes<float>; i += kLanes<float>) {
                            hn::Store(Tiles::Widened(from + i), Tag<float>(), out + i);
                          }

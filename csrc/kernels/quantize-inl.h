@@ -17,6 +17,21 @@ HWY_INLINE Vec<float> LoadUpTo(const float* row, size_t k, size_t end) {
   return k + kLanes<float> <= end ? hn::LoadU(d, row + k) : hn::LoadN(d, row + k, end - k);
 }
 
+HWY_INLINE void WriteInt8Levels(const float* row, size_t depth, float inverse, int32_t zero_level,
+                                QuantizedRow* out) {
+  const Tag<float> d;
+  out->zero_point = zero_level + Int8Dot::kOffset;
+  uint8_t* bytes = reinterpret_cast<uint8_t*>(out + 1);
+  const hn::Rebind<uint8_t, Tag<float>> d8;
+  for (size_t k = 0; k < depth; k += kLanes<float>) {
+    const Ints level =
+        hn::Add(hn::NearestInt(hn::Mul(LoadUpTo(row, k, depth), hn::Set(d, inverse))),
+                hn::Set(Tag<int32_t>(), zero_level));
+    const auto offset = hn::Set(d8, static_cast<uint8_t>(Int8Dot::kOffset));
+    hn::StoreU(hn::Xor(hn::DemoteTo(d8, level), offset), d8, bytes + k);
+  }
+}
+
 // 256 levels between the row's own extremes.
 void ToInt8Row(const float* row, size_t depth, QuantizedRow* out) {
   const Tag<float> d;
@@ -33,16 +48,13 @@ void ToInt8Row(const float* row, size_t depth, QuantizedRow* out) {
   const float inverse = finite && scale > 1e-37f ? 1 / scale : 0;
   const int32_t zero_level = inverse > 0 ? static_cast<int32_t>(0.5f - lowest * inverse) : 0;
   out->scale = finite ? scale : NAN;
-  out->zero_point = zero_level + Int8Dot::kOffset;
-  uint8_t* bytes = reinterpret_cast<uint8_t*>(out + 1);
-  const hn::Rebind<uint8_t, Tag<float>> d8;
-  for (size_t k = 0; k < depth; k += kLanes<float>) {
-    const Ints level =
-        hn::Add(hn::NearestInt(hn::Mul(LoadUpTo(row, k, depth), hn::Set(d, inverse))),
-                hn::Set(Tag<int32_t>(), zero_level));
-    const auto offset = hn::Set(d8, static_cast<uint8_t>(Int8Dot::kOffset));
-    hn::StoreU(hn::Xor(hn::DemoteTo(d8, level), offset), d8, bytes + k);
-  }
+  WriteInt8Levels(row, depth, inverse, zero_level, out);
+}
+
+// For a row of whole numbers from 0 to 255, which are their own levels.
+void BytesToInt8Row(const float* row, size_t depth, QuantizedRow* out) {
+  out->scale = 1;
+  WriteInt8Levels(row, depth, 1, 0, out);
 }
 
 // The greatest sum of squares of a block, or NaN. `factor` first multiplies each value.

@@ -24,17 +24,17 @@ constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
                         {FinishGates<GateStage{kStage}, T, UsualActivations<T, true>>...}},
                        {FinishGates<GateStage{kStage}, T, GeneralActivations<T>>...},
                        {},
-                       PackStrip<T>};
-  table.multiply[size_t(StripFormat::kNative)] = Multiply<FloatTiles<T, T>>;
-  table.multiply[size_t(StripFormat::kUnpacked)] = MultiplyUnpacked<T>;
+                       PackPanel<T>};
+  table.multiply[size_t(PanelFormat::kNative)] = Multiply<FloatTiles<T, T>>;
+  table.multiply[size_t(PanelFormat::kUnpacked)] = MultiplyUnpacked<T>;
   if constexpr (sizeof(T) == 4) {
     AddSmallCells<GateStage::kLstm>(table);
     AddSmallCells<GateStage::kGruLinearBeforeReset>(table);
     AddSmallCells<GateStage::kRnn>(table);
-    table.multiply[size_t(StripFormat::kFloat16)] = MultiplyHalves<hwy::float16_t>;
-    table.multiply[size_t(StripFormat::kBFloat16)] = MultiplyHalves<hwy::bfloat16_t>;
-    table.multiply[size_t(StripFormat::kInt8)] = Multiply<IntegerTiles<Int8Dot>>;
-    table.multiply[size_t(StripFormat::kInt16)] = Multiply<IntegerTiles<Int16Dot>>;
+    table.multiply[size_t(PanelFormat::kFloat16)] = MultiplyHalves<hwy::float16_t>;
+    table.multiply[size_t(PanelFormat::kBFloat16)] = MultiplyHalves<hwy::bfloat16_t>;
+    table.multiply[size_t(PanelFormat::kInt8)] = Multiply<IntegerTiles<Int8Dot>>;
+    table.multiply[size_t(PanelFormat::kInt16)] = Multiply<IntegerTiles<Int16Dot>>;
   }
   return table;
 }
@@ -50,6 +50,7 @@ constinit const Target ORT_RECURRENT_TABLE = {
     MakeCellKernels<double>(std::make_index_sequence<kGateStageCount>()),
     !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX2,
     ToInt8Row,
+    BytesToInt8Row,
     ToInt16Row,
     Widen<hwy::float16_t>,
     Widen<hwy::bfloat16_t>,

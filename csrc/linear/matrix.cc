@@ -10,7 +10,7 @@
 namespace ort_recurrent {
 namespace {
 
-using kernels::StripFormat;
+using kernels::PanelFormat;
 
 bool IsExactly(DataType half, const MatrixSource& source, std::span<const ColumnRun> runs) {
   constexpr size_t kAtOnce = 256;
@@ -33,18 +33,18 @@ bool IsExactly(DataType half, const MatrixSource& source, std::span<const Column
 // Weights that came as 16 bits stay so unless they are tiny: a whole model of them may fit in L2.
 DataType StoredType(const MatrixSource& source, std::span<const ColumnRun> runs, MatrixUse use) {
   const kernels::Cpu& cpu = kernels::ThisCpu();
-  const Machine& machine = ThisMachine();
   const size_t bytes = runs.size() * cpu.target->f32.lanes * source.depth * sizeof(float);
   if (use != MatrixUse::kConstant || !cpu.target->widens_in_hardware) return DataType::kFloat32;
-  if (IsHalf(source.type)) return bytes > 2 * machine.l1_bytes ? source.type : DataType::kFloat32;
+  if (IsHalf(source.type))
+    return bytes > cost::HalvesWorthKeeping() ? source.type : DataType::kFloat32;
   for (const DataType half : {DataType::kFloat16, DataType::kBFloat16}) {
-    if (bytes > machine.l2_bytes / 4 * 3 && IsExactly(half, source, runs)) return half;
+    if (bytes > cost::FloatsWorthNarrowing() && IsExactly(half, source, runs)) return half;
   }
   return DataType::kFloat32;
 }
 
 // These throw unless no product with the column can overflow. They return the column sum that its
-// strip holds.
+// panel holds.
 int32_t CheckColumn(std::span<const int8_t> column) {
   if (column.size() > kMaxInt8Depth) {
     Fail("int8 weights may have ", kMaxInt8Depth, " inputs at most, but have ", column.size());
@@ -91,15 +91,15 @@ std::vector<ColumnRun> InterleavedRuns(size_t hidden, std::span<const size_t> bl
 template <class T>
 Matrix<T>::Matrix(const kernels::Target& target, const MatrixSource& source,
                   std::span<const ColumnRun> runs, MatrixUse use)
-    : target_(&target), depth_(source.depth), strip_count_(runs.size()), use_(use) {
+    : target_(&target), depth_(source.depth), panel_count_(runs.size()), use_(use) {
   if (source.type == DataType::kInt8) {
-    PackLevels<int8_t>(source, runs, StripFormat::kInt8);
+    PackLevels<int8_t>(source, runs, PanelFormat::kInt8);
   } else if (source.type == DataType::kInt16) {
-    PackLevels<int16_t>(source, runs, StripFormat::kInt16);
+    PackLevels<int16_t>(source, runs, PanelFormat::kInt16);
   } else if (use == MatrixUse::kFewSteps && source.type == kDataTypeOf<T>) {
-    MakeStrips(StripFormat::kUnpacked, sizeof(kernels::UnpackedStrip),
-               [&](size_t s, std::byte* strip) {
-                 new (strip) kernels::UnpackedStrip{
+    MakePanels(PanelFormat::kUnpacked, sizeof(kernels::UnpackedPanel),
+               [&](size_t s, std::byte* panel) {
+                 new (panel) kernels::UnpackedPanel{
                      static_cast<const T*>(source.data) + runs[s].first * depth_, runs[s].count};
                });
   } else {
@@ -109,27 +109,26 @@ Matrix<T>::Matrix(const kernels::Target& target, const MatrixSource& source,
 
 template <class T>
 template <class Fill>
-void Matrix<T>::MakeStrips(StripFormat format, size_t strip_bytes, Fill fill) {
+void Matrix<T>::MakePanels(PanelFormat format, size_t panel_bytes, Fill fill) {
   format_ = format;
   multiply_ = cell().multiply[size_t(format)];
-  strip_bytes_ =
-      format == StripFormat::kUnpacked ? strip_bytes : PaddedStride<std::byte>(strip_bytes);
-  const size_t size = CheckedProduct(strip_count_, strip_bytes_);
-  bytes_ = format == StripFormat::kUnpacked ? strip_count_ * lanes() * depth_ * sizeof(T) : size;
-  // It shares the cache with at least one more of its kind.
-  is_beyond_l2_ = bytes_ > ThisMachine().l2_bytes / 3;
+  panel_bytes_ =
+      format == PanelFormat::kUnpacked ? panel_bytes : PaddedStride<std::byte>(panel_bytes);
+  const size_t size = CheckedProduct(panel_count_, panel_bytes_);
+  bytes_ = format == PanelFormat::kUnpacked ? panel_count_ * lanes() * depth_ * sizeof(T) : size;
+  is_beyond_l2_ = bytes_ > cost::WeightsInL2();
   if (use_ == MatrixUse::kConstant) {
     Buffer packed(size);
-    for (size_t s = 0; s < strip_count_; ++s) {
-      std::byte* strip = packed.data() + s * strip_bytes_;
-      fill(s, strip);
-      std::memset(strip + strip_bytes, 0, strip_bytes_ - strip_bytes);
+    for (size_t s = 0; s < panel_count_; ++s) {
+      std::byte* panel = packed.data() + s * panel_bytes_;
+      fill(s, panel);
+      std::memset(panel + panel_bytes, 0, panel_bytes_ - panel_bytes);
     }
-    strips_ = ShareWeights(std::move(packed));
+    panels_ = ShareWeights(std::move(packed));
   } else {
     const auto scratch = std::make_shared<Scratch>(size);
-    strips_ = {scratch, scratch->data()};
-    for (size_t s = 0; s < strip_count_; ++s) fill(s, strips_.get() + s * strip_bytes_);
+    panels_ = {scratch, scratch->data()};
+    for (size_t s = 0; s < panel_count_; ++s) fill(s, panels_.get() + s * panel_bytes_);
   }
 }
 
@@ -137,12 +136,12 @@ template <class T>
 void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs,
                            DataType stored) {
   const size_t values = CheckedProduct(depth_, lanes());
-  const StripFormat format = stored == DataType::kFloat16    ? StripFormat::kFloat16
-                             : stored == DataType::kBFloat16 ? StripFormat::kBFloat16
-                                                             : StripFormat::kNative;
+  const PanelFormat format = stored == DataType::kFloat16    ? PanelFormat::kFloat16
+                             : stored == DataType::kBFloat16 ? PanelFormat::kBFloat16
+                                                             : PanelFormat::kNative;
   const Buffer widened(IsHalf(source.type) ? values * sizeof(T) : 0);
-  const Buffer wide_strip(IsHalf(stored) ? values * sizeof(T) : 0);
-  MakeStrips(format, values * SizeOf(stored), [&](size_t s, std::byte* strip) {
+  const Buffer wide_panel(IsHalf(stored) ? values * sizeof(T) : 0);
+  MakePanels(format, values * SizeOf(stored), [&](size_t s, std::byte* panel) {
     const void* columns =
         static_cast<const std::byte*>(source.data) + runs[s].first * depth_ * SizeOf(source.type);
     if (IsHalf(source.type)) {
@@ -150,29 +149,29 @@ void Matrix<T>::PackFloats(const MatrixSource& source, std::span<const ColumnRun
                  reinterpret_cast<T*>(widened.data()));
       columns = widened.data();
     }
-    T* packed = reinterpret_cast<T*>(IsHalf(stored) ? wide_strip.data() : strip);
+    T* packed = reinterpret_cast<T*>(IsHalf(stored) ? wide_panel.data() : panel);
     cell().pack(static_cast<const T*>(columns), runs[s].count, depth_, depth_, packed);
-    if (IsHalf(stored)) WriteValues(packed, values, stored, strip, 1);
+    if (IsHalf(stored)) WriteValues(packed, values, stored, panel, 1);
   });
 }
 
 template <class T>
 template <class Level>
 void Matrix<T>::PackLevels(const MatrixSource& source, std::span<const ColumnRun> runs,
-                           StripFormat format) {
+                           PanelFormat format) {
   const size_t lanes = cell().lanes, column_bytes = depth_ * sizeof(Level);
   quantize_ = sizeof(Level) == 1 ? target_->to_int8_row : target_->to_int16_row;
   // Room for a QuantizedRow, and for the last vector of levels.
   prepared_row_bytes_ = PaddedStride<std::byte>(column_bytes + sizeof(Level) * kCacheLine);
-  MakeStrips(format, (2 + CeilDiv(column_bytes, 4)) * 4 * lanes, [&](size_t s, std::byte* strip) {
-    std::memset(strip, 0, strip_bytes_);
+  MakePanels(format, (2 + CeilDiv(column_bytes, 4)) * 4 * lanes, [&](size_t s, std::byte* panel) {
+    std::memset(panel, 0, panel_bytes_);
     for (size_t c = 0; c < runs[s].count; ++c) {
       const Level* column = static_cast<const Level*>(source.data) + (runs[s].first + c) * depth_;
       const int32_t sum = CheckColumn(std::span(column, depth_));
-      std::memcpy(strip + 4 * c, source.scales + runs[s].first + c, 4);
-      std::memcpy(strip + 4 * (lanes + c), &sum, 4);
+      std::memcpy(panel + 4 * c, source.scales + runs[s].first + c, 4);
+      std::memcpy(panel + 4 * (lanes + c), &sum, 4);
       const std::byte* from = reinterpret_cast<const std::byte*>(column);
-      std::byte* lane = strip + 4 * (2 * lanes + c);
+      std::byte* lane = panel + 4 * (2 * lanes + c);
       size_t k = 0;
       for (; k + 4 <= column_bytes; k += 4) std::memcpy(lane + k * lanes, from + k, 4);
       if (k < column_bytes) std::memcpy(lane + k * lanes, from + k, column_bytes - k);

@@ -1,4 +1,4 @@
-// A weight matrix in the strips that the product kernels read, in any of their formats.
+// A weight matrix in the panels that the product kernels read, in any of their formats.
 #pragma once
 
 #include <span>
@@ -19,14 +19,14 @@ struct MatrixSource {
   size_t depth;
 };
 
-// The source's columns that one strip holds: a vector of them at most.
+// The source's columns that one panel holds: a vector of them at most.
 struct ColumnRun {
   size_t first;
   size_t count;
 };
 
-// Strips for `hidden` columns of each of the source's `blocks`: for each vector of hidden values,
-// one strip of each block.
+// Panels for `hidden` columns of each of the source's `blocks`: for each vector of hidden values,
+// one panel of each block.
 std::vector<ColumnRun> InterleavedRuns(size_t hidden, std::span<const size_t> blocks, size_t lanes);
 inline constexpr size_t kOneBlock[] = {0};
 
@@ -42,18 +42,21 @@ class Matrix {
          MatrixUse use);
 
   size_t lanes() const { return cell().lanes; }
-  bool is_packed() const { return format_ != kernels::StripFormat::kUnpacked; }
+  bool is_packed() const { return format_ != kernels::PanelFormat::kUnpacked; }
   size_t depth() const { return depth_; }
-  size_t strip_count() const { return strip_count_; }
+  size_t panel_count() const { return panel_count_; }
   // That a product reads.
   size_t bytes() const { return bytes_; }
 
-  // For other kernels to read: the first strip if they are kNative and likely in L2, or else null.
-  const T* cached_strips() const {
-    const bool usable = format_ == kernels::StripFormat::kNative && !is_beyond_l2_;
-    return usable ? reinterpret_cast<const T*>(strips_.get()) : nullptr;
+  // For other kernels to read: the first panel if they are kNative and likely in L2, or else null.
+  const T* cached_panels() const {
+    const bool usable = format_ == kernels::PanelFormat::kNative && !is_beyond_l2_;
+    return usable ? reinterpret_cast<const T*>(panels_.get()) : nullptr;
   }
-  size_t strip_bytes() const { return strip_bytes_; }
+  size_t panel_bytes() const { return panel_bytes_; }
+
+  // For int8 weights: the rows already hold whole numbers from 0 to 255, and are not to be scaled.
+  void TakeRowsAsBytes() { quantize_ = target_->bytes_to_int8_row; }
 
   // Scratch that Prepare needs for each row.
   size_t prepared_row_bytes() const { return prepared_row_bytes_; }
@@ -61,35 +64,35 @@ class Matrix {
   const void* const* Prepare(const void* const* rows, size_t count, const void** prepared,
                              std::byte* scratch) const;
 
-  // `bias` and `out` start at the first strip's column.
-  void Multiply(const void* const* rows, size_t row_count, size_t first_strip, size_t strips,
+  // `bias` and `out` start at the first panel's column.
+  void Multiply(const void* const* rows, size_t row_count, size_t first_panel, size_t panels,
                 const T* bias, T* out, size_t out_stride, bool backwards) const {
-    multiply_({rows, row_count, strips_.get() + first_strip * strip_bytes_, strip_bytes_, strips,
+    multiply_({rows, row_count, panels_.get() + first_panel * panel_bytes_, panel_bytes_, panels,
                depth_, bias, out, out_stride, backwards, is_beyond_l2_});
   }
 
  private:
   const kernels::CellKernels<T>& cell() const { return kernels::CellKernelsOf<T>(*target_); }
-  // Chooses the format, and has `fill` write each strip, given its index and its place.
+  // Chooses the format, and has `fill` write each panel, given its index and its place.
   template <class Fill>
-  void MakeStrips(kernels::StripFormat format, size_t strip_bytes, Fill fill);
+  void MakePanels(kernels::PanelFormat format, size_t panel_bytes, Fill fill);
   template <class Level>
   void PackLevels(const MatrixSource& source, std::span<const ColumnRun> runs,
-                  kernels::StripFormat format);
+                  kernels::PanelFormat format);
   void PackFloats(const MatrixSource& source, std::span<const ColumnRun> runs, DataType stored);
 
   const kernels::Target* target_ = nullptr;
-  kernels::StripFormat format_ = kernels::StripFormat::kNative;
+  kernels::PanelFormat format_ = kernels::PanelFormat::kNative;
   void (*multiply_)(const kernels::Product<T>&) = nullptr;
   void (*quantize_)(const float*, size_t, kernels::QuantizedRow*) = nullptr;
   size_t prepared_row_bytes_ = 0;
   size_t depth_ = 0;
-  size_t strip_count_ = 0;
-  size_t strip_bytes_ = 0;
+  size_t panel_count_ = 0;
+  size_t panel_bytes_ = 0;
   size_t bytes_ = 0;
   bool is_beyond_l2_ = false;
   MatrixUse use_ = MatrixUse::kConstant;
-  std::shared_ptr<std::byte> strips_;
+  std::shared_ptr<std::byte> panels_;
 };
 
 }  // namespace ort_recurrent

@@ -5,6 +5,8 @@
 #include <set>
 #include <utility>
 
+#include "base/cost.h"
+
 namespace ort_recurrent {
 
 // One call of a program: where its tensors were, and their shapes.
@@ -32,8 +34,9 @@ class Replay final : public Outputs {
            written == AddressSet(outputs.data, outputs.data + outputs.count);
   }
 
-  // Below this, the pool saves less than going through ORT costs.
-  bool IsWorthThreads() const { return iterator_->RoughCycles(inputs_) > 200'000; }
+  bool IsWorthThreads() const {
+    return iterator_->RoughCycles(inputs_) > cost::kCyclesWorthOrtsThreads;
+  }
 
   void Run() {
     arguments_ = inputs_;

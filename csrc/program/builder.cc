@@ -4,7 +4,7 @@
 #include <cstring>
 #include <set>
 
-#include "program/run/steps.h"
+#include "program/run/routine.h"
 
 namespace ort_recurrent::program {
 namespace {
@@ -29,12 +29,12 @@ void MakeConstant(Array& array) {
 
 }  // namespace
 
-const kernels::MapKernel* FindMap(const std::string& name) {
-  return FindKernel(ArrayKernels().maps, name);
+const kernels::ElementwiseKernel* FindElementwise(const std::string& name) {
+  return FindKernel(ArrayKernels().elementwise, name);
 }
 
-const kernels::FoldKernel* FindFold(const std::string& name) {
-  return FindKernel(ArrayKernels().folds, name);
+const kernels::ReductionKernel* FindReduction(const std::string& name) {
+  return FindKernel(ArrayKernels().reductions, name);
 }
 
 size_t Builder::Add(Array array) {
@@ -116,7 +116,7 @@ View Builder::WithContiguous(const View& view, size_t axis) {
   return Copied(distinct, order).Broadcast(view.dims);
 }
 
-View Builder::Elementwise(Operation operation, std::vector<View> operands, DataType type) {
+View Builder::EmitElementwise(Operation operation, std::vector<View> operands, DataType type) {
   Ints shape;
   for (const View& operand : operands) shape = BroadcastShape(shape, operand.dims);
   for (View& operand : operands) operand = operand.Broadcast(shape);
@@ -130,7 +130,7 @@ View Builder::Elementwise(Operation operation, std::vector<View> operands, DataT
 
   const auto inner =
       std::find_if(order.rbegin(), order.rend(), [&](size_t a) { return shape[a] > 1; });
-  const bool uses_vectors = std::holds_alternative<Mapping>(operation) && inner != order.rend();
+  const bool uses_vectors = std::holds_alternative<Elementwise>(operation) && inner != order.rend();
   for (size_t i = 0; uses_vectors && i < operands.size(); ++i) {
     const View operand = operands[i];
     if (operand.strides[*inner] == 0 || operand.strides[*inner] == 1) continue;
@@ -142,8 +142,9 @@ View Builder::Elementwise(Operation operation, std::vector<View> operands, DataT
   return out;
 }
 
-View Builder::Map(const std::string& name, std::vector<View> operands, float alpha, float beta) {
-  return Elementwise(Mapping{FindMap(name), alpha, beta}, std::move(operands), DataType::kFloat32);
+View Builder::Apply(const std::string& name, std::vector<View> operands, float alpha, float beta) {
+  return EmitElementwise(Elementwise{FindElementwise(name), alpha, beta}, std::move(operands),
+                         DataType::kFloat32);
 }
 
 size_t Builder::FlagOf(const View& condition) {

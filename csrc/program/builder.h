@@ -17,7 +17,7 @@ class Builder {
   // ---- Arrays
   size_t Add(Array array);
   View Allocate(const Ints& shape, const Order& order, DataType type = DataType::kFloat32);
-  // Memory that outlives the plan and ends in slack.
+  // Memory that outlives the plan and ends in padding.
   View Constant(const void* data, const Ints& shape, DataType type = DataType::kFloat32);
   // A copy, which the plan keeps.
   View Literal(const void* data, const Ints& shape, DataType type);
@@ -36,8 +36,8 @@ class Builder {
   // The view, or a copy that is contiguous along `axis`.
   View WithContiguous(const View& view, size_t axis);
   // Broadcasts the operands. The result lies as the largest does.
-  View Elementwise(Operation operation, std::vector<View> operands, DataType type);
-  View Map(const std::string& name, std::vector<View> operands, float alpha = 0, float beta = 0);
+  View EmitElementwise(Operation operation, std::vector<View> operands, DataType type);
+  View Apply(const std::string& name, std::vector<View> operands, float alpha = 0, float beta = 0);
 
   // The array that guards look at for this condition, which is one float.
   size_t FlagOf(const View& condition);
@@ -56,6 +56,9 @@ class Builder {
 
   // Whether the plan will run tasks for several steps at once.
   bool batches_steps;
+  // Whether the plan starts at a call's first step, and whether an instruction relies on that.
+  bool is_first_step = false;
+  bool holds_for_one_step = false;
   // The instruction that is being lowered, if any, which new tasks are marked with.
   std::optional<size_t> instruction;
   Work work;
@@ -80,7 +83,7 @@ std::vector<T> Builder::Known(Value& value) {
 }
 
 // Null if there is none of that name.
-const kernels::MapKernel* FindMap(const std::string& name);
-const kernels::FoldKernel* FindFold(const std::string& name);
+const kernels::ElementwiseKernel* FindElementwise(const std::string& name);
+const kernels::ReductionKernel* FindReduction(const std::string& name);
 
 }  // namespace ort_recurrent::program

@@ -3,19 +3,13 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/cost.h"
 #include "program/run/kernel_makers.h"
-#include "program/run/turns.h"
+#include "program/run/shared_iterations.h"
 #include "program/slices.h"
 
 namespace ort_recurrent::program {
 namespace {
-
-// A worker that takes whole chunks reads all of the weights, which needs this many steps to repay.
-constexpr int64_t kStepsPerWorker = 16;
-// It must also be worth several times what waking it costs.
-constexpr double kCyclesPerWorker = 30000;
-// A step as long as this has work for many threads within it.
-constexpr double kCyclesOfLongStep = 500000;
 
 size_t BytesOf(const Tensor& tensor) { return size_t(CountOf(tensor.dims)) * SizeOf(tensor.type); }
 
@@ -38,51 +32,52 @@ void Call::Run() {
   if (steps_ == 0) return RunNoSteps();
   if (steps_ == 1) return RunRound(PlanFor(1, false), 1, 1);
   while (done_ < steps_) {
-    const std::shared_ptr<const Outline> estimate =
+    const std::shared_ptr<const Summary> estimate =
         memory_.plans.Estimate(inputs_, PlannedSteps(), done_, true);
-    const Outline& outline = *estimate;
+    const Summary& summary = *estimate;
     const size_t left =
-        outline.is_steady ? size_t(StepsWithSameKeys(program_, inputs_, done_, steps_)) : 1;
-    const size_t chunks = CeilDiv(left, size_t(outline.best_chunk_steps));
-    if (const size_t wanted = WorkersForChunks(outline, left); wanted > 1) {
-      ShareRound(outline, left, chunks, wanted);
+        summary.is_steady ? size_t(StepsWithSameKeys(program_, inputs_, done_, steps_)) : 1;
+    const size_t chunks = CeilDiv(left, size_t(summary.best_chunk_steps));
+    if (const size_t wanted = WorkersForChunks(summary, left); wanted > 1) {
+      ShareRound(summary, left, chunks, wanted);
       continue;
     }
     const size_t chunk_steps = CeilDiv(left, chunks);
-    RunRound(PlanFor(int64_t(chunk_steps), outline.fits_any_length), int64_t(chunk_steps),
+    RunRound(PlanFor(int64_t(chunk_steps), summary.fits_any_length), int64_t(chunk_steps),
              int64_t(left / chunk_steps));
   }
 }
 
-size_t Call::WorkersForChunks(const Outline& outline, size_t steps) const {
+size_t Call::WorkersForChunks(const Summary& summary, size_t steps) const {
   if (!pool_ || !program_.back_edges.empty() || program_.continue_while) return 1;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     if (!IsConcatenated(i)) return 1;
   }
-  const double most = double(steps / size_t(std::min(outline.best_chunk_steps, kStepsPerWorker)));
-  const double worth = double(steps) * outline.step_cycles / kCyclesPerWorker;
+  const double most =
+      double(steps / size_t(std::min(summary.best_chunk_steps, cost::kStepsPerChunkWorker)));
+  const double worth = double(steps) * summary.step_cycles / cost::kCyclesPerChunkWorker;
   const size_t wanted = size_t(std::min({most, worth, double(MostWorkers())}));
-  return wanted < threads_ && outline.step_cycles > kCyclesOfLongStep ? 1 : wanted;
+  return wanted < threads_ && summary.step_cycles > cost::kCyclesOfLongStep ? 1 : wanted;
 }
 
-void Call::ShareRound(const Outline& outline, size_t steps, size_t chunks, size_t wanted) {
+void Call::ShareRound(const Summary& summary, size_t steps, size_t chunks, size_t wanted) {
   const size_t workers = std::min(wanted, threads_);
   // Rounding down keeps what is left over small, since the workers may not share that.
   const size_t chunk_steps =
       workers == 1 ? CeilDiv(steps, chunks) : std::max<size_t>(1, steps / RoundUp(chunks, workers));
   std::shared_ptr<const Plan> plan = memory_.plans.Find(
-      {inputs_, steps_, int64_t(chunk_steps), 1, done_}, outline.fits_any_length);
+      {inputs_, steps_, int64_t(chunk_steps), 1, done_}, summary.fits_any_length);
   const Routine& routine = plan->routine;
-  AllocateConcatenated(plan->outline);
-  FindMovingPorts(plan->outline);
-  Turns turns(int64_t(steps / chunk_steps), workers);
-  turns.Share(pool_, &memory_.pool_size, wanted, [&](size_t worker) {
+  AllocateConcatenated(plan->summary);
+  FindMovingPorts(plan->summary);
+  SharedIterations iterations(int64_t(steps / chunk_steps), workers);
+  iterations.Share(pool_, &memory_.pool_size, wanted, [&](size_t worker) {
     const Scratch scratch(routine.ScratchBytes());
-    Frame frame = routine.Begin(scratch.data(), nullptr, nullptr, false);
-    BindPorts(frame);
-    RunSteps(routine.stages[size_t(Stage::kFirst)], frame);
-    turns.Take(worker, [&](int64_t chunk) {
-      RunChunk(routine, done_ + chunk * int64_t(chunk_steps), frame);
+    RunContext context = routine.Begin(scratch.data(), nullptr, nullptr, false);
+    BindPorts(context);
+    RunCalls(routine.stages[size_t(Stage::kFirst)], context);
+    iterations.Take(worker, [&](int64_t chunk) {
+      RunChunk(routine, done_ + chunk * int64_t(chunk_steps), context);
     });
   });
   done_ += int64_t(steps / chunk_steps * chunk_steps);
@@ -116,11 +111,11 @@ void Call::Allocate(size_t output, Dims shape) {
   }
 }
 
-void Call::AllocateConcatenated(const Outline& outline) {
+void Call::AllocateConcatenated(const Summary& summary) {
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     if (!IsConcatenated(i)) continue;
-    const Ints& part = outline.output_shapes[i];
-    if (previous_ && part != previous_->outline.output_shapes[i]) {
+    const Ints& part = summary.output_shapes[i];
+    if (previous_ && part != previous_->summary.output_shapes[i]) {
       Fail("the parts of output ", i, " change their shape at step ", done_);
     }
     if (!previous_ && !program_.continue_while)
@@ -128,18 +123,18 @@ void Call::AllocateConcatenated(const Outline& outline) {
   }
 }
 
-void Call::AllocateFinal(const Outline& outline) {
+void Call::AllocateFinal(const Summary& summary) {
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
-    if (!IsConcatenated(i)) Allocate(i, outline.output_shapes[i]);
+    if (!IsConcatenated(i)) Allocate(i, summary.output_shapes[i]);
   }
 }
 
-void Call::GrowHeldOutputs(const Outline& outline) {
+void Call::GrowHeldOutputs(const Summary& summary) {
   held_steps_ = std::max<int64_t>(2 * held_steps_, 1);
   held_.resize(program_.outputs.size());
   for (size_t i = 0; i < held_.size(); ++i) {
     if (!IsConcatenated(i)) continue;
-    const size_t each = BytesOf({program_.outputs[i].type, nullptr, outline.output_shapes[i]});
+    const size_t each = BytesOf({program_.outputs[i].type, nullptr, summary.output_shapes[i]});
     Buffer larger(CheckedProduct(each, size_t(held_steps_)));
     if (held_[i].size()) std::memcpy(larger.data(), held_[i].data(), held_[i].size());
     held_[i] = std::move(larger);
@@ -147,25 +142,25 @@ void Call::GrowHeldOutputs(const Outline& outline) {
   }
 }
 
-void Call::ReleaseHeldOutputs(const Outline& outline) {
+void Call::ReleaseHeldOutputs(const Summary& summary) {
   for (size_t i = 0; i < held_.size(); ++i) {
     if (!IsConcatenated(i)) continue;
     const OutputPort& port = program_.outputs[i];
-    const Ints shape = ConcatenatedShape(port, outline.output_shapes[i], steps_);
+    const Ints shape = ConcatenatedShape(port, summary.output_shapes[i], steps_);
     void* const data = outputs_.Allocate(i, port.type, shape);
     if (CountOf(shape)) std::memcpy(data, held_[i].data(), BytesOf({port.type, nullptr, shape}));
   }
 }
 
-void Call::BindPorts(Frame& frame) {
+void Call::BindPorts(RunContext& context) {
   const size_t first_output = kFirstPort + inputs_.size(), outputs = program_.outputs.size();
   for (size_t i = 0; i < inputs_.size(); ++i)
-    frame.bases[kFirstPort + i] = AddressOf(inputs_[i].data);
-  for (size_t i = 0; i < outputs; ++i) frame.bases[first_output + i] = AddressOf(output_data_[i]);
-  frame.bases[first_output + outputs + program_.back_edges.size()] = AddressOf(&goes_on_);
+    context.bases[kFirstPort + i] = AddressOf(inputs_[i].data);
+  for (size_t i = 0; i < outputs; ++i) context.bases[first_output + i] = AddressOf(output_data_[i]);
+  context.bases[first_output + outputs + program_.back_edges.size()] = AddressOf(&goes_on_);
 }
 
-void Call::FindMovingPorts(const Outline& outline) {
+void Call::FindMovingPorts(const Summary& summary) {
   moving_.clear();
   const auto add = [&](size_t port, const void* data, const Slices& slices, DataType type) {
     moving_.push_back({kFirstPort + port, AddressOf(data) + uintptr_t(slices.offset) * SizeOf(type),
@@ -179,76 +174,77 @@ void Call::FindMovingPorts(const Outline& outline) {
     if (!IsConcatenated(i)) continue;
     const OutputPort& port = program_.outputs[i];
     add(inputs_.size() + i, output_data_[i],
-        SlicesOf(port, outline.output_shapes[i], program_.continue_while ? held_steps_ : steps_),
+        SlicesOf(port, summary.output_shapes[i], program_.continue_while ? held_steps_ : steps_),
         port.type);
   }
 }
 
-void Call::MoveTo(int64_t step, Frame& frame) const {
+void Call::MoveTo(int64_t step, RunContext& context) const {
   for (const MovingPort& port : moving_)
-    frame.bases[port.slot] = port.start + uintptr_t(step) * port.stride;
+    context.bases[port.slot] = port.start + uintptr_t(step) * port.stride;
 }
 
-void Call::RunChunk(const Routine& routine, int64_t first_step, Frame& frame) const {
-  MoveTo(first_step, frame);
-  const bool backwards = frame.backwards;
-  RunSteps(routine.stages[size_t(Stage::kChunk)], frame);
-  frame.backwards = !backwards;
+void Call::RunChunk(const Routine& routine, int64_t first_step, RunContext& context) const {
+  MoveTo(first_step, context);
+  const bool backwards = context.backwards;
+  RunCalls(routine.stages[size_t(Stage::kChunk)], context);
+  context.backwards = !backwards;
 }
 
 // The states become the next round's inputs.
-void Call::Carry(const Plan& plan, Frame& frame) {
+void Call::Carry(const Plan& plan, RunContext& context) {
   carried_.resize(program_.back_edges.size());
   for (size_t i = 0; i < carried_.size(); ++i) {
     Tensor& state = StateOf(i);
     state = {StorageOf(program_.inputs[program_.back_edges[i].input].type), nullptr,
-             plan.outline.state_shapes[i]};
+             plan.summary.state_shapes[i]};
     carried_[i] = Buffer(BytesOf(state));
     state.data = carried_[i].data();
-    frame.bases[kFirstPort + inputs_.size() + program_.outputs.size() + i] = AddressOf(state.data);
+    context.bases[kFirstPort + inputs_.size() + program_.outputs.size() + i] =
+        AddressOf(state.data);
   }
-  RunSteps(plan.routine.stages[size_t(Stage::kCarry)], frame);
+  RunCalls(plan.routine.stages[size_t(Stage::kCarry)], context);
 }
 
 void Call::RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64_t chunks) {
-  const Outline& outline = plan->outline;
+  const Summary& summary = plan->summary;
   const Routine& routine = plan->routine;
   const bool runs_once = steps_ == 1;  // then every output is computed in its place
-  AllocateConcatenated(outline);
-  if (runs_once) AllocateFinal(outline);
+  AllocateConcatenated(summary);
+  if (runs_once) AllocateFinal(summary);
   const Scratch scratch(routine.ScratchBytes());
-  Frame frame = routine.Begin(scratch.data(), pool_, &memory_.pool_size,
-                              memory_.start_backwards.load(std::memory_order_relaxed));
-  BindPorts(frame);
-  FindMovingPorts(outline);
-  RunSteps(routine.stages[size_t(Stage::kFirst)], frame);
+  RunContext context = routine.Begin(scratch.data(), pool_, &memory_.pool_size,
+                                     memory_.start_backwards.load(std::memory_order_relaxed));
+  BindPorts(context);
+  FindMovingPorts(summary);
+  RunCalls(routine.stages[size_t(Stage::kFirst)], context);
   for (int64_t chunk = 0; chunk < chunks && goes_on_; ++chunk, done_ += chunk_steps) {
     if (program_.continue_while && done_ == held_steps_) {
-      GrowHeldOutputs(outline);
-      FindMovingPorts(outline);
+      GrowHeldOutputs(summary);
+      FindMovingPorts(summary);
     }
-    if (chunk > 0) routine.RewindDelayLines(frame);
-    RunChunk(routine, done_, frame);
+    if (chunk > 0) routine.RewindDelayLines(context);
+    RunChunk(routine, done_, context);
   }
-  memory_.start_backwards.store(frame.backwards, std::memory_order_relaxed);
+  memory_.start_backwards.store(context.backwards, std::memory_order_relaxed);
   if (!goes_on_) steps_ = done_;
   if (done_ < steps_) {
-    Carry(*plan, frame);
+    Carry(*plan, context);
     previous_ = std::move(plan);
     return;
   }
   if (!runs_once) {
-    AllocateFinal(outline);
-    BindPorts(frame);
-    FindMovingPorts(outline);
-    MoveTo(done_ - chunk_steps, frame);
-    RunSteps(routine.stages[size_t(Stage::kLast)], frame);
+    AllocateFinal(summary);
+    BindPorts(context);
+    FindMovingPorts(summary);
+    MoveTo(done_ - chunk_steps, context);
+    RunCalls(routine.stages[size_t(Stage::kLast)], context);
   }
-  ReleaseHeldOutputs(outline);
+  ReleaseHeldOutputs(summary);
 }
 
 void Call::RunNoSteps() {
-  std::shared_ptr<const Outline> estimate;
+  std::shared_ptr<const Summary> estimate;
   try {
     estimate = memory_.plans.Estimate(inputs_, 0);
   } catch (const std::invalid_argument&) {

@@ -37,21 +37,21 @@ class Call {
   }
 
   void Allocate(size_t output, Dims shape);
-  void AllocateConcatenated(const Outline& outline);
-  void AllocateFinal(const Outline& outline);
-  void GrowHeldOutputs(const Outline& outline);
-  void ReleaseHeldOutputs(const Outline& outline);
+  void AllocateConcatenated(const Summary& summary);
+  void AllocateFinal(const Summary& summary);
+  void GrowHeldOutputs(const Summary& summary);
+  void ReleaseHeldOutputs(const Summary& summary);
 
-  void BindPorts(Frame& frame);
-  void FindMovingPorts(const Outline& outline);
-  void MoveTo(int64_t step, Frame& frame) const;
-  void RunChunk(const Routine& routine, int64_t first_step, Frame& frame) const;
-  void Carry(const Plan& plan, Frame& frame);
+  void BindPorts(RunContext& context);
+  void FindMovingPorts(const Summary& summary);
+  void MoveTo(int64_t step, RunContext& context) const;
+  void RunChunk(const Routine& routine, int64_t first_step, RunContext& context) const;
+  void Carry(const Plan& plan, RunContext& context);
   void RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64_t chunks);
   // Steps that carry no state can run in any order, so each worker may take whole chunks. These
   // say how many workers that is worth, and run such a round.
-  size_t WorkersForChunks(const Outline& outline, size_t steps) const;
-  void ShareRound(const Outline& outline, size_t steps, size_t chunks, size_t wanted);
+  size_t WorkersForChunks(const Summary& summary, size_t steps) const;
+  void ShareRound(const Summary& summary, size_t steps, size_t chunks, size_t wanted);
   void RunNoSteps();
 
   const Program& program_;

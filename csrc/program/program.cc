@@ -84,6 +84,7 @@ size_t ReadInstructions(Program& program, const Attributes& attributes,
         instruction.opcode.load(instruction, attributes.Within(Join("i", i, "_")), constants);
       }
       registers += instruction.results;
+      program.tests_first_step |= instruction.name == "FirstStep";
       program.instructions.push_back(std::move(instruction));
     } catch (const std::invalid_argument& error) {
       Fail("instruction ", i, " (", Quoted(names[i]), "): ", error.what());

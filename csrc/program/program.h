@@ -98,6 +98,7 @@ struct Program {
   std::vector<OutputPort> outputs;
   std::vector<Instruction> instructions;
   size_t register_count;
+  bool tests_first_step = false;  // it has a FirstStep instruction
 };
 
 }  // namespace ort_recurrent::program

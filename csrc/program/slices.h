@@ -5,7 +5,7 @@
 
 namespace ort_recurrent::program {
 
-// Step k's part starts offset + k * stride elements in.
+// KernelCall k's part starts offset + k * stride elements in.
 struct Slices {
   size_t axis;
   int64_t steps;

@@ -22,8 +22,8 @@ Traits Describe(const Copying&, const Task& task) {
   return {.name = "copy", .cycles_per_iteration = PassCycles(task), .can_fail = false};
 }
 
-Traits Describe(const Mapping& mapping, const Task& task) {
-  return {.name = mapping.kernel->name,
+Traits Describe(const Elementwise& elementwise, const Task& task) {
+  return {.name = elementwise.kernel->name,
           .cycles_per_iteration = PassCycles(task),
           .can_fail = false,
           .works_in_place = true,
@@ -34,11 +34,11 @@ Traits Describe(const ScalarWork&, const Task& task) {
   return {.name = "scalar", .cycles_per_iteration = 10 + OwnCount(task, 1)};
 }
 
-Traits Describe(const RowFolding&, const Task& task) {
+Traits Describe(const RowReducing&, const Task& task) {
   return {.name = "reduce", .cycles_per_iteration = PassCycles(task), .can_fail = false};
 }
 
-Traits Describe(const TapFolding&, const Task& task) {
+Traits Describe(const TapReducing&, const Task& task) {
   return {.name = "stencil",
           .cycles_per_iteration = PassCycles(task),
           .can_fail = false,
@@ -57,7 +57,7 @@ Traits Describe(const Contracting&, const Task& task) {
 }
 
 Traits Describe(const Multiplying& product, const Task&) {
-  const double vectors = double(product.matrix->strip_count() * product.matrix->depth());
+  const double vectors = double(product.matrix->panel_count() * product.matrix->depth());
   return {.name = "packed_product",
           .cycles_per_iteration = vectors / cost::kMultiplyAddsPerCycle,
           .can_fail = false,
@@ -134,7 +134,7 @@ Traits TraitsOf(const Task& task) {
                     task.operation);
 }
 
-bool NeedsSlack(const Task& task, size_t operand) {
+bool ReadsPastEnd(const Task& task, size_t operand) {
   return TraitsOf(task).overread_operands >> operand & 1;
 }
 

@@ -26,7 +26,7 @@ inline int64_t Lanes() { return int64_t(kernels::ThisCpu().target->f32.lanes); }
 enum class Changes : uint8_t { kNever, kByCall, kByStep };
 
 struct Array {
-  // All but ports end in slack, which a kernel may read.
+  // All but ports end in padding, which a kernel may read.
   enum Home : uint8_t { kScratch, kState, kDelayLine, kPort, kConstant };
 
   size_t bytes() const { return size_t(count) * SizeOf(type); }
@@ -43,7 +43,7 @@ struct Array {
   const void* data = nullptr;             // of a constant
   std::shared_ptr<const Buffer> owner{};  // of `data`, if that is the plan's
 
-  // Scratch is reused in each turn of this many loops around its tasks.
+  // Scratch is reused in each iteration of this many loops around its tasks.
   size_t depth = 0;
   bool is_private = false;  // each worker has its own
   size_t arena_offset = 0;  // in bytes
@@ -55,8 +55,8 @@ struct Array {
 struct Copying {};
 
 // out, then one to three operands.
-struct Mapping {
-  const kernels::MapKernel* kernel;
+struct Elementwise {
+  const kernels::ElementwiseKernel* kernel;
   float alpha = 0, beta = 0;
 };
 
@@ -71,22 +71,22 @@ struct ScalarWork {
 };
 
 // out, in [contiguous columns].
-struct RowFolding {
-  const kernels::FoldKernel* kernel;
+struct RowReducing {
+  const kernels::ReductionKernel* kernel;
   float divisor = 1;
 };
 
 // out, x [taps, taps], and for a weighted sum also weights [taps, taps] and a bias.
-struct TapFolding {
+struct TapReducing {
   void (*run)(const kernels::Stencil&, kernels::Operands);
   float divisor = 1;
 };
 
-// out [columns], a [terms...], b [terms..., columns] or [terms..., strips, lanes], and perhaps an
+// out [columns], a [terms...], b [terms..., columns] or [terms..., panels, lanes], and perhaps an
 // addend [columns].
 struct Contracting {};
 
-// out [whole strips], x [contiguous inputs].
+// out [whole panels], x [contiguous inputs].
 struct Multiplying {
   const Matrix<float>* matrix;
   const std::vector<float>* bias;
@@ -123,8 +123,8 @@ struct Calling {
   std::vector<Part> outputs, inputs;
 };
 
-using Operation = std::variant<Copying, Mapping, ScalarWork, RowFolding, TapFolding, Contracting,
-                               Multiplying, Gathering, Repairing, Recurring, Calling>;
+using Operation = std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing,
+                               Contracting, Multiplying, Gathering, Repairing, Recurring, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {
@@ -153,7 +153,7 @@ struct Task {
   size_t loop_axes;
   size_t results = 1;
   Stage stage = Stage::kChunk;
-  kernels::Rectifier rectifier{};
+  kernels::Epilogue epilogue{};
   // The loops that it shares with its neighbours, outermost first. They run its first axes.
   std::vector<size_t> within{};
   std::vector<Guard> guards{};          // it runs only if they all hold
@@ -164,7 +164,7 @@ struct SharedLoop {
   int64_t count;
   size_t workers = 1;
   size_t wanted = 1;             // workers that it is large enough for
-  std::optional<Guard> guard{};  // then it has one turn, or none
+  std::optional<Guard> guard{};  // then it has one iteration, or none
 };
 
 struct Work {
@@ -202,9 +202,9 @@ struct Traits {
 Traits TraitsOf(const Task& task);
 
 // Whether a kernel may read up to a vector past the operand's last element.
-bool NeedsSlack(const Task& task, size_t operand);
+bool ReadsPastEnd(const Task& task, size_t operand);
 
-// These are for one turn of the shared loops.
+// These are for one iteration of the shared loops.
 double Iterations(const Task& task);
 double EstimatedCycles(const Task& task);
 // Of the matrices that the task holds, which are not among its operands.

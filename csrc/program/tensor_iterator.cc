@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/cost.h"
 #include "program/call.h"
 #include "program/slices.h"
 
@@ -12,12 +13,12 @@ void TensorIterator::Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool*
 }
 
 double TensorIterator::RoughCycles(std::span<const Tensor> inputs) const {
-  constexpr double kBytesPerCycle = 24;
   const int64_t steps = CountSteps(program_, inputs);
   if (steps == 0) return 0;
-  const std::shared_ptr<const Outline> estimate =
+  const std::shared_ptr<const Summary> estimate =
       memory_.plans.Estimate(inputs, std::min<int64_t>(steps, 2));
-  return double(steps) * estimate->step_cycles + estimate->weight_bytes / kBytesPerCycle;
+  return double(steps) * estimate->step_cycles +
+         estimate->weight_bytes / cost::kBytesPerCycleFromL3;
 }
 
 void TensorIterator::TraceInto(Trace& trace, const std::string& inner_loop) const {
@@ -43,16 +44,16 @@ void TensorIterator::CheckNestable() const {
   }
 }
 
-std::shared_ptr<const Outline> TensorIterator::EstimateLastStep(
+std::shared_ptr<const Summary> TensorIterator::EstimateLastStep(
     std::span<const Tensor> first_inputs, int64_t steps) const {
   std::vector<Tensor> inputs(first_inputs.begin(), first_inputs.end());
-  std::shared_ptr<const Outline> estimate = memory_.plans.Estimate(inputs, steps);
+  std::shared_ptr<const Summary> estimate = memory_.plans.Estimate(inputs, steps);
   if (!estimate->is_steady && (program_.step_count || program_.continue_while))
     Fail("a state of an inner loop changes its shape, and the data count its steps");
   for (int64_t step = 1; step < steps && !estimate->is_steady; ++step) {
     for (size_t i = 0; i < program_.back_edges.size(); ++i)
       inputs[PlaceOfState(i)].dims = estimate->state_shapes[i];
-    estimate = memory_.plans.Estimate(inputs, steps);
+    estimate = memory_.plans.Estimate(inputs, steps, step);
   }
   return estimate;
 }
@@ -60,7 +61,7 @@ std::shared_ptr<const Outline> TensorIterator::EstimateLastStep(
 std::vector<std::pair<DataType, Ints>> TensorIterator::FixedOutputs(
     std::span<const Tensor> inputs) const {
   const int64_t steps = program_.step_count ? 2 : CountSteps(program_, inputs);
-  std::shared_ptr<const Outline> estimate;
+  std::shared_ptr<const Summary> estimate;
   try {
     estimate = EstimateLastStep(inputs, steps);
   } catch (const std::invalid_argument&) {

@@ -32,7 +32,7 @@ class TensorIterator {
   size_t PlaceOfState(size_t back_edge) const {
     return program_.inputs[program_.back_edges[back_edge].input].place;
   }
-  std::shared_ptr<const Outline> EstimateLastStep(std::span<const Tensor> first_inputs,
+  std::shared_ptr<const Summary> EstimateLastStep(std::span<const Tensor> first_inputs,
                                                   int64_t steps) const;
 
   Program program_;

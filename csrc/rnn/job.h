@@ -21,11 +21,11 @@ struct Job {
         sizes(s.matrices.sizes),
         lanes(s.matrices.directions[0].input.lanes()),
         state_stride(PaddedStride<T>(std::max(sizes.hidden, sizes.state))),
-        projected_stride(PaddedStride<T>(s.matrices.directions[0].input.strip_count() * lanes)),
+        projected_stride(PaddedStride<T>(s.matrices.directions[0].input.panel_count() * lanes)),
         element_bytes(SizeOf(s.type)),
         gates_write_y(
             s.y.data && IsPlain(s.y) &&
-            !(s.spec.op.kind == CellKind::kLstm && s.matrices.directions[0].second.strip_count())) {
+            !(s.spec.op.kind == CellKind::kLstm && s.matrices.directions[0].second.panel_count())) {
     const size_t n = plan.group_rows;
     rows = carver.Take<Row>(n);
     first_live = carver.Take<size_t>(s.mask.data ? n : 0);

@@ -42,7 +42,7 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
     const ptrdiff_t way = s.spec.IsReversed(d) ? -1 : 1;
     const size_t time = way < 0 ? s.steps - 1 - first_step : first_step;
 
-    const size_t width = matrices.input.strip_count() * matrices.input.lanes();
+    const size_t width = matrices.input.panel_count() * matrices.input.lanes();
     float* const projected = room.projected + count * steps * width;
     if (!s.projected) {
       const void* x[kChunkRows];
@@ -50,13 +50,13 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
         for (size_t k = 0; k < steps; ++k)
           x[r * steps + k] = At(s.x, time + k * size_t(way), 0, first_row + r);
       }
-      matrices.input.Multiply(x, rows * steps, 0, matrices.input.strip_count(),
+      matrices.input.Multiply(x, rows * steps, 0, matrices.input.panel_count(),
                               DataOrNull(vectors.input_bias), projected, width, false);
     }
     for (size_t r = 0; r < rows; ++r, ++count) {
       const size_t row = first_row + r;
       cells[count] = {
-          matrices.recurrent.cached_strips(),
+          matrices.recurrent.cached_panels(),
           DataOrNull(vectors.recurrent_bias),
           s.projected ? s.projected + row * s.projected_stride : projected + r * steps * width,
           ptrdiff_t(width),
@@ -68,14 +68,14 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
           is_last ? At(s.c, 0, d, row) : room.c[count]};
     }
   }
-  const size_t strip_stride = s.matrices.directions[0].recurrent.strip_bytes() / sizeof(float);
-  KernelOf(s)({cells, count, steps, s.matrices.sizes.hidden, strip_stride});
+  const size_t panel_stride = s.matrices.directions[0].recurrent.panel_bytes() / sizeof(float);
+  KernelOf(s)({cells, count, steps, s.matrices.sizes.hidden, panel_stride});
 }
 
 }  // namespace
 
 bool HasSmallCells(const Sequence<float>& s) {
-  if (s.matrices.directions[0].input.strip_count() != s.spec.gates() || !KernelOf(s)) return false;
+  if (s.matrices.directions[0].input.panel_count() != s.spec.gates() || !KernelOf(s)) return false;
   if (s.type != DataType::kFloat32 || s.steps == 0 || s.ragged || s.mask.data) return false;
   for (const Strided* tensor : {&s.x, &s.h0, &s.c0, &s.y, &s.h, &s.c}) {
     if (tensor->strides[kFeatures] > 1) return false;
@@ -83,8 +83,8 @@ bool HasSmallCells(const Sequence<float>& s) {
   for (size_t d = 0; d < s.spec.directions; ++d) {
     const Matrices<float>::Direction& matrices = s.matrices.directions[d];
     const bool is_plain = s.spec.usual_activations[d] && s.vectors.directions[d].peepholes.empty();
-    if (!is_plain || !matrices.input.cached_strips() || !matrices.recurrent.cached_strips() ||
-        matrices.second.strip_count()) {
+    if (!is_plain || !matrices.input.cached_panels() || !matrices.recurrent.cached_panels() ||
+        matrices.second.panel_count()) {
       return false;
     }
   }

@@ -61,7 +61,7 @@ MatrixSource SourceOf(const Tensor& weights, const Tensor& scales, size_t direct
           scales ? static_cast<const float*>(scales.data) + first : nullptr, depth};
 }
 
-// Adds block `block` of one direction's values to strip `gate` of each unit of `packed`.
+// Adds block `block` of one direction's values to panel `gate` of each unit of `packed`.
 template <class T>
 void AddBlock(const Tensor& values, size_t direction, size_t block, size_t hidden, size_t gate,
               size_t gates, std::vector<T>& packed) {

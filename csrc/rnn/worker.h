@@ -13,7 +13,7 @@ class Worker {
         s_(job.s),
         plan_(plan),
         gates_(s_.spec.gates()),
-        units_(s_.matrices.directions[0].input.strip_count() / gates_),
+        units_(s_.matrices.directions[0].input.panel_count() / gates_),
         recurrent_stride_(PaddedStride<T>(plan.block_units * gates_ * job.lanes)),
         converts_x_(s_.type != kDataTypeOf<T> || s_.x.strides[kFeatures] != 1) {
     const auto& m = s_.matrices.directions[0];
@@ -147,7 +147,7 @@ class Worker {
 
   // Each part projects its own units, so their products never leave its core.
   void TakeSteps(const Chunk& chunk, TeamMember& team, size_t parts, bool project) {
-    const bool two_products = matrices_->second.strip_count() > 0;
+    const bool two_products = matrices_->second.panel_count() > 0;
     const T* projected =
         s_.projected ? s_.projected + job_.first_row * s_.projected_stride : ProjectionOf(chunk);
     Step step{chunk.begin, job_.row_count, projected, false};
@@ -164,11 +164,11 @@ class Worker {
       });
       if (two_products) {
         team.RunPhase(step.backwards, [&](size_t part) {
-          const Range strips = Share(matrices_->second.strip_count(), part, parts);
+          const Range panels = Share(matrices_->second.panel_count(), part, parts);
           if (second_gates_) {
-            RunGates(step, strips, matrices_->second, 2, second_gates_, true, nullptr);
+            RunGates(step, panels, matrices_->second, 2, second_gates_, true, nullptr);
           } else {
-            ProjectOutput(step, strips);
+            ProjectOutput(step, panels);
           }
         });
       }
@@ -179,7 +179,7 @@ class Worker {
   // Multiplies h[source] by `matrix` and applies `gates`, a block of units at a time.
   void RunGates(const Step& step, Range units, const Matrix<T>& matrix, size_t source,
                 GatesKernel gates, bool ends_step, const Chunk* to_project) {
-    const size_t lanes = job_.lanes, strips = !second_gates_ ? gates_ : ends_step ? 1 : 2;
+    const size_t lanes = job_.lanes, panels = !second_gates_ ? gates_ : ends_step ? 1 : 2;
     const void* const* rows = matrix.Prepare(job_.h_rows[source], step.rows, h_rows_, h_prepared_);
     for (size_t r = 0; args_.live && r < step.rows; ++r) live_[r] = job_.IsLive(step.index, r);
     args_.rows = step.rows;
@@ -191,8 +191,8 @@ class Worker {
       args_.units = std::min(plan_.block_units, units.end - done);
       const size_t first = step.backwards ? units.begin + units.end - done - args_.units : done;
       if (to_project) Project(*to_project, {first, first + args_.units}, step.backwards);
-      matrix.Multiply(rows, step.rows, first * strips, args_.units * strips,
-                      From(vectors_->recurrent_bias, first * strips * lanes), recurrent_,
+      matrix.Multiply(rows, step.rows, first * panels, args_.units * panels,
+                      From(vectors_->recurrent_bias, first * panels * lanes), recurrent_,
                       recurrent_stride_, step.backwards);
       args_.first_unit = first;
       args_.projected = step.projected + first * gates_ * lanes;
@@ -201,13 +201,13 @@ class Worker {
     if (ends_step) job_.CompleteStep(step.index, step.rows, units.begin * lanes, units.end * lanes);
   }
 
-  void ProjectOutput(const Step& step, Range strips) {
+  void ProjectOutput(const Step& step, Range panels) {
     const Matrix<T>& matrix = matrices_->second;
-    const size_t begin = strips.begin * job_.lanes;
+    const size_t begin = panels.begin * job_.lanes;
     matrix.Multiply(matrix.Prepare(job_.h_rows[2], step.rows, h_rows_, h_prepared_), step.rows,
-                    strips.begin, strips.end - strips.begin, nullptr,
+                    panels.begin, panels.end - panels.begin, nullptr,
                     job_.h[(step.index + 1) & 1] + begin, job_.state_stride, step.backwards);
-    job_.CompleteStep(step.index, step.rows, begin, strips.end * job_.lanes);
+    job_.CompleteStep(step.index, step.rows, begin, panels.end * job_.lanes);
   }
 
   const Job<T>& job_;

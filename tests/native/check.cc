@@ -180,7 +180,7 @@ void CheckArrays() {
   for (size_t i = 0; i < in.size(); ++i) in[i] = i ? (float(i) - 1000) / 25 : NAN;
   const kernels::ArrayKernels& arrays = *kernels::ThisCpu().target->arrays;
   void* const operands[] = {out.data(), in.data()};
-  for (const kernels::MapKernel* map = arrays.maps; map->name; ++map) {
+  for (const kernels::ElementwiseKernel* map = arrays.elementwise; map->name; ++map) {
     if (!functions.contains(map->name)) continue;
     map->run({1, in.size(), 0, {}, 0, 0}, operands);
     size_t wrong = 0;
@@ -198,12 +198,13 @@ void CheckArrays() {
                                                {"ReduceMax", 7},
                                                {"ReduceMin", 1}};
   std::ranges::copy(Floats{3, 1, 2, 4, 5, 7, 6, 99}, in.begin());
-  for (const kernels::FoldKernel* fold = arrays.folds; fold->name; ++fold) {
-    fold->along_rows({1, 7, 0, 0, 1}, operands);
-    Expect(out[0] == totals.at(fold->name), Join(fold->name, " along a row"));
+  for (const kernels::ReductionKernel* reduction = arrays.reductions; reduction->name;
+       ++reduction) {
+    reduction->along_rows({1, 7, 0, 0, 1}, operands);
+    Expect(out[0] == totals.at(reduction->name), Join(reduction->name, " along a row"));
     out[0] = 0;
-    fold->across_taps({1, 1, 0, 0, {}, {}, {1, 0, 0}, {7, 1, 0}, 1, {}}, operands);
-    Expect(out[0] == totals.at(fold->name), Join(fold->name, " across taps"));
+    reduction->across_taps({1, 1, 0, 0, {}, {}, {1, 0, 0}, {7, 1, 0}, 1, {}}, operands);
+    Expect(out[0] == totals.at(reduction->name), Join(reduction->name, " across taps"));
   }
 }
 
@@ -225,7 +226,7 @@ void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length,
   }
   const Tensor constants[] = {{}, w.tensor, v.tensor};
   const program::TensorIterator iterator(AttributesOf(attributes), constants, 1);
-  const auto rectified = [&](int64_t n, int64_t m, int64_t t) {
+  const auto finished = [&](int64_t n, int64_t m, int64_t t) {
     double sum = 0;
     for (int64_t c = 0; c < inputs; ++c) {
       for (int64_t at = std::max<int64_t>(t - 1, 0); at < std::min(t + 2, length); ++at) {
@@ -245,8 +246,8 @@ void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length,
     for (int64_t i = 0; i < rows * outputs * (length - 1); ++i) {
       const int64_t t = i % (length - 1), m = i / (length - 1) % outputs,
                     n = i / (length - 1) / outputs;
-      const double exact = rectified(n, m, t) * v.exact[size_t(2 * m)] +
-                           rectified(n, m, t + 1) * v.exact[size_t(2 * m + 1)];
+      const double exact = finished(n, m, t) * v.exact[size_t(2 * m)] +
+                           finished(n, m, t + 1) * v.exact[size_t(2 * m + 1)];
       wrong[caller] += !(std::fabs(y[i] - exact) < 1e-5);
     }
   };

@@ -201,50 +201,18 @@ class Fuzzer : public FuzzedDataProvider {
     Ints all_operands, all_integers;
     int64_t registers = int64_t(tensors.size());
     for (int64_t count = Below(10); count > 0; --count) {
-      std::string name = Pick({"Add",
-                               "Tanh",
-                               "Quantize",
-                               "QuantizationScale",
-                               "Where",
-                               "Pow",
-                               "Log",
-                               "Slice",
-                               "Transpose",
-                               "Squeeze",
-                               "Unsqueeze",
-                               "Reshape",
-                               "Expand",
-                               "Concat",
-                               "Gather",
-                               "Linear",
-                               "MatMul",
-                               "ReduceMean",
-                               "ReduceMax",
-                               op.name,
-                               "Relu",
-                               "PRelu",
-                               "Mod",
-                               "Div",
-                               "Less",
-                               "Cast",
-                               "Shape",
-                               "Range",
-                               "Choose",
-                               "Pad",
-                               "Window",
-                               "LayerNorm",
-                               "Conv",
-                               "ConvTranspose",
-                               "MaxPool",
-                               "AveragePool",
-                               "ArgMax",
-                               "ArgMin",
-                               "Put",
-                               "CumSum",
-                               "GatherElements",
-                               "RepairProduct",
-                               "RepairFourier",
-                               "Loop"});
+      std::string name = Pick({"Add",           "Tanh",          "Quantize",    "QuantizationScale",
+                               "Where",         "Pow",           "Log",         "Slice",
+                               "Transpose",     "Squeeze",       "Unsqueeze",   "Reshape",
+                               "Expand",        "Concat",        "Gather",      "Linear",
+                               "IntegerLinear", "FirstStep",     "Fail",        "MatMul",
+                               "ReduceMean",    "ReduceMax",     op.name,       "Relu",
+                               "PRelu",         "Mod",           "Div",         "Less",
+                               "Cast",          "Shape",         "Range",       "Choose",
+                               "Pad",           "Window",        "LayerNorm",   "Conv",
+                               "ConvTranspose", "MaxPool",       "AveragePool", "ArgMax",
+                               "ArgMin",        "Put",           "CumSum",      "GatherElements",
+                               "RepairProduct", "RepairFourier", "Loop"});
       const auto is_one_of = [&](std::initializer_list<std::string> names) {
         return std::ranges::count(names, name) > 0;
       };
@@ -260,6 +228,7 @@ class Fuzzer : public FuzzedDataProvider {
       if (name == "Linear")
         operands = {any(), Usually(linear_at), Usually(linear_at + 1),
                     Usually(quantized ? linear_at + 1 : -1)};
+      if (name == "IntegerLinear") operands = {any(), Usually(linear_at)};
       if (name.starts_with("Repair"))
         operands = {any(), any(), Usually(name == "RepairProduct" ? linear_at : linear_at + 1)};
       if (name == "Slice")

@@ -1,4 +1,4 @@
-// Instructions that decide what runs: a choice between two values, and a loop inside the body.
+// Instructions that decide what runs: choices, and a loop inside the body.
 #include <map>
 
 #include "program/instructions/lowering.h"
@@ -49,6 +49,17 @@ void LowerChoose(Lowering& l) {
   }
   l.Define(out);
 }
+
+// The planner knows the answer, so the first step and the later ones each have only their branch.
+void LowerFirstStep(Lowering& l) {
+  const std::vector<float> starts_loop = l.builder.Known<float>(l.Operand(0));
+  if (starts_loop.size() != 1) Fail("its operand must be one value, but has ", starts_loop.size());
+  const bool is_first = starts_loop[0] != 0 && l.builder.is_first_step;
+  l.builder.holds_for_one_step |= is_first;
+  l.Define(l.builder.Scalar(is_first));
+}
+
+void LowerFail(Lowering&) { Fail("the model cannot run on the branch that its inputs chose"); }
 
 // Leaves the operands that the inner program needs in each call.
 void LoadLoop(Instruction& instruction, const Attributes& own, std::span<const Tensor> constants) {
@@ -140,6 +151,8 @@ constexpr Opcode kOpcodes[] = {
      .most_operands = 3,
      .lower = LowerChoose,
      .needs = IsNeeded},
+    {"FirstStep", 1, 1, LowerFirstStep},
+    {"Fail", 1, 1, LowerFail},
     {.name = "Loop",
      .least_operands = 1,
      .most_operands = kManyOperands,

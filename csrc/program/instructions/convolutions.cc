@@ -1,5 +1,6 @@
 // Conv and ConvTranspose. Each is windows on the input times the filters, with no gathered copy. A
 // transposed one is a plain one for each phase of its stride, so it computes nothing to discard.
+#include "base/cost.h"
 #include "program/instructions/filters.h"
 #include "program/instructions/sweeps.h"
 
@@ -8,10 +9,6 @@ namespace {
 
 // The integers, which go on with four for each axis.
 enum : size_t { kGroups, kPadding, kFirstAxis };
-
-// A border of its own reads the filters again, so it needs rows to share them, or a long axis
-// beside which it is nothing. Otherwise a padded copy of the input is cheaper.
-constexpr int64_t kRowsForBorders = 8, kLengthForBorders = 256;
 
 class Convolution {
  public:
@@ -75,10 +72,10 @@ class Convolution {
     if (across.in_step != 1 || across.out_step != 1 || filters_.outputs >= Lanes()) return true;
     const int64_t vectors = (across.count + Lanes() - 1) / Lanes();
     const double taps = double(across.taps * sweeps_[kHeight][0].taps);
-    const double transposing = x_.Largest().strides[kWidth] == 1 ? 0 : 0.4 * double(across.count);
-    // A change of layout is likely to cost the next task something too.
+    const double transposing =
+        x_.Largest().strides[kWidth] == 1 ? 0 : cost::kTransposingAnElement * double(across.count);
     return double(filters_.outputs * vectors) * taps + transposing >
-           0.5 * double(across.count) * taps;
+           cost::kTapWithChannelLanes * double(across.count) * taps;
   }
 
   // Leaves sweeps that read only inside x_, by splitting them or by padding it.
@@ -94,9 +91,9 @@ class Convolution {
       highest = std::max(highest, sweep.highest());
     }
     const int64_t border_rows = shape_[0] * shape_[kHeight + kWidth - axis];
-    const bool splits = (by_channel_ || axis != kWidth) &&
-                        parts.size() <= kMaxBorderParts * sweeps.size() &&
-                        (border_rows >= kRowsForBorders || shape_[axis] >= kLengthForBorders);
+    const bool splits =
+        (by_channel_ || axis != kWidth) && parts.size() <= kMaxBorderParts * sweeps.size() &&
+        (border_rows >= cost::kRowsForBorders || shape_[axis] >= cost::kLengthForBorders);
     if (splits) {
       sweeps = parts;
     } else if (lowest < 0 || highest >= size) {
@@ -116,16 +113,16 @@ class Convolution {
     const bool takes_any = by_channel_ && !filters_.is_depthwise();
     if (takes_any) return builder_.Whole(x_);
     const Order& order = by_channel_ ? kChannelsLast : kChannelsFirst;
-    const bool lacks_slack = !filters_.is_depthwise() && shape_[kWidth] % Lanes() &&
-                             builder_.work.ArrayOf(x_.Largest()).home == Array::kPort;
-    if (x_.pieces.size() > 1 || lacks_slack) return builder_.Copied(x_, order);
+    const bool lacks_padding = !filters_.is_depthwise() && shape_[kWidth] % Lanes() &&
+                               builder_.work.ArrayOf(x_.Largest()).home == Array::kPort;
+    if (x_.pieces.size() > 1 || lacks_padding) return builder_.Copied(x_, order);
     return builder_.WithContiguous(x_.Largest(), order.back());
   }
 
   static Task DepthwiseTask(const View& out, const View& windows, const View& taps,
                             const View& bias) {
     const View weights = taps.WithoutAxis(5).WithoutAxis(4).WithoutAxis(3).WithAxis(1).WithAxis(1);
-    return {TapFolding{ArrayKernels().weighted_sum},
+    return {TapReducing{ArrayKernels().weighted_sum},
             {out, windows, weights.Broadcast(windows.dims), bias.WithAxis(1).Broadcast(out.dims)},
             out.rank()};
   }
@@ -145,7 +142,7 @@ class Convolution {
       view = view.WithAxis(0, out.dims[0]);
       return view.WithAxis(kHeight, out.dims[kHeight]).WithAxis(kWidth, out.dims[kWidth]);
     };
-    const View weights = at_each_position(taps);  // [N, G, H, W, taps, taps, inputs, strips, lanes]
+    const View weights = at_each_position(taps);  // [N, G, H, W, taps, taps, inputs, panels, lanes]
     if (by_channel_) return {Contracting{}, {out, x, weights, addend}, 4};
 
     // The outputs are the rows, and W the columns.

@@ -1,5 +1,5 @@
-// Instructions that work element by element: on floats, those of kernels/maps-inl.h, and where an
-// operand is int64, those of IntegerFunctions.
+// Instructions that work element by element: on floats, those of kernels/elementwise-inl.h, and
+// where an operand is int64, those of IntegerFunctions.
 #include <cmath>
 
 #include "program/instructions/integers.h"
@@ -65,7 +65,7 @@ bool LowerAsLeakyRelu(Lowering& l) {
   const View x = l.Whole(0), slope = l.Whole(1);
   const bool is_one_value = slope.count() == 1 && slope.rank() <= x.rank();
   if (!is_one_value || l.builder.ChangesOf(slope) != Changes::kNever) return false;
-  l.Define(l.builder.Map("LeakyRelu", {x}, l.builder.Known<float>(l.Operand(1))[0]));
+  l.Define(l.builder.Apply("LeakyRelu", {x}, l.builder.Known<float>(l.Operand(1))[0]));
   return true;
 }
 
@@ -77,9 +77,10 @@ void LowerElementwise(Lowering& l) {
     operands.push_back(l.Whole(i));
     types.push_back(l.builder.TypeOf(operands.back()));
   }
-  if (FindMap(instruction.name) && !std::ranges::count(types, DataType::kInt64)) {
+  if (FindElementwise(instruction.name) && !std::ranges::count(types, DataType::kInt64)) {
     if (instruction.name == "PRelu" && LowerAsLeakyRelu(l)) return;
-    return l.Define(l.builder.Map(instruction.name, operands, instruction.alpha, instruction.beta));
+    return l.Define(
+        l.builder.Apply(instruction.name, operands, instruction.alpha, instruction.beta));
   }
   const Function* function = FindIntegerFunction(instruction.name);
   if (!function || function->operands != types) {
@@ -87,7 +88,7 @@ void LowerElementwise(Lowering& l) {
     for (const DataType type : types) listed += (listed.empty() ? "" : ", ") + ToString(type);
     Fail("it does not take operands of ", listed);
   }
-  l.Define(l.builder.Elementwise(function->work, operands, function->result));
+  l.Define(l.builder.EmitElementwise(function->work, operands, function->result));
 }
 
 void LowerCast(Lowering& l) {
@@ -104,7 +105,7 @@ View CastTo(Builder& builder, const View& view, DataType type) {
 
 std::optional<Opcode> ElementwiseOpcode(const std::string& name) {
   if (name == "Cast") return Opcode{"Cast", 1, 1, LowerCast};
-  if (const kernels::MapKernel* map = FindMap(name)) {
+  if (const kernels::ElementwiseKernel* map = FindElementwise(name)) {
     return Opcode{map->name, map->arity, map->arity, LowerElementwise};
   }
   const Function* function = FindIntegerFunction(name);

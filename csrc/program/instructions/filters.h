@@ -17,12 +17,12 @@ struct Filters {
   int64_t inputs, outputs;  // in a group
   int64_t height, width;
 
-  // [groups, height, width, inputs, strips, lanes], where a group's outputs fill the last two.
+  // [groups, height, width, inputs, panels, lanes], where a group's outputs fill the last two.
   // Depthwise filters have their groups side by side instead.
   View layout;
   int64_t count;
   std::shared_ptr<std::byte> values;
-  std::vector<float> biases;  // zeros if there are none; it ends in slack
+  std::vector<float> biases;  // zeros if there are none; it ends in padding
 };
 
 }  // namespace ort_recurrent::program

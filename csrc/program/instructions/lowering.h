@@ -84,8 +84,9 @@ View CastTo(Builder& builder, const View& view, DataType type);
 // With `before` and `after` copies of one value, `fill`, around an axis.
 Value PadWith(const Value& value, size_t axis, int64_t before, int64_t after, const View& fill);
 // The result keeps the axes, with size 1.
-View Reduce(Builder& builder, const std::string& fold, View x, const Order& axes, bool averages);
-// Its rows have room for whole strips.
+View Reduce(Builder& builder, const std::string& reduction, View x, const Order& axes,
+            bool averages);
+// Its rows have room for whole panels.
 View MultiplyByMatrix(Builder& builder, const View& x, const Matrix<float>& matrix,
                       const std::vector<float>& bias);
 

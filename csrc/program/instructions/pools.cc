@@ -65,14 +65,14 @@ void LowerPool(Lowering& l) {
                                       : l.builder.WithContiguous(x.Largest(), order.back());
   const View out = l.builder.Allocate(shape, order);
   const bool averages = l.instruction.name == "AveragePool";
-  TapFolding fold{FindFold(averages ? "ReduceSum" : "ReduceMax")->across_taps};
+  TapReducing reduction{FindReduction(averages ? "ReduceSum" : "ReduceMax")->across_taps};
   for (size_t i = 0; i < downs.size() && out.count(); ++i) {
     for (const Part& across : acrosses) {
       const Part& down = downs[i];
       if (averages)
-        fold.divisor = float(std::max<int64_t>(1, down.counted_taps * across.counted_taps));
+        reduction.divisor = float(std::max<int64_t>(1, down.counted_taps * across.counted_taps));
       l.builder.Emit(
-          {fold,
+          {reduction,
            {ResultsOf(out, down.sweep, across.sweep), WindowsOn(in, down.sweep, across.sweep)},
            out.rank()});
     }

@@ -1,4 +1,4 @@
-// Linear, whose matrix is packed when the model loads, and MatMul.
+// Linear and IntegerLinear, whose matrices are packed when the model loads, and MatMul.
 #include <algorithm>
 
 #include "base/cost.h"
@@ -9,7 +9,7 @@ namespace {
 
 struct Dense {
   Matrix<float> matrix;
-  std::vector<float> bias;  // padded to whole strips, or empty
+  std::vector<float> bias;  // padded to whole panels, or empty
   int64_t columns;
 };
 
@@ -28,11 +28,8 @@ View Looped(const View& view, Dims loops) {
   return view.Broadcast(shape);
 }
 
-// Operands: x, then the constants: weights [outputs, inputs], a bias, and scales for integers.
-void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Tensor> constants) {
-  const Tensor weights = ConstantOperand(instruction, 1, constants);
-  const Tensor bias = ConstantOperand(instruction, 2, constants);
-  const Tensor scales = ConstantOperand(instruction, 3, constants);
+// Checks and packs weights [outputs, inputs], a bias, and scales for integers.
+Dense Packed(const Tensor& weights, const Tensor& bias, const Tensor& scales) {
   const bool quantized = IsQuantized(weights.type);
   if (weights.dims.size() != 2 || CountOf(weights.dims) == 0 ||
       !(quantized || IsHalf(weights.type) || weights.type == DataType::kFloat32)) {
@@ -59,6 +56,30 @@ void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Ten
     dense.bias.resize(RoundUp(columns, lanes));
     ReadValues(bias.type, bias.data, 1, columns, dense.bias.data());
   }
+  return dense;
+}
+
+void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Tensor> constants) {
+  const auto constant = [&](size_t i) { return ConstantOperand(instruction, i, constants); };
+  instruction.packed = std::make_shared<const Dense>(Packed(constant(1), constant(2), constant(3)));
+  instruction.operands.resize(1);
+}
+
+// A product of whole numbers. With int8 weights, x holds bytes, which go into the integer kernel as
+// they are. Otherwise it is a float product, which is exact while its sums stay below 2^24.
+void LoadIntegerLinear(Instruction& instruction, const Attributes&,
+                       std::span<const Tensor> constants) {
+  const Tensor weights = ConstantOperand(instruction, 1, constants);
+  const bool is_int8 = weights.type == DataType::kInt8;
+  if (weights.dims.size() != 2 || CountOf(weights.dims) == 0 ||
+      !(is_int8 || weights.type == DataType::kFloat16)) {
+    Fail("its weights must be a matrix of int8 or float16, but are ", ToString(weights.type),
+         " of shape ", ToString(weights.dims));
+  }
+  const std::vector<float> ones(size_t(weights.dims[0]), 1);
+  const Tensor scales{DataType::kFloat32, ones.data(), weights.dims.first(1)};
+  Dense dense = Packed(weights, {}, is_int8 ? scales : Tensor{});
+  if (is_int8) dense.matrix.TakeRowsAsBytes();
   instruction.packed = std::make_shared<const Dense>(std::move(dense));
   instruction.operands.resize(1);
 }
@@ -71,47 +92,48 @@ void LowerLinear(Lowering& l) {
     Fail("its operand must have ", depth, " columns, but has shape ", ToString(x.dims));
   }
   const size_t loop_axes = x.rank() - 1;
-  if (!matrix.cached_strips()) {
+  if (!matrix.cached_panels()) {
     return l.Define(MultiplyByMatrix(l.builder, x, matrix, bias).Narrowed(loop_axes, 0, columns));
   }
   // A contraction takes x in any layout, and writes no more than the columns.
   const Dims loops = Dims(x.dims).first(loop_axes);
-  View strips =
-      l.builder.Constant(matrix.cached_strips(), {int64_t(matrix.bytes() / sizeof(float))});
-  strips.dims = {depth, int64_t(matrix.strip_count()), Lanes()};
-  strips.strides = {Lanes(), int64_t(matrix.strip_bytes() / sizeof(float)), 1};
+  View panels =
+      l.builder.Constant(matrix.cached_panels(), {int64_t(matrix.bytes() / sizeof(float))});
+  panels.dims = {depth, int64_t(matrix.panel_count()), Lanes()};
+  panels.strides = {Lanes(), int64_t(matrix.panel_bytes() / sizeof(float)), 1};
   const View out = AllocateProduct(l.builder, x, columns);
-  Task task{Contracting{}, {out, x, Looped(strips, loops)}, loop_axes};
+  Task task{Contracting{}, {out, x, Looped(panels, loops)}, loop_axes};
   if (!bias.empty())
     task.operands.push_back(Looped(l.builder.Constant(bias.data(), {columns}), loops));
   l.builder.Emit(std::move(task));
   l.Define(out);
 }
 
-// b [..., depth, columns] as [..., depth, strips, lanes], each strip contiguous.
-View InStrips(Builder& builder, const View& b) {
+// b [..., depth, columns] as [..., depth, panels, lanes], each panel contiguous.
+View InPanels(Builder& builder, const View& b) {
   const size_t last = b.rank() - 1;
   const int64_t lanes = Lanes(), whole = b.dims[last] / lanes, rest = b.dims[last] % lanes;
-  const auto strips = [&](int64_t first, int64_t count, int64_t width) {
+  const auto panels = [&](int64_t first, int64_t count, int64_t width) {
     return b.Narrowed(last, first * lanes, count, lanes).WithAxis(last + 1, width, b.strides[last]);
   };
   Order order = PlainOrder(b.rank() + 1);
   std::swap(order[last - 1], order[last]);
-  const View packed = builder.Allocate(strips(0, whole + (rest > 0), lanes).dims, order);
-  builder.Copy(strips(0, whole, lanes), packed.Narrowed(last, 0, whole));
+  const View packed = builder.Allocate(panels(0, whole + (rest > 0), lanes).dims, order);
+  builder.Copy(panels(0, whole, lanes), packed.Narrowed(last, 0, whole));
   if (rest)
-    builder.Copy(strips(whole, 1, rest),
+    builder.Copy(panels(whole, 1, rest),
                  packed.Narrowed(last, whole, 1).Narrowed(last + 1, 0, rest));
   return packed;
 }
 
 // Wide rows of b compete for a few sets of the cache, which matters if b is read again and again.
-bool RepaysStrips(const Builder& builder, const View& a, const View& b) {
+bool RepaysPanels(const Builder& builder, const View& a, const View& b) {
   const int64_t columns = b.dims.back(), depth = b.dims[b.rank() - 2];
-  const bool is_reused = a.dims[a.rank() - 2] >= 16 || (builder.ChangesOf(a) == Changes::kByStep &&
-                                                        builder.ChangesOf(b) != Changes::kByStep);
+  const bool is_reused =
+      a.dims[a.rank() - 2] >= cost::kRowsForPacking ||
+      (builder.ChangesOf(a) == Changes::kByStep && builder.ChangesOf(b) != Changes::kByStep);
   return is_reused && columns > 4 * Lanes() &&
-         size_t(columns * depth) * sizeof(float) > ThisMachine().l1_bytes;
+         size_t(columns * depth) * sizeof(float) > cost::MatrixWorthPacking();
 }
 
 View MatMul(Builder& builder, View a, View b) {
@@ -129,21 +151,21 @@ View MatMul(Builder& builder, View a, View b) {
   }
   Ints loops =
       BroadcastShape({a.dims.begin(), a.dims.end() - 2}, {b.dims.begin(), b.dims.end() - 2});
-  if (depth == 1) return builder.Map("Mul", {a, b});
+  if (depth == 1) return builder.Apply("Mul", {a, b});
   // Too few columns for a vector: the lanes go along the depth instead.
   if (columns < 4 && depth >= Lanes() && a.strides.back() == 1) {
-    const View products = builder.Map("Mul", {a.WithAxis(a.rank()), b.WithAxis(b.rank() - 2)});
+    const View products = builder.Apply("Mul", {a.WithAxis(a.rank()), b.WithAxis(b.rank() - 2)});
     const size_t axis = products.rank() - 2;
     return Reduce(builder, "ReduceSum", products, {axis}, false).WithoutAxis(axis);
   }
 
   const size_t rows_axis = b.rank() - 2;
-  if (RepaysStrips(builder, a, b)) {
-    b = InStrips(builder, b);
+  if (RepaysPanels(builder, a, b)) {
+    b = InPanels(builder, b);
   } else {
     b = builder.WithContiguous(b, b.rank() - 1);
-    const bool lacks_slack = builder.work.ArrayOf(b).home == Array::kPort && columns % Lanes();
-    if (lacks_slack) b = builder.Copied(b, PlainOrder(b.rank()));
+    const bool lacks_padding = builder.work.ArrayOf(b).home == Array::kPort && columns % Lanes();
+    if (lacks_padding) b = builder.Copied(b, PlainOrder(b.rank()));
   }
   loops.push_back(a.dims[a.rank() - 2]);
   Ints a_shape = loops, b_shape = loops;
@@ -163,6 +185,7 @@ void LowerMatMul(Lowering& l) {
 
 constexpr Opcode kOpcodes[] = {
     {"Linear", 2, 4, LowerLinear, true, LoadLinear},
+    {"IntegerLinear", 2, 2, LowerLinear, false, LoadIntegerLinear},
     {"MatMul", 2, 2, LowerMatMul},
 };
 
@@ -171,7 +194,7 @@ constexpr Opcode kOpcodes[] = {
 View MultiplyByMatrix(Builder& builder, const View& x, const Matrix<float>& matrix,
                       const std::vector<float>& bias) {
   const View rows = builder.WithContiguous(x, x.rank() - 1);
-  const View out = AllocateProduct(builder, rows, int64_t(matrix.strip_count() * matrix.lanes()));
+  const View out = AllocateProduct(builder, rows, int64_t(matrix.panel_count() * matrix.lanes()));
   builder.Emit({Multiplying{&matrix, &bias}, {out, rows}, x.rank() - 1});
   return out;
 }

@@ -8,7 +8,7 @@ namespace ort_recurrent::program {
 namespace {
 
 template <auto kCombine, int64_t kNeutral>
-void FoldIntegers(kernels::Operands operands, ScalarWork::Line line) {
+void ReduceIntegers(kernels::Operands operands, ScalarWork::Line line) {
   int64_t total = kNeutral;
   for (int64_t i = 0; i < line.count; ++i) {
     total = kCombine(total, static_cast<const int64_t*>(operands[1])[i * line.stride]);
@@ -16,22 +16,22 @@ void FoldIntegers(kernels::Operands operands, ScalarWork::Line line) {
   *static_cast<int64_t*>(operands[0]) = total;
 }
 
-ScalarWork IntegerFold(const std::string& name) {
-  if (name == "ReduceSum") return {FoldIntegers<integers::Add, 0>};
-  if (name == "ReduceProd") return {FoldIntegers<integers::Mul, 1>};
-  if (name == "ReduceMax") return {FoldIntegers<integers::Max, INT64_MIN>};
-  if (name == "ReduceMin") return {FoldIntegers<integers::Min, INT64_MAX>};
+ScalarWork IntegerReduction(const std::string& name) {
+  if (name == "ReduceSum") return {ReduceIntegers<integers::Add, 0>};
+  if (name == "ReduceProd") return {ReduceIntegers<integers::Mul, 1>};
+  if (name == "ReduceMax") return {ReduceIntegers<integers::Max, INT64_MIN>};
+  if (name == "ReduceMin") return {ReduceIntegers<integers::Min, INT64_MAX>};
   Fail("it does not take int64");
 }
 
-// Neighbours in memory that one fold can run through.
+// Neighbours in memory that one reduction can run through.
 struct Run {
   Order axes;
   int64_t count = 1;
   int64_t stride = 1;
 };
 
-// The innermost of `axes` that are left to fold.
+// The innermost of `axes` that are left to reduce.
 Run InnermostRun(const View& x, const Order& axes) {
   Run run;
   const Order order = MemoryOrder({&x, 1});
@@ -67,32 +67,33 @@ void LowerLayerNorm(Lowering& l) {
   Builder& builder = l.builder;
   const View x = l.WholeFloats(0);
   const Order axes = DistinctAxes(x.dims, l.instruction.integers);
-  const View centred = builder.Map("Sub", {x, Reduce(builder, "ReduceSum", x, axes, true)});
+  const View centred = builder.Apply("Sub", {x, Reduce(builder, "ReduceSum", x, axes, true)});
   const View variance = Reduce(builder, "ReduceSumSquare", centred, axes, true);
-  const Mapping invert{&ArrayKernels().inverse_deviation, l.instruction.alpha};
-  View value = centred, factor = builder.Elementwise(invert, {variance}, DataType::kFloat32);
+  const Elementwise invert{&ArrayKernels().inverse_deviation, l.instruction.alpha};
+  View value = centred, factor = builder.EmitElementwise(invert, {variance}, DataType::kFloat32);
   if (l.Has(1)) {
     // A scale for each channel joins the deviation of each channel, and saves a pass.
     const View scale = l.WholeFloats(1);
     if (CountOf(BroadcastShape(scale.dims, factor.dims)) < x.count()) {
-      factor = builder.Map("Mul", {factor, scale});
+      factor = builder.Apply("Mul", {factor, scale});
     } else {
-      value = builder.Map("Mul", {centred, std::exchange(factor, scale)});
+      value = builder.Apply("Mul", {centred, std::exchange(factor, scale)});
     }
   }
-  l.Define(l.Has(2) ? builder.Map("MulAdd", {value, factor, l.WholeFloats(2)})
-                    : builder.Map("Mul", {value, factor}));
+  l.Define(l.Has(2) ? builder.Apply("MulAdd", {value, factor, l.WholeFloats(2)})
+                    : builder.Apply("Mul", {value, factor}));
 }
 
 }  // namespace
 
-View Reduce(Builder& builder, const std::string& first_fold, View x, const Order& axes,
+View Reduce(Builder& builder, const std::string& first_reduction, View x, const Order& axes,
             bool averages) {
   const DataType type = builder.TypeOf(x);
   int64_t total = 1;
   for (const size_t axis : axes) total *= x.dims[axis];
-  std::string fold = first_fold;
-  for (bool is_last = false; !is_last; fold = fold == "ReduceSumSquare" ? "ReduceSum" : fold) {
+  std::string reduction = first_reduction;
+  for (bool is_last = false; !is_last;
+       reduction = reduction == "ReduceSumSquare" ? "ReduceSum" : reduction) {
     if (!HasContiguousAxis(x) && x.DistinctCount() > 1) x = builder.Copied(x, MemoryOrder({&x, 1}));
     const Run run = InnermostRun(x, axes);
     View rest = x;
@@ -103,11 +104,11 @@ View Reduce(Builder& builder, const std::string& first_fold, View x, const Order
     const View in = rest.WithAxis(rest.rank(), run.count, run.stride);
     const float divisor = averages && is_last ? float(std::max<int64_t>(total, 1)) : 1;
     if (type == DataType::kInt64) {
-      builder.Emit({IntegerFold(fold), {out, in}, out.rank()});
+      builder.Emit({IntegerReduction(reduction), {out, in}, out.rank()});
     } else if (run.stride == 1 && run.count > 1) {
-      builder.Emit({RowFolding{FindFold(fold), divisor}, {out, in}, out.rank()});
+      builder.Emit({RowReducing{FindReduction(reduction), divisor}, {out, in}, out.rank()});
     } else {
-      const TapFolding across{FindFold(fold)->across_taps, divisor};
+      const TapReducing across{FindReduction(reduction)->across_taps, divisor};
       builder.Emit({across, {out, in.WithAxis(rest.rank())}, out.rank()});
     }
     x = out;
@@ -118,8 +119,8 @@ View Reduce(Builder& builder, const std::string& first_fold, View x, const Order
 std::optional<Opcode> ReductionOpcode(const std::string& name) {
   if (name == "LayerNorm") return Opcode{"LayerNorm", 1, 3, LowerLayerNorm, true};
   if (name == "ReduceMean") return Opcode{"ReduceMean", 1, 1, LowerReduction};
-  if (const kernels::FoldKernel* fold = FindFold(name))
-    return Opcode{fold->name, 1, 1, LowerReduction};
+  if (const kernels::ReductionKernel* reduction = FindReduction(name))
+    return Opcode{reduction->name, 1, 1, LowerReduction};
   return std::nullopt;
 }
 

@@ -18,20 +18,10 @@
 namespace ort_recurrent::program {
 namespace {
 
-// A worker must be worth several times what waking it costs.
-constexpr double kCyclesPerWorker = 15000;
-// Workers start at different times, so each should have a few blocks.
-constexpr int64_t kBlocksPerWorker = 4;
 // A group stops looking for members after this many tasks in a row that do not join.
 constexpr size_t kMaxTasksPassed = 32;
-// The rows that a product needs in a block: to fill its tiles, and to hide the fetching of its
-// weights from L2 or from beyond.
-constexpr int64_t kRowsForTiles = 12, kRowsForL2 = 24, kRowsForMemory = 96;
 
-// In vectors. A shorter row costs more to start and to end than a smaller cache saves.
-constexpr int64_t kLongRow = 8;
-
-enum class Cache { kL2, kPartOfL2, kL1 };
+enum class Cache { kL2, kInnerL2, kL1 };
 
 // Where a list of tasks stands.
 struct Setting {
@@ -40,11 +30,16 @@ struct Setting {
 
   // For the values that one task touches in a block.
   size_t room() const {
-    const Machine& machine = ThisMachine();
-    if (cache == Cache::kL1) return machine.l1_bytes * 2 / 3;
-    return machine.l2_bytes / (cache == Cache::kL2 ? 3 : 6);
+    if (cache == Cache::kL1) return cost::L1Block();
+    return cache == Cache::kL2 ? cost::L2Block() : cost::InnerL2Block();
   }
 };
+
+// Whether the task is a product, and the iterations of this loop are rows with the same weights.
+bool SharesWeights(const Task& task, size_t axis) {
+  const std::optional<size_t> weights = TraitsOf(task).weights_operand;
+  return weights ? !task.operands[*weights].Moves(axis) : IsProduct(task);
+}
 
 class Blocker {
  public:
@@ -82,7 +77,7 @@ class Blocker {
   // Goes on to the next cache.
   void Descend(std::vector<Task> tasks, Setting setting, std::vector<Task>& out) {
     if (setting.cache != Cache::kL1) {
-      const Cache next = setting.cache == Cache::kL2 ? Cache::kPartOfL2 : Cache::kL1;
+      const Cache next = setting.cache == Cache::kL2 ? Cache::kInnerL2 : Cache::kL1;
       return Split(std::move(tasks), {next, setting.is_on_worker}, out);
     }
     std::ranges::move(tasks, std::back_inserter(out));
@@ -106,32 +101,28 @@ class Blocker {
     const size_t axis = task.within.size();
     if (axis == task.loop_axes) return false;
     return Bytes(task, axis, true) > setting.room() / 2 ||
-           (MayUseThreads(setting) && EstimatedCycles(task) > kCyclesPerWorker / 8);
+           (MayUseThreads(setting) && EstimatedCycles(task) > cost::kCyclesPerBlockWorker / 8);
   }
 
   // The fewest iterations of the axis that the task does well with.
   int64_t LeastIterations(const Task& task, size_t axis) const {
-    const bool shares_weights =
-        task.As<Contracting>() ? !task.operands[2].Moves(axis) : IsProduct(task);
-    if (!shares_weights) return 1;
+    if (!SharesWeights(task, axis)) return 1;
     int64_t other_rows = 1;
     for (size_t other = task.within.size(); other < task.loop_axes; ++other) {
-      const bool is_rows = !task.As<Contracting>() || !task.operands[2].Moves(other);
-      if (other != axis && is_rows) other_rows *= task.operands[0].dims[other];
+      if (other != axis && SharesWeights(task, other)) other_rows *= task.operands[0].dims[other];
     }
     const size_t weights = Bytes(task, axis, false);
-    const Machine& machine = ThisMachine();
-    const int64_t rows = weights <= machine.l1_bytes / 3   ? kRowsForTiles
-                         : weights <= machine.l2_bytes / 3 ? kRowsForL2
-                                                           : kRowsForMemory;
+    const int64_t rows = weights <= cost::WeightsInL1()   ? cost::kRowsForTiles
+                         : weights <= cost::WeightsInL2() ? cost::kRowsForL2
+                                                          : cost::kRowsForMemory;
     return (rows + other_rows - 1) / other_rows;
   }
 
   bool MayJoin(const Task& task, size_t axis, Setting setting) const {
     if (setting.cache == Cache::kL2) return true;
-    if (task.As<Recurring>()) return false;
+    if (TraitsOf(task).makes_own_blocks) return false;
     if (!IsProduct(task)) return true;
-    if (setting.cache == Cache::kPartOfL2) return Bytes(task, axis, false) <= setting.room();
+    if (setting.cache == Cache::kInnerL2) return Bytes(task, axis, false) <= setting.room();
     const size_t each = Bytes(task, axis, true) / size_t(task.operands[0].dims[axis]);
     const int64_t least = LeastIterations(task, axis);
     return least == 1 ||
@@ -189,31 +180,50 @@ class Blocker {
     bool overflows = false;  // even one unit does not fit
   };
 
-  Blocks ChooseBlocks(std::span<const Task> tasks, const Group& group, Setting setting) const {
-    const int64_t units = group.units();
-    size_t bytes = 1;
+  // What the members of a group ask of its blocks. Sizes are in the group's units.
+  struct Needs {
+    size_t bytes = 1;  // that the largest member touches, over all the units
     double cycles = 0;
-    int64_t least = 1, granule = 1;
-    bool has_the_lanes = false;  // of a large task, so that a narrower block would leave them idle
+    int64_t least = 1;      // fewer would starve a product of rows, or leave lanes idle
+    int64_t multiple = 1;   // keeps every member's part of a block in whole vectors
+    int64_t narrowest = 1;  // fewer would leave the lanes of a large element-wise task idle
+  };
+
+  Needs NeedsOf(std::span<const Task> tasks, const Group& group, Setting setting) const {
+    Needs needs;
+    bool is_vectorized_along_units = false;
     for (const Group::Member& member : group.members()) {
       const Task& task = tasks[member.task];
       const int64_t share = group.ShareOf(member);
-      bytes = std::max(bytes, Bytes(task, member.axis, true));
-      cycles += EstimatedCycles(task);
-      least = std::max(least, (LeastIterations(task, member.axis) + share - 1) / share);
-      // Blocks of whole vectors, unless even one unit is long.
-      if (task.operands[0].strides[member.axis] != 1 || share >= kLongRow * Lanes()) continue;
-      granule = std::lcm(granule, Lanes() / std::gcd(Lanes(), share));
-      has_the_lanes |= task.As<Mapping>() && Bytes(task, member.axis, true) > setting.room();
+      const size_t bytes = Bytes(task, member.axis, true);
+      needs.bytes = std::max(needs.bytes, bytes);
+      needs.cycles += EstimatedCycles(task);
+      needs.least = std::max(needs.least, (LeastIterations(task, member.axis) + share - 1) / share);
+      const bool has_short_contiguous_units =
+          task.operands[0].strides[member.axis] == 1 && share < cost::kLongRow * Lanes();
+      if (!has_short_contiguous_units) continue;
+      needs.multiple = std::lcm(needs.multiple, Lanes() / std::gcd(Lanes(), share));
+      is_vectorized_along_units |= TraitsOf(task).vectorizes_loops && bytes > setting.room();
     }
-    const int64_t vectors = setting.cache == Cache::kL2 ? 1 : kLongRow;
-    const int64_t narrowest = has_the_lanes ? std::min(vectors * granule, units) : 1;
-    least = std::max(least, narrowest);
-    // A task alone gains nothing from smaller blocks, and the recurrent driver makes its own
-    // blocks.
+    if (is_vectorized_along_units) {
+      const int64_t vectors = setting.cache == Cache::kL2 ? 1 : cost::kLongRow;
+      needs.narrowest = std::min(vectors * needs.multiple, group.units());
+    }
+    needs.least = std::max(needs.least, needs.narrowest);
+    return needs;
+  }
+
+  // Chooses the longest block that fits the cache and meets the needs, and then evens the blocks
+  // out. For 1,000 units of 1 KiB and a room of 300 KiB, that is 300 units, and then 4 blocks of
+  // 250. Two workers get 8 blocks of 125, so that neither waits long for the other.
+  Blocks ChooseBlocks(std::span<const Task> tasks, const Group& group, Setting setting) const {
+    const int64_t units = group.units();
+    const auto [bytes, cycles, least, multiple, narrowest] = NeedsOf(tasks, group, setting);
+    // A task alone gains nothing from smaller blocks.
     const Task& last = tasks[group.members()[0].task];
     const bool is_alone = group.members().size() == 1;
-    if (is_alone && (setting.cache != Cache::kL2 || last.As<Recurring>())) return {units};
+    if (is_alone && (setting.cache != Cache::kL2 || TraitsOf(last).makes_own_blocks))
+      return {units};
 
     const int64_t fit = int64_t(double(units) * double(setting.room()) / double(bytes));
     Blocks blocks{std::clamp<int64_t>(std::max(fit, least), 1, units)};
@@ -221,23 +231,23 @@ class Blocker {
     if (MayUseThreads(setting)) {
       // Sharing is worth somewhat shorter blocks than the cache is.
       const int64_t most_workers = std::min(units / ((least + 3) / 4), int64_t(MostWorkers()));
-      blocks.wanted =
-          size_t(std::max(1.0, std::min(cycles / kCyclesPerWorker, double(most_workers))));
+      blocks.wanted = size_t(
+          std::max(1.0, std::min(cycles / cost::kCyclesPerBlockWorker, double(most_workers))));
       blocks.workers = std::min(blocks.wanted, threads_);
     }
     const int64_t workers = int64_t(blocks.workers);
     int64_t count = (units + blocks.units - 1) / blocks.units;
     if (workers == 1) {
-      blocks.units =
-          std::min(units, int64_t(RoundUp(CeilDiv(size_t(units), size_t(count)), size_t(granule))));
+      blocks.units = std::min(
+          units, int64_t(RoundUp(CeilDiv(size_t(units), size_t(count)), size_t(multiple))));
       if (blocks.overflows) blocks.units = 1;
       return blocks;
     }
-    count = std::max(count, std::min(workers * kBlocksPerWorker, units / least));
+    count = std::max(count, std::min(workers * cost::kBlocksPerWorker, units / least));
     // Rounding down keeps what is left over small, since one worker does that.
     blocks.units =
         std::max<int64_t>(narrowest, units / int64_t(RoundUp(size_t(count), blocks.workers)));
-    if (blocks.units > granule) blocks.units -= blocks.units % granule;
+    if (blocks.units > multiple) blocks.units -= blocks.units % multiple;
     return blocks;
   }
 
@@ -263,7 +273,8 @@ class Blocker {
               out);
   }
 
-  // The members over `units` from `first` on, and in each turn of `loop` over the next as many.
+  // The members over `units` from `first` on, and in each iteration of `loop` over the next as
+  // many.
   std::vector<Task> OneBlock(std::span<const Task> tasks, const Group& group, int64_t first,
                              int64_t units, std::optional<size_t> loop, Setting setting) {
     struct Shrunk {

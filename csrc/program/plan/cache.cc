@@ -13,7 +13,7 @@ namespace {
 // A plan for each length of chunk, twice over.
 constexpr size_t kMaxPlans = 256;
 constexpr size_t kMaxBytes = size_t{32} << 20;
-// However large they are: an outline, a plan and the plan for the last chunk.
+// However large they are: a summary, a plan and the plan for the last chunk.
 constexpr size_t kMinPlans = 3;
 
 }  // namespace
@@ -22,7 +22,8 @@ Ints PlanCache::KeyOf(const PlanRequest& request, bool any_length) const {
   Ints key;
   key.reserve(64);
   key.insert(key.end(),
-             {int64_t(request.threads), request.chunk_steps, any_length ? -1 : request.steps});
+             {int64_t(request.threads), request.chunk_steps, any_length ? -1 : request.steps,
+              program_.tests_first_step && request.first_step == 0});
   for (size_t place = 0; place < request.inputs.size(); ++place) {
     const Tensor& tensor = request.inputs[place];
     const size_t input = program_.run_time_inputs[place];
@@ -75,13 +76,13 @@ std::shared_ptr<const Plan> PlanCache::Find(const PlanRequest& request, bool any
   });
 }
 
-std::shared_ptr<const Outline> PlanCache::Estimate(std::span<const Tensor> inputs, int64_t steps,
+std::shared_ptr<const Summary> PlanCache::Estimate(std::span<const Tensor> inputs, int64_t steps,
                                                    int64_t first_step, bool any_length) {
   // No real plan has chunks of no steps, so the keys differ.
   const PlanRequest request{inputs, steps, 0, 1, first_step};
   const std::shared_ptr<const Plan> plan =
       Cached(request, any_length, [&] { return Plan{EstimatePlan(program_, request), {}}; });
-  return {plan, &plan->outline};
+  return {plan, &plan->summary};
 }
 
 void PlanCache::TraceInto(Trace& trace, std::string inner_loop) {

@@ -14,7 +14,7 @@ class PlanCache {
   // steps will do.
   std::shared_ptr<const Plan> Find(const PlanRequest& request, bool any_length);
   // Likewise, for EstimatePlan.
-  std::shared_ptr<const Outline> Estimate(std::span<const Tensor> inputs, int64_t steps,
+  std::shared_ptr<const Summary> Estimate(std::span<const Tensor> inputs, int64_t steps,
                                           int64_t first_step = 0, bool any_length = false);
 
   // Records the plans that are made from now on. See PlanRecord for `inner_loop`.

@@ -17,12 +17,6 @@ bool IsSamePlace(const View& a, const View& b) {
   return true;
 }
 
-// Whether the task has read an element of an operand before it writes that element of a result.
-bool MayWorkInPlace(const Task& task) {
-  const Recurring* layer = task.As<Recurring>();
-  return task.As<Mapping>() || (layer && layer->sequence->spec.op.form == OpForm::kCell);
-}
-
 class CopyRemover {
  public:
   explicit CopyRemover(Work& work)
@@ -91,7 +85,7 @@ class CopyRemover {
     return written &&
            std::ranges::all_of(accesses_[task.operands[0].array], [&](const Access& use) {
              if (use.writes || use.task < first.task || use.task > copy) return true;
-             return use.task == first.task && MayWorkInPlace(work_.tasks[use.task]) &&
+             return use.task == first.task && TraitsOf(work_.tasks[use.task]).works_in_place &&
                     IsSamePlace(ViewOf(use), *written);
            });
   }
@@ -105,9 +99,9 @@ class CopyRemover {
     std::vector<View> moved;
     for (const Access& use : accesses_[own]) {
       const std::optional<View> view = relocation->Apply(ViewOf(use));
-      const bool lacks_slack = work_.arrays[other].home == Array::kPort &&
-                               NeedsSlack(work_.tasks[use.task], use.operand);
-      if (!view || lacks_slack) return;
+      const bool lacks_padding = work_.arrays[other].home == Array::kPort &&
+                                 ReadsPastEnd(work_.tasks[use.task], use.operand);
+      if (!view || lacks_padding) return;
       moved.push_back(*view);
     }
     std::vector<Access>& merged = accesses_[other];

@@ -29,18 +29,14 @@ void KeepCommonStart(std::optional<Guards>& common, const Guards& guards) {
   common->erase(std::ranges::mismatch(*common, guards).in1, common->end());
 }
 
-bool CanFail(const Task& task) {
-  return task.As<Gathering>() || task.As<ScalarWork>() || task.As<Calling>();
-}
-
 // A task that can fail must stay under its guards, and so must all that follows from it.
 void PinFallibleTasks(Work& work) {
   for (const Task& task : work.tasks) {
     const auto is_by_step = [&](const View& view) {
       return work.ArrayOf(view).changes == Changes::kByStep;
     };
-    const bool is_pinned =
-        (!task.guards.empty() && CanFail(task)) || std::ranges::any_of(task.read(), is_by_step);
+    const bool is_pinned = (!task.guards.empty() && TraitsOf(task).can_fail) ||
+                           std::ranges::any_of(task.read(), is_by_step);
     if (!is_pinned) continue;
     for (const View& view : task.written()) work.arrays[view.array].changes = Changes::kByStep;
   }

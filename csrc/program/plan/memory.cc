@@ -29,7 +29,7 @@ std::vector<Span> Lifetimes(const Work& work) {
     const Task& task = work.tasks[t];
     for (const Guard& guard : task.guards) lifetimes[guard.flag].Cover({t, t});
     for (const View& view : task.operands) {
-      // An array that is not made anew in each turn of a loop lives through all of it.
+      // An array that is not made anew in each iteration of a loop lives through all of it.
       const size_t depth = work.ArrayOf(view).depth;
       Span& lifetime = lifetimes[view.array];
       lifetime.Cover(depth < task.within.size() ? loops[task.within[depth]] : Span{t, t});
@@ -51,7 +51,7 @@ Arenas PlaceArrays(Work& work) {
     born[lifetimes[a].first].push_back(a);
     dying[lifetimes[a].last].push_back(a);
   }
-  // The slack also keeps arrays of a round size from falling on the same sets of the cache.
+  // The padding also keeps arrays of a round size from falling on the same sets of the cache.
   const auto room = [](const Array& array) {
     return RoundUp(array.bytes(), kCacheLine) + kernels::kMaxVectorBytes;
   };

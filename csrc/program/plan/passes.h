@@ -7,12 +7,12 @@
 namespace ort_recurrent::program {
 
 // One step's tasks, with the copies that take values to and from the ports.
-Outline LowerProgram(const Program& program, const PlanRequest& request, Builder& builder);
+Summary LowerProgram(const Program& program, const PlanRequest& request, Builder& builder);
 
 void RemoveDeadTasks(Work& work);
 // Returns whether any task is guarded.
 bool SpreadGuards(Work& work);
-void FuseRectifiers(Work& work);
+void FuseEpilogues(Work& work);
 // Moves what is the same in every step to Stage::kFirst, and sorts the tasks by stage.
 void HoistInvariants(Work& work);
 // Makes Stage::kChunk run `steps` steps.

@@ -33,24 +33,24 @@ struct Recorder {
 
 }  // namespace
 
-Outline EstimatePlan(const Program& program, const PlanRequest& request) {
+Summary EstimatePlan(const Program& program, const PlanRequest& request) {
   Builder builder(true);
-  Outline outline = LowerProgram(program, request, builder);
+  Summary summary = LowerProgram(program, request, builder);
   Work& work = builder.work;
   RemoveDeadTasks(work);
   const bool has_guards = SpreadGuards(work);
-  FuseRectifiers(work);
+  FuseEpilogues(work);
   if (request.steps != 1) HoistInvariants(work);
   for (const Task& task : work.tasks) {
     if (task.stage != Stage::kChunk) continue;
-    outline.step_cycles += EstimatedCycles(task);
-    outline.weight_bytes += double(PackedBytes(task));
+    summary.step_cycles += EstimatedCycles(task);
+    summary.weight_bytes += double(PackedBytes(task));
   }
   // Nothing may run ahead of an exit or of a guard.
-  if (has_guards || program.continue_while) return outline;
+  if (has_guards || program.continue_while) return summary;
   BatchSteps(work, 2);
-  outline.best_chunk_steps = BestChunkSteps(work);
-  return outline;
+  summary.best_chunk_steps = BestChunkSteps(work);
+  return summary;
 }
 
 Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* record) {
@@ -58,7 +58,7 @@ Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* re
   Work& work = builder.work;
   const Recorder recorder{program, work, record};
 
-  Outline outline = LowerProgram(program, request, builder);
+  Summary summary = LowerProgram(program, request, builder);
   recorder.After("lowering");
   RemoveDeadTasks(work);
   recorder.After("dead tasks");
@@ -66,7 +66,7 @@ Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* re
   recorder.After("guards");
   builder.FoldAllConstants();
   recorder.After("constants");
-  FuseRectifiers(work);
+  FuseEpilogues(work);
   recorder.After("epilogues");
   if (request.steps != 1) HoistInvariants(work);
   recorder.After("invariants");
@@ -83,7 +83,7 @@ Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* re
 
   const size_t ports =
       request.inputs.size() + program.outputs.size() + program.back_edges.size() + 1;
-  return {std::move(outline), Compile(work, arenas, ports, request.threads, record)};
+  return {std::move(summary), Compile(work, arenas, ports, request.threads, record)};
 }
 
 }  // namespace ort_recurrent::program

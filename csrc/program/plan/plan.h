@@ -3,7 +3,7 @@
 #pragma once
 
 #include "program/program.h"
-#include "program/run/steps.h"
+#include "program/run/routine.h"
 
 namespace ort_recurrent::program {
 
@@ -12,14 +12,15 @@ struct PlanRequest {
   int64_t steps;                   // of the whole call
   int64_t chunk_steps;
   size_t threads;
-  int64_t first_step = 0;  // where sliced inputs that are keyed have their values
+  int64_t first_step = 0;  // of those that the plan is for
 };
 
 // What a call must know before it can choose its chunks.
-struct Outline {
+struct Summary {
   std::vector<Ints> output_shapes;  // for a concatenated one, of one step's part
   std::vector<Ints> state_shapes;   // after a step
-  // False if a step changes a state's shape. Then a plan serves for one step only.
+  // False if a step changes a state's shape, or is told that it is the first. Then a plan serves
+  // for one step only.
   bool is_steady = true;
   // False if some port's strides depend on the number of steps.
   bool fits_any_length = true;
@@ -32,13 +33,13 @@ struct Outline {
 // Its ports are the run-time inputs, the outputs, where each state is carried to, and a bool for
 // continue_while.
 struct Plan {
-  Outline outline;
+  Summary summary;
   Routine routine;
 };
 
 // Works out the shapes and the rough cost of a step, and the best length of chunk. It reads neither
 // `chunk_steps` nor `threads`.
-Outline EstimatePlan(const Program& program, const PlanRequest& request);
+Summary EstimatePlan(const Program& program, const PlanRequest& request);
 
 // `record` may be null. If not, it must outlive the plan, whose tasks add their times to it.
 Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* record);

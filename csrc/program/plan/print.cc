@@ -80,8 +80,8 @@ class Printer {
   std::string TaskText(const Task& task) {
     std::string text = Join("t", &task - work_.tasks.data(), " ", ViewsText(task, task.written()));
     text += Join(" = ", TraitsOf(task).name, "(", ViewsText(task, task.read()), ")");
-    if (task.rectifier.kind != kernels::Rectifier::kNone)
-      text += task.rectifier.kind == kernels::Rectifier::kRelu ? " then Relu" : " then LeakyRelu";
+    if (task.epilogue.kind != kernels::Epilogue::kNone)
+      text += task.epilogue.kind == kernels::Epilogue::kRelu ? " then Relu" : " then LeakyRelu";
     // Once guards are loops, those say it.
     if (task.within.empty()) {
       for (const Guard& guard : task.guards) text += Join(" ", GuardText(guard));

@@ -19,8 +19,6 @@
 namespace ort_recurrent::program {
 namespace {
 
-constexpr int64_t kMaxChunkSteps = 128;
-
 size_t BytesRead(const Work& work, const Task& task, bool by_step) {
   size_t bytes = by_step ? 0 : PackedBytes(task);
   for (const View& view : task.operands) {
@@ -36,8 +34,7 @@ size_t BytesRead(const Work& work, const Task& task, bool by_step) {
 // has still more weights to read.
 bool KeepsTogether(const Work& work, const Task& task, const Array& array) {
   if (array.home == Array::kState) return true;
-  const bool is_bulky =
-      array.home == Array::kScratch && array.bytes() >= ThisMachine().l1_bytes / 4;
+  const bool is_bulky = array.home == Array::kScratch && array.bytes() >= cost::BulkyValue();
   return is_bulky &&
          !(IsProduct(task) && BytesRead(work, task, false) > BytesRead(work, task, true));
 }
@@ -153,9 +150,8 @@ int64_t BestChunkSteps(const Work& work) {
     if (is_batched && IsProduct(task)) weights += BytesRead(work, task, false);
     peak = std::max(peak, live);
   }
-  const Machine& machine = ThisMachine();
-  const size_t room = weights ? std::max(machine.l2_bytes / 4, weights / 2) : machine.l1_bytes / 2;
-  return std::clamp<int64_t>(int64_t(room) / peak, 1, kMaxChunkSteps);
+  const size_t room = weights ? std::max(cost::ChunkInL2(), weights / 2) : cost::ChunkInL1();
+  return std::clamp<int64_t>(int64_t(room) / peak, 1, cost::kMaxChunkSteps);
 }
 
 }  // namespace ort_recurrent::program

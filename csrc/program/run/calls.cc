@@ -29,13 +29,13 @@ class PackedOutputs final : public Outputs {
 }  // namespace
 
 Kernel MakeKernel(const Calling& call, KernelRequest&) {
-  return [call](kernels::Operands operands, Frame& frame) {
+  return [call](kernels::Operands operands, RunContext& context) {
     std::vector<Tensor> inputs;
     inputs.reserve(call.inputs.size());
     for (const Calling::Part& part : call.inputs)
       inputs.push_back({part.type, DataOf(part, operands), part.shape});
     PackedOutputs outputs(call, operands);
-    call.callee->Run(inputs, outputs, frame.pool);
+    call.callee->Run(inputs, outputs, context.pool);
   };
 }
 

@@ -1,46 +1,47 @@
-// From tasks to steps. A shared loop becomes one step, which moves some bases and runs its body.
+// From tasks to calls. A shared loop becomes one call, which moves some bases and runs its body.
 #include <algorithm>
 #include <chrono>
 #include <set>
 
 #include "program/plan/stages.h"
 #include "program/run/kernel_makers.h"
-#include "program/run/turns.h"
+#include "program/run/shared_iterations.h"
 
 namespace ort_recurrent::program {
 namespace {
 
 struct LoopBody {
-  // A base that follows another, by `stride` bytes more in each turn.
+  // A base that follows another, by `stride` bytes more in each iteration.
   struct Cursor {
     size_t slot, parent;
     uintptr_t stride;
   };
 
-  void RunTurn(int64_t turn, Frame& frame) const {
+  void RunIteration(int64_t iteration, RunContext& context) const {
     for (const Cursor& cursor : cursors) {
-      frame.bases[cursor.slot] = frame.bases[cursor.parent] + uintptr_t(turn) * cursor.stride;
+      context.bases[cursor.slot] =
+          context.bases[cursor.parent] + uintptr_t(iteration) * cursor.stride;
     }
-    RunSteps(steps, frame);
-    frame.backwards = !frame.backwards;
+    RunCalls(calls, context);
+    context.backwards = !context.backwards;
   }
 
   std::vector<Cursor> cursors;
-  std::vector<Step> steps;
+  std::vector<KernelCall> calls;
 };
 
-void RunOnWorkers(const SharedLoop& loop, const LoopBody& body, Frame& frame) {
-  Turns turns(loop.count, loop.workers);
-  turns.Share(frame.pool, frame.pool_size, loop.wanted, [&](size_t worker) {
-    Frame own = frame.routine.BeginWorker(frame, worker);
-    turns.Take(worker, [&](int64_t turn) { body.RunTurn(turn, own); });
+void RunOnWorkers(const SharedLoop& loop, const LoopBody& body, RunContext& context) {
+  SharedIterations iterations(loop.count, loop.workers);
+  iterations.Share(context.pool, context.pool_size, loop.wanted, [&](size_t worker) {
+    RunContext own = context.routine.BeginWorker(context, worker);
+    iterations.Take(worker, [&](int64_t iteration) { body.RunIteration(iteration, own); });
   });
 }
 
-Step Timed(Step step, TaskRecord& record) {
-  return {[steps = std::vector{std::move(step)}, &record](kernels::Operands, Frame& frame) {
+KernelCall Timed(KernelCall call, TaskRecord& record) {
+  return {[calls = std::vector{std::move(call)}, &record](kernels::Operands, RunContext& context) {
     const auto start = std::chrono::steady_clock::now();
-    RunSteps(steps, frame);
+    RunCalls(calls, context);
     record.nanoseconds +=
         std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
     ++record.runs;
@@ -52,48 +53,49 @@ class Compiler {
   Compiler(const Work& work, Routine& routine, PlanRecord* record = nullptr)
       : work_(work), routine_(routine), record_(record) {}
 
-  std::vector<Step> CompileAll(std::span<const Task> tasks, size_t threads, bool has_pool) {
-    std::vector<Step> steps;
+  std::vector<KernelCall> CompileAll(std::span<const Task> tasks, size_t threads, bool has_pool) {
+    std::vector<KernelCall> calls;
     const size_t depth = open_loops_.size();
     while (!tasks.empty()) {
       size_t count = 1;
       if (tasks[0].within.size() == depth) {
-        steps.push_back(CompileTask(tasks[0], threads, has_pool));
+        calls.push_back(CompileTask(tasks[0], threads, has_pool));
       } else {
         const size_t loop = tasks[0].within[depth];
         while (count < tasks.size() && tasks[count].within.size() > depth &&
                tasks[count].within[depth] == loop)
           ++count;
-        steps.push_back(CompileLoop(work_.loops[loop], tasks.first(count), threads, has_pool));
+        calls.push_back(CompileLoop(work_.loops[loop], tasks.first(count), threads, has_pool));
       }
       tasks = tasks.subspan(count);
     }
-    return steps;
+    return calls;
   }
 
  private:
-  Step CompileLoop(const SharedLoop& loop, std::span<const Task> tasks, size_t threads,
-                   bool has_pool) {
+  KernelCall CompileLoop(const SharedLoop& loop, std::span<const Task> tasks, size_t threads,
+                         bool has_pool) {
     const bool on_workers = loop.wanted > 1;
     LoopBody body;
     open_loops_.push_back(&body);
-    body.steps = CompileAll(tasks, on_workers ? 1 : threads, has_pool && !on_workers);
+    body.calls = CompileAll(tasks, on_workers ? 1 : threads, has_pool && !on_workers);
     open_loops_.pop_back();
     if (loop.guard) {
       const auto run_if = [wanted = loop.guard->wanted, body = std::move(body)](
-                              kernels::Operands flag, Frame& frame) {
-        if ((*static_cast<const float*>(flag[0]) != 0) == wanted) RunSteps(body.steps, frame);
+                              kernels::Operands flag, RunContext& context) {
+        if ((*static_cast<const float*>(flag[0]) != 0) == wanted) RunCalls(body.calls, context);
       };
       return {run_if, 1, {{{kSharedArena, work_.arrays[loop.guard->flag].arena_offset}}}};
     }
     if (on_workers) {
       routine_.workers = std::max(routine_.workers, loop.workers);
-      return {[loop, body = std::move(body)](kernels::Operands, Frame& frame) {
-        RunOnWorkers(loop, body, frame);
+      return {[loop, body = std::move(body)](kernels::Operands, RunContext& context) {
+        RunOnWorkers(loop, body, context);
       }};
     }
-    return {[count = loop.count, body = std::move(body)](kernels::Operands, Frame& frame) {
-      for (int64_t turn = 0; turn < count; ++turn) body.RunTurn(turn, frame);
+    return {[count = loop.count, body = std::move(body)](kernels::Operands, RunContext& context) {
+      for (int64_t iteration = 0; iteration < count; ++iteration)
+        body.RunIteration(iteration, context);
     }};
   }
 
@@ -105,10 +107,11 @@ class Compiler {
     return routine_.slot_count++;
   }
 
-  Step::Address AddressOf(const View& view) {
+  KernelCall::Address AddressOf(const View& view) {
     const Array& array = work_.ArrayOf(view);
     const uintptr_t size = SizeOf(array.type);
-    Step::Address address{array.is_private ? kPrivateArena : kSharedArena, array.arena_offset};
+    KernelCall::Address address{array.is_private ? kPrivateArena : kSharedArena,
+                                array.arena_offset};
     if (array.home == Array::kPort) address = {kFirstPort + array.port, 0};
     if (array.home == Array::kConstant)
       address = {kAbsolute, reinterpret_cast<uintptr_t>(array.data)};
@@ -125,22 +128,23 @@ class Compiler {
     return address;
   }
 
-  Step CompileTask(const Task& task, size_t threads, bool has_pool) {
+  KernelCall CompileTask(const Task& task, size_t threads, bool has_pool) {
     KernelRequest request{task, work_, Nest(task), threads, has_pool, routine_};
-    Step step{std::visit([&](const auto& operation) { return MakeKernel(operation, request); },
-                         task.operation),
-              task.operands.size()};
+    KernelCall call{
+        std::visit([&](const auto& operation) { return MakeKernel(operation, request); },
+                   task.operation),
+        task.operands.size()};
     for (size_t i = 0; i < task.operands.size(); ++i)
-      step.addresses[i] = AddressOf(task.operands[i]);
+      call.addresses[i] = AddressOf(task.operands[i]);
     for (const Nest::Loop& left : request.nest.loops) {
-      Step::Loop& loop = step.loops.emplace_back(Step::Loop{left.count, {}});
+      KernelCall::Loop& loop = call.loops.emplace_back(KernelCall::Loop{left.count, {}});
       for (size_t i = 0; i < task.operands.size(); ++i) {
         loop.strides[i] = uintptr_t(left.strides[i]) * SizeOf(work_.ArrayOf(task.operands[i]).type);
       }
     }
-    routine_.kept_bytes += 2 * sizeof(Step);
-    if (!record_) return step;
-    return Timed(std::move(step), record_->tasks[size_t(&task - work_.tasks.data())]);
+    routine_.kept_bytes += 2 * sizeof(KernelCall);
+    if (!record_) return call;
+    return Timed(std::move(call), record_->tasks[size_t(&task - work_.tasks.data())]);
   }
 
   const Work& work_;
@@ -173,10 +177,10 @@ Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads, P
 void RunOnConstants(Task task, const Work& work) {
   MergeLoops(task);
   Routine routine;
-  const std::vector<Step> steps = Compiler(work, routine).CompileAll({&task, 1}, 1, false);
+  const std::vector<KernelCall> calls = Compiler(work, routine).CompileAll({&task, 1}, 1, false);
   const Scratch scratch(routine.ScratchBytes());
-  Frame frame = routine.Begin(scratch.data(), nullptr, nullptr, false);
-  RunSteps(steps, frame);
+  RunContext context = routine.Begin(scratch.data(), nullptr, nullptr, false);
+  RunCalls(calls, context);
 }
 
 }  // namespace ort_recurrent::program

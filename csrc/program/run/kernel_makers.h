@@ -1,10 +1,11 @@
-// For each operation, the call that runs it. A maker takes from the nest the loops that its kernel
-// runs itself, and the step runs the rest around it.
+// For each operation, the kernel that runs it. A maker takes from the nest the loops that its
+// kernel runs itself, and the KernelCall runs the rest around it.
 #pragma once
 
 #include <algorithm>
 
-#include "program/run/steps.h"
+#include "base/cost.h"
+#include "program/run/routine.h"
 
 namespace ort_recurrent::program {
 
@@ -22,7 +23,7 @@ struct Nest {
     }
   }
 
-  // The innermost that suits. Where there is none, these give a loop of one turn.
+  // The innermost that suits. Where there is none, these give a loop of one iteration.
   template <class Suits>
   Loop Take(Suits suits) {
     const auto found = std::find_if(loops.rbegin(), loops.rend(), suits);
@@ -36,9 +37,8 @@ struct Nest {
   }
   // Calls cost more than strides do, unless the innermost loop is long enough.
   Loop TakeRows() {
-    constexpr int64_t kLongEnough = 8;
     int64_t wanted = 1;
-    for (const Loop& loop : loops) wanted = std::max(wanted, std::min(loop.count, kLongEnough));
+    for (const Loop& loop : loops) wanted = std::max(wanted, std::min(loop.count, cost::kLongLoop));
     return Take([&](const Loop& loop) { return loop.count >= wanted; });
   }
 
@@ -57,11 +57,11 @@ struct KernelRequest {
 Kernel MakeKernel(const Copying&, KernelRequest& request);
 Kernel MakeKernel(const Gathering&, KernelRequest& request);
 
-Kernel MakeKernel(const Mapping& mapping, KernelRequest& request);
+Kernel MakeKernel(const Elementwise& elementwise, KernelRequest& request);
 Kernel MakeKernel(const ScalarWork& work, KernelRequest& request);
 Kernel MakeKernel(const Repairing& repairing, KernelRequest& request);
-Kernel MakeKernel(const RowFolding& folding, KernelRequest& request);
-Kernel MakeKernel(const TapFolding& folding, KernelRequest& request);
+Kernel MakeKernel(const RowReducing& reducing, KernelRequest& request);
+Kernel MakeKernel(const TapReducing& reducing, KernelRequest& request);
 
 Kernel MakeKernel(const Contracting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);

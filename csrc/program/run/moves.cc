@@ -10,9 +10,6 @@ namespace {
 
 using Loop = Nest::Loop;
 
-// From here on, memcpy's longer start is repaid.
-constexpr int64_t kFloatsForMemcpy = 512;
-
 enum class Bool : uint8_t {};  // a byte, which may hold anything
 enum class Half : uint16_t {};
 
@@ -92,21 +89,23 @@ std::optional<Kernel> VectorCopy(KernelRequest& request) {
   if (nest.loops.empty() || nest.loops.back().strides[0] != 1 || nest.loops.back().count < 4)
     return std::nullopt;
   const Loop columns = nest.loops.back();
-  if (columns.strides[1] == 1 && columns.count >= kFloatsForMemcpy) {
+  if (columns.strides[1] == 1 && columns.count >= cost::kFloatsForMemcpy) {
     nest.TakeInnermost();
-    return [bytes = size_t(columns.count) * sizeof(float)](kernels::Operands operands, Frame&) {
-      std::memcpy(operands[0], operands[1], bytes);
-    };
+    return
+        [bytes = size_t(columns.count) * sizeof(float)](kernels::Operands operands, RunContext&) {
+          std::memcpy(operands[0], operands[1], bytes);
+        };
   }
   if (columns.strides[1] == 1 || columns.strides[1] == 0)
-    return MakeKernel(Mapping{&ArrayKernels().identity}, request);
+    return MakeKernel(Elementwise{&ArrayKernels().identity}, request);
   if (columns.strides[1] == -1 && columns.count >= Lanes()) {
     nest.TakeInnermost();
     const Loop rows = nest.TakeRows();
     const kernels::Transposition t{size_t(rows.count), size_t(columns.count), rows.strides[0],
                                    rows.strides[1]};
-    return
-        [t, run = ArrayKernels().reverse](kernels::Operands operands, Frame&) { run(t, operands); };
+    return [t, run = ArrayKernels().reverse](kernels::Operands operands, RunContext&) {
+      run(t, operands);
+    };
   }
   const Loop rows =
       nest.Take([](const Loop& loop) { return loop.strides[1] == 1 && loop.count >= 4; });
@@ -114,8 +113,9 @@ std::optional<Kernel> VectorCopy(KernelRequest& request) {
   nest.TakeInnermost();
   const kernels::Transposition t{size_t(rows.count), size_t(columns.count), rows.strides[0],
                                  columns.strides[1]};
-  return
-      [t, run = ArrayKernels().transpose](kernels::Operands operands, Frame&) { run(t, operands); };
+  return [t, run = ArrayKernels().transpose](kernels::Operands operands, RunContext&) {
+    run(t, operands);
+  };
 }
 
 }  // namespace
@@ -132,7 +132,7 @@ Kernel MakeKernel(const Copying&, KernelRequest& request) {
     if (std::optional<Kernel> kernel = VectorCopy(request)) return std::move(*kernel);
   }
   const Loop columns = request.nest.TakeRows(), rows = request.nest.TakeInnermost();
-  return [rows, columns, run = ElementCopier(to, from)](kernels::Operands operands, Frame&) {
+  return [rows, columns, run = ElementCopier(to, from)](kernels::Operands operands, RunContext&) {
     run(rows, columns, operands);
   };
 }
@@ -145,7 +145,7 @@ Kernel MakeKernel(const Gathering&, KernelRequest& request) {
   });
   return [element, bytes = size_t(entry.count * element), picks = request.nest.TakeRows(),
           size = table.dims.back(),
-          stride = table.strides.back()](kernels::Operands operands, Frame&) {
+          stride = table.strides.back()](kernels::Operands operands, RunContext&) {
     for (int64_t i = 0; i < picks.count; ++i) {
       const int64_t index = static_cast<const int64_t*>(operands[2])[i * picks.strides[2]];
       if (index < -size || index >= size)

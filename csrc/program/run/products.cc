@@ -10,40 +10,40 @@ using Loop = Nest::Loop;
 using kernels::Contraction;
 
 // Enough rows to hide the fetching of the weights, and few enough to stay in L2 beside them.
-constexpr size_t kRowsAtOnce = 96;
-// Vector multiply-adds that are worth waking another thread for.
-constexpr double kWorkPerThread = 40000;
+constexpr size_t kRowsAtOnce = cost::kRowsForMemory;
 // The lists of rows and of terms stay with the plan.
 constexpr size_t kMaxListedRows = 4096;
 
-// Shares the strips of one product among threads.
-class StripSplitter {
+// Shares the panels of one product among threads.
+class PanelSplitter {
  public:
-  StripSplitter(const KernelRequest& request, size_t rows, size_t strips, size_t depth)
-      : strips_(strips) {
+  PanelSplitter(const KernelRequest& request, size_t rows, size_t panels, size_t depth)
+      : panels_(panels) {
     // With few rows, the time goes to reading the weights.
-    const double work = double(std::max<size_t>(rows, 4) * strips) * double(depth);
-    const double most = request.has_pool ? double(std::min(CeilDiv(strips, 4), MostWorkers())) : 1;
-    wanted_ = size_t(std::max(1.0, std::min(work / kWorkPerThread, most)));
+    const double work = double(std::max<size_t>(rows, 4) * panels) * double(depth);
+    const double most = request.has_pool ? double(std::min(CeilDiv(panels, 4), MostWorkers())) : 1;
+    wanted_ = size_t(std::max(1.0, std::min(work / cost::kMultiplyAddsPerProductWorker, most)));
     workers_ = std::min(wanted_, request.threads);
   }
 
   template <class Multiply>
-  void Run(const Frame& frame, const Multiply& multiply) const {
-    if (wanted_ == 1 || !frame.pool) return multiply(kernels::Strips{0, strips_, frame.backwards});
-    frame.pool_size->Run(*frame.pool, workers_, wanted_, [&](size_t i) {
-      const size_t first = strips_ * i / workers_;
-      multiply(kernels::Strips{first, strips_ * (i + 1) / workers_ - first, frame.backwards});
+  void Run(const RunContext& context, const Multiply& multiply) const {
+    if (wanted_ == 1 || !context.pool)
+      return multiply(kernels::Panels{0, panels_, context.backwards});
+    context.pool_size->Run(*context.pool, workers_, wanted_, [&](size_t i) {
+      const size_t first = panels_ * i / workers_;
+      multiply(kernels::Panels{first, panels_ * (i + 1) / workers_ - first, context.backwards});
     });
   }
 
  private:
-  size_t strips_;
+  size_t panels_;
   size_t wanted_;
   size_t workers_;
 };
 
-// Makes the list that of an outer loop around it. `shifted` moves an entry on by so many turns.
+// Makes the list that of an outer loop around it. `shifted` moves an entry on by so many
+// iterations.
 template <class Entry, class Shift>
 void Repeat(std::vector<Entry>& list, int64_t count, Shift shifted) {
   const size_t size = list.size();
@@ -61,9 +61,10 @@ std::vector<Contraction::Row> TakeRows(Nest& nest, Suits suits) {
              (rows.size() == 1 || rows.size() * size_t(each.count) <= kMaxListedRows);
     });
     if (loop.count == 1) return rows;
-    Repeat(rows, loop.count, [&](Contraction::Row row, int64_t turn) {
+    Repeat(rows, loop.count, [&](Contraction::Row row, int64_t iteration) {
       const auto& s = loop.strides;
-      return Contraction::Row{row.out + turn * s[0], row.a + turn * s[1], row.addend + turn * s[3]};
+      return Contraction::Row{row.out + iteration * s[0], row.a + iteration * s[1],
+                              row.addend + iteration * s[3]};
     });
   }
 }
@@ -73,8 +74,9 @@ std::vector<Contraction::Term> TermsOf(const Task& task) {
   const int64_t depth = CountOf(Dims(a.dims).subspan(task.loop_axes));
   std::vector<Contraction::Term> terms(depth ? 1 : 0);
   for (size_t axis = a.rank(); axis-- > task.loop_axes;) {
-    Repeat(terms, a.dims[axis], [&](Contraction::Term term, int64_t turn) {
-      return Contraction::Term{term.a + turn * a.strides[axis], term.b + turn * b.strides[axis]};
+    Repeat(terms, a.dims[axis], [&](Contraction::Term term, int64_t iteration) {
+      return Contraction::Term{term.a + iteration * a.strides[axis],
+                               term.b + iteration * b.strides[axis]};
     });
   }
   return terms;
@@ -89,12 +91,12 @@ void NeedWorkspace(KernelRequest& request, size_t bytes) {
 Kernel MakeKernel(const Contracting&, KernelRequest& request) {
   const Task& task = request.task;
   const View& b = task.operands[2];
-  const bool is_in_strips = b.rank() == task.operands[1].rank() + 2;
+  const bool is_in_panels = b.rank() == task.operands[1].rank() + 2;
   const auto addend = task.operands.size() == 3                ? Contraction::kNone
                       : task.operands[3].Moves(task.loop_axes) ? Contraction::kByColumn
                                                                : Contraction::kByRow;
   int64_t columns = task.operands[0].dims.back();
-  if (!is_in_strips && addend != Contraction::kByColumn) {
+  if (!is_in_panels && addend != Contraction::kByColumn) {
     // An image's next line may go on where this one ends.
     columns *= request.nest
                    .Take([&](const Loop& loop) {
@@ -110,16 +112,16 @@ Kernel MakeKernel(const Contracting&, KernelRequest& request) {
 
   const Contraction contraction{rows.data(),     rows.size(),
                                 terms.data(),    terms.size(),
-                                size_t(columns), is_in_strips ? b.strides[b.rank() - 2] : Lanes(),
-                                addend,          task.rectifier};
-  const StripSplitter splitter(request, rows.size(), CeilDiv(size_t(columns), size_t(Lanes())),
+                                size_t(columns), is_in_panels ? b.strides[b.rank() - 2] : Lanes(),
+                                addend,          task.epilogue};
+  const PanelSplitter splitter(request, rows.size(), CeilDiv(size_t(columns), size_t(Lanes())),
                                terms.size());
   // The lists keep their addresses when they move.
   const auto lists = std::make_shared<const std::pair<decltype(rows), decltype(terms)>>(
       std::move(rows), std::move(terms));
   return [contraction, splitter, lists, run = ArrayKernels().contract](kernels::Operands operands,
-                                                                       Frame& frame) {
-    splitter.Run(frame, [&](kernels::Strips strips) { run(contraction, operands, strips); });
+                                                                       RunContext& context) {
+    splitter.Run(context, [&](kernels::Panels panels) { run(contraction, operands, panels); });
   };
 }
 
@@ -133,22 +135,22 @@ Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
   const size_t at_once = CeilDiv(rows.size(), CeilDiv(rows.size(), kRowsAtOnce));
   NeedWorkspace(request, at_once * matrix.prepared_row_bytes());
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]);
-  const StripSplitter splitter(request, at_once, matrix.strip_count(), matrix.depth());
+  const PanelSplitter splitter(request, at_once, matrix.panel_count(), matrix.depth());
   const size_t out_stride = rows.size() > 1 ? size_t(rows[1].out) : 0;
   return [&matrix, &bias = *product.bias, rows = std::move(rows), at_once, out_stride, splitter](
-             kernels::Operands operands, Frame& frame) {
+             kernels::Operands operands, RunContext& context) {
     const void* batch[kRowsAtOnce];
     for (size_t first = 0; first < rows.size(); first += at_once) {
       const size_t count = std::min(at_once, rows.size() - first);
       for (size_t i = 0; i < count; ++i)
         batch[i] = static_cast<const float*>(operands[1]) + rows[first + i].a;
-      matrix.Prepare(batch, count, batch, frame.workspace);
-      splitter.Run(frame, [&](kernels::Strips strips) {
-        const size_t column = strips.first * matrix.lanes();
-        matrix.Multiply(batch, count, strips.first, strips.count,
+      matrix.Prepare(batch, count, batch, context.workspace);
+      splitter.Run(context, [&](kernels::Panels panels) {
+        const size_t column = panels.first * matrix.lanes();
+        matrix.Multiply(batch, count, panels.first, panels.count,
                         bias.empty() ? nullptr : &bias[column],
                         static_cast<float*>(operands[0]) + rows[first].out + column, out_stride,
-                        strips.backwards);
+                        panels.backwards);
       });
     }
   };
@@ -170,14 +172,14 @@ Kernel MakeKernel(const Recurring& layer, KernelRequest& request) {
   }
   const Schedule schedule = MakeSchedule(planned, request.threads);
   NeedWorkspace(request, ScratchBytes(planned, schedule));
-  return [planned, schedule, roles = layer.roles](kernels::Operands operands, Frame& frame) {
+  return [planned, schedule, roles = layer.roles](kernels::Operands operands, RunContext& context) {
     Sequence<float> s = planned;
     for (size_t i = 0; i < roles.size(); ++i) {
       if (roles[i]) (s.*roles[i]).data = static_cast<std::byte*>(operands[i]);
       if (!roles[i]) s.projected = static_cast<const float*>(operands[i]);
     }
-    s.start_backwards = frame.backwards;
-    RunSequence(s, schedule, frame.workspace, frame.pool, frame.pool_size);
+    s.start_backwards = context.backwards;
+    RunSequence(s, schedule, context.workspace, context.pool, context.pool_size);
   };
 }
 

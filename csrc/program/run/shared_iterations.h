@@ -1,4 +1,4 @@
-// The turns of a loop, shared among workers.
+// The iterations of a loop, shared among workers.
 #pragma once
 
 #include <exception>
@@ -10,9 +10,9 @@ namespace ort_recurrent::program {
 
 // Each worker starts on a range of its own, so that a core meets the same data in every call, and
 // then helps with the others'.
-class Turns {
+class SharedIterations {
  public:
-  Turns(int64_t count, size_t workers) : ranges_(workers) {
+  SharedIterations(int64_t count, size_t workers) : ranges_(workers) {
     for (size_t i = 0; i < workers; ++i) {
       ranges_[i].next = count * int64_t(i) / int64_t(workers);
       ranges_[i].end = count * int64_t(i + 1) / int64_t(workers);
@@ -35,12 +35,12 @@ class Turns {
     if (error) std::rethrow_exception(error);
   }
 
-  // For a worker: calls run(turn) until none is left.
+  // For a worker: calls run(iteration) until none is left.
   template <class Run>
   void Take(size_t worker, const Run& run) {
     for (size_t i = 0; i < ranges_.size(); ++i) {
       Range& range = ranges_[(worker + i) % ranges_.size()];
-      for (int64_t turn; (turn = range.next++) < range.end;) run(turn);
+      for (int64_t iteration; (iteration = range.next++) < range.end;) run(iteration);
     }
   }
 

@@ -16,20 +16,21 @@ kernels::Spread SpreadOf(const Loop& rows, const Loop& columns, size_t operand) 
 
 }  // namespace
 
-Kernel MakeKernel(const Mapping& mapping, KernelRequest& request) {
+Kernel MakeKernel(const Elementwise& elementwise, KernelRequest& request) {
   const Loop columns = request.nest.Take([](const Loop& loop) {
     return loop.strides[0] == 1 &&
            std::ranges::all_of(loop.strides, [](int64_t s) { return s == 0 || s == 1; });
   });
   const Loop rows = request.nest.TakeRows();
   kernels::Map map{size_t(rows.count), size_t(columns.count), rows.strides[0], {},
-                   mapping.alpha,      mapping.beta};
-  for (size_t i = 0; i < mapping.kernel->arity; ++i) {
+                   elementwise.alpha,  elementwise.beta};
+  for (size_t i = 0; i < elementwise.kernel->arity; ++i) {
     map.in[i] = SpreadOf(rows, columns, 1 + i);
     if (columns.count == 1) map.in[i].one_per_row = false;
   }
-  return
-      [map, run = mapping.kernel->run](kernels::Operands operands, Frame&) { run(map, operands); };
+  return [map, run = elementwise.kernel->run](kernels::Operands operands, RunContext&) {
+    run(map, operands);
+  };
 }
 
 Kernel MakeKernel(const ScalarWork& work, KernelRequest& request) {
@@ -37,34 +38,35 @@ Kernel MakeKernel(const ScalarWork& work, KernelRequest& request) {
   ScalarWork::Line line{1, 0, 0};
   if (first.rank() > request.task.loop_axes) line = {first.dims.back(), first.strides.back(), 0};
   if (out.rank() > request.task.loop_axes) line.out_stride = out.strides.back();
-  return [run = work.run, line](kernels::Operands operands, Frame&) { run(operands, line); };
+  return [run = work.run, line](kernels::Operands operands, RunContext&) { run(operands, line); };
 }
 
 Kernel MakeKernel(const Repairing& repairing, KernelRequest& request) {
   const View &out = request.task.operands[0], &x = request.task.operands[2];
   return [compute = repairing.compute, count = size_t(out.dims.back()), samples = x.dims.back(),
-          stride = x.strides.back()](kernels::Operands operands, Frame&) {
+          stride = x.strides.back()](kernels::Operands operands, RunContext&) {
     const std::span result(static_cast<float*>(operands[0]), count);
     std::memmove(result.data(), operands[1], result.size_bytes());
     if (std::isfinite(result[0])) return;  // every sample goes into every result
-    std::vector<float> frame;
+    std::vector<float> context;
     for (int64_t i = 0; i < samples; ++i)
-      frame.push_back(static_cast<float*>(operands[2])[i * stride]);
-    if (!std::ranges::all_of(frame, [](float each) { return std::isfinite(each); }))
-      compute(frame, result);
+      context.push_back(static_cast<float*>(operands[2])[i * stride]);
+    if (!std::ranges::all_of(context, [](float each) { return std::isfinite(each); }))
+      compute(context, result);
   };
 }
 
-Kernel MakeKernel(const RowFolding& folding, KernelRequest& request) {
+Kernel MakeKernel(const RowReducing& reducing, KernelRequest& request) {
   const Loop rows = request.nest.TakeRows();
-  const kernels::RowFold fold{size_t(rows.count), size_t(request.task.operands[1].dims.back()),
-                              rows.strides[0], rows.strides[1], folding.divisor};
-  return [fold, run = folding.kernel->along_rows](kernels::Operands operands, Frame&) {
-    run(fold, operands);
+  const kernels::RowReduction reduction{size_t(rows.count),
+                                        size_t(request.task.operands[1].dims.back()),
+                                        rows.strides[0], rows.strides[1], reducing.divisor};
+  return [reduction, run = reducing.kernel->along_rows](kernels::Operands operands, RunContext&) {
+    run(reduction, operands);
   };
 }
 
-Kernel MakeKernel(const TapFolding& folding, KernelRequest& request) {
+Kernel MakeKernel(const TapReducing& reducing, KernelRequest& request) {
   const Task& task = request.task;
   const Loop columns = request.nest.Take([](const Loop& loop) {
     const auto& s = loop.strides;
@@ -79,11 +81,12 @@ Kernel MakeKernel(const TapFolding& folding, KernelRequest& request) {
   kernels::Stencil stencil{
       size_t(rows.count),   size_t(columns.count),      rows.strides[0],
       rows.strides[1],      SpreadOf(rows, columns, 2), SpreadOf(rows, columns, 3),
-      taps(task.loop_axes), taps(task.loop_axes + 1),   folding.divisor,
-      task.rectifier};
+      taps(task.loop_axes), taps(task.loop_axes + 1),   reducing.divisor,
+      task.epilogue};
   if (stencil.inner.count == 1) std::swap(stencil.inner, stencil.outer);
-  return
-      [stencil, run = folding.run](kernels::Operands operands, Frame&) { run(stencil, operands); };
+  return [stencil, run = reducing.run](kernels::Operands operands, RunContext&) {
+    run(stencil, operands);
+  };
 }
 
 }  // namespace ort_recurrent::program

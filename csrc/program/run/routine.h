@@ -12,23 +12,23 @@ namespace ort_recurrent::program {
 
 struct Routine;
 
-// An address is a base, which a call or a loop sets, and an offset.
+// An address is a base, which a call of the node or a loop sets, and an offset.
 enum Slot : size_t { kAbsolute, kSharedArena, kPrivateArena, kFirstPort };
 
-// What a running step sees. Each worker has its own.
-struct Frame {
+// What a running kernel sees. Each worker has its own.
+struct RunContext {
   const Routine& routine;
   uintptr_t* bases;
-  std::byte* workspace;  // for use within one step
+  std::byte* workspace;  // for use within one kernel call
   std::byte* workers;    // their memory
   ThreadPool* pool;      // null on a worker
   PoolSize* pool_size;
   bool backwards;  // the order to read weights in, which alternates
 };
 
-using Kernel = std::function<void(kernels::Operands, Frame&)>;
+using Kernel = std::function<void(kernels::Operands, RunContext&)>;
 
-struct Step {
+struct KernelCall {
   struct Address {
     size_t slot;
     uintptr_t offset;  // it wraps, so it may be negative
@@ -45,7 +45,7 @@ struct Step {
   std::vector<Loop> loops{};
 };
 
-void RunSteps(const std::vector<Step>& steps, Frame& frame);
+void RunCalls(const std::vector<KernelCall>& calls, RunContext& context);
 
 // In bytes.
 struct Arenas {
@@ -60,12 +60,12 @@ struct Routine {
   };
 
   size_t ScratchBytes() const;
-  Frame Begin(std::byte* scratch, ThreadPool* pool, PoolSize* pool_size, bool backwards) const;
-  Frame BeginWorker(const Frame& caller, size_t worker) const;
+  RunContext Begin(std::byte* scratch, ThreadPool* pool, PoolSize* pool_size, bool backwards) const;
+  RunContext BeginWorker(const RunContext& caller, size_t worker) const;
   // Between chunks: moves what each line must remember to its start.
-  void RewindDelayLines(const Frame& frame) const;
+  void RewindDelayLines(const RunContext& context) const;
 
-  std::array<std::vector<Step>, kStageCount> stages;
+  std::array<std::vector<KernelCall>, kStageCount> stages;
   std::vector<DelayLine> delay_lines;
   size_t slot_count = kFirstPort;
   size_t workspace_bytes = 0;
@@ -76,7 +76,7 @@ struct Routine {
 
  private:
   size_t BasesBytes() const { return RoundUp(slot_count * sizeof(uintptr_t), kCacheLine); }
-  size_t FrameBytes() const { return BasesBytes() + RoundUp(workspace_bytes, kCacheLine); }
+  size_t ContextBytes() const { return BasesBytes() + RoundUp(workspace_bytes, kCacheLine); }
 };
 
 // If there is a `record`, each task adds the time that it takes to its entry there.

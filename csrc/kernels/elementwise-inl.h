@@ -1,5 +1,5 @@
 // The element-wise functions of programs. A new element-wise instruction on floats is one entry in
-// kMaps. Booleans are 0 and 1.
+// kElementwise. Booleans are 0 and 1.
 #pragma once
 
 #include <utility>
@@ -63,12 +63,12 @@ void RunMap(const Map& map, Operands operands) {
 }
 
 template <size_t kArity, class Function>
-constexpr MapKernel MapOf(const char* name, Function) {
+constexpr ElementwiseKernel MapOf(const char* name, Function) {
   return {name, kArity, RunMap<kArity, Function>};
 }
 
 template <ActivationKind kKind>
-constexpr MapKernel ActivationMap(const char* name) {
+constexpr ElementwiseKernel ActivationMap(const char* name) {
   return MapOf<1>(name, [](const Elements& e) { return Activate(kKind, e.a, e.alpha, e.beta); });
 }
 
@@ -131,7 +131,7 @@ HWY_INLINE Floats QuantizationScale(const Elements& e) {
 
 using E = const Elements&;
 
-constexpr MapKernel kMaps[] = {
+constexpr ElementwiseKernel kElementwise[] = {
     MapOf<2>("Add", [](E e) { return hn::Add(e.a, e.b); }),
     MapOf<2>("Sub", [](E e) { return hn::Sub(e.a, e.b); }),
     MapOf<2>("Mul", [](E e) { return hn::Mul(e.a, e.b); }),
@@ -186,8 +186,8 @@ constexpr MapKernel kMaps[] = {
     {nullptr, 0, nullptr},
 };
 
-constexpr MapKernel kIdentity = MapOf<1>("Identity", [](E e) { return e.a; });
-constexpr MapKernel kInverseDeviation = MapOf<1>("InverseDeviation", [](E e) {
+constexpr ElementwiseKernel kIdentity = MapOf<1>("Identity", [](E e) { return e.a; });
+constexpr ElementwiseKernel kInverseDeviation = MapOf<1>("InverseDeviation", [](E e) {
   return hn::Div(Splat<Floats>(1), hn::Sqrt(hn::Add(e.a, e.alpha)));
 });
 

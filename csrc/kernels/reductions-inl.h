@@ -1,14 +1,15 @@
-// Reductions, pooling and depthwise convolution: everything that folds many values into each result
-// without sharing them between results.
+// Reductions, pooling and depthwise convolution: everything that reduces many values into each
+// result without sharing them between results.
 #pragma once
 
 #include "kernels/contraction-inl.h"
-#include "kernels/maps-inl.h"
+#include "kernels/elementwise-inl.h"
 
 namespace ort_recurrent::kernels {
 namespace {
 
-// A fold starts from kNeutral, takes in a value with Take, and joins two partial results with Join.
+// A reduction starts from kNeutral, takes in a value with Take, and joins two partial results with
+// Join.
 struct Summing {
   static constexpr float kNeutral = 0;
   static HWY_INLINE Floats Join(Floats a, Floats b) { return hn::Add(a, b); }
@@ -43,14 +44,14 @@ struct Minimising {
   static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
 };
 
-// Independent chains that hide the latency of a fold.
+// Independent chains that hide the latency of a reduction.
 constexpr size_t kChains = 4;
 // A chain restarts this often, which keeps the rounding error of a long sum small.
 constexpr size_t kChainLength = 128;
 
-template <class Fold>
-HWY_INLINE Floats FoldWholeVectors(const float* in, size_t count) {
-  const Floats nothing = Splat<Floats>(Fold::kNeutral);
+template <class Reduction>
+HWY_INLINE Floats ReduceWholeVectors(const float* in, size_t count) {
+  const Floats nothing = Splat<Floats>(Reduction::kNeutral);
   const WholeVectors load;
   Floats total = nothing;
   size_t done = 0;
@@ -60,41 +61,43 @@ HWY_INLINE Floats FoldWholeVectors(const float* in, size_t count) {
     for (; done + kChains <= end; done += kChains) {
       ORT_RECURRENT_UNROLL
       for (size_t i = 0; i < kChains; ++i) {
-        chains[i] = Fold::Take(chains[i], load(in + (done + i) * kLanes<float>), nothing);
+        chains[i] = Reduction::Take(chains[i], load(in + (done + i) * kLanes<float>), nothing);
       }
     }
-    total = Fold::Join(
-        total, Fold::Join(Fold::Join(chains[0], chains[1]), Fold::Join(chains[2], chains[3])));
+    total = Reduction::Join(total, Reduction::Join(Reduction::Join(chains[0], chains[1]),
+                                                   Reduction::Join(chains[2], chains[3])));
   }
-  for (; done < count; ++done) total = Fold::Take(total, load(in + done * kLanes<float>), nothing);
+  for (; done < count; ++done)
+    total = Reduction::Take(total, load(in + done * kLanes<float>), nothing);
   return total;
 }
 
-template <class Fold>
-void FoldRows(const RowFold& given, Operands operands) {
-  const RowFold fold = given;  // a copy, which the stores cannot alias
+template <class Reduction>
+void ReduceRows(const RowReduction& given, Operands operands) {
+  const RowReduction reduction = given;  // a copy, which the stores cannot alias
   const Tag<float> d;
   constexpr size_t kL = kLanes<float>;
-  const Floats nothing = hn::Set(d, Fold::kNeutral);
-  const size_t rest = fold.columns % kL;
-  for (ptrdiff_t row = 0; row < ptrdiff_t(fold.rows); ++row) {
-    const float* in = static_cast<const float*>(operands[1]) + row * fold.in_stride;
-    Floats total = FoldWholeVectors<Fold>(in, fold.columns / kL);
+  const Floats nothing = hn::Set(d, Reduction::kNeutral);
+  const size_t rest = reduction.columns % kL;
+  for (ptrdiff_t row = 0; row < ptrdiff_t(reduction.rows); ++row) {
+    const float* in = static_cast<const float*>(operands[1]) + row * reduction.in_stride;
+    Floats total = ReduceWholeVectors<Reduction>(in, reduction.columns / kL);
     if (rest) {
-      total = Fold::Take(total, hn::LoadNOr(nothing, d, in + fold.columns - rest, rest), nothing);
+      total = Reduction::Take(total, hn::LoadNOr(nothing, d, in + reduction.columns - rest, rest),
+                              nothing);
     }
-    if constexpr (kL >= 16) total = Fold::Join(total, hn::Reverse(d, total));
-    if constexpr (kL >= 8) total = Fold::Join(total, hn::Reverse8(d, total));
-    total = Fold::Join(total, hn::Reverse4(d, total));
-    const float result = hn::GetLane(Fold::Join(total, hn::Reverse2(d, total)));
-    static_cast<float*>(operands[0])[row * fold.out_stride] =
-        fold.divisor == 1 ? result : result / fold.divisor;
+    if constexpr (kL >= 16) total = Reduction::Join(total, hn::Reverse(d, total));
+    if constexpr (kL >= 8) total = Reduction::Join(total, hn::Reverse8(d, total));
+    total = Reduction::Join(total, hn::Reverse4(d, total));
+    const float result = hn::GetLane(Reduction::Join(total, hn::Reverse2(d, total)));
+    static_cast<float*>(operands[0])[row * reduction.out_stride] =
+        reduction.divisor == 1 ? result : result / reduction.divisor;
   }
 }
 
 enum class Weights { kNone, kByColumn, kByRow };
 
-template <class Fold, Weights kWeights>
+template <class Reduction, Weights kWeights>
 class StencilWalk {
  public:
   StencilWalk(const Stencil& stencil, Operands operands) : s_(stencil), operands_(operands) {}
@@ -142,31 +145,32 @@ class StencilWalk {
     Floats totals[kCount], chains[kCount];
     ORT_RECURRENT_UNROLL
     for (size_t i = 0; i < kCount; ++i) {
-      totals[i] = kWeights == Weights::kNone ? Splat<Floats>(Fold::kNeutral)
+      totals[i] = kWeights == Weights::kNone ? Splat<Floats>(Reduction::kNeutral)
                                              : Weight(3, offset(i, s_.bias.row_stride, kByRow));
     }
     for (ptrdiff_t outer = 0; outer < ptrdiff_t(s_.outer.count); ++outer) {
       for (ptrdiff_t inner = 0; inner < ptrdiff_t(s_.inner.count);) {
         ORT_RECURRENT_UNROLL
-        for (size_t i = 0; i < kCount; ++i) chains[i] = Splat<Floats>(Fold::kNeutral);
+        for (size_t i = 0; i < kCount; ++i) chains[i] = Splat<Floats>(Reduction::kNeutral);
         const ptrdiff_t end = ptrdiff_t(Least(s_.inner.count, size_t(inner) + kChainLength));
         for (; inner < end; ++inner) {
           const float* tap = x + outer * s_.outer.x_stride + inner * s_.inner.x_stride;
           const ptrdiff_t weight = outer * s_.outer.weight_stride + inner * s_.inner.weight_stride;
           ORT_RECURRENT_UNROLL
           for (size_t i = 0; i < kCount; ++i) {
-            chains[i] = Fold::Take(chains[i], lanes(tap + offset(i, s_.x_stride, false)),
-                                   Weight(2, weight + offset(i, s_.weights.row_stride, kByRow)));
+            chains[i] =
+                Reduction::Take(chains[i], lanes(tap + offset(i, s_.x_stride, false)),
+                                Weight(2, weight + offset(i, s_.weights.row_stride, kByRow)));
           }
         }
         ORT_RECURRENT_UNROLL
-        for (size_t i = 0; i < kCount; ++i) totals[i] = Fold::Join(totals[i], chains[i]);
+        for (size_t i = 0; i < kCount; ++i) totals[i] = Reduction::Join(totals[i], chains[i]);
       }
     }
     ORT_RECURRENT_UNROLL
     for (size_t i = 0; i < kCount; ++i) {
       if (s_.divisor != 1) totals[i] = hn::Div(totals[i], Splat<Floats>(s_.divisor));
-      if (s_.rectifier.kind != Rectifier::kNone) totals[i] = Rectified(totals[i], s_.rectifier);
+      if (s_.epilogue.kind != Epilogue::kNone) totals[i] = WithEpilogue(totals[i], s_.epilogue);
       lanes.Store(totals[i], static_cast<float*>(operands_[0]) + offset(i, s_.out_stride, false));
     }
   }
@@ -175,26 +179,26 @@ class StencilWalk {
   const Operands operands_;
 };
 
-template <class Fold, Weights kWeights = Weights::kNone>
-void FoldTaps(const Stencil& stencil, Operands operands) {
-  StencilWalk<Fold, kWeights>(stencil, operands).Run();
+template <class Reduction, Weights kWeights = Weights::kNone>
+void ReduceTaps(const Stencil& stencil, Operands operands) {
+  StencilWalk<Reduction, kWeights>(stencil, operands).Run();
 }
 
 void WeightedSum(const Stencil& stencil, Operands operands) {
   if (stencil.weights.one_per_row)
-    return FoldTaps<SummingProducts, Weights::kByRow>(stencil, operands);
-  FoldTaps<SummingProducts, Weights::kByColumn>(stencil, operands);
+    return ReduceTaps<SummingProducts, Weights::kByRow>(stencil, operands);
+  ReduceTaps<SummingProducts, Weights::kByColumn>(stencil, operands);
 }
 
-template <class Fold>
-constexpr FoldKernel FoldOf(const char* name) {
-  return {name, FoldRows<Fold>, FoldTaps<Fold>};
+template <class Reduction>
+constexpr ReductionKernel ReductionOf(const char* name) {
+  return {name, ReduceRows<Reduction>, ReduceTaps<Reduction>};
 }
 
-constexpr FoldKernel kFolds[] = {
-    FoldOf<Summing>("ReduceSum"),      FoldOf<SummingSquares>("ReduceSumSquare"),
-    FoldOf<Multiplying>("ReduceProd"), FoldOf<Maximising>("ReduceMax"),
-    FoldOf<Minimising>("ReduceMin"),   {nullptr, nullptr, nullptr},
+constexpr ReductionKernel kReductions[] = {
+    ReductionOf<Summing>("ReduceSum"),      ReductionOf<SummingSquares>("ReduceSumSquare"),
+    ReductionOf<Multiplying>("ReduceProd"), ReductionOf<Maximising>("ReduceMax"),
+    ReductionOf<Minimising>("ReduceMin"),   {nullptr, nullptr, nullptr},
 };
 
 }  // namespace
