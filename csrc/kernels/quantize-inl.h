@@ -32,7 +32,7 @@ HWY_INLINE void WriteInt8Levels(const float* row, size_t depth, float inverse, i
   }
 }
 
-// 256 levels between the row's own extremes.
+// 256 levels that span the row's own values, and zero.
 void ToInt8Row(const float* row, size_t depth, QuantizedRow* out) {
   const Tag<float> d;
   Vec<float> low = hn::Zero(d), high = low, poison = low;
