@@ -9,10 +9,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ort_recurrent.graph.geometry import END, Padding, Sweep
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import BOOL, FLOAT, INT64
-from ort_recurrent.program.operations.convolutions import Divisor, Padding, Pool, Sweep
-from ort_recurrent.program.operations.moves import END, PadMode
+from ort_recurrent.program.operations.convolutions import Divisor, Pool
+from ort_recurrent.program.operations.moves import PadMode
 from ort_recurrent.program.operations.resizing import SizeOf, SizesIn
 from ort_recurrent.program.ports import (
     BackEdge,

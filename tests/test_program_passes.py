@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from ort_recurrent.graph.geometry import END, Sweep
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import FLOAT, INT64
-from ort_recurrent.program.operations.convolutions import Sweep
-from ort_recurrent.program.operations.moves import END, PadMode
+from ort_recurrent.program.operations.moves import PadMode
 from ort_recurrent.program.passes import optimize
 from ort_recurrent.program.ports import BackEdge, ConcatenatedOutput, LastOutput, SlicedInput
 from programs import execute

@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from ort_recurrent.graph.geometry import Padding, Sweep
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import FLOAT, INT64
-from ort_recurrent.program.operations.convolutions import Divisor, Padding, Pool, Sweep
+from ort_recurrent.program.operations.convolutions import Divisor, Pool
 from ort_recurrent.program.operations.moves import PadMode
 from ort_recurrent.program.operations.resizing import SizeOf, SizesIn
 from ort_recurrent.program.operations.sums import RepairFourier, RepairProduct

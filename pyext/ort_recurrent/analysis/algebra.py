@@ -21,6 +21,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.geometry import slice_indices
 from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, operands, optional_input
 from ort_recurrent.graph.symbols import product
 from ort_recurrent.ops import arguments as args
@@ -369,7 +370,7 @@ class Algebra:
                 or not isinstance(end, int)
             ):
                 return None
-            return shifted(x, args.slice_range(self.width(x), start, end, 1).start)
+            return shifted(x, slice_indices(self.width(x), start, end, 1).start)
         if op == "Concat":
             start = 0
             for piece in operands(node) if args.axis_of(facts, node) == last else []:

@@ -26,6 +26,7 @@ from ort_recurrent.graph.fact import (
     object_array,
     stored_fact,
 )
+from ort_recurrent.graph.geometry import broadcast
 from ort_recurrent.graph.nodes import (
     Declined,
     is_standard,
@@ -183,21 +184,15 @@ class Facts:
         return frozenset().union(*(self._roots.get(size, {size}) for size in sizes_in(dim)))
 
     def broadcast(self, *given: Shape) -> Shape:
-        result: list[Int] = []
-        for dims in itertools.zip_longest(*map(reversed, given), fillvalue=1):
-            fixed = {dim for dim in dims if isinstance(dim, int)} - {1}
-            free = frozenset().union(
-                *(self._broadcast_of.get(dim, {dim}) for dim in dims if isinstance(dim, Expr))
-            )
-            if len(fixed) > 1:
-                raise Declined("shapes do not broadcast")
-            if fixed or len(free) <= 1:
-                result.append(next(iter(fixed or free), 1))
-            else:
-                result.append(self.size_for(free))
-                self._broadcast_of[result[-1]] = free
-                self._roots[result[-1]] = frozenset().union(*map(self.roots, dims))
-        return tuple(reversed(result))
+        return broadcast(*given, merge=self._broadcast_size)
+
+    def _broadcast_size(self, sizes: frozenset[Int]) -> Expr:
+        """Return one symbol for all broadcasts of the same symbols, in any order or grouping."""
+        free = frozenset().union(*(self._broadcast_of.get(size, {size}) for size in sizes))
+        merged = self.size_for(free)
+        self._broadcast_of[merged] = free
+        self._roots[merged] = frozenset().union(*map(self.roots, sizes))
+        return merged
 
     def source(self, value: ir.Value) -> ir.Value:
         """Return the earliest value that provably is the same tensor as ``value``."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.graph.geometry import is_reversal
 from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand
 from ort_recurrent.ops import arguments as args
 
@@ -22,7 +23,7 @@ def reversal_of(facts: Facts, node: ir.Node | None) -> Reversal | None:
         shape = args.shape_of(facts, operand(node))
         if op_of(node) == "Slice":
             cuts = args.slices(facts, node)
-            reverses = len(cuts) == 1 and args.is_reversal(shape[cuts[0][0]], *cuts[0][1:])
+            reverses = len(cuts) == 1 and is_reversal(shape[cuts[0][0]], *cuts[0][1:])
             return Reversal(cuts[0][0]) if reverses else None
     except Declined:
         return None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ort_recurrent.graph.fact import INTEGERS, Fact, Shape
+from ort_recurrent.graph.geometry import END, INT32_MAX, is_past_any_end
 from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
@@ -19,9 +20,6 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.graph.symbols import Int, is_size
 
 FactOf = Callable[[ir.Value], Fact]
-
-# Exporters write "to the end" as this or anything larger.
-END = 2**31 - 1
 
 
 class UnknownRank(Declined):
@@ -92,28 +90,15 @@ def slices(facts: FactOf, node: ir.Node) -> list[tuple[int, Int, Int, int]]:
     found = []
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = shape[axis]
-        to_the_end = end == size or (
-            isinstance(end, int) and end >= (size if isinstance(size, int) else END)
-        )
-        if step < 0 and end in (END, 2**63 - 1):
-            end = -END  # as ORT reads it
+        if isinstance(size, int):
+            to_the_end = isinstance(end, int) and end >= size
+        else:
+            to_the_end = end == size or is_past_any_end(end)
+        if step < 0 and end in (INT32_MAX, END):
+            end = -INT32_MAX  # as ORT reads it
         if not (start == 0 and step == 1 and to_the_end):
             found.append((axis, start, end, step))
     return found
-
-
-def slice_range(size: int, start: int, end: int, step: int) -> range:
-    """Return the indices that ONNX's Slice takes, which clamps unlike Python going backwards."""
-    start, end = (index + size if index < 0 else index for index in (start, end))
-    if step > 0 or size == 0:
-        return range(min(max(start, 0), size), min(max(end, 0), size), step)
-    return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
-
-
-def is_reversal(size: Int, start: Int, end: Int, step: int) -> bool:
-    reach = size + 1 if isinstance(size, int) else END
-    from_the_back = start in (-1, size - 1) or (isinstance(start, int) and start >= reach - 1)
-    return step == -1 and from_the_back and isinstance(end, int) and end <= -reach
 
 
 def split_ranges(facts: FactOf, node: ir.Node) -> tuple[int, list[range]]:

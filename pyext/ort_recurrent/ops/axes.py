@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from ort_recurrent.graph.geometry import Sweep
+
 
 @dataclass(frozen=True)
 class Kept:
@@ -27,7 +29,7 @@ class Window:
 
     @property
     def reach(self) -> int:
-        return (self.size - 1) * self.dilation + 1
+        return Sweep(self.stride, self.dilation).reach(self.size)
 
 
 @dataclass(frozen=True)

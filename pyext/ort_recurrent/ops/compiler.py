@@ -119,6 +119,9 @@ class Compiler(Emitter):
             pairs = zip(results, node.outputs, strict=False)
             results = [record.narrowed(self, r, self.facts(value).dtype) for r, value in pairs]
             new = {result for each in self.program.instructions[first:] for result in each.results}
+            for result, value in zip(results, node.outputs, strict=False):
+                if result in new and value in computed and value not in self._registers:
+                    self.declare(result, self.facts(value).shape)
             _check_limits(node, self.program.instructions[first:])
             for instruction in self.program.instructions[first:]:
                 instruction.origins = instruction.origins or (label(node),)
@@ -135,21 +138,20 @@ class Compiler(Emitter):
             self._registers[value] = results[index]
             if self.takes_steps and op_of(node) in _ELEMENTWISE:
                 self._of_any_rank.add(value)
-            if results[index] in new:
-                self.declare(results[index], self.facts(value).shape)
             self.may_measure([value])
 
     def branch(self, graph: ir.Graph) -> list[Register]:
         self._branches.add(graph)
         # What a branch computes is not there to be measured when the other is taken.
         outer, self._places = self._places, self._places.new_child()
+        was_in_branch, self.is_in_branch = self.is_in_branch, True
         first = len(self.program.instructions)
         try:
             for node in graph:
                 self.lower(node)
             return [self[value] for value in graph.outputs]
         finally:
-            self._places = outer
+            self._places, self.is_in_branch = outer, was_in_branch
             for instruction in self.program.instructions[first:]:
                 if instruction.branch is None:
                     instruction.branch = graph

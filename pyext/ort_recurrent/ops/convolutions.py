@@ -1,10 +1,9 @@
 """Convolutions and pools"""
 
-import dataclasses
-
 import numpy as np
 
 from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.geometry import Padding, Sweep
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
@@ -12,7 +11,7 @@ from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, Spread, Window, kept_ex
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
-from ort_recurrent.program.operations.convolutions import Divisor, Padding, Pool, Sweep
+from ort_recurrent.program.operations.convolutions import Divisor, Pool
 
 _PADDINGS = {
     "NOTSET": Padding.EXPLICIT,
@@ -20,10 +19,6 @@ _PADDINGS = {
     "SAME_UPPER": Padding.SAME_UPPER,
     "SAME_LOWER": Padding.SAME_LOWER,
 }
-
-
-def _reach(size: int, sweep: Sweep) -> int:
-    return (size - 1) * sweep.dilation + 1
 
 
 def _at_least_lowest(b: Emitter, x: Register) -> Register:
@@ -72,19 +67,17 @@ class Sliding(Op):
         """Return the result's size along one axis."""
         if self.is_pointwise(size, sweep):
             return length
-        padding, border = self.padding(), sweep.before + sweep.after
+        padding, room = self.padding(), sweep.room(length, size)
         # ORT's sizes for these have changed between releases, and differ from ONNX's.
         if self.attribute("ceil_mode") or (padding != Padding.EXPLICIT and sweep.dilation > 1):
             return new_size()
         if not isinstance(length, int):
-            keeps_length = padding != Padding.EXPLICIT or border == _reach(size, sweep) - 1
+            keeps_length = padding != Padding.EXPLICIT or room == length - 1
             if keeps_length and sweep.stride == 1:
                 return length
-            exact = exact_quotient(
-                length + border - _reach(size, sweep) + sweep.stride, sweep.stride
-            )
+            exact = exact_quotient(room + sweep.stride, sweep.stride)
             return exact if padding == Padding.EXPLICIT and exact and is_size(exact) else new_size()
-        fits = padding != Padding.EXPLICIT or length + border >= _reach(size, sweep)
+        fits = padding != Padding.EXPLICIT or is_size(room)
         return sweep.positions(length, size, padding) if fits else new_size()
 
     def shape(self) -> Shape:
@@ -101,22 +94,18 @@ class Sliding(Op):
         axes = zip(self.lengths(), self.kernel(), self.sweeps(), strict=True)
         for axis, (length, size, sweep) in enumerate(axes, 2):
             is_kept = self.is_pointwise(size, sweep)
-            uses.append(Kept(axis) if is_kept else self.window(length, Window(axis, size, *sweep)))
+            uses.append(Kept(axis) if is_kept else self.window(axis, length, size, sweep))
         return uses
 
-    def window(self, length: Int, given: Window) -> AxisUse:
-        """Return it with `auto_pad` worked out, unless where it lies depends on the length."""
-        stride = given.stride
-        if self.padding() != Padding.EXPLICIT:
-            border = (length + stride - 1) // stride * stride - stride + given.reach - length
-            if not isinstance(border, int) or border < 0 or given.dilation > 1:
-                return MIXED
-            before = border // 2 if self.padding() == Padding.SAME_UPPER else border - border // 2
-            given = dataclasses.replace(given, before=before, after=border - before)
-        span = length + given.before + given.after - given.reach
-        if self.attribute("ceil_mode") and span // stride * stride != span:
+    def window(self, axis: int, length: Int, size: int, sweep: Sweep) -> AxisUse:
+        """Return the window along an axis, or MIXED if where it lies depends on the length."""
+        explicit = sweep.made_explicit(length, size, self.padding())
+        if explicit is None or (self.padding() != Padding.EXPLICIT and sweep.dilation > 1):
             return MIXED
-        return given
+        room = explicit.room(length, size)
+        if self.attribute("ceil_mode") and room // sweep.stride * sweep.stride != room:
+            return MIXED
+        return Window(axis, size, *explicit)
 
     def must_fail(self) -> bool:
         return self.input_rank() != len(self.kernel()) + 2
@@ -214,16 +203,14 @@ class ConvTranspose(Conv):
                 raise self.declined("has an output_padding that is not below its stride")
             before, after = sweep.before, sweep.after
             if (excess := self._excess(axis, sweep, extra)) is not None:
-                before, after = excess - excess // 2, excess // 2
-                if self.padding() == Padding.SAME_UPPER:
-                    before, after = after, before
+                before, after = self.padding().split(excess)
             found.append(sweep._replace(before=before, after=after - extra))
         return found
 
     def _excess(self, axis: int, sweep: Sweep, extra: int) -> int | None:
         """Return how much the whole result exceeds the size that is asked for, if one is."""
         length, wanted = self.lengths()[axis], self.attribute("output_shape")
-        whole = (length - 1) * sweep.stride + _reach(self.kernel()[axis], sweep) + extra
+        whole = (length - 1) * sweep.stride + sweep.reach(self.kernel()[axis]) + extra
         if wanted and len(wanted) != len(self.kernel()):
             raise self.declined("has an output_shape of another rank than its kernel")
         if not wanted and self.padding() == Padding.EXPLICIT:
@@ -234,12 +221,11 @@ class ConvTranspose(Conv):
         return excess
 
     def positions(self, length: Int, size: int, sweep: Sweep) -> Int:
-        growth = _reach(size, sweep) - sweep.stride - sweep.before - sweep.after
-        result = length * sweep.stride + growth
+        result = sweep.transposed_length(length, size)
         return result if is_size(result) else new_size()
 
-    def window(self, length: Int, given: Window) -> AxisUse:
-        return Spread(*dataclasses.astuple(given))
+    def window(self, axis: int, length: Int, size: int, sweep: Sweep) -> AxisUse:
+        return Spread(axis, size, *sweep)
 
     def lower(self, b: Emitter) -> Register:
         weights, bias, groups = self.parameters()

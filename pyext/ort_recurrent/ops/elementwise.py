@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape, object_array
+from ort_recurrent.graph.geometry import broadcasts_into
 from ort_recurrent.graph.symbols import AllPositive, Expr
 from ort_recurrent.ops.axes import AxisUse, broadcast_into
-from ort_recurrent.ops.record import Op, stretches
+from ort_recurrent.ops.record import Op
 from ort_recurrent.ops.wrapping import cannot_wrap, is_only_a_position
 from ort_recurrent.program.instructions import BOOL
 
@@ -39,7 +40,7 @@ class Elementwise(Op):
 
     def cannot_fail(self) -> bool:
         shapes = map(self.input_shape, range(len(self.inputs)))
-        return all(stretches(shape, self.result_shape()) for shape in shapes)
+        return all(broadcasts_into(shape, self.result_shape()) for shape in shapes)
 
     def element(self, *operands: Any) -> Any:
         """Return one element of the result, from integers, symbols or conditions; or None."""

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape
+from ort_recurrent.graph.geometry import END, with_size
 from ort_recurrent.graph.nodes import made_by
 from ort_recurrent.graph.symbols import Int, is_size, new_size, product
 from ort_recurrent.ops import arguments as args
@@ -14,7 +15,6 @@ from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move
 from ort_recurrent.ops.record import Op, SameShape, describes, unknown_sizes
 from ort_recurrent.program.instructions import FLOAT, Register
-from ort_recurrent.program.operations.moves import END, with_size
 
 _MAX_CLASSES = 1 << 20
 # Up to either of these numbers of elements, a copy of a buffer costs less than a step in ORT.

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ort_recurrent.graph.fact import Shape
+from ort_recurrent.graph.geometry import with_size
 from ort_recurrent.graph.symbols import Int
 from ort_recurrent.ops.axes import AxisUse, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import SameShape, Types, describes, named_type
 from ort_recurrent.program.instructions import FLOAT, Register
-from ort_recurrent.program.operations.moves import with_size
 
 
 class Normalization(SameShape):

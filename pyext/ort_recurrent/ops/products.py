@@ -5,10 +5,11 @@ import math
 import onnx_ir as ir
 
 from ort_recurrent.graph.fact import FactSource, Shape
+from ort_recurrent.graph.geometry import broadcasts_into
 from ort_recurrent.graph.nodes import made_by
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, broadcast_into
 from ort_recurrent.ops.emitter import Emitter, shape_in
-from ort_recurrent.ops.record import Op, describes, stretches, unknown_sizes
+from ort_recurrent.ops.record import Op, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
 
 # Past these, ORT's 8-bit kernels gain more on a product than ORT loses on the nodes around it.
@@ -114,7 +115,7 @@ class Gemm(Op):
         return [uses[axis] for axis in self.order(index)]
 
     def cannot_fail(self) -> bool:
-        fits = self.optional(2) is None or stretches(self.input_shape(2), self.result_shape())
+        fits = self.optional(2) is None or broadcasts_into(self.input_shape(2), self.result_shape())
         return fits and self.matrix_shape(0)[1] == self.matrix_shape(1)[0]
 
     def lower(self, b: Emitter) -> Register:

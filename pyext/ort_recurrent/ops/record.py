@@ -205,12 +205,6 @@ def unknown_sizes(rank: int) -> Shape:
     return tuple(new_size() for _ in range(rank))
 
 
-def stretches(shape: Shape, target: Shape) -> bool:
-    """Return whether ``shape`` is proved to broadcast to ``target``."""
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
-
-
 def named_type(number: int) -> ir.DataType | None:
     return next((dtype for dtype in ir.DataType if dtype == number), None) or None
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape, object_array
+from ort_recurrent.graph.geometry import END
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
 from ort_recurrent.ops.axes import AxisUse, kept_except, kept_without
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, SameShape, Types, describes
 from ort_recurrent.program.instructions import BOOL, INT64, Register
-from ort_recurrent.program.operations.moves import END
 
 
 class Reducing(Op):

@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.geometry import END, with_size
 from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import AxisUse, kept_except
@@ -14,7 +15,6 @@ from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.moving import listed_integers
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
-from ort_recurrent.program.operations.moves import END, with_size
 
 _HALF = Fraction(1, 2)
 # Entry i of the result lies at (i + a) / factor - b of the input. These are a and b.

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.geometry import broadcasts_into
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Expr, Int, exact_quotient, is_size, new_size, product
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, broadcast_into, kept_except, kept_without
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move, listed_integers, listed_sizes, lists_only_sizes
-from ort_recurrent.ops.record import Op, SameShape, describes, stretches
+from ort_recurrent.ops.record import Op, SameShape, describes
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.resizing import Size, SizesIn
 
@@ -244,7 +245,7 @@ class Expand(Move):
 
     def cannot_fail(self) -> bool:
         shapes = self.input_shape(), listed_sizes(self, 1)
-        fits = all(stretches(shape, self.result_shape()) for shape in shapes)
+        fits = all(broadcasts_into(shape, self.result_shape()) for shape in shapes)
         return fits and lists_only_sizes(self.fact(1))
 
     def lower(self, b: Emitter) -> Register:

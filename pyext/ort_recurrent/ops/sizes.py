@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape, object_array, stored_fact
+from ort_recurrent.graph.geometry import with_size
 from ort_recurrent.graph.symbols import Int, new_size, product
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.emitter import Emitter
@@ -13,7 +14,6 @@ from ort_recurrent.ops.moving import listed_sizes, lists_only_sizes
 from ort_recurrent.ops.record import Op, SameShape, Types, describes
 from ort_recurrent.ops.reshaping import Reshape, expanded
 from ort_recurrent.program.instructions import FLOAT, INT64, Register, as_held
-from ort_recurrent.program.operations.moves import with_size
 
 
 class Measure(Op):

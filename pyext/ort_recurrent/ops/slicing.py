@@ -6,6 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.geometry import (
+    INT32_MAX,
+    is_past_any_end,
+    joined_shape,
+    slice_indices,
+    slice_length,
+    with_size,
+)
 from ort_recurrent.graph.nodes import Declined, op_of, sole_reader
 from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops import arguments as args
@@ -14,7 +22,7 @@ from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
 from ort_recurrent.program.instructions import FLOAT, Register
-from ort_recurrent.program.operations.moves import PadMode, with_size
+from ort_recurrent.program.operations.moves import PadMode
 
 
 @describes("Slice")
@@ -31,18 +39,16 @@ class Slice(Move):
         return tuple(shape)
 
     def _count(self, size: Int, start: Int, end: Int, step: int) -> Int:
-        if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
-            return len(args.slice_range(size, start, end, step))
+        if (length := slice_length(size, start, end, step)) is not None:
+            return length
         if start == end:
             return 0
         if step == 1 and end == start + 1 and self.facts.counts_below.get(start) == size:
             return 1  # a loop reads the entry of its step
-        if args.is_reversal(size, start, end, step):
-            return size
         window = cut_as_window(0, start, end, step)
         if window and step == 1 and is_size(left := size + window.before + window.after):
             return left
-        is_to_the_end = step == 1 and isinstance(end, int) and end >= args.END
+        is_to_the_end = step == 1 and is_past_any_end(end)
         if is_to_the_end and isinstance(start, int) and start < 0 and is_size(size + start):
             return -start
         return self.facts.size_for(("slice", size, start, end, step))
@@ -55,7 +61,7 @@ class Slice(Move):
         for axis, start, end, step in self.cuts():
             if not isinstance(start, int) or not isinstance(end, int):
                 raise self.declined("has bounds that are not constant")
-            x = x.take(np.array(args.slice_range(x.shape[axis], start, end, step), np.intp), axis)
+            x = x.take(np.array(slice_indices(x.shape[axis], start, end, step), np.intp), axis)
         return x
 
     def changes_nothing(self) -> bool:
@@ -102,7 +108,7 @@ class Slice(Move):
                 raise self.declined("has bounds that depend on the data")
             index = b.slice(b[self.input(1)], 0, axes.index(axis), axes.index(axis) + 1)
             # x[-1:0] is empty, so that index must fail too.
-            index = b.elementwise("Where", b.elementwise("Equal", index, -1), -args.END, index)
+            index = b.elementwise("Where", b.elementwise("Equal", index, -1), -INT32_MAX, index)
             x = b.gather(x, index, axis)
         return x
 
@@ -125,7 +131,7 @@ def cut_as_window(axis: int, start: Int, end: Int, step: int) -> Window | None:
     """Return a cut that takes a fixed number of entries off each end, whatever the size."""
     if not isinstance(start, int) or not isinstance(end, int):
         return None
-    if start < 0 or step < 0 or 0 <= end < args.END:
+    if start < 0 or step < 0 or (end >= 0 and not is_past_any_end(end)):
         return None
     return Window(axis, 1, step, before=-start, after=min(end, 0))
 
@@ -181,14 +187,7 @@ class Concat(Move):
     def shape(self) -> Shape:
         shapes, axis = [args.shape_of(self.facts, piece) for piece in self.pieces()], self.axis()
         trusted = [shape for shape in shapes if is_size(shape[axis] - 1)]
-        common: list[Int] = []
-        for sizes in zip(*(trusted or shapes), strict=True):
-            if trusted or len(set(sizes)) == 1:
-                common.append(next((size for size in sizes if isinstance(size, int)), sizes[0]))
-            else:
-                common.append(new_size())
-        common[axis] = sum(shape[axis] for shape in shapes)
-        return tuple(common)
+        return joined_shape(shapes, axis, trusted)
 
     def rank(self) -> int | None:
         axis = self.attribute("axis", 1)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ort_recurrent.graph.fact import Array, Shape
+from ort_recurrent.graph.geometry import Sweep, with_size
 from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.record import Op, describes
 from ort_recurrent.program.instructions import Register
-from ort_recurrent.program.operations.moves import with_size
 from ort_recurrent.program.operations.resizing import SizeOf
 from ort_recurrent.program.operations.sums import RepairFourier
 from ort_recurrent.program.passes import fourier
@@ -77,7 +77,7 @@ class STFT(Transform):
         if isinstance(length, int) and length > 0:
             bins = length // 2 + 1 if self.attribute("onesided", 1) else length
             if isinstance(shape[1], int) and isinstance(step, int) and step > 0:
-                frames = (shape[1] - length) // step + 1 if shape[1] >= length else frames
+                frames = Sweep(step).positions(shape[1], length) if shape[1] >= length else frames
         return shape[0], frames, bins, 2
 
     def lower(self, b: Emitter) -> Register:

@@ -7,7 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.graph.symbols import Int, new_size
+from ort_recurrent.graph.geometry import END, Padding, Sweep
+from ort_recurrent.graph.nodes import Declined
+from ort_recurrent.graph.symbols import Int, could_be_equal, new_size
 from ort_recurrent.program.instructions import (
     Array,
     Instruction,
@@ -18,10 +20,9 @@ from ort_recurrent.program.instructions import (
     register_type,
 )
 from ort_recurrent.program.operations import convolutions, moves, resizing, searches, sums
-from ort_recurrent.program.operations.convolutions import Padding, Sweep
 from ort_recurrent.program.operations.elementwise import Cast, Elementwise
 from ort_recurrent.program.operations.loops import Loop
-from ort_recurrent.program.operations.moves import END, Border, PadMode
+from ort_recurrent.program.operations.moves import Border, PadMode
 from ort_recurrent.program.operations.resizing import Size
 from ort_recurrent.program.ports import Program
 
@@ -38,6 +39,7 @@ class Builder:
 
     def __init__(self, program: Program | None = None) -> None:
         self.program = program or Program()
+        self.is_in_branch = False  # of an If, for the instructions that are being added
 
     # Inputs. One becomes part of the program when something reads it.
 
@@ -61,10 +63,16 @@ class Builder:
         return Register(kind, array.shape, array, array if source is None else source)
 
     def declare(self, register: Register, shape: Shape | None) -> Register:
-        """Add what the caller knows of a register's shape to what was derived."""
+        """Add what the caller knows of a register's shape to what was derived.
+
+        Numbers that disagree mean a node that must fail or a wrong rule, so they raise Declined.
+        In a branch they do not, since it may never run.
+        """
         if register.shape is None:
             register.shape = shape
         elif shape is not None and len(shape) == len(register.shape):
+            if not could_be_equal(register.shape, shape) and not self.is_in_branch:
+                raise Declined("the shapes in it do not fit together")
             pairs = zip(register.shape, shape, strict=True)
             register.shape = tuple(own if isinstance(own, int) else given for own, given in pairs)
         return register
@@ -259,7 +267,7 @@ class Builder:
 def _derived_shape(instruction: Instruction) -> Shape | None:
     try:
         shape = instruction.operation.result_shape(instruction.operands)
-    except (ValueError, IndexError, ZeroDivisionError) as error:
+    except (Declined, ValueError, IndexError, ZeroDivisionError) as error:
         reraise_interrupt(error)
         return None
     return None if any(isinstance(size, int) and size < 0 for size in shape) else shape

@@ -120,7 +120,7 @@ class Operation:
         return operands[0].type if operands[0] else FLOAT
 
     def result_shape(self, operands: Operands) -> Shape:
-        """Raises ValueError, IndexError or ZeroDivisionError if there is no telling."""
+        """Return it, or raise Declined, ValueError, IndexError or ZeroDivisionError."""
         raise UnknownShape
 
 

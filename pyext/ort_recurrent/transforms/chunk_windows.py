@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base.timing_metadata import MAX_FRAMES, Flush, ModelTiming, OutputTiming
 from ort_recurrent.graph.fact import Array, Fact
+from ort_recurrent.graph.geometry import INT32_MAX
 from ort_recurrent.graph.nodes import Declined, attributes_of, op_of, operand
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.ops import arguments as args
@@ -101,9 +102,9 @@ class WindowChunker:
                 own = fill if history.fills_start else None
                 earlier, finish = self._open(node, like, history.kept, own)
                 chunk = add(node, "Concat", earlier, chunk, axis=axis)
-                finish(self._cut(node, chunk, axis, -history.kept, args.END))
+                finish(self._cut(node, chunk, axis, -history.kept, INT32_MAX))
             if history.kept < 0 or history.unread:
-                end = -history.unread or args.END
+                end = -history.unread or INT32_MAX
                 chunk = self._cut(node, chunk, axis, max(-history.kept, 0), end)
         return chunk
 

@@ -27,6 +27,7 @@ from ort_recurrent.analysis.time_axis import (
 )
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
+from ort_recurrent.graph.geometry import is_past_any_end
 from ort_recurrent.graph.nodes import (
     Declined,
     ancestors,
@@ -260,9 +261,7 @@ class ChunkProof:
             )
         cuts = [cut[1:] for cut in args.slices(self.facts, node) if cut[0] == axis]
         return any(
-            start in last
-            and step == 1
-            and (end == size or (isinstance(end, int) and end >= args.END))
+            start in last and step == 1 and (end == size or is_past_any_end(end))
             for start, end, step in cuts
         )
 

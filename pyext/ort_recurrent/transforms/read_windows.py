@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph.fact import Fact
+from ort_recurrent.graph.geometry import INT32_MAX
 from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, operands, optional_input
 from ort_recurrent.graph.symbols import Expr, Int, new_size
 from ort_recurrent.ops import arguments as args
@@ -74,7 +75,7 @@ def _cut_from_the_ends(
     if isinstance(start, Expr) and (dropped := shorter_by(-start, 1)) is not None:
         start = dropped
     if isinstance(end, Expr) and (dropped := shorter_by(end, 0)) is not None:
-        end = -dropped or args.END
+        end = -dropped or INT32_MAX
     return cut_as_window(axis, start, end, step)
 
 

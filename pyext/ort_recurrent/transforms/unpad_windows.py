@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.editing.editor import Editor, graph_of
+from ort_recurrent.graph.geometry import INT32_MAX
 from ort_recurrent.graph.nodes import Declined, op_of
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import Kept, Window
@@ -71,7 +72,7 @@ def _set_borders(editor: Editor, record: Pad, time: int) -> None:
 
 
 def _set_cuts(editor: Editor, node: ir.Node, window: Window) -> None:
-    cuts = [(window.axis, 0, args.END, window.stride)]
+    cuts = [(window.axis, 0, INT32_MAX, window.stride)]
     for axis, start, end, step in args.slices(editor.facts, node):
         if axis == window.axis:
             continue

@@ -3,18 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Self
+from typing import Self
 
+from ort_recurrent.graph.geometry import Padding, Sweep
 from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.program.instructions import Operands, Shape, shape_of
-from ort_recurrent.program.operations.moves import groups_of, window_count
+from ort_recurrent.program.operations.moves import groups_of
 from ort_recurrent.program.operations.sums import FloatOperation
-
-
-class Padding(IntEnum):
-    EXPLICIT = 0
-    SAME_UPPER = 1
-    SAME_LOWER = 2
 
 
 class Divisor(IntEnum):
@@ -23,20 +18,6 @@ class Divisor(IntEnum):
     INPUT = 0
     INPUT_AND_PADDING = 1
     WHOLE_WINDOW = 2
-
-
-class Sweep(NamedTuple):
-    """How a kernel moves along one axis."""
-
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-
-    def positions(self, length: Int, size: Int, padding: Padding = Padding.EXPLICIT) -> Int:
-        if padding != Padding.EXPLICIT:
-            return (length + self.stride - 1) // self.stride
-        return window_count(length + self.before + self.after, size, self.stride, self.dilation)
 
 
 @dataclass(frozen=True)
@@ -64,14 +45,8 @@ class Conv(Convolution):
 class ConvTranspose(Convolution):
     def result_shape(self, operands: Operands) -> Shape:
         x, weights = shape_of(operands[0]), shape_of(operands[1])
-        lengths = [
-            (length - 1) * sweep.stride
-            + (size - 1) * sweep.dilation
-            + 1
-            - sweep.before
-            - sweep.after
-            for sweep, length, size in zip(self.sweeps, x[2:], weights[2:], strict=True)
-        ]
+        axes = zip(self.sweeps, x[2:], weights[2:], strict=True)
+        lengths = [sweep.transposed_length(length, size) for sweep, length, size in axes]
         return (x[0], weights[1] * self.groups, *lengths)
 
 
@@ -107,7 +82,7 @@ class Pool(FloatOperation):
         return (x[0], x[1], *(self._positions(*axis) for axis in axes))
 
     def _positions(self, sweep: Sweep, length: Int, size: int) -> Int:
-        room = length + sweep.before + sweep.after - (size - 1) * sweep.dilation - 1
+        room = sweep.room(length, size)
         if self.padding == Padding.EXPLICIT and sweep.stride > 1 and not is_size(room):
             is_exact = is_size(exact_quotient(room + sweep.stride, sweep.stride))
             if not is_exact:

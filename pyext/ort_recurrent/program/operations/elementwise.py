@@ -6,7 +6,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-from ort_recurrent.graph.symbols import Int, new_size
+from ort_recurrent.graph.geometry import broadcast
 from ort_recurrent.program.instructions import (
     BOOL,
     FLOAT,
@@ -23,21 +23,6 @@ _PREDICATES = {
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"),
     *("And", "Or", "Xor", "Not", "IsNaN", "IsNonzero"),
 }
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(_broadcast_size(set(sizes) - {1}) for sizes in zip(*aligned, strict=True))
-
-
-def _broadcast_size(sizes: set[Int]) -> Int:
-    numbers = {size for size in sizes if isinstance(size, int)}
-    if len(numbers) > 1:
-        raise ValueError("the shapes do not broadcast")
-    if numbers or len(sizes) == 1:
-        return (numbers or sizes).pop()
-    return new_size() if sizes else 1  # of two symbols, either may be 1
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,15 @@ from typing import NamedTuple, Self
 
 import onnx_ir as ir
 
-from ort_recurrent.graph.symbols import Int, new_size
+from ort_recurrent.graph.geometry import (
+    END,
+    Sweep,
+    joined_shape,
+    slice_indices,
+    slice_length,
+    with_size,
+)
+from ort_recurrent.graph.symbols import new_size
 from ort_recurrent.program.instructions import (
     FLOAT,
     INT64,
@@ -19,14 +27,7 @@ from ort_recurrent.program.instructions import (
     shape_of,
 )
 
-END = 2**63 - 1  # as a Slice's end: past the last element; -END is before the first
-
-
-def with_size(shape: Shape, axis: int, *sizes: Int) -> Shape:
-    """Return the shape with ``sizes`` in the place of one axis."""
-    if not 0 <= axis < len(shape):
-        raise IndexError(axis)
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+__all__ = ["END", "with_size"]  # recurrence/ still imports these from here
 
 
 def groups_of(integers: Sequence[int], width: int) -> list[tuple[int, ...]]:
@@ -86,19 +87,16 @@ class Slice(AlongAxis):
 
     def indices(self, size: int) -> range:
         """Return what it picks from an axis of that size, with ONNX's clamping."""
-        start = max(self.start, -size)  # going backwards, Python would pick nothing instead
-        return range(size)[start : self.end : self.step]
+        return slice_indices(size, self.start, self.end, self.step)
 
     def result_shape(self, operands: Operands) -> Shape:
         shape = shape_of(operands[0])
-        size, has_fixed_bounds = shape[self.axis], not any(operands[1:])
-        if has_fixed_bounds and isinstance(size, int):
-            size = len(self.indices(size))
-        elif has_fixed_bounds and (self.start, self.end) == (0, END) and self.step > 0:
-            size = (size + self.step - 1) // self.step
-        elif not (has_fixed_bounds and self.start == self.step == -1 and self.end <= -END):
-            size = new_size()
-        return with_size(shape, self.axis, size)
+        if any(operands[1:]):  # the bounds are not fixed
+            return with_size(shape, self.axis, new_size())
+        size = slice_length(shape[self.axis], self.start, self.end, self.step)
+        if size is None and (self.start, self.end) == (0, END) and self.step > 0:
+            size = Sweep(self.step).positions(shape[self.axis], 1)
+        return with_size(shape, self.axis, new_size() if size is None else size)
 
 
 @dataclass(frozen=True)
@@ -136,11 +134,8 @@ class Concat(AlongAxis):
     def result_shape(self, operands: Operands) -> Shape:
         shapes = [shape_of(piece) for piece in operands]
         shapes = [shape for shape in shapes if 0 not in shape] or shapes
-        # A piece that turns out to be empty need not agree with the rest. A fixed one is not empty.
         fixed = [shape for shape in shapes if all(isinstance(size, int) for size in shape)]
-        columns = zip(*(fixed or shapes), strict=True)
-        common = tuple(sizes[0] if len(set(sizes)) == 1 else new_size() for sizes in columns)
-        return with_size(common, self.axis, sum(shape[self.axis] for shape in shapes))
+        return joined_shape(shapes, self.axis, trusted=fixed)
 
 
 class PadMode(IntEnum):
@@ -176,11 +171,6 @@ class Pad(Operation):
         return shape
 
 
-def window_count(length: Int, size: Int, stride: int, dilation: int) -> Int:
-    """Return how many whole windows fit."""
-    return (length - (size - 1) * dilation - 1) // stride + 1
-
-
 @dataclass(frozen=True)
 class Window(AlongAxis):
     size: int
@@ -189,7 +179,7 @@ class Window(AlongAxis):
 
     def result_shape(self, operands: Operands) -> Shape:
         shape = shape_of(operands[0])
-        count = window_count(shape[self.axis], self.size, self.stride, self.dilation)
+        count = Sweep(self.stride, self.dilation).positions(shape[self.axis], self.size)
         return (*with_size(shape, self.axis, count), self.size)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from ort_recurrent.graph.geometry import broadcast
 from ort_recurrent.graph.symbols import Int, exact_quotient, new_size
 from ort_recurrent.program.instructions import (
     Operands,
@@ -14,7 +15,6 @@ from ort_recurrent.program.instructions import (
     UnknownShape,
     shape_of,
 )
-from ort_recurrent.program.operations.elementwise import broadcast
 from ort_recurrent.program.operations.moves import groups_of
 
 

@@ -6,8 +6,9 @@ from typing import Self
 
 import onnx_ir as ir
 
+from ort_recurrent.graph.geometry import with_size
 from ort_recurrent.program.instructions import INT64, Operands, Shape, shape_of
-from ort_recurrent.program.operations.moves import AlongAxis, with_size
+from ort_recurrent.program.operations.moves import AlongAxis
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import onnx_ir as ir
 
+from ort_recurrent.graph.geometry import broadcast
 from ort_recurrent.program.instructions import FLOAT, INT64, Operands, Operation, Shape, shape_of
-from ort_recurrent.program.operations.elementwise import broadcast
 from ort_recurrent.program.operations.moves import OverAxes
 
 

@@ -1,7 +1,8 @@
 """Put convolutions into their cheapest form."""
 
+from ort_recurrent.graph.geometry import Padding, Sweep
 from ort_recurrent.program.instructions import Instruction, Register, shape_of
-from ort_recurrent.program.operations.convolutions import Conv, ConvTranspose, Padding, Sweep
+from ort_recurrent.program.operations.convolutions import Conv, ConvTranspose
 from ort_recurrent.program.operations.moves import Pad, PadMode
 from ort_recurrent.program.passes.patterns import float_product
 from ort_recurrent.program.passes.rewriter import Rewriter

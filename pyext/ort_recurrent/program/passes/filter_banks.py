@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from ort_recurrent._core import MAX_RANK
+from ort_recurrent.graph.geometry import Padding, Sweep
 from ort_recurrent.program.instructions import Array, Instruction, Register
-from ort_recurrent.program.operations.convolutions import Conv, Padding, Sweep
+from ort_recurrent.program.operations.convolutions import Conv
 from ort_recurrent.program.operations.sums import Linear
 from ort_recurrent.program.passes.patterns import Product, float_product
 from ort_recurrent.program.passes.rewriter import Rewriter

@@ -5,8 +5,9 @@
 
 import numpy as np
 
+from ort_recurrent.graph.geometry import END
 from ort_recurrent.program.instructions import INT64, Array, Instruction, Register
-from ort_recurrent.program.operations.moves import END, Gather
+from ort_recurrent.program.operations.moves import Gather
 from ort_recurrent.program.passes.moves import slice_range
 from ort_recurrent.program.passes.rewriter import Rewriter
 

@@ -6,16 +6,12 @@
 The division becomes a LayerNorm, which then takes in the scale and the bias in turn.
 """
 
+from ort_recurrent.graph.geometry import broadcasts_into
 from ort_recurrent.program.instructions import FLOAT, Instruction, Register
 from ort_recurrent.program.operations.elementwise import Elementwise
 from ort_recurrent.program.operations.sums import LayerNorm, Reduce
 from ort_recurrent.program.passes.exactness import is_rounded, meets_a_step, tolerates_rounding
-from ort_recurrent.program.passes.patterns import (
-    broadcasts_into,
-    either_order,
-    operands_of,
-    scalar_beside,
-)
+from ort_recurrent.program.passes.patterns import either_order, operands_of, scalar_beside
 from ort_recurrent.program.passes.rewriter import Rewriter
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ort_recurrent.graph.geometry import END
 from ort_recurrent.program.instructions import BOOL, Instruction, Register
 from ort_recurrent.program.operations import moves
 from ort_recurrent.program.operations.elementwise import Cast
@@ -83,7 +84,7 @@ def slice_range(b: Rewriter, x: Register, axis: int, picked: range) -> Register:
     """Slice out indices that are all within the axis."""
     end = picked[-1] + (1 if picked.step > 0 else -1)
     step = picked.step if len(picked) > 1 else (1 if picked.step > 0 else -1)
-    return b.slice(x, axis, picked[0], end if end >= 0 else -moves.END, step)
+    return b.slice(x, axis, picked[0], end if end >= 0 else -END, step)
 
 
 def _merge_slices(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ort_recurrent.program.instructions import Array, Instruction, Register, Shape
+from ort_recurrent.program.instructions import Array, Instruction, Register
 from ort_recurrent.program.operations.convolutions import Convolution
 from ort_recurrent.program.operations.sums import Linear
 
@@ -19,13 +19,6 @@ def either_order(register: Register, name: str) -> Iterator[tuple[Register, Regi
     match operands_of(register, name):
         case [a, b]:
             yield from ((a, b), (b, a))
-
-
-def broadcasts_into(shape: Shape | None, whole: Shape | None) -> bool:
-    """Return whether broadcasting the two is sure to give ``whole``."""
-    if shape is None or whole is None or len(shape) > len(whole):
-        return False
-    return all(size in (1, other) for size, other in zip(shape[::-1], whole[::-1], strict=False))
 
 
 def scalar_beside(register: Register, x: Register) -> float | None:

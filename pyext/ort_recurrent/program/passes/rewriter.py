@@ -112,6 +112,7 @@ def rewrite(program: Program, *rules: Rule) -> bool:
             b.keep(instruction)
             continue
         if new.instruction in program.instructions[first_added:]:
+            b.is_in_branch = instruction.branch is not None
             b.declare(new, old.shape)
         replacements[old] = new
         dropped = reversed(b.replace(instruction, new))

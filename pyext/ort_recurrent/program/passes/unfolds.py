@@ -5,10 +5,11 @@
 If that Conv has one tap, it equals a Conv of x with three taps, and the same weights regrouped.
 """
 
+from ort_recurrent.graph.geometry import Padding, Sweep, with_size
 from ort_recurrent.graph.symbols import Int, exact_quotient
 from ort_recurrent.program.instructions import Instruction, Register, shape_of
-from ort_recurrent.program.operations.convolutions import Conv, Padding, Sweep
-from ort_recurrent.program.operations.moves import Transpose, Window, with_size
+from ort_recurrent.program.operations.convolutions import Conv
+from ort_recurrent.program.operations.moves import Transpose, Window
 from ort_recurrent.program.operations.resizing import element_count
 from ort_recurrent.program.passes.moves import LONGEST_CHAIN, only_reshapes
 from ort_recurrent.program.passes.patterns import float_product

@@ -7,9 +7,10 @@ each instruction on those boxes alone. Only axes of a fixed size are narrowed.
 
 from typing import NamedTuple
 
+from ort_recurrent.graph.geometry import Padding
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import Instruction, Operation, Register, shape_of
-from ort_recurrent.program.operations.convolutions import Conv, Padding
+from ort_recurrent.program.operations.convolutions import Conv
 from ort_recurrent.program.operations.elementwise import Cast, Elementwise
 from ort_recurrent.program.operations.moves import Slice, Transpose
 from ort_recurrent.program.operations.sums import Linear
@@ -56,6 +57,7 @@ def skip_unread_parts(program: Program) -> None:
             assert new.instruction is not None
             new.type, new.instruction.branch = result.type, instruction.branch
             sizes = enumerate(shape_of(result))
+            b.is_in_branch = instruction.branch is not None
             b.declare(new, tuple(len(plan.made[a]) if a in plan.made else n for a, n in sizes))
         parts[result] = new, plan.made
         replacements[result] = new  # for those that read it whole, in which case it is whole
@@ -147,7 +149,7 @@ def _narrow_conv(
             continue
         start = box[axis][0] * sweep.stride - sweep.before
         last_start = box[axis][-1] * sweep.stride - sweep.before
-        end = last_start + (weights_shape[axis] - 1) * sweep.dilation + 1
+        end = last_start + sweep.reach(weights_shape[axis])
         if inside := range(max(start, 0), min(end, length)):
             made[axis], needed[axis] = box[axis], inside
             sweeps[axis - 2] = sweep._replace(before=inside.start - start, after=end - inside.stop)

@@ -8,10 +8,11 @@ import math
 
 import numpy as np
 
+from ort_recurrent.graph.geometry import Sweep
 from ort_recurrent.graph.symbols import new_size
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import Array, Instruction, Register, shape_of
-from ort_recurrent.program.operations.convolutions import Conv, Padding, Sweep
+from ort_recurrent.program.operations.convolutions import Conv
 from ort_recurrent.program.operations.resizing import Size, SizeOf, SizesIn
 from ort_recurrent.program.passes.patterns import Product, float_product
 
@@ -20,17 +21,10 @@ _LEAST_USEFUL_SHARE = 0.75
 
 
 def _explicit_sweeps(conv: Conv, kernel: tuple[int, ...]) -> list[Sweep] | None:
-    """Return None if the padding depends on the input's size."""
-    if conv.padding == Padding.EXPLICIT:
-        return list(conv.sweeps)
-    if any(sweep.stride != 1 for sweep in conv.sweeps):
-        return None
-    sweeps = []
-    for sweep, taps in zip(conv.sweeps, kernel, strict=True):
-        total = (taps - 1) * sweep.dilation
-        before = total // 2 if conv.padding == Padding.SAME_UPPER else total - total // 2
-        sweeps.append(sweep._replace(before=before, after=total - before))
-    return sweeps
+    """Return the sweeps with their padding as numbers, or None if it depends on the length."""
+    axes = zip(conv.sweeps, kernel, strict=True)
+    sweeps = [sweep.made_explicit(new_size(), taps, conv.padding) for sweep, taps in axes]
+    return None if None in sweeps else [sweep for sweep in sweeps if sweep]
 
 
 def _useful_share(sweep: Sweep, length: int, taps: int) -> float:
@@ -97,8 +91,7 @@ def multiply_windows(
     width = b.slice(b.shape(x), 0, width_axis, width_axis + 1)
     x = _merge_last_axes(b, x, width_axis, SizesIn(b.elementwise("Mul", width, channels)))
     across = sweeps[-1]
-    reach = (kernel[-1] - 1) * across.dilation + 1
-    x = b.window(x, width_axis, reach * channels, across.stride * channels)
+    x = b.window(x, width_axis, across.reach(kernel[-1]) * channels, across.stride * channels)
     x = b.window(x, width_axis + 1, channels, across.dilation * channels)  # [N, H, W, taps, C]
     if len(kernel) == 2:
         x = b.window(x, 1, kernel[0], sweeps[0].stride, sweeps[0].dilation)
