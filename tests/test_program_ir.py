@@ -108,3 +108,12 @@ def test_a_count_an_exit_and_an_inner_loop(count, limit, steps):
     again = decode(node_of(values, attributes))
     assert encode(again)[1] == attributes
     assert "continue while" in program_text(again) and "    output 0" in program_text(again)
+
+
+def test_a_declared_size_must_agree_with_the_derived_one_except_in_a_branch():
+    b = Builder()
+    x = b.elementwise("Neg", np.zeros((2, 3), np.float32))
+    with pytest.raises(Declined, match="do not fit"):
+        b.declare(x, (2, 4))
+    b.is_in_branch = True
+    assert b.declare(x, (2, 4)).shape == (2, 3)

@@ -15,6 +15,7 @@ from helpers import SHARED, assert_close, enabled, load_arrays, needs_shared, st
 from node_cases import ORT_ERRORS
 from ort_recurrent import Stream, make_streamable
 from ort_recurrent.cli import main
+from ort_recurrent.ops.table import RECORDS, Op
 
 END = 2**63 - 1
 RANDOM_STACKS = 60
@@ -464,3 +465,27 @@ def test_a_stateful_keras_layer():
     del whole.graph.value_info[:]
     (expected,) = stock(whole).run(None, {"x": x[:, 0]})
     assert_close([np.concatenate([stream.step({"x": frame})["y"] for frame in x])], [expected])
+
+
+@pytest.mark.parametrize("layer", ["gru", "conv"])
+@pytest.mark.parametrize(("length", "step"), [(6, 2), (6, 4), (6, 6), (6, 8)])
+@pytest.mark.parametrize("has_window", [False, True])
+def test_an_stft_streams(layer, length, step, has_window):
+    g = Layers()
+    audio = g.input("audio", g.random(2, 12 * step, 1, scale=1), ["rows", "time", 1])
+    framing = [np.hanning(length).astype(np.float32)] if has_window else ["", length]
+    spectrum = g.STFT(audio, step, *framing)
+    power = g.ReduceSumSquare(spectrum, axes=[3], keepdims=0)
+    y = g.Transpose(power, perm=[0, 2, 1])
+    y = g.gru(y) if layer == "gru" else g.conv(y, 3, pads=[1, 1])
+    streamable = check_streams(g.model(y), g.feeds, lengths=[5])
+    assert timing_of(streamable)["stride"] == step
+
+
+def test_a_window_whose_record_cannot_remove_its_padding_is_refused(monkeypatch):
+    monkeypatch.setattr(RECORDS["Conv"], "remove_padding", Op.remove_padding)
+    g = Layers()
+    check_streams(g.model(g.conv(g.signal(), 3)), g.feeds)
+    g = Layers()
+    with pytest.raises(ValueError, match="its padding cannot be taken out"):
+        make_streamable(g.model(g.conv(g.signal(), 3, pads=[2, 0])))

@@ -25,7 +25,9 @@ from ort_recurrent.graph.geometry import slice_indices
 from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, operands, optional_input
 from ort_recurrent.graph.symbols import product
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.activations import PARAMETERS
 from ort_recurrent.ops.table import RESHAPES
+from ort_recurrent.ops.traits import Trait, has_trait
 
 
 @dataclass(eq=False)
@@ -64,14 +66,6 @@ class Activation(Atom):
 ZERO: Poly = frozenset()
 ONE: Poly = frozenset({((), 1.0)})
 
-# Each with its parameters' defaults.
-_ACTIVATIONS: dict[str, dict[str, float]] = {
-    **{name: {} for name in ("Sigmoid", "Tanh", "Relu", "Softsign", "Softplus")},
-    "LeakyRelu": {"alpha": 0.01},
-    "ThresholdedRelu": {"alpha": 1.0},
-    "Elu": {"alpha": 1.0},
-    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
-}
 # No cell comes near these, and they keep the work for each value constant.
 _MAX_TERMS = 24
 _MAX_DEGREE = 4
@@ -272,8 +266,8 @@ class Algebra:
             return self._product(node, columns)
         if op in ("Slice", "Split", "Concat", "Transpose", *RESHAPES):
             return self._moved(node, value, columns)
-        if op in _ACTIVATIONS:
-            parameters = tuple(attribute(node, *item) for item in _ACTIVATIONS[op].items())
+        if has_trait(node, Trait.IN_CELLS):
+            parameters = tuple(attribute(node, *item) for item in PARAMETERS[op].items())
             return self._activation((op, parameters), self(operand(node), columns))
         if op == "Clip":
             return self._clip(node, self(operand(node), columns))

@@ -14,8 +14,9 @@ import onnx_ir as ir
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.base.state_evidence import Flow
 from ort_recurrent.base.state_names import names_match
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.nodes import made_by, operand, operands
-from ort_recurrent.graph.symbols import could_be_equal, symbols_in
+from ort_recurrent.graph.symbols import could_be_equal
 from ort_recurrent.ops.table import RESHAPES
 
 _KEEP_EVERY_ELEMENT = ("Cast", "Identity", "Transpose", *RESHAPES)
@@ -43,8 +44,7 @@ def possibly_carried(facts: Facts, graph: ir.Graph, flow: Flow) -> Iterator[Carr
                 continue
             if not flow.feeds_back(*names) and not names_match(*names):
                 continue
-            pairs = zip(a.shape, b.shape, strict=True)
-            is_longer = any(old != new and symbols_in(old) & symbols_in(new) for old, new in pairs)
+            is_longer = policy.state_grows(a.shape, b.shape)
             if is_longer or (a.shape != b.shape and _extends(output, state)):
                 yield Carried(*names, grows=True)
             elif could_be_equal(a.shape, b.shape):

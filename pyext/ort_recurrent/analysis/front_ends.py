@@ -20,17 +20,17 @@ import onnx_ir as ir
 
 from ort_recurrent.base.signatures import INPUTS
 from ort_recurrent.graph.nodes import all_nodes, operands, subgraphs
+from ort_recurrent.ops.table import FLOAT_LAYERS
+from ort_recurrent.ops.traits import Trait, ops_with
 from ort_recurrent.program.instructions import Instruction, Register
 from ort_recurrent.program.ports import Program
 
-_PRODUCTS = {"Conv", "MatMul", "Gemm", "Linear", "Einsum", "STFT", "DFT"}
-_BOUNDED = {"Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", *INPUTS}
-_ACTIVATIONS = _BOUNDED | {
-    *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Softplus"),
-    *("HardSwish", "Swish"),
-}
-_NORMALIZATIONS = {"LayerNorm", "LayerNormalization", "InstanceNormalization", "GroupNormalization"}
-_MEASURES = {"Abs", "Pow", "Sqrt", "Log", "Atan", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
+# An instruction has the name of the op that it computes, but for Linear and LayerNorm.
+_PRODUCTS = FLOAT_LAYERS | ops_with(Trait.CONTRACTION | Trait.FOURIER) | {"Linear"}
+_BOUNDED = ops_with(Trait.BOUNDED).union(INPUTS)
+_ACTIVATIONS = ops_with(Trait.ACTIVATION) | _BOUNDED
+_NORMALIZATIONS = ops_with(Trait.NORMALIZES) | {"LayerNorm"}
+_MEASURES = ops_with(Trait.MAGNITUDE)
 
 _Tensor = ir.Value | Register
 _Edges = tuple[Sequence[_Tensor], Sequence[_Tensor]]  # from each of the first to all the second

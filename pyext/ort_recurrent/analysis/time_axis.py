@@ -6,10 +6,11 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph.nodes import Declined, op_of, operand, subgraphs
-from ort_recurrent.graph.symbols import AllPositive, Expr, Int, exact_quotient, product
+from ort_recurrent.graph.symbols import AllPositive, Expr, Int, product
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.ops.axes import Kept
-from ort_recurrent.ops.table import MOVES, RESHAPES, record_of
+from ort_recurrent.ops.axes import Kept, Merged
+from ort_recurrent.ops.reshaping import Reshaping
+from ort_recurrent.ops.table import MOVES, record_of
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,9 @@ def follow_time(
     """Return where time is in each output, given where it is in some inputs; or raise Declined."""
     if subgraphs(node):
         raise Declined("it reads the frames inside a graph of its own")
-    if op_of(node) in RESHAPES and frames.keys().isdisjoint(node.inputs[1:]):
-        return [_after_reshape(facts, node, frames[operand(node)], steps)]
     record = record_of(facts, node)
+    if isinstance(record, Reshaping) and frames.keys().isdisjoint(node.inputs[1:]):
+        return [_after_reshape(facts, record, frames[operand(node)], steps)]
     given = {index: frames[value] for index, value in enumerate(node.inputs) if value in frames}
     uses = {record.axes(index)[time.axis] for index, time in given.items()}
     if not all(isinstance(use, Kept) for use in uses):
@@ -77,18 +78,12 @@ def follow_time(
     return [TimeAxis(axis, merged_after)] * len(found)
 
 
-def _after_reshape(facts: Facts, node: ir.Node, time: TimeAxis, steps: Expr) -> TimeAxis:
-    """A reshape may merge time with other axes, and a later one may take it out again.
-
-    Time is an axis of its own again if as many entries come before it as did at first.
-    """
-    before = time.merged_after
-    if before is None:
-        before = product(args.shape_of(facts, operand(node))[: time.axis])
-    shape = args.shape_of(facts, node.outputs[0])
-    axis = time_axis_in(facts, node.outputs[0], steps)
-    if shape[axis] == steps and product(shape[:axis]) == before:
-        return TimeAxis(axis)
-    if shape[axis] != steps and exact_quotient(before, product(shape[:axis])) is not None:
-        return TimeAxis(axis, before)
-    raise Declined("it moves values between steps")
+def _after_reshape(facts: Facts, record: Reshaping, time: TimeAxis, steps: Expr) -> TimeAxis:
+    """Return where time is after a reshape, which may merge it with other axes or take it out."""
+    earlier = time.merged_after
+    if earlier is None:
+        earlier = product(record.input_shape()[: time.axis])
+    axis, use = time_axis_in(facts, record.node.outputs[0], steps), record.locate(steps, earlier)
+    if use not in (Kept(axis), Merged(axis, earlier)):
+        raise Declined("it moves values between steps")
+    return TimeAxis(axis, earlier if isinstance(use, Merged) else None)

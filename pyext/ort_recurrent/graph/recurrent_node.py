@@ -51,7 +51,8 @@ class RecurrentNode:
 
     @property
     def output_names(self) -> list[str]:
-        return ["Y", "Ho", "Co"][self.form == "Cell" : 2 + (self.kind == "LSTM")]
+        states = ["Ho", "Co"] if self.kind == "LSTM" else ["Ho"]
+        return states if self.form == "Cell" else ["Y", *states]
 
     @property
     def direction(self) -> str:
@@ -72,13 +73,9 @@ class RecurrentNode:
 
     def shape(self, facts: FactSource, name: str) -> tuple[Int, ...] | None:
         given = self.inputs.get(name)
-        return (
-            facts(given).shape
-            if isinstance(given, ir.Value)
-            else None
-            if given is None
-            else given.shape
-        )
+        if isinstance(given, ir.Value):
+            return facts(given).shape
+        return None if given is None else given.shape
 
     def layout(self, of: str) -> str:
         """Return the layout of "x", "state", "mask", "y" or "final_state"."""
@@ -98,9 +95,8 @@ class RecurrentNode:
             return found.get(letter, unknown) if letter in layout else 1
 
         def last(name: str) -> Int:
-            return (self.shape(facts, name) or (self.attributes.get("hidden_size") or new_size(),))[
-                -1
-            ]
+            shape = self.shape(facts, name)
+            return shape[-1] if shape else self.attributes.get("hidden_size") or new_size()
 
         rows = size("X", "N")
         if self.attributes.get("broadcast_rows"):

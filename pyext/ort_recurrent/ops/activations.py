@@ -6,44 +6,59 @@ from ort_recurrent.ops.arithmetic import FloatFunction
 from ort_recurrent.ops.elementwise import Elementwise, Unary
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import describes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import Register
 
+# The activations that ORT fuses into a product, each with its parameters' defaults, in ORT's order.
+PARAMETERS: dict[str, dict[str, float]] = {
+    **{name: {} for name in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
+    "Elu": {"alpha": 1.0},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "LeakyRelu": {"alpha": 0.01},
+    "Selu": {"alpha": 1.6732632, "gamma": 1.050701},
+    "ThresholdedRelu": {"alpha": 1.0},
+}
 
-@describes("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")
+
+@describes("Relu", "Softplus", traits=Trait.ACTIVATION | Trait.IN_CELLS)
+@describes("Sigmoid", "Softsign", "Tanh", traits=Trait.BOUNDED | Trait.IN_CELLS)
 class Plain(FloatFunction):
     """An instruction has the op's name."""
 
 
-@describes("Elu", "HardSigmoid", "LeakyRelu")
+@describes("Elu", "LeakyRelu", traits=Trait.ACTIVATION | Trait.IN_CELLS)
+@describes("HardSigmoid", traits=Trait.BOUNDED | Trait.IN_CELLS)
 class WithParameters(Unary):
+    def parameter(self, name: str) -> float:
+        return float(self.attribute(name, PARAMETERS[self.name][name]))
+
     def lower(self, b: Emitter) -> Register:
-        default = {"Elu": 1.0, "HardSigmoid": 0.2, "LeakyRelu": 0.01}[self.name]
-        alpha, beta = self.attribute("alpha", default), self.attribute("beta", 0.5)
+        alpha, beta = self.parameter("alpha"), self.attribute("beta", 0.5)
         return b.elementwise(self.name, self.floats(b), alpha=alpha, beta=beta)
 
 
-@describes("PRelu")
+@describes("PRelu", traits=Trait.ACTIVATION)
 class PRelu(Elementwise):
     def lower(self, b: Emitter) -> Register:
         return b.elementwise("PRelu", self.floats(b), self.floats(b, 1))
 
 
-@describes("ThresholdedRelu")
-class ThresholdedRelu(Unary):
+@describes("ThresholdedRelu", traits=Trait.IN_CELLS)
+class ThresholdedRelu(WithParameters):
     def lower(self, b: Emitter) -> Register:
         x = self.floats(b)
-        passes = b.elementwise("Greater", x, self.attribute("alpha", 1.0))
+        passes = b.elementwise("Greater", x, self.parameter("alpha"))
         return b.elementwise("Where", passes, x, 0.0)
 
 
-@describes("Selu")
-class Selu(Unary):
+@describes("Selu", traits=Trait.ACTIVATION)
+class Selu(WithParameters):
     def lower(self, b: Emitter) -> Register:
-        elu = b.elementwise("Elu", self.floats(b), alpha=self.attribute("alpha", 1.6732632))
-        return b.affine(elu, self.attribute("gamma", 1.050701))
+        elu = b.elementwise("Elu", self.floats(b), alpha=self.parameter("alpha"))
+        return b.affine(elu, self.parameter("gamma"))
 
 
-@describes("Celu")
+@describes("Celu", traits=Trait.ACTIVATION)
 class Celu(Unary):
     limits = "`alpha` above 0"
 
@@ -67,25 +82,25 @@ class Gated(Unary):
         return b.elementwise("Mul", x, self.gate(b, x))
 
 
-@describes("HardSwish")
+@describes("HardSwish", traits=Trait.ACTIVATION)
 class HardSwish(Gated):
     def gate(self, b: Emitter, x: Register) -> Register:
         return b.elementwise("HardSigmoid", x, alpha=1 / 6, beta=0.5)
 
 
-@describes("Swish")
+@describes("Swish", traits=Trait.ACTIVATION)
 class Swish(Gated):
     def gate(self, b: Emitter, x: Register) -> Register:
         return b.elementwise("Sigmoid", b.affine(x, self.attribute("alpha", 1.0)))
 
 
-@describes("Mish")
+@describes("Mish", traits=Trait.ACTIVATION)
 class Mish(Gated):
     def gate(self, b: Emitter, x: Register) -> Register:
         return b.elementwise("Tanh", b.elementwise("Softplus", x))
 
 
-@describes("Gelu")
+@describes("Gelu", traits=Trait.ACTIVATION)
 class Gelu(Gated):
     def gate(self, b: Emitter, x: Register) -> Register:
         approximation = self.attribute("approximate", "none")

@@ -21,6 +21,27 @@ from ort_recurrent.graph.symbols import Int, is_size
 
 FactOf = Callable[[ir.Value], Fact]
 
+# Of the ops that passes add: the opset that first has each, if that is not the first.
+_FIRST_OPSETS = {"Expand": 8, "Erf": 9, "Where": 9, "Range": 11, "DynamicQuantizeLinear": 11}
+# And the opset from which these attributes are inputs, in this order after the data.
+_LATER_INPUTS = {
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads",)),
+    "Slice": (10, ("starts", "ends", "axes", "steps")),
+    "Squeeze": (13, ("axes",)),
+    "Unsqueeze": (13, ("axes",)),
+}
+
+
+def opset_has(opset: int, op: str) -> bool:
+    return opset >= _FIRST_OPSETS.get(op, 1)
+
+
+def input_for(op: str, name: str, opset: int) -> int | None:
+    """Return which input an argument is at an opset, or None if it is an attribute."""
+    since, names = _LATER_INPUTS.get(op, (1, ()))
+    return names.index(name) + 1 if opset >= since and name in names else None
+
 
 class UnknownRank(Declined):
     def __init__(self, value: ir.Value) -> None:

@@ -11,13 +11,15 @@ from ort_recurrent.graph.symbols import exact_quotient
 from ort_recurrent.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, describes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import FLOAT, HALF, Register
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-@describes("Atan", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Reciprocal", "Round", "Sin")
-@describes("Sqrt")
+@describes("Atan", "Log", "Sqrt", traits=Trait.MAGNITUDE)
+@describes("Ceil", "Cos", "Exp", "Floor", "Reciprocal", "Round", "Sin")
+@describes("Erf", traits=Trait.BOUNDED)
 class FloatFunction(Unary):
     """An instruction has the op's name."""
 
@@ -35,7 +37,8 @@ class Bitwise(Elementwise):
     """No instruction computes these."""
 
 
-@describes("Abs", "Neg", "Sign")
+@describes("Abs", traits=Trait.MAGNITUDE)
+@describes("Neg", "Sign")
 class SignFunction(Unary):
     limits = "integers too"
     is_modular = True
@@ -62,7 +65,7 @@ class Binary(Elementwise):
         return self.wrapped(b, b.elementwise(self.name, *self.operands(b)))
 
 
-@describes("Add", "Mul", "Sub")
+@describes("Add", "Mul", "Sub", traits=Trait.INDEX_ARITHMETIC)
 class Ring(Binary):
     is_modular = True
 
@@ -80,7 +83,7 @@ class Division(Binary):
         return super().cannot_fail()
 
 
-@describes("Div")
+@describes("Div", traits=Trait.INDEX_ARITHMETIC)
 class Div(Division):
     def element(self, *operands: Any) -> Any:
         a, b = operands
@@ -114,7 +117,7 @@ class Variadic(Binary):
         return result
 
 
-@describes("Pow")
+@describes("Pow", traits=Trait.MAGNITUDE)
 class Pow(Elementwise):
     limits = "an integer only to the constant power 2 or 3"
 

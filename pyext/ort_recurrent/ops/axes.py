@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ort_recurrent.graph.geometry import Sweep
+from ort_recurrent.graph.symbols import Int
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,14 @@ class Kept:
     """Entry i along ``axis`` of each output needs only entry i, or one that is broadcast."""
 
     axis: int
+
+
+@dataclass(frozen=True)
+class Merged:
+    """A reshape has made it part of ``axis``, with ``earlier`` entries of other axes before it."""
+
+    axis: int
+    earlier: Int
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Mixed:
 
 
 MIXED = Mixed()
-AxisUse = Kept | Window | Mixed
+AxisUse = Kept | Merged | Window | Mixed
 
 
 def kept_except(rank: int, mixed: Collection[int] = ()) -> list[AxisUse]:

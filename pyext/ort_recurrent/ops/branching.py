@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from ort_recurrent._core import MAX_NESTING
 from ort_recurrent.base.signatures import DOMAIN, PROGRAM_OPS
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.nodes import Declined, label, op_of
 from ort_recurrent.ops.elementwise import Elementwise
 from ort_recurrent.ops.emitter import Emitter, shape_in
@@ -12,9 +13,6 @@ from ort_recurrent.program.decoding import decode
 from ort_recurrent.program.instructions import BOOL, FLOAT, Register, register_type
 from ort_recurrent.program.operations.loops import Loop
 from ort_recurrent.program.ports import ConcatenatedOutput, Program
-
-# Computing this many elementwise nodes in vain costs less than taking the steps one by one.
-_FEW_NODES = 4
 
 
 @describes("If")
@@ -71,7 +69,7 @@ class If(Op):
         nodes = [node for taken in (True, False) for node in self.graph(taken)]
         work = [node for node in nodes if op_of(node) not in ("Constant", "Identity")]
         records = [RECORDS.get(op_of(node), Op)(self.facts, node) for node in work]
-        return len(records) <= _FEW_NODES and all(
+        return len(records) <= policy.MOST_NODES_IN_VAIN and all(
             isinstance(record, Elementwise) and record.cannot_fail() for record in records
         )
 

@@ -103,7 +103,7 @@ class Compiler(Emitter):
     # Nodes
 
     def lower(self, node: ir.Node) -> None:
-        """A node that cannot be compiled is a fault only once something asks for its results."""
+        """Add a node's instructions. A refusal is raised only once its results are read."""
         computed = [
             value
             for value in node.outputs
@@ -114,6 +114,8 @@ class Compiler(Emitter):
         first = len(self.program.instructions)
         try:
             record = record_of(self.facts, node)
+            if reason := record.why_slower(self.takes_steps):
+                raise record.declined(reason)
             lowered = record.lower(self)
             results = [lowered] if isinstance(lowered, Register) else lowered
             pairs = zip(results, node.outputs, strict=False)

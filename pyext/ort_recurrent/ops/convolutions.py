@@ -9,7 +9,8 @@ from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, Spread, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.record import Op, describes, unknown_sizes
+from ort_recurrent.ops.record import MakeConstant, Op, describes, unknown_sizes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.convolutions import Divisor, Pool
 
@@ -107,6 +108,23 @@ class Sliding(Op):
             return MIXED
         return Window(axis, size, *explicit)
 
+    def remove_padding(self, index: int, window: Window, constant: MakeConstant) -> None:
+        has_auto_pad = self.attribute("auto_pad", "").startswith("SAME")
+        uses = self.spatial_axes()
+        uses[window.axis - 2] = window
+        befores, afters = [], []
+        for use, sweep in zip(uses, self.sweeps(), strict=True):
+            if use == MIXED and has_auto_pad:
+                raise Declined("its padding along another axis depends on that axis's size")
+            padded = use if isinstance(use, Window) else sweep
+            befores.append(padded.before)
+            afters.append(padded.after)
+        for name in ("auto_pad", "output_shape", "output_padding"):
+            self.node.attributes.pop(name, None)
+        self.set_attributes(pads=befores + [max(after, 0) for after in afters])
+        if min(afters) < 0:  # only in a transposed convolution
+            self.set_attributes(output_padding=[max(-after, 0) for after in afters])
+
     def must_fail(self) -> bool:
         return self.input_rank() != len(self.kernel()) + 2
 
@@ -118,10 +136,11 @@ class Sliding(Op):
                 raise self.declined("has auto_pad with gaps in or between its windows")
 
 
-@describes("QLinearConv")
 class Convolution(Sliding):
+    weights_index = 1
+
     def weights_shape(self) -> Shape:
-        shape = self.input_shape(3 if self.name == "QLinearConv" else 1)
+        shape = self.input_shape(self.weights_index)
         if len(shape) < 3:
             raise self.declined("is not valid")
         return shape
@@ -140,13 +159,16 @@ class Convolution(Sliding):
         return self.fact().rank
 
 
-@describes("Conv")
+@describes("Conv", traits=Trait.CONVOLUTION | Trait.BATCH_FIRST)
 class Conv(Convolution):
     keeps_type = True
     limits = "one or two dimensions, with constant and finite weights"
 
     def data_axes(self) -> list[AxisUse]:
         return [Kept(0), MIXED, *self.spatial_axes()]
+
+    def window_axes(self) -> range:
+        return range(2, self.input_rank())
 
     def parameters(self) -> tuple[Array, Array | None, int]:
         """Return the weights, the bias and the number of groups."""
@@ -183,7 +205,7 @@ class Conv(Convolution):
         return b.conv(self.floats(b), weights, bias, self.sweeps(), groups, self.padding())
 
 
-@describes("ConvTranspose")
+@describes("ConvTranspose", traits=Trait.BATCH_FIRST)
 class ConvTranspose(Conv):
     limits = f"{Conv.limits}; `output_shape` needs fixed sizes"
 
@@ -236,7 +258,7 @@ class ConvTranspose(Conv):
         return b.conv_transpose(self.floats(b), weights, bias, self.sweeps(), groups)
 
 
-@describes("LpPool")
+@describes("LpPool", traits=Trait.BATCH_FIRST)
 class Pooling(Sliding):
     def shapes(self) -> list[Shape]:
         if self.input_rank() < 3:
@@ -248,10 +270,21 @@ class Pooling(Sliding):
             return [MIXED] * self.input_rank()  # the indices count through the whole input
         return [Kept(0), Kept(1), *self.spatial_axes()]
 
+    def window_axes(self) -> range:
+        return range(2, self.input_rank())
 
-@describes("AveragePool", "MaxPool")
+
+@describes("AveragePool", "MaxPool", traits=Trait.BATCH_FIRST)
 class CompiledPooling(Pooling):
     limits = "one or two dimensions, and no indices"
+
+    def padding_value(self, index: int) -> float:
+        if self.name != "MaxPool":
+            return 0.0
+        dtype = self.fact().dtype
+        if dtype is None or not dtype.is_floating_point():
+            raise Declined("it pools values that are not floats")
+        return float(np.finfo(dtype.numpy()).min)
 
     def lower(self, b: Emitter) -> Register:
         self.check_can_compile()

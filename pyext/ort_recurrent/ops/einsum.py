@@ -1,22 +1,22 @@
-"""Products"""
+"""Einsum, as transposes, sums and matrix products"""
 
 import re
 from typing import NamedTuple
 
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.fact import Shape
 from ort_recurrent.graph.symbols import Int, product
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.products import multiply, transposed
 from ort_recurrent.ops.record import Op, describes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import Register
 
 # A letter, or for an axis under "..." its place counted from the back.
 Label = str | int
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
-# A stack of up to this many constant matrices takes a product each, whose weights are packed.
-_MAX_GROUPS = 64
 
 
 class Tensor(NamedTuple):
@@ -30,7 +30,7 @@ class Tensor(NamedTuple):
         return transposed(b, self.register, [self.labels.index(label) for label in labels])
 
 
-@describes("Einsum")
+@describes("Einsum", traits=Trait.CONTRACTION)
 class Einsum(Op):
     keeps_type = True
     folds = True
@@ -138,7 +138,12 @@ def _contract(b: Emitter, left: Tensor, right: Tensor, needed: set[Label]) -> Te
     row_sizes, column_sizes = left.sizes(rows), right.sizes(columns)
     weights = matrices.float_constant
     is_grouped = len(batch) == 1 and left.sizes(batch) == right.sizes(batch) and bool(summed)
-    if weights is not None and weights.size and is_grouped and len(weights) <= _MAX_GROUPS:
+    if (
+        weights is not None
+        and weights.size
+        and is_grouped
+        and len(weights) <= policy.MOST_SEPARATE_PRODUCTS
+    ):
         x = left.ordered(b, rows + batch + summed)
         x = b.reshape_to(x, (*row_sizes, *weights.shape[:2])) if len(summed) > 1 else x
         axis = len(rows)

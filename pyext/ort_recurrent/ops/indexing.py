@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape
 from ort_recurrent.graph.geometry import END, with_size
 from ort_recurrent.graph.nodes import made_by
@@ -14,15 +15,14 @@ from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move
 from ort_recurrent.ops.record import Op, SameShape, describes, unknown_sizes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import FLOAT, Register
 
 _MAX_CLASSES = 1 << 20
-# Up to either of these numbers of elements, a copy of a buffer costs less than a step in ORT.
-_NARROW_ENTRY = 4
-_SMALL_BUFFER = 1 << 13
+_MAX_LISTED_ENTRIES = 1 << 13  # scattered writes list the source of every entry
 
 
-@describes("Gather")
+@describes("Gather", traits=Trait.TAKES_POSITIONS | Trait.INDEX_ARITHMETIC)
 class Gather(Move):
     def shape(self) -> Shape:
         return with_size(self.input_shape(), self.axis(), *self.input_shape(1))
@@ -100,14 +100,14 @@ def _overwritten(
     """Return ``whole``, with the entries of ``new`` at those places along the axis."""
     if block := _as_block(places[:, None]):
         return _spliced(b, whole, new, axis, block[0], size)
-    if len(np.unique(places)) < len(places) or size > _SMALL_BUFFER:
+    if len(np.unique(places)) < len(places) or size > _MAX_LISTED_ENTRIES:
         raise op.declined("writes an entry twice, or scattered entries of a large tensor")
     sources = np.arange(size, dtype=np.int64)
     sources[places] = size + np.arange(len(places))
     return b.gather(b.concat([whole, new], axis), sources, axis)
 
 
-@describes("ScatterND")
+@describes("ScatterND", traits=Trait.TAKES_POSITIONS)
 class ScatterND(SameShape):
     """Exporters write `cache[:, :, a:b] = new` as this, with the index of every element."""
 
@@ -159,18 +159,25 @@ class ScatterND(SameShape):
 
         return patched(data, 0)
 
-    def _write_entry(self, b: Emitter) -> Register:
-        """Lower `y[i] = new`, or `y[i, j] = new`, for indices that depend on the data."""
-        shape, listed, depth = self.input_shape(), self.input_shape(1)[:-1], self.fact(1).size
+    def why_slower(self, in_loop: bool) -> str | None:
+        if not in_loop or self.fact(1).load:
+            return None
+        entry_size = product(self.input_shape()[self._index_depth() :])
+        is_cheap = policy.is_cheap_to_copy(self.fact(), entry_size)
+        return None if is_cheap else "copies a buffer that may be large in each step"
+
+    def _index_depth(self) -> int:
+        """Return how many axes the index of the one entry that is written covers."""
+        rank, listed, depth = self.input_rank(), self.input_shape(1)[:-1], self.fact(1).size
         if not depth or set(listed) - {1} or self.attribute("reduction", "none") != "none":
             raise self.declined("is not known to write one entry, or one fixed block")
-        given = self.input_shape(2)
-        if depth > len(shape) or len(given) != len(listed) + len(shape) - depth:
+        if depth > rank or self.input_rank(2) != len(listed) + rank - depth:
             raise self.declined("is not valid")
-        entry = product(shape[depth:])
-        is_narrow = isinstance(entry, int) and entry <= _NARROW_ENTRY
-        if not is_narrow and (self.fact().size or math.inf) > _SMALL_BUFFER:
-            raise self.declined("copies a buffer that may be large in each step")
+        return depth
+
+    def _write_entry(self, b: Emitter) -> Register:
+        """Lower `y[i] = new`, or `y[i, j] = new`, for indices that depend on the data."""
+        shape, depth = self.input_shape(), self._index_depth()
         data, point = b[self.input()], b.reshape(b[self.input(1)], [depth])
 
         def written(whole: Register, axis: int) -> Register:

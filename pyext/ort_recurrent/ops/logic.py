@@ -12,6 +12,7 @@ from ort_recurrent.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.quantization import sums_as_floats
 from ort_recurrent.ops.record import Types, describes, named_type
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.ops.wrapping import fits
 from ort_recurrent.program.instructions import BOOL, FLOAT, Register
 
@@ -139,7 +140,7 @@ class CastLike(Unary):
         return b.cast(b[self.input()], to)
 
 
-@describes("Cast")
+@describes("Cast", traits=Trait.INDEX_ARITHMETIC)
 class Cast(CastLike):
     def types(self) -> Types:
         return [named_type(self.attribute("to"))]

@@ -8,6 +8,7 @@ from ort_recurrent.graph.symbols import Int
 from ort_recurrent.ops.axes import AxisUse, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import SameShape, Types, describes, named_type
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import FLOAT, Register
 
 
@@ -109,7 +110,7 @@ class OverLastAxes(Normalization):
         return b.elementwise("Sqrt", b.affine(mean, 1, self.epsilon()))
 
 
-@describes("LayerNormalization")
+@describes("LayerNormalization", traits=Trait.NORMALIZES)
 class LayerNormalization(OverLastAxes):
     def lower(self, b: Emitter) -> list[Register]:
         x, axes = self.data(b), self.normalized()
@@ -158,7 +159,7 @@ class PerChannel(Normalization):
         return [b.reshape(self.floats(b, index), shape) for index in (1, 2)]
 
 
-@describes("InstanceNormalization")
+@describes("InstanceNormalization", traits=Trait.NORMALIZES)
 class InstanceNormalization(PerChannel):
     def lower(self, b: Emitter) -> Register:
         count, axes = self.parameter_count(), range(2, self.input_rank())
@@ -168,7 +169,7 @@ class InstanceNormalization(PerChannel):
         return b.layer_norm(x, axes, self.epsilon(), *self.parameters(b, count))
 
 
-@describes("GroupNormalization")
+@describes("GroupNormalization", traits=Trait.NORMALIZES)
 class GroupNormalization(PerChannel):
     limits = "a fixed number of channels"
 

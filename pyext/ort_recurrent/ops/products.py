@@ -1,40 +1,23 @@
-"""Products"""
+"""Matrix products"""
 
-import math
-
-import onnx_ir as ir
-
-from ort_recurrent.graph.fact import FactSource, Shape
+from ort_recurrent.graph import policy
+from ort_recurrent.graph.fact import Shape
 from ort_recurrent.graph.geometry import broadcasts_into
 from ort_recurrent.graph.nodes import made_by
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, broadcast_into
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.record import Op, describes, unknown_sizes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import Register
 
-# Past these, ORT's 8-bit kernels gain more on a product than ORT loses on the nodes around it.
-MOST_QUANTIZED_WEIGHTS = 2**18
-_MOST_QUANTIZED_WORK = 2**19  # rows times weights
-_FREE_ROWS = 8  # what a free number of rows counts as
+TOO_LARGE = "is a large product of 8 bits, which ORT multiplies faster"
 
 
-def is_large_when_quantized(facts: FactSource, node: ir.Node, weights: ir.Value) -> bool:
-    shape = facts(node.outputs[0]).shape or ()
-    fixed = [size for size in shape[:-1] if isinstance(size, int)]
-    rows = math.prod(fixed) * (1 if len(fixed) == len(shape[:-1]) else _FREE_ROWS)
-    count, is_product = facts(weights).size or 0, "Conv" not in node.op_type
-    return count > MOST_QUANTIZED_WEIGHTS or (is_product and rows * count > _MOST_QUANTIZED_WORK)
-
-
-def check_quantized_size(op: Op, matrix: int) -> None:
-    if is_large_when_quantized(op.facts, op.node, op.input(matrix)):
-        raise op.declined("is a large product of 8 bits, which ORT multiplies faster")
-
-
-def _check_if_quantized(op: Op) -> None:
-    """ORT may make one kernel on integers of a product and the DequantizeLinears before it."""
-    if all(made_by(value, "DequantizeLinear") for value in op.inputs[:2]):
-        check_quantized_size(op, 1)
+def _why_slower_if_quantized(op: Op) -> str | None:
+    # ORT may make one kernel on integers of a product and the DequantizeLinears before it.
+    is_quantized = all(made_by(value, "DequantizeLinear") for value in op.inputs[:2])
+    is_large = is_quantized and policy.is_large_when_quantized(op.facts, op.node, op.input(1))
+    return TOO_LARGE if is_large else None
 
 
 def multiply(b: Emitter, left: Register, right: Register) -> Register:
@@ -56,15 +39,17 @@ def transposed(b: Emitter, x: Register, order: list[int]) -> Register:
 
 
 class MatrixProduct(Op):
+    weights_index = 1
+
     def shape(self) -> Shape:
-        a, b = self.input_shape(), self.input_shape(3 if self.name == "QLinearMatMul" else 1)
+        a, b = self.input_shape(), self.input_shape(self.weights_index)
         if not a or not b:
             raise self.declined("multiplies a scalar")
         columns = b[-1:] if len(b) > 1 else ()
         return self.facts.broadcast(a[:-2], b[:-2]) + a[-2:-1] + columns
 
 
-@describes("MatMul")
+@describes("MatMul", traits=Trait.MATRIX_PRODUCT)
 class MatMul(MatrixProduct):
     keeps_type = True
     folds = True
@@ -82,12 +67,14 @@ class MatMul(MatrixProduct):
         a, b = self.input_shape(), self.input_shape(1)
         return len(b) in (1, 2) and a[-1:] == b[:1]
 
+    def why_slower(self, in_loop: bool) -> str | None:
+        return _why_slower_if_quantized(self)
+
     def lower(self, b: Emitter) -> Register:
-        _check_if_quantized(self)
         return multiply(b, self.floats(b), self.floats(b, 1))
 
 
-@describes("Gemm")
+@describes("Gemm", traits=Trait.MATRIX_PRODUCT)
 class Gemm(Op):
     keeps_type = True
     folds = True
@@ -118,9 +105,11 @@ class Gemm(Op):
         fits = self.optional(2) is None or broadcasts_into(self.input_shape(2), self.result_shape())
         return fits and self.matrix_shape(0)[1] == self.matrix_shape(1)[0]
 
+    def why_slower(self, in_loop: bool) -> str | None:
+        return _why_slower_if_quantized(self)
+
     def lower(self, b: Emitter) -> Register:
         self.shape()  # declines unless they are matrices
-        _check_if_quantized(self)
         alpha, beta = self.attribute("alpha", 1.0), self.attribute("beta", 1.0)
         result = multiply(b, *(transposed(b, self.floats(b, i), self.order(i)) for i in (0, 1)))
         if alpha != 1:

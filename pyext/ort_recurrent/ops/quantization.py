@@ -8,12 +8,14 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.ops.axes import AxisUse, kept_except
 from ort_recurrent.ops.convolutions import Convolution
 from ort_recurrent.ops.emitter import Emitter, shape_in
-from ort_recurrent.ops.products import MatrixProduct, check_quantized_size
+from ort_recurrent.ops.products import TOO_LARGE, MatrixProduct
 from ort_recurrent.ops.record import Op, SameShape, describes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import FLOAT, INT64, LEVELS, Register
 from ort_recurrent.program.operations.elementwise import Cast
 from ort_recurrent.program.operations.sums import Linear
@@ -21,8 +23,6 @@ from ort_recurrent.program.passes.patterns import operands_of
 
 _LARGEST_EXACT_SUM = 2**24
 _WIDEST_SPAN = 255  # between a level and its zero point
-# With fewer weights, the kernel for 8 bits does not repay the preparing of its rows.
-_FEWEST_FOR_BYTES = 2**13
 
 
 def _range_of(op: Op, dtype: ir.DataType | None) -> tuple[int, int]:
@@ -160,9 +160,14 @@ def sums_as_floats(b: Emitter, sums: Register) -> Register:
     return b.cast(sums, FLOAT)
 
 
-@describes("MatMulInteger")
+@describes("MatMulInteger", traits=Trait.MATRIX_PRODUCT | Trait.QUANTIZED | Trait.INTEGER_SUMS)
 class MatMulInteger(MatrixProduct):
     limits = "a constant matrix, in a product that is not large"
+
+    def why_slower(self, in_loop: bool) -> str | None:
+        weights = self.input(self.weights_index)
+        is_large = policy.is_large_when_quantized(self.facts, self.node, weights)
+        return TOO_LARGE if is_large and self.facts(weights).load else None
 
     def for_each_column(self, index: int) -> Array:
         """Return the matrix's scales or zero points. Those that are left out are 0."""
@@ -171,21 +176,20 @@ class MatMulInteger(MatrixProduct):
             raise self.declined(f"does not have a constant for each column in input {index}")
         return values.reshape(-1)
 
-    def sums(self, b: Emitter, x_zero: int, matrix: int, matrix_zero: int) -> Register:
-        """Return the product, given which inputs are the zero points and the matrix."""
-        weights = self.fact(matrix).constant
+    def sums(self, b: Emitter, matrix_zero: int) -> Register:
+        """Return the product, given which input is the matrix's zero point."""
+        weights = self.fact(self.weights_index).constant
         if weights is None or weights.ndim != 2 or not weights.size:
             raise self.declined("does not multiply by a constant matrix")
-        check_quantized_size(self, matrix)
-        for index in (0, matrix):
+        for index in (0, self.weights_index):
             _range_of(self, self.fact(index).dtype)
-        levels, zero = b[self.input()], _one_value(self, b, x_zero)
+        levels, zero = b[self.input()], _one_value(self, b, 2)
         if shape_in(levels)[-1:] != weights.shape[:1]:
             raise self.declined("is not known to have as many inputs as its matrix has rows")
         weights = weights.astype(np.int64) - self.for_each_column(matrix_zero)
         if np.abs(weights).sum(axis=0).max() * _WIDEST_SPAN >= 2**31:
             raise self.declined("has sums that could overflow")
-        in_bytes = weights.size >= _FEWEST_FOR_BYTES and np.abs(weights).max() <= 127
+        in_bytes = weights.size >= policy.FEWEST_WEIGHTS_FOR_BYTES and np.abs(weights).max() <= 127
         if not in_bytes:
             levels = _steps_from(b, levels, zero)
         elif self.fact().dtype == ir.DataType.INT8:
@@ -202,12 +206,15 @@ class MatMulInteger(MatrixProduct):
         return functools.reduce(functools.partial(b.elementwise, "Add"), sums)
 
     def lower(self, b: Emitter) -> Register:
-        return self.sums(b, x_zero=2, matrix=1, matrix_zero=3)
+        return self.sums(b, matrix_zero=3)
 
 
-@describes("ConvInteger")
+@describes("ConvInteger", traits=Trait.CONVOLUTION | Trait.QUANTIZED | Trait.INTEGER_SUMS)
 class ConvInteger(Convolution):
     limits = "one or two dimensions, with constant weights whose sums stay below 2²⁴"
+
+    def why_slower(self, in_loop: bool) -> str | None:
+        return TOO_LARGE if (self.fact(1).size or 0) > policy.MOST_QUANTIZED_WEIGHTS else None
 
     def lower(self, b: Emitter) -> Register:
         weights, groups = self.fact(1).constant, self.attribute("group", 1)
@@ -219,7 +226,6 @@ class ConvInteger(Convolution):
             raise self.declined("is not valid")
         for index in (0, 1):
             _range_of(self, self.fact(index).dtype)
-        check_quantized_size(self, 1)
         self.check_can_compile()
         weights = weights.astype(np.float32) - np.float32(zero.item())
         largest = np.abs(weights).reshape(len(weights), -1).sum(axis=1, dtype=np.int64).max()
@@ -230,14 +236,20 @@ class ConvInteger(Convolution):
         return b.cast(b.conv(x, weights, None, self.sweeps(), groups, self.padding()), INT64)
 
 
-@describes("QLinearMatMul")
+@describes("QLinearConv", traits=Trait.CONVOLUTION | Trait.QUANTIZED)
+class QLinearConv(Convolution):
+    weights_index = 3
+
+
+@describes("QLinearMatMul", traits=Trait.MATRIX_PRODUCT | Trait.QUANTIZED)
 class QLinearMatMul(MatMulInteger):
+    weights_index = 3
     keeps_small_types = True
 
     def lower(self, b: Emitter) -> Register:
         if any(self.fact(index).dtype != FLOAT for index in (1, 4, 6)):
             raise self.declined("has a scale that is not float32")
-        sums = sums_as_floats(b, self.sums(b, x_zero=2, matrix=3, matrix_zero=5))
+        sums = sums_as_floats(b, self.sums(b, matrix_zero=5))
         # In ORT's order, which decides the last bit.
         scales = b.elementwise("Mul", _one_value(self, b, 1), self.for_each_column(4))
         scaled = b.elementwise("Mul", sums, b.elementwise("Div", scales, _one_value(self, b, 6)))

@@ -1,8 +1,10 @@
 """The form of a record, and what holds for an op when its record does not say."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -16,15 +18,20 @@ from ort_recurrent.graph.nodes import (
     operands,
     optional_input,
 )
-from ort_recurrent.graph.symbols import new_size
+from ort_recurrent.graph.symbols import Int, new_size
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.ops.axes import MIXED, AxisUse
+from ort_recurrent.ops.axes import MIXED, AxisUse, Window
 from ort_recurrent.ops.emitter import Emitter
+from ort_recurrent.ops.traits import TRAITS, Trait
 from ort_recurrent.program.instructions import FLOAT, HALF, LEVELS, Register
 from ort_recurrent.program.operations.elementwise import Cast
 
 Types = list[ir.DataType | None]
 Lowered = Register | Sequence[Register]
+MakeConstant = Callable[[Array], ir.Value]
+# For a symbolic length: how many entries it is short of an axis, if that is a number and the length
+# is never below the second argument.
+Shortfall = Callable[[Int, int], int | None]
 
 
 class Op:
@@ -92,6 +99,28 @@ class Op:
         """Return what becomes of each axis of the first input."""
         raise Declined("it is not known to treat each step on its own")
 
+    # Windows, for streaming. One that `data_axes` gives, and that has no padding, needs no more.
+
+    def window_axes(self) -> Sequence[int]:
+        """Return the first input's axes that may have a window, even one of an unknown place."""
+        with contextlib.suppress(Declined):
+            return [axis for axis, use in enumerate(self.data_axes()) if isinstance(use, Window)]
+        return []
+
+    def window_along(self, index: int, axis: int, shortfall: Shortfall) -> Window | None:
+        """Return the window through which it reads an input's axis, if it has one."""
+        use = self.axes(index)[axis]
+        return use if isinstance(use, Window) else None
+
+    def padding_value(self, index: int) -> float | None:
+        """Return what the padding around an input holds or acts as; None if it repeats the edge."""
+        return 0.0
+
+    def remove_padding(self, index: int, window: Window, constant: MakeConstant) -> None:
+        """Change the node so that it reads an input through ``window``, as it must on a chunk."""
+        if window not in self.axes(index):
+            raise Declined("its padding cannot be taken out")
+
     # Failures
 
     def cannot_fail(self) -> bool:
@@ -107,6 +136,10 @@ class Op:
     def lower(self, b: Emitter) -> Lowered:
         """Add the instructions, in their plain form, and return the first outputs' registers."""
         raise self.declined("is outside the set of ops that can be compiled")
+
+    def why_slower(self, in_loop: bool) -> str | None:
+        """Return why `graph.policy` leaves the node to ORT, though `lower` may be able to do it."""
+        return None
 
     # For rules to use
 
@@ -151,6 +184,19 @@ class Op:
         """Return a constant list, which was an attribute until some opset made it an input."""
         return args.fixed_list(self.facts, self.node, name, index)
 
+    def set_attributes(self, **values: Any) -> None:
+        for each in ir.convenience.convert_attributes(values):
+            self.node.attributes[each.name] = each
+
+    def set_integers(self, name: str, values: list[int], constant: MakeConstant) -> None:
+        """Set a list, as an attribute or as an input, whichever the model's opset has."""
+        index = args.input_for(self.name, name, self.facts.opset)
+        if index is None:
+            self.set_attributes(**{name: values})
+        else:
+            self.node.resize_inputs(max(len(self.node.inputs), index + 1))
+            self.node.replace_input_with(index, constant(np.array(values, np.int64)))
+
     def floats(self, b: Emitter, index: int = 0) -> Register:
         """Return the register of an input that must be float32."""
         register = b[self.input(index)]
@@ -190,12 +236,13 @@ RECORDS: dict[str, type[Op]] = {}
 _Record = TypeVar("_Record", bound=type[Op])
 
 
-def describes(*ops: str) -> Callable[[_Record], _Record]:
+def describes(*ops: str, traits: Trait = Trait.NONE) -> Callable[[_Record], _Record]:
     """Enter a class as the record of these ops. One of another domain is "domain.Op"."""
 
     def enter(record: _Record) -> _Record:
         assert RECORDS.keys().isdisjoint(ops), "an op has one record"
         RECORDS.update(dict.fromkeys(ops, record))
+        TRAITS.update(dict.fromkeys(ops, traits))
         return record
 
     return enter

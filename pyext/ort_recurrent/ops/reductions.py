@@ -9,6 +9,7 @@ from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
 from ort_recurrent.ops.axes import AxisUse, kept_except, kept_without
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import Op, SameShape, Types, describes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import BOOL, INT64, Register
 
 
@@ -36,7 +37,8 @@ class Reducing(Op):
         return self.has_fixed_work()
 
 
-@describes("ReduceMean", "ReduceSumSquare")
+@describes("ReduceMean")
+@describes("ReduceSumSquare", traits=Trait.MAGNITUDE)
 class Reduction(Reducing):
     keeps_type = True
     folds = True
@@ -85,7 +87,7 @@ class ReduceSum(ExactReduction):
         return True
 
 
-@describes("ReduceProd")
+@describes("ReduceProd", traits=Trait.INDEX_ARITHMETIC)
 class ReduceProd(ExactReduction):
     limits = "integers too"
 
@@ -96,13 +98,13 @@ class ReduceProd(ExactReduction):
         return object_array(np.prod(elements), (1,) if self.keeps_axes else ())
 
 
-@describes("ReduceL1")
+@describes("ReduceL1", traits=Trait.MAGNITUDE)
 class ReduceL1(Reduction):
     def reduce(self, b: Emitter, x: Register) -> Register:
         return self.total(b, "ReduceSum", b.elementwise("Abs", x))
 
 
-@describes("ReduceL2")
+@describes("ReduceL2", traits=Trait.MAGNITUDE)
 class ReduceL2(Reduction):
     def reduce(self, b: Emitter, x: Register) -> Register:
         return b.elementwise("Sqrt", self.total(b, "ReduceSumSquare", x))

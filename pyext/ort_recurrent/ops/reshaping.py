@@ -10,15 +10,24 @@ from ort_recurrent.graph.geometry import broadcasts_into
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Expr, Int, exact_quotient, is_size, new_size, product
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, broadcast_into, kept_except, kept_without
+from ort_recurrent.ops.axes import (
+    MIXED,
+    AxisUse,
+    Kept,
+    Merged,
+    broadcast_into,
+    kept_except,
+    kept_without,
+)
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move, listed_integers, listed_sizes, lists_only_sizes
 from ort_recurrent.ops.record import Op, SameShape, describes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.resizing import Size, SizesIn
 
 
-@describes("Identity")
+@describes("Identity", traits=Trait.INDEX_ARITHMETIC)
 class Identity(Move, SameShape):
     def changes_nothing(self) -> bool:
         return True
@@ -56,13 +65,26 @@ class Reshaping(Move):
     """It keeps the elements in their order."""
 
     def data_axes(self) -> list[AxisUse]:
-        """An axis is kept if the result has one of its size, with as many entries before it."""
-        before, after = self.input_shape(), self.result_shape()
-        places = {(product(after[:axis]), size): Kept(axis) for axis, size in enumerate(after)}
-        return [places.get((product(before[:i]), size), MIXED) for i, size in enumerate(before)]
+        shape = self.input_shape()
+        return [self.locate(size, product(shape[:axis])) for axis, size in enumerate(shape)]
+
+    def locate(self, size: Int, earlier: Int) -> AxisUse:
+        """Return where an axis goes that has ``earlier`` entries of other axes before it.
+
+        It may have been merged already: it is an axis again once as many entries come before it.
+        """
+        shape = self.result_shape()
+        for axis in reversed(range(len(shape))):
+            before = product(shape[:axis])
+            if (shape[axis], before) == (size, earlier):
+                return Kept(axis)
+            is_inside = shape[axis] != size and size in self.facts.roots(shape[axis])
+            if is_inside and exact_quotient(earlier, before) is not None:
+                return Merged(axis, earlier)
+        return MIXED
 
 
-@describes("Reshape")
+@describes("Reshape", traits=Trait.TAKES_POSITIONS | Trait.INDEX_ARITHMETIC)
 class Reshape(Reshaping):
     limits = "a shape that follows from constants and sizes"
 
@@ -148,7 +170,7 @@ class Flatten(Reshaping):
         return b.reshape_to(b[self.input()], self.result_shape())
 
 
-@describes("Squeeze")
+@describes("Squeeze", traits=Trait.INDEX_ARITHMETIC)
 class Squeeze(Reshaping):
     def removed(self) -> list[int]:
         return args.squeezed_axes(self.facts, self.node)
@@ -169,7 +191,7 @@ class Squeeze(Reshaping):
         return b.squeeze(b[self.input()], self.removed())
 
 
-@describes("Unsqueeze")
+@describes("Unsqueeze", traits=Trait.INDEX_ARITHMETIC)
 class Unsqueeze(Reshaping):
     def added(self) -> list[int]:
         axes = self.integers("axes", 1) or []
@@ -226,7 +248,7 @@ def expanded(op: Op, b: Emitter, x: Register, index: int) -> Register:
     return b.expand(x, [SizesIn(b.known(op.input(index)))])
 
 
-@describes("Expand")
+@describes("Expand", traits=Trait.TAKES_POSITIONS)
 class Expand(Move):
     limits = Reshape.limits
 
@@ -252,7 +274,7 @@ class Expand(Move):
         return expanded(self, b, b[self.input()], 1)
 
 
-@describes("Tile")
+@describes("Tile", traits=Trait.TAKES_POSITIONS)
 class Tile(Op):
     keeps_type = True
     folds = True

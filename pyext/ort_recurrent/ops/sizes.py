@@ -13,6 +13,7 @@ from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import listed_sizes, lists_only_sizes
 from ort_recurrent.ops.record import Op, SameShape, Types, describes
 from ort_recurrent.ops.reshaping import Reshape, expanded
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import FLOAT, INT64, Register, as_held
 
 
@@ -70,7 +71,7 @@ class SequenceLength(Measure):
         return object_array(args.shape_of(self.facts, whole)[axis])
 
 
-@describes("SequenceAt")
+@describes("SequenceAt", traits=Trait.TAKES_POSITIONS)
 class SequenceAt(Op):
     def types(self) -> Types:
         whole, _, _ = args.unbound_tensor(self.facts, self.input())
@@ -86,7 +87,12 @@ class SequenceAt(Op):
         return b.gather(b[whole], index, axis)
 
 
-@describes("ConstantOfShape")
+@describes("SequenceInsert", traits=Trait.TAKES_POSITIONS)
+class SequenceInsert(Op):
+    """`analysis.lists` follows what a sequence holds."""
+
+
+@describes("ConstantOfShape", traits=Trait.TAKES_POSITIONS)
 class ConstantOfShape(Op):
     folds = True
     limits = Reshape.limits

@@ -15,17 +15,18 @@ from ort_recurrent.graph.geometry import (
     with_size,
 )
 from ort_recurrent.graph.nodes import Declined, op_of, sole_reader
-from ort_recurrent.graph.symbols import Int, is_size, new_size
+from ort_recurrent.graph.symbols import Expr, Int, is_size, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move
-from ort_recurrent.ops.record import Op, describes, unknown_sizes
+from ort_recurrent.ops.record import MakeConstant, Op, Shortfall, describes, unknown_sizes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import FLOAT, Register
 from ort_recurrent.program.operations.moves import PadMode
 
 
-@describes("Slice")
+@describes("Slice", traits=Trait.TAKES_POSITIONS | Trait.INDEX_ARITHMETIC | Trait.CUTS)
 class Slice(Move):
     limits = "constant axes and steps; bounds from constants and sizes, or one entry to squeeze"
 
@@ -45,7 +46,7 @@ class Slice(Move):
             return 0
         if step == 1 and end == start + 1 and self.facts.counts_below.get(start) == size:
             return 1  # a loop reads the entry of its step
-        window = cut_as_window(0, start, end, step)
+        window = _cut_as_window(0, start, end, step)
         if window and step == 1 and is_size(left := size + window.before + window.after):
             return left
         is_to_the_end = step == 1 and is_past_any_end(end)
@@ -71,8 +72,38 @@ class Slice(Move):
         uses = kept_except(self.input_rank())
         for cut in self.cuts():
             is_fixed = isinstance(self.input_shape()[cut[0]], int)
-            uses[cut[0]] = MIXED if is_fixed else cut_as_window(*cut) or MIXED
+            uses[cut[0]] = MIXED if is_fixed else _cut_as_window(*cut) or MIXED
         return uses
+
+    def window_axes(self) -> range:
+        return range(self.input_rank())
+
+    def window_along(self, index: int, axis: int, shortfall: Shortfall) -> Window | None:
+        cut = next((cut for cut in self.cuts() if cut[0] == axis), None)
+        if index != 0 or cut is None:
+            return None
+        # Bounds may be lengths: if y is 2 longer than x, then y[:len(x)] is y[:-2].
+        _, start, end, step = cut
+        if isinstance(start, Expr) and (dropped := shortfall(-start, 1)) is not None:
+            start = dropped
+        if isinstance(end, Expr) and (dropped := shortfall(end, 0)) is not None:
+            end = -dropped or INT32_MAX
+        return _cut_as_window(axis, start, end, step)
+
+    def remove_padding(self, index: int, window: Window, constant: MakeConstant) -> None:
+        cuts = [(window.axis, 0, INT32_MAX, window.stride)]
+        for axis, start, end, step in self.cuts():
+            if axis == window.axis:
+                continue
+            if not isinstance(start, int) or not isinstance(end, int):
+                raise Declined("it also cuts another axis, by bounds that are not constant")
+            cuts.append((axis, start, end, step))
+        axes, starts, ends, steps = map(list, zip(*cuts, strict=True))
+        self.set_integers("starts", starts, constant)
+        self.set_integers("ends", ends, constant)
+        self.set_integers("axes", axes, constant)
+        if len(self.node.inputs) > 1:  # older opsets have no steps
+            self.set_integers("steps", steps, constant)
 
     def cannot_fail(self) -> bool:
         self.cuts()  # declines unless they are valid
@@ -127,7 +158,7 @@ class Slice(Move):
         ]
 
 
-def cut_as_window(axis: int, start: Int, end: Int, step: int) -> Window | None:
+def _cut_as_window(axis: int, start: Int, end: Int, step: int) -> Window | None:
     """Return a cut that takes a fixed number of entries off each end, whatever the size."""
     if not isinstance(start, int) or not isinstance(end, int):
         return None
@@ -140,7 +171,7 @@ def _bound(b: Emitter, bound: Int, x: Register) -> int | Register:
     return bound if isinstance(bound, int) else b.integer(bound, x)
 
 
-@describes("Split")
+@describes("Split", traits=Trait.TAKES_POSITIONS)
 class Split(Move):
     limits = "parts of fixed sizes"
 
@@ -170,7 +201,7 @@ class Split(Move):
         return [b.slice(x, self.axis(), part.start, part.stop) for part in self.parts()]
 
 
-@describes("Concat")
+@describes("Concat", traits=Trait.INDEX_ARITHMETIC | Trait.PADS)
 class Concat(Move):
     """ORT does not check the shape of an empty piece, so one that may be empty proves nothing."""
 
@@ -208,6 +239,25 @@ class Concat(Move):
     def axes(self, index: int) -> list[AxisUse]:
         return kept_except(self.input_rank(index), [self.axis()])
 
+    def window_along(self, index: int, axis: int, shortfall: Shortfall) -> Window | None:
+        """Return a window that pads, if the other pieces all hold one constant."""
+        if self.axis() != axis or self.padding_value(index) is None:
+            return None
+        sizes = [args.shape_of(self.facts, piece)[axis] for piece in self.inputs]
+        before, after = sum(sizes[:index]), sum(sizes[index + 1 :])
+        if not isinstance(before, int) or not isinstance(after, int):
+            return None
+        return Window(axis, 1, before=before, after=after)
+
+    def padding_value(self, index: int) -> float | None:
+        fills = {self.facts(piece).uniform for i, piece in enumerate(self.inputs) if i != index}
+        fill = fills.pop() if len(fills) == 1 else None
+        return fill if isinstance(fill, int | float) else None
+
+    def remove_padding(self, index: int, window: Window, constant: MakeConstant) -> None:
+        self.node.replace_input_with(0, self.input(index))
+        self.node.resize_inputs(1)
+
     def cannot_fail(self) -> bool:
         shapes, axis = [args.shape_of(self.facts, value) for value in self.inputs], self.axis()
         return len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1
@@ -216,7 +266,7 @@ class Concat(Move):
         return b.concat([b[piece] for piece in self.pieces()], self.axis())
 
 
-@describes("Pad")
+@describes("Pad", traits=Trait.PADS)
 class Pad(Op):
     keeps_type = True
     folds = True
@@ -260,6 +310,26 @@ class Pad(Op):
             for axis, before, after in borders:
                 uses[axis] = Window(axis, 1, before=before, after=after)
         return uses
+
+    def window_axes(self) -> range:
+        return range(self.input_rank())
+
+    def padding_value(self, index: int) -> float | None:
+        if self.attribute("mode") == "edge":
+            return None
+        fill = self.attribute("value", 0.0) if self.optional(2) is None else self.fact(2).scalar
+        if not isinstance(fill, int | float):
+            raise Declined("it pads with a value that is not constant")
+        return fill
+
+    def remove_padding(self, index: int, window: Window, constant: MakeConstant) -> None:
+        rank = self.input_rank()
+        pads = [0] * 2 * rank
+        for axis, before, after in self.fixed_borders():
+            if axis != window.axis:
+                pads[axis], pads[rank + axis] = before, after
+        self.node.resize_inputs(min(len(self.node.inputs), 3))  # without `axes`
+        self.set_integers("pads", pads, constant)
 
     def cannot_fail(self) -> bool:
         return self.has_fixed_work()

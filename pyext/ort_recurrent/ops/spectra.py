@@ -4,10 +4,13 @@ import numpy as np
 
 from ort_recurrent.graph.fact import Array, Shape
 from ort_recurrent.graph.geometry import Sweep, with_size
+from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.axes import AxisUse, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.record import Op, describes
+from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.resizing import SizeOf
 from ort_recurrent.program.operations.sums import RepairFourier
@@ -61,7 +64,7 @@ def _parts(b: Emitter, x: Register, axis: int) -> list[Register]:
     return [b.squeeze(b.slice(x, axis, i, i + 1), [axis]) for i in (0, 1)]
 
 
-@describes("STFT")
+@describes("STFT", traits=Trait.FOURIER | Trait.BATCH_FIRST)
 class STFT(Transform):
     limits = f"a real signal, a constant step and window, and {Transform.limits}"
 
@@ -80,6 +83,15 @@ class STFT(Transform):
                 frames = Sweep(step).positions(shape[1], length) if shape[1] >= length else frames
         return shape[0], frames, bins, 2
 
+    def data_axes(self) -> list[AxisUse]:
+        length, step = self.length(), self.fact(1).scalar
+        self.shape()  # declines unless the rank is valid
+        if not isinstance(length, int) or not isinstance(step, int) or min(length, step) < 1:
+            raise Declined("its frame length and step are not constant")
+        uses = kept_except(self.input_rank(), mixed=[2])
+        uses[1] = Window(1, length, step)
+        return uses
+
     def lower(self, b: Emitter) -> Register:
         x, shape, step = self.floats(b), self.input_shape(), self.fact(1).scalar
         length = self.checked_length(self.length())
@@ -97,7 +109,7 @@ class STFT(Transform):
         return _repaired(b, y, b.unsqueeze(frames, [3]), window, RepairFourier(1, 2, False))
 
 
-@describes("DFT")
+@describes("DFT", traits=Trait.FOURIER)
 class DFT(Transform):
     def along(self) -> int:
         axis = self.attribute("axis", 1 if self.facts.opset < 20 else -2)

@@ -27,10 +27,11 @@ from ort_recurrent.ops import (  # noqa: F401
     spectra,
 )
 from ort_recurrent.ops.record import RECORDS, Op
+from ort_recurrent.ops.traits import Trait, ops_with
 
 
 def record_of(facts: FactSource, node: ir.Node) -> Op:
-    """A node without a record, or one that is set aside, gets the rules that know nothing."""
+    """Return a node's record. One that has none, or is set aside, gets rules that know nothing."""
     return RECORDS.get(op_of(node), Op)(facts, node)
 
 
@@ -43,7 +44,7 @@ def has_lowering(record: type[Op]) -> bool:
 
 
 def may_fail(facts: FactSource, node: ir.Node) -> bool:
-    """A node that cannot may run before a loop that might take no steps."""
+    """Return whether a node may fail. If not, it may run before a loop that takes no steps."""
     try:
         return not record_of(facts, node).cannot_fail()
     except Declined:
@@ -53,3 +54,4 @@ def may_fail(facts: FactSource, node: ir.Node) -> bool:
 COMPARISONS = ops_of_kind(logic.Comparison)
 MOVES = ops_of_kind(moving.Move)
 RESHAPES = ops_of_kind(reshaping.Reshaping)
+FLOAT_LAYERS = ops_with(Trait.MATRIX_PRODUCT | Trait.CONVOLUTION) - ops_with(Trait.QUANTIZED)

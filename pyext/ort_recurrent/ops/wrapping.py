@@ -11,16 +11,10 @@ import onnx_ir as ir
 
 from ort_recurrent.graph.nodes import op_of
 from ort_recurrent.graph.symbols import Expr, Int, bounds_of, is_unknown_integer, ordered_terms
+from ort_recurrent.ops.traits import Trait, has_trait
 
 # An index with no larger factor or offset is out of range for many steps before it wraps.
 _MODEST = 1 << 16
-# These fail on a size that has wrapped, or would be asked for more elements than its type counts.
-_TAKE_SIZES = ("ConstantOfShape", "Expand", "Reshape", "Split", "Tile")
-_TAKE_INDICES = ("Gather", "ScatterND", "SequenceAt", "SequenceInsert", "Slice")
-_PASS_ON = (
-    *("Add", "Cast", "Concat", "Div", "Gather", "Identity", "Mul", "ReduceProd", "Reshape"),
-    *("Slice", "Squeeze", "Sub", "Unsqueeze"),
-)
 _MOST_READERS = 256
 
 
@@ -54,11 +48,11 @@ def is_only_a_position(value: ir.Value) -> bool:
         if value.is_graph_output() or len(seen) > _MOST_READERS:
             return False
         for node, index in value.uses():
-            op = op_of(node)
-            is_data = index == 0 and op != "ConstantOfShape"
-            if op in (*_TAKE_SIZES, *_TAKE_INDICES) and not is_data:
+            is_data = index == 0 and op_of(node) != "ConstantOfShape"
+            # A position that has wrapped fails, or asks for more elements than its type counts.
+            if has_trait(node, Trait.TAKES_POSITIONS) and not is_data:
                 continue
-            if op not in _PASS_ON:
+            if not has_trait(node, Trait.INDEX_ARITHMETIC):
                 return False
             if node.outputs[0] not in seen:
                 seen.add(node.outputs[0])

@@ -23,18 +23,11 @@ from ort_recurrent.graph.nodes import (
     subgraphs,
 )
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.activations import PARAMETERS
 
 _DOMAIN = "com.microsoft"
 _SPELLED_OUT = "spelled_out"  # in the metadata of a fused op's last part
 _FLOAT = ir.DataType.FLOAT
-# Each with its parameters, in the order in which FusedConv lists them.
-_ACTIVATIONS = {
-    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
-    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
-    "Selu": ("alpha", "gamma"),
-}
-_QUANTIZING_OPSET = 11
 _CONV_LISTS = ("dilations", "kernel_shape", "pads", "strides")
 
 
@@ -50,7 +43,8 @@ def unfuse(editor: Editor) -> None:
 
 def _unfuse_once(editor: Editor) -> bool:
     changed = False
-    rules = _RULES | _QUANTIZED_RULES if editor.facts.opset >= _QUANTIZING_OPSET else _RULES
+    can_quantize = args.opset_has(editor.facts.opset, "DynamicQuantizeLinear")
+    rules = _RULES | _QUANTIZED_RULES if can_quantize else _RULES
     for node in all_nodes(editor.model.graph):
         if changed and not subgraphs(node):
             editor.facts.add_node(node)
@@ -68,7 +62,7 @@ def fuse_again(editor: Editor) -> None:
 
 
 class _Fused:
-    """No schema has checked the node, so it stays unless a rule reads all that it has."""
+    """A fused node and its parts. No schema has checked it, so a rule must read all that it has."""
 
     def __init__(self, editor: Editor, node: ir.Node) -> None:
         self.editor, self.node = editor, node
@@ -149,7 +143,7 @@ class _Fused:
         return values
 
     def add(self, op: str, *inputs: Operand | float, **attributes: Any) -> ir.Value:
-        """A number becomes a constant of the type of the node's first input."""
+        """Add a part. A number becomes a constant of the type of the fused node's first input."""
         given = [self._constant(v) if isinstance(v, float) else v for v in inputs]
         while given[-1] is None:
             given.pop()
@@ -158,8 +152,8 @@ class _Fused:
     def add_node(
         self, op: str, inputs: Sequence[Operand], attributes: dict[str, Any], outputs: int = 1
     ) -> ir.Node:
-        if op == "Erf" and self.editor.facts.opset < 9:
-            raise Declined("its opset has no Erf")
+        if not args.opset_has(self.editor.facts.opset, op):
+            raise Declined(f"its opset has no {op}")
         self.parts.append(self.editor.add_node(self.node, op, inputs, attributes, outputs=outputs))
         return self.parts[-1]
 
@@ -178,9 +172,9 @@ class _Fused:
 
     def activation(self) -> tuple[str, tuple[str, ...]]:
         name = self.attribute("activation", "")
-        if name not in _ACTIVATIONS:
+        if name not in PARAMETERS:
             raise Declined("its activation is not known")
-        return name, _ACTIVATIONS[name]
+        return name, tuple(PARAMETERS[name])
 
 
 def _gemm(f: _Fused) -> ir.Value:
@@ -216,7 +210,7 @@ def _conv(f: _Fused) -> ir.Value:
         return total
     if f.unread_attributes["activation"] == "Clip" and len(values) == 2:
         name = f.attribute("activation", "")
-        if f.editor.facts.opset < 11:
+        if args.input_for(name, "min", f.editor.facts.opset) is None:
             return f.add(name, total, min=values[0], max=values[1])
         return f.add(name, total, *values)
     name, parameters = f.activation()

@@ -1,5 +1,6 @@
 """Carry out a `TimingPlan`: give windows their earlier frames, and outputs only real ones."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,14 +12,12 @@ from ort_recurrent.graph.geometry import INT32_MAX
 from ort_recurrent.graph.nodes import Declined, attributes_of, op_of, operand
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.table import record_of
+from ort_recurrent.ops.traits import Trait, has_trait
 from ort_recurrent.transforms.clock import Clock, integer
 from ort_recurrent.transforms.expose_state import StateExposer
 from ort_recurrent.transforms.follow_chunks import ChunkProof, blaming
-from ort_recurrent.transforms.read_windows import CONVOLUTIONS, POOLS
 from ort_recurrent.transforms.timing import History, Timing
-from ort_recurrent.transforms.unpad_windows import remove_time_padding
-
-_OLDEST_OPSET = 11  # for Range, and for bounds that are inputs
 
 
 class WindowChunker:
@@ -41,8 +40,8 @@ class WindowChunker:
         """Change all but the recurrences, which are then to be given their `masks`."""
         plan = self.plan
         is_late = any(timing.delay for timing in plan.timings.values()) or self.flush_frames
-        if is_late and self.facts.opset < _OLDEST_OPSET:
-            raise Declined(f"looking ahead needs opset {_OLDEST_OPSET} or later")
+        if is_late and not args.opset_has(self.facts.opset, "Range"):
+            raise Declined("looking ahead needs opset 11 or later")
         for node in plan.feeds:
             with blaming(node):
                 self._feed(node)
@@ -69,7 +68,9 @@ class WindowChunker:
     def _feed(self, node: ir.Node) -> None:
         if node in self.plan.windows:
             (frames,) = self.plan.feeds[node]
-            remove_time_padding(self.editor, node, frames, self.plan.windows[node])
+            record, index = record_of(self.facts, node), node.inputs.index(frames)
+            constant = functools.partial(self.editor.constant, self.graph)
+            record.remove_padding(index, self.plan.windows[node], constant)
         for value, feed in self.plan.feeds[node].items():
             fed = self._with_histories(node, value, value, feed.histories)
             if node in self.proof.last_steps and self._has_frames_outside(feed.timing):
@@ -115,7 +116,7 @@ class WindowChunker:
         shape = list(args.shape_of(self.facts, like))
         shape[self.plan.frames[like].axis] = count
         is_fixed = all(isinstance(size, int) for size in shape)
-        batch_axis = 0 if is_fixed and op_of(node) in (*CONVOLUTIONS, *POOLS) else None
+        batch_axis = 0 if is_fixed and has_trait(node, Trait.BATCH_FIRST) else None
         return self.states.open(node, own, Fact(self.facts(like).dtype, tuple(shape)), batch_axis)
 
     def _scalar_like(self, value: ir.Value, number: float) -> Array:

@@ -2,14 +2,16 @@
 
 import onnx_ir as ir
 
+from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.base.signatures import QUANTIZED_LSTM
 from ort_recurrent.editing.editor import Editor
-from ort_recurrent.graph.nodes import Declined, describe, op_of, operands
+from ort_recurrent.graph.nodes import Declined, describe, op_of
 from ort_recurrent.graph.symbols import Expr, Int
+from ort_recurrent.ops.table import record_of
+from ort_recurrent.ops.traits import Trait, has_trait
 from ort_recurrent.program.decoding import is_program
 from ort_recurrent.recurrence.ports import ports_of
 from ort_recurrent.transforms.follow_chunks import NO_STEPS, blaming
-from ort_recurrent.transforms.read_windows import CONVOLUTIONS, POOLS
 
 InputAxis = tuple[int, int]  # the input's index, and its axis
 
@@ -37,7 +39,7 @@ def step_counts(editor: Editor) -> dict[ir.Node, Int]:
 def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list[InputAxis]]:
     """Return the free axes that recurrences step along, and then those that lead to their steps.
 
-    In a model with no recurrence, they are those that its convolutions and pools move along.
+    In a model with no recurrence, they are those that its kernels move along.
     """
     graph, facts = editor.model.graph, editor.facts
     axes: dict[Int, InputAxis] = {}
@@ -51,10 +53,8 @@ def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list
                     named.setdefault(str(name), (index, axis)) if is_shared else (index, axis)
                 )
     direct = list(dict.fromkeys(axes[size] for size in counts.values() if size in axes))
-    sliding = [node for node in graph if op_of(node) in (*CONVOLUTIONS, *POOLS)]
-    sizes = list(counts.values()) or [
-        size for node in sliding for size in (facts(node.outputs[0]).shape or ())[2:]
-    ]
+    sliding = [n for n in graph if not has_trait(n, Trait.PADS) and not has_trait(n, Trait.CUTS)]
+    sizes = list(counts.values()) or [new for n in sliding for _, new in _windowed_sizes(facts, n)]
     earlier = sorted({axes[size] for size in _sizes_behind(editor, sizes) if size in axes})
     if earlier:
         return [direct, [axis for axis in earlier if axis not in direct]]
@@ -74,11 +74,18 @@ def _sizes_behind(editor: Editor, sizes: list[Int]) -> set[Expr]:
     facts = editor.facts
     found = {root for size in sizes for root in facts.roots(size)}
     for node in reversed(editor.model.graph):
-        after = facts(node.outputs[0]).shape or () if node.outputs else ()
-        for value in operands(node)[:1]:
-            before = facts(value).shape or ()
-            if len(before) == len(after) and op_of(node) in (*CONVOLUTIONS, *POOLS, "Pad", "Slice"):
-                for old, new in zip(before, after, strict=True):
-                    if not found.isdisjoint(facts.roots(new)):
-                        found |= facts.roots(old)
+        for old, new in _windowed_sizes(facts, node):
+            if not found.isdisjoint(facts.roots(new)):
+                found |= facts.roots(old)
     return found
+
+
+def _windowed_sizes(facts: Facts, node: ir.Node) -> list[tuple[Int, Int]]:
+    """Return the size before and after the node, for each axis that it may have a window on."""
+    record = record_of(facts, node)
+    try:
+        axes = record.window_axes()
+        pairs = zip(record.input_shape(), record.result_shape(), strict=False) if axes else []
+    except Declined:
+        return []
+    return [pair for axis, pair in enumerate(pairs) if axis in axes]

@@ -41,6 +41,7 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.graph.symbols import Expr, product, sizes_in
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.traits import Trait, has_trait
 from ort_recurrent.program.decoding import decode, is_program
 from ort_recurrent.program.ports import ConcatenatedOutput
 from ort_recurrent.recurrence.ports import Ports, ports_of
@@ -107,7 +108,7 @@ class ChunkProof:
         windows, feeds = self.plan.windows, self.plan.feeds.values()
         if not windows and not self.recurrences:
             raise NotStreamable(f"the model cannot be streamed: {NO_STEPS}")
-        are_cuts = all(op_of(n) == "Slice" and window.stride == 1 for n, window in windows.items())
+        are_cuts = all(has_trait(n, Trait.CUTS) and w.stride == 1 for n, w in windows.items())
         histories = (h for each in feeds for feed in each.values() for h in feed.histories)
         if windows and are_cuts and not any(history.kept for history in histories):
             with blaming(next(iter(windows))):
@@ -276,9 +277,12 @@ class ChunkProof:
                 self.facts(operand(node, 1)).rank == 1 and args.axis_of(self.facts, node) < 2
             )
             orders.add(operand(node, 1) if picks_rows else node.outputs[0])
-        # With two, the rows may be in any order, and no later recurrence can keep their state.
-        order = orders.pop() if len(orders) == 1 else node.outputs[0] if orders else None
-        self.row_orders |= dict.fromkeys(node.outputs, order) if order is not None else {}
+        if len(orders) > 1:
+            # The rows may now be in any order. The result stands for that unknown order, under
+            # which no later recurrence can keep its state.
+            orders = {node.outputs[0]}
+        if orders:
+            self.row_orders |= dict.fromkeys(node.outputs, orders.pop())
 
     def _visit_within_frames(self, node: ir.Node, frames: set[ir.Value]) -> None:
         """A recurrent op may run along another axis, with time among its rows."""

@@ -18,6 +18,7 @@ from ort_recurrent.graph.symbols import Expr
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import Spread, Window
 from ort_recurrent.ops.table import MOVES
+from ort_recurrent.ops.traits import Trait, has_trait
 from ort_recurrent.transforms import read_windows
 from ort_recurrent.transforms.timing import Feed, Length, Timing
 
@@ -65,7 +66,7 @@ class TimingPlan:
         self.windows[node] = replace(window, before=0, after=0)
         if isinstance(window, Spread):
             self.windows[node] = feed.spread(window)
-        elif op_of(node) in read_windows.PADS:
+        elif has_trait(node, Trait.PADS):
             feed.pad(window.before, window.after, fill)
         else:
             if read_windows.leaves_padding_uncounted(node, window):

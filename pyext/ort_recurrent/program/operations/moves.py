@@ -37,6 +37,11 @@ def groups_of(integers: Sequence[int], width: int) -> list[tuple[int, ...]]:
 
 
 @dataclass(frozen=True)
+class Move(Operation):
+    """It copies elements from places that do not depend on the data, and computes nothing."""
+
+
+@dataclass(frozen=True)
 class AlongAxis(Operation):
     axis: int
 
@@ -80,7 +85,7 @@ class Range(Operation):
 
 
 @dataclass(frozen=True)
-class Slice(AlongAxis):
+class Slice(AlongAxis, Move):
     start: int
     end: int
     step: int = 1
@@ -100,7 +105,7 @@ class Slice(AlongAxis):
 
 
 @dataclass(frozen=True)
-class Transpose(OverAxes):
+class Transpose(OverAxes, Move):
     def result_shape(self, operands: Operands) -> Shape:
         shape = shape_of(operands[0])
         if sorted(self.axes) != list(range(len(shape))):
@@ -109,7 +114,7 @@ class Transpose(OverAxes):
 
 
 @dataclass(frozen=True)
-class Squeeze(OverAxes):
+class Squeeze(OverAxes, Move):
     def result_shape(self, operands: Operands) -> Shape:
         shape = shape_of(operands[0])
         self.check_axes(len(shape))
@@ -117,7 +122,7 @@ class Squeeze(OverAxes):
 
 
 @dataclass(frozen=True)
-class Unsqueeze(OverAxes):
+class Unsqueeze(OverAxes, Move):
     def for_rank(self, rank: int) -> Self:
         return super().for_rank(rank + len(self.axes))
 
@@ -130,7 +135,7 @@ class Unsqueeze(OverAxes):
 
 
 @dataclass(frozen=True)
-class Concat(AlongAxis):
+class Concat(AlongAxis, Move):
     def result_shape(self, operands: Operands) -> Shape:
         shapes = [shape_of(piece) for piece in operands]
         shapes = [shape for shape in shapes if 0 not in shape] or shapes
@@ -152,7 +157,7 @@ class Border(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pad(Operation):
+class Pad(Move):
     mode: PadMode
     borders: tuple[Border, ...]
 
@@ -172,7 +177,7 @@ class Pad(Operation):
 
 
 @dataclass(frozen=True)
-class Window(AlongAxis):
+class Window(AlongAxis, Move):
     size: int
     stride: int = 1
     dilation: int = 1

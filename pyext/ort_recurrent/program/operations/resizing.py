@@ -9,13 +9,12 @@ from ort_recurrent.graph.geometry import broadcast
 from ort_recurrent.graph.symbols import Int, exact_quotient, new_size
 from ort_recurrent.program.instructions import (
     Operands,
-    Operation,
     Register,
     Shape,
     UnknownShape,
     shape_of,
 )
-from ort_recurrent.program.operations.moves import groups_of
+from ort_recurrent.program.operations.moves import Move, groups_of
 
 
 class SizeOf(NamedTuple):
@@ -59,7 +58,7 @@ def size_pairs(
 
 
 @dataclass(frozen=True)
-class Resizing(Operation):
+class Resizing(Move):
     sizes: tuple[tuple[int, int], ...]
 
     @classmethod

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ort_recurrent.graph import policy
 from ort_recurrent.program.instructions import Array, Instruction, Operation, Register, Shape
 from ort_recurrent.program.operations.convolutions import ConvTranspose
 from ort_recurrent.program.operations.elementwise import Elementwise
 from ort_recurrent.program.operations.sums import Linear
-from ort_recurrent.program.passes.constants import FEW_ELEMENTS
 from ort_recurrent.program.passes.exactness import is_large_bias, is_rounded, tolerates_rounding
 from ort_recurrent.program.passes.patterns import float_product
 from ort_recurrent.program.passes.rewriter import Rewriter
@@ -99,7 +99,7 @@ def _fold(b: Rewriter, line: _Line, result: Register) -> Register | None:
         return b.apply(operation, product.x, weights)
 
     replaces_bias = product.bias is not None and b.has_one_reader(product.bias)
-    if not replaces_bias and len(shift) > max(line.shift.size, FEW_ELEMENTS):
+    if not replaces_bias and len(shift) > max(line.shift.size, policy.FEW_ELEMENTS):
         return None
     return b.apply(operation, product.x, weights, bias) if np.isfinite(bias).all() else None
 

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from ort_recurrent.base.interrupts import reraise_interrupt
+from ort_recurrent.graph import policy
 from ort_recurrent.program.instructions import Array, Instruction, Register
 from ort_recurrent.program.operations import moves
 from ort_recurrent.program.operations.elementwise import Elementwise
 from ort_recurrent.program.operations.resizing import Reshape
 from ort_recurrent.program.passes.rewriter import Rewriter
 
-# A constant this small takes about the room of the instruction that it replaces.
-FEW_ELEMENTS = 16
 _MAX_ELEMENTS = 1 << 16
 
 # Each is exactly rounded, so NumPy and the executor agree.
@@ -40,7 +39,7 @@ def fold_constants(b: Rewriter, instruction: Instruction) -> Register | None:
     freed = sum(
         array.size for each, array in zip(operands, arrays, strict=True) if b.has_one_reader(each)
     )
-    if math.prod(shape) > min(max(freed, FEW_ELEMENTS), _MAX_ELEMENTS):
+    if math.prod(shape) > min(max(freed, policy.FEW_ELEMENTS), _MAX_ELEMENTS):
         return None
     try:
         with np.errstate(all="ignore"):

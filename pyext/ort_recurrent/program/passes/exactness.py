@@ -13,21 +13,11 @@ import numpy as np
 
 from ort_recurrent.program.instructions import FLOAT, Array, Instruction, Register
 from ort_recurrent.program.operations.convolutions import ConvTranspose
+from ort_recurrent.program.operations.moves import Concat, Move, Pad
 from ort_recurrent.program.operations.sums import Recurrent
 from ort_recurrent.program.passes.patterns import float_product, operands_of
 from ort_recurrent.program.passes.rewriter import Rewriter
 
-_MOVES = {
-    "Concat",
-    "Expand",
-    "Pad",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-    "Window",
-}
 _SUMS = {"Add", "Affine", "Mul", "MulAdd", "Neg", "Sub"}
 _CONTINUOUS = {
     *("Abs", "Clip", "Elu", "Erf", "Exp", "HardSigmoid", "LeakyRelu", "Max", "Min", "PRelu"),
@@ -75,7 +65,7 @@ def is_rounded(register: Register) -> bool:
             return True
         if maker.operation.name in _SUMS:
             pending += maker.reads
-        elif maker.operation.name in _MOVES - {"Concat", "Pad"}:
+        elif isinstance(maker.operation, Move) and not isinstance(maker.operation, Concat | Pad):
             pending.append(maker.reads[0])
     return False
 
@@ -134,7 +124,7 @@ def _is_continuous_in(instruction: Instruction, operand: Register) -> bool:
     name = instruction.operation.name
     if name == "Div":
         return instruction.reads[1] is not operand
-    return name in _MOVES or name in _SUMS or name in _CONTINUOUS
+    return isinstance(instruction.operation, Move) or name in _SUMS or name in _CONTINUOUS
 
 
 def is_large_bias(bias: Array, weights: Array) -> bool:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ort_recurrent.graph import policy
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import Array, Instruction, Register, shape_of
 from ort_recurrent.program.operations.resizing import SizeOf
@@ -28,8 +29,6 @@ from ort_recurrent.program.passes.rewriter import Rewriter
 
 # Of the window's value at that tap. A stored weight is the rounded product of two rounded numbers.
 _TOLERANCE = 2.0**-22
-# The floats in the widest vector: each product's rows are then whole vectors.
-_BEST_N1 = 16
 
 
 class Basis(NamedTuple):
@@ -70,9 +69,10 @@ def factor_fourier_basis(b: Rewriter, instruction: Instruction) -> Register | No
 
 
 def gains(n: int, bins: int) -> bool:
-    """Return whether the two products take at most half of the multiplications of the basis."""
+    """Return whether the two products save enough of the multiplications of the basis."""
     n1 = _first_factor(n)
-    return 2 * n * n1 + 4 * math.ceil(bins / n1) * n <= bins * n
+    factored = 2 * n * n1 + 4 * math.ceil(bins / n1) * n
+    return factored * policy.LEAST_FOURIER_GAIN <= 2 * bins * n
 
 
 def padded_spectrum(b: Builder, frames: Register, rank: int, basis: Basis) -> Register:
@@ -101,8 +101,8 @@ def _swap_last_axes(b: Builder, x: Register, rank: int) -> Register:
 
 
 def _first_factor(n: int) -> int:
-    factors = [factor for factor in range(1, 4 * _BEST_N1) if n % factor == 0]
-    return min(factors, key=lambda factor: abs(math.log(factor / _BEST_N1)))
+    factors = [factor for factor in range(1, 4 * policy.BEST_FOURIER_FACTOR) if n % factor == 0]
+    return min(factors, key=lambda factor: abs(math.log(factor / policy.BEST_FOURIER_FACTOR)))
 
 
 def roots_of_unity(exponents: Array, n: int) -> Array:

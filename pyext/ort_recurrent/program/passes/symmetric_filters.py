@@ -7,19 +7,15 @@ at half its weight, so a NaN there is passed on even if that weight is 0.
 
 import numpy as np
 
+from ort_recurrent.graph import policy
 from ort_recurrent.program.instructions import Instruction, Register
 from ort_recurrent.program.passes.filter_banks import as_filter_bank
 from ort_recurrent.program.passes.rewriter import Rewriter
 
-# A sum is written and read back, which costs as much as many products. Enough filters must share
-# it, and a frame must fill several vectors.
-_FEWEST_FILTERS = 32
-_FEWEST_TAPS = 64
-
 
 def fold_symmetric_filters(b: Rewriter, instruction: Instruction) -> Register | None:
     bank = as_filter_bank(b, instruction)
-    if bank is None or bank.filters.shape[1] < _FEWEST_TAPS:
+    if bank is None or bank.filters.shape[1] < policy.FEWEST_SYMMETRIC_TAPS:
         return None
     filters, taps = bank.filters, bank.filters.shape[1]
     is_even = (filters == filters[:, ::-1]).all(axis=1)
@@ -28,7 +24,7 @@ def fold_symmetric_filters(b: Rewriter, instruction: Instruction) -> Register | 
         return None
     kinds = [("Add", np.flatnonzero(is_even)), ("Sub", np.flatnonzero(is_odd))]
     kinds = sorted(((name, rows) for name, rows in kinds if len(rows)), key=lambda kind: kind[1][0])
-    if any(len(rows) < _FEWEST_FILTERS for _, rows in kinds):
+    if any(len(rows) < policy.FEWEST_SYMMETRIC_FILTERS for _, rows in kinds):
         return None
 
     half = (taps + 1) // 2

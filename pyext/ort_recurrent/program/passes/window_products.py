@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.geometry import Sweep
 from ort_recurrent.graph.symbols import new_size
 from ort_recurrent.program.builder import Builder
@@ -15,9 +16,6 @@ from ort_recurrent.program.instructions import Array, Instruction, Register, sha
 from ort_recurrent.program.operations.convolutions import Conv
 from ort_recurrent.program.operations.resizing import Size, SizeOf, SizesIn
 from ort_recurrent.program.passes.patterns import Product, float_product
-
-# A Conv leaves out the taps that fall on padding, and a Linear cannot.
-_LEAST_USEFUL_SHARE = 0.75
 
 
 def _explicit_sweeps(conv: Conv, kernel: tuple[int, ...]) -> list[Sweep] | None:
@@ -63,7 +61,7 @@ def window_matrix(instruction: Instruction) -> Array | None:
         return None
     axes = zip(sweeps, shape_of(product.x)[2:], kernel, strict=True)
     shares = [_useful_share(s, size, taps) for s, size, taps in axes if isinstance(size, int)]
-    if math.prod(shares) < _LEAST_USEFUL_SHARE:
+    if math.prod(shares) < policy.LEAST_USEFUL_SHARE:
         return None
     return np.moveaxis(product.values, 1, -1).reshape(outputs, -1)
 
