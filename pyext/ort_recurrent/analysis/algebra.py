@@ -26,8 +26,8 @@ from ort_recurrent.graph.nodes import Declined, attribute, op_of, operand, opera
 from ort_recurrent.graph.symbols import product
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.activations import PARAMETERS
+from ort_recurrent.ops.record import Trait, has_trait
 from ort_recurrent.ops.table import RESHAPES
-from ort_recurrent.ops.traits import Trait, has_trait
 
 
 @dataclass(eq=False)

@@ -8,8 +8,8 @@ from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph import policy
 from ort_recurrent.graph.nodes import made_by, op_of, operands, subgraphs
 from ort_recurrent.graph.recurrent_node import is_recurrent
-from ort_recurrent.ops.table import FLOAT_LAYERS, RESHAPES
-from ort_recurrent.ops.traits import Trait, has_trait, ops_with
+from ort_recurrent.ops.record import Trait, has_trait
+from ort_recurrent.ops.table import FLOAT_LAYERS, RESHAPES, ops_with
 from ort_recurrent.program.instructions import LEVELS
 
 # ORT copies or transposes the operands of these before it multiplies them.

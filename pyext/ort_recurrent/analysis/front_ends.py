@@ -20,8 +20,8 @@ import onnx_ir as ir
 
 from ort_recurrent.base.signatures import INPUTS
 from ort_recurrent.graph.nodes import all_nodes, operands, subgraphs
-from ort_recurrent.ops.table import FLOAT_LAYERS
-from ort_recurrent.ops.traits import Trait, ops_with
+from ort_recurrent.ops.record import Trait
+from ort_recurrent.ops.table import FLOAT_LAYERS, ops_with
 from ort_recurrent.program.instructions import Instruction, Register
 from ort_recurrent.program.ports import Program
 

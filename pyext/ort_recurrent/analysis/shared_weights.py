@@ -8,8 +8,8 @@ import onnx_ir as ir
 from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.graph.nodes import op_of, operands
 from ort_recurrent.graph.recurrent_node import is_recurrent
-from ort_recurrent.ops.table import FLOAT_LAYERS
-from ort_recurrent.ops.traits import Trait, ops_with
+from ort_recurrent.ops.record import Trait
+from ort_recurrent.ops.table import FLOAT_LAYERS, ops_with
 
 _PRODUCTS = FLOAT_LAYERS | ops_with(Trait.CONTRACTION) | {"MatMulInteger"}
 # An exporter may store a copy for each step. This many elements tell different matrices apart.

@@ -4,7 +4,7 @@ The records of ONNX ops and the instructions of programs both take their shapes 
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -21,6 +21,13 @@ def with_size(shape: Shape, axis: int, *sizes: Int) -> Shape:
     if not 0 <= axis < len(shape):
         raise IndexError(axis)
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def reduced_shape(shape: Shape, axes: Collection[int], keepdims: bool = False) -> Shape:
+    """Return the shape without some axes, or with ones in their place."""
+    if keepdims:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
 # Slices

@@ -5,8 +5,7 @@ import math
 from ort_recurrent.ops.arithmetic import FloatFunction
 from ort_recurrent.ops.elementwise import Elementwise, Unary
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.record import describes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Trait, describes
 from ort_recurrent.program.instructions import Register
 
 # The activations that ORT fuses into a product, each with its parameters' defaults, in ORT's order.

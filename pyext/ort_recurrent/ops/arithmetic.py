@@ -10,8 +10,7 @@ from ort_recurrent.graph.fact import INTEGERS
 from ort_recurrent.graph.symbols import exact_quotient
 from ort_recurrent.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.record import Op, describes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Op, Trait, describes
 from ort_recurrent.program.instructions import FLOAT, HALF, Register
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)

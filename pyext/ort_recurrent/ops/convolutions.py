@@ -9,8 +9,7 @@ from ort_recurrent.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, Spread, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.record import MakeConstant, Op, describes, unknown_sizes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import MakeConstant, Op, Trait, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.convolutions import Divisor, Pool
 

@@ -9,8 +9,7 @@ from ort_recurrent.graph.symbols import Int, product
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.products import multiply, transposed
-from ort_recurrent.ops.record import Op, describes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Op, Trait, describes
 from ort_recurrent.program.instructions import Register
 
 # A letter, or for an axis under "..." its place counted from the back.

@@ -14,8 +14,7 @@ from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move
-from ort_recurrent.ops.record import Op, SameShape, describes, unknown_sizes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Op, SameShape, Trait, describes, unknown_sizes
 from ort_recurrent.program.instructions import FLOAT, Register
 
 _MAX_CLASSES = 1 << 20

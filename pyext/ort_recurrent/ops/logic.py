@@ -11,8 +11,7 @@ from ort_recurrent.ops.arithmetic import Binary
 from ort_recurrent.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.quantization import sums_as_floats
-from ort_recurrent.ops.record import Types, describes, named_type
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Trait, Types, describes, named_type
 from ort_recurrent.ops.wrapping import fits
 from ort_recurrent.program.instructions import BOOL, FLOAT, Register
 

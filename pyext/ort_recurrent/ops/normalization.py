@@ -7,8 +7,7 @@ from ort_recurrent.graph.geometry import with_size
 from ort_recurrent.graph.symbols import Int
 from ort_recurrent.ops.axes import AxisUse, kept_except
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.record import SameShape, Types, describes, named_type
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import SameShape, Trait, Types, describes, named_type
 from ort_recurrent.program.instructions import FLOAT, Register
 
 

@@ -6,8 +6,7 @@ from ort_recurrent.graph.geometry import broadcasts_into
 from ort_recurrent.graph.nodes import made_by
 from ort_recurrent.ops.axes import MIXED, AxisUse, Kept, broadcast_into
 from ort_recurrent.ops.emitter import Emitter, shape_in
-from ort_recurrent.ops.record import Op, describes, unknown_sizes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Op, Trait, describes, unknown_sizes
 from ort_recurrent.program.instructions import Register
 
 TOO_LARGE = "is a large product of 8 bits, which ORT multiplies faster"

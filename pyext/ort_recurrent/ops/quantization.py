@@ -14,8 +14,7 @@ from ort_recurrent.ops.axes import AxisUse, kept_except
 from ort_recurrent.ops.convolutions import Convolution
 from ort_recurrent.ops.emitter import Emitter, shape_in
 from ort_recurrent.ops.products import TOO_LARGE, MatrixProduct
-from ort_recurrent.ops.record import Op, SameShape, describes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Op, SameShape, Trait, describes
 from ort_recurrent.program.instructions import FLOAT, INT64, LEVELS, Register
 from ort_recurrent.program.operations.elementwise import Cast
 from ort_recurrent.program.operations.sums import Linear

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from enum import Flag, auto
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
     describe,
+    op_of,
     operand,
     operands,
     optional_input,
@@ -22,7 +24,6 @@ from ort_recurrent.graph.symbols import Int, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Window
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.traits import TRAITS, Trait
 from ort_recurrent.program.instructions import FLOAT, HALF, LEVELS, Register
 from ort_recurrent.program.operations.elementwise import Cast
 
@@ -32,6 +33,36 @@ MakeConstant = Callable[[Array], ir.Value]
 # For a symbolic length: how many entries it is short of an axis, if that is a number and the length
 # is never below the second argument.
 Shortfall = Callable[[Int, int], int | None]
+
+
+class Trait(Flag):
+    """What kind of op it is. Passes ask for a trait, and keep no lists of names."""
+
+    NONE = 0
+
+    # Products
+    MATRIX_PRODUCT = auto()
+    CONVOLUTION = auto()  # not a transposed one
+    CONTRACTION = auto()  # over any axes
+    FOURIER = auto()
+    QUANTIZED = auto()  # it multiplies integers of 8 bits
+    INTEGER_SUMS = auto()  # and gives their sums as int32
+
+    # Functions
+    ACTIVATION = auto()
+    BOUNDED = auto()  # an activation that saturates at both ends
+    IN_CELLS = auto()  # an activation that the recurrent ops can apply
+    NORMALIZES = auto()  # its result does not grow with its input
+    MAGNITUDE = auto()  # it may be how a front end measures a band: a power, a logarithm, a phase
+
+    # Integers
+    TAKES_POSITIONS = auto()  # its inputs, but for any data, are sizes or indices
+    INDEX_ARITHMETIC = auto()  # exporters compute sizes and indices with it
+
+    # Windows
+    BATCH_FIRST = auto()  # its first axis is the batch
+    PADS = auto()  # its window only adds entries at the ends
+    CUTS = auto()  # its window only drops entries
 
 
 class Op:
@@ -233,6 +264,7 @@ class SameShape(Op):
 
 
 RECORDS: dict[str, type[Op]] = {}
+TRAITS: dict[str, Trait] = {}
 _Record = TypeVar("_Record", bound=type[Op])
 
 
@@ -246,6 +278,11 @@ def describes(*ops: str, traits: Trait = Trait.NONE) -> Callable[[_Record], _Rec
         return record
 
     return enter
+
+
+def has_trait(node: ir.Node | None, traits: Trait) -> bool:
+    """Return whether the node's op has all of the traits."""
+    return traits in TRAITS.get(op_of(node), Trait.NONE)
 
 
 def unknown_sizes(rank: int) -> Shape:

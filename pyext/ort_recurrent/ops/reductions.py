@@ -3,13 +3,12 @@
 import numpy as np
 
 from ort_recurrent.graph.fact import INTEGERS, Array, Shape, object_array
-from ort_recurrent.graph.geometry import END
+from ort_recurrent.graph.geometry import END, reduced_shape
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.arithmetic import LARGEST_FLOAT
 from ort_recurrent.ops.axes import AxisUse, kept_except, kept_without
 from ort_recurrent.ops.emitter import Emitter
-from ort_recurrent.ops.record import Op, SameShape, Types, describes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Op, SameShape, Trait, Types, describes
 from ort_recurrent.program.instructions import BOOL, INT64, Register
 
 
@@ -22,10 +21,7 @@ class Reducing(Op):
         return bool(self.attribute("keepdims", 1))
 
     def shape(self) -> Shape:
-        shape, reduced = self.input_shape(), self.reduced()
-        if self.keeps_axes:
-            return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
-        return tuple(size for axis, size in enumerate(shape) if axis not in reduced)
+        return reduced_shape(self.input_shape(), self.reduced(), self.keeps_axes)
 
     def rank(self) -> int | None:
         return self.fact().rank if self.keeps_axes else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_recurrent.graph.fact import Array, Shape
-from ort_recurrent.graph.geometry import broadcasts_into
+from ort_recurrent.graph.geometry import broadcasts_into, reduced_shape
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.symbols import Expr, Int, exact_quotient, is_size, new_size, product
 from ort_recurrent.ops import arguments as args
@@ -21,8 +21,7 @@ from ort_recurrent.ops.axes import (
 )
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move, listed_integers, listed_sizes, lists_only_sizes
-from ort_recurrent.ops.record import Op, SameShape, describes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Op, SameShape, Trait, describes
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.resizing import Size, SizesIn
 
@@ -179,7 +178,7 @@ class Squeeze(Reshaping):
         shape, removed = self.input_shape(), self.removed()
         if any(isinstance(shape[axis], int) and shape[axis] != 1 for axis in removed):
             raise self.declined("is not valid")
-        return tuple(size for axis, size in enumerate(shape) if axis not in removed)
+        return reduced_shape(shape, removed)
 
     def data_axes(self) -> list[AxisUse]:
         return kept_without(self.input_rank(), self.removed())

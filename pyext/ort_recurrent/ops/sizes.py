@@ -11,9 +11,8 @@ from ort_recurrent.graph.symbols import Int, new_size, product
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import listed_sizes, lists_only_sizes
-from ort_recurrent.ops.record import Op, SameShape, Types, describes
+from ort_recurrent.ops.record import Op, SameShape, Trait, Types, describes
 from ort_recurrent.ops.reshaping import Reshape, expanded
-from ort_recurrent.ops.traits import Trait
 from ort_recurrent.program.instructions import FLOAT, INT64, Register, as_held
 
 

@@ -20,8 +20,7 @@ from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import MIXED, AxisUse, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.moving import Move
-from ort_recurrent.ops.record import MakeConstant, Op, Shortfall, describes, unknown_sizes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import MakeConstant, Op, Shortfall, Trait, describes, unknown_sizes
 from ort_recurrent.program.instructions import FLOAT, Register
 from ort_recurrent.program.operations.moves import PadMode
 

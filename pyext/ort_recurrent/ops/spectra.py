@@ -9,8 +9,7 @@ from ort_recurrent.graph.symbols import Int, is_size, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import AxisUse, Window, kept_except
 from ort_recurrent.ops.emitter import Emitter, shape_in
-from ort_recurrent.ops.record import Op, describes
-from ort_recurrent.ops.traits import Trait
+from ort_recurrent.ops.record import Op, Trait, describes
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.program.operations.resizing import SizeOf
 from ort_recurrent.program.operations.sums import RepairFourier

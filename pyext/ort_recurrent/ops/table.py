@@ -26,8 +26,7 @@ from ort_recurrent.ops import (  # noqa: F401
     slicing,
     spectra,
 )
-from ort_recurrent.ops.record import RECORDS, Op
-from ort_recurrent.ops.traits import Trait, ops_with
+from ort_recurrent.ops.record import RECORDS, TRAITS, Op, Trait
 
 
 def record_of(facts: FactSource, node: ir.Node) -> Op:
@@ -37,6 +36,11 @@ def record_of(facts: FactSource, node: ir.Node) -> Op:
 
 def ops_of_kind(kind: type[Op]) -> frozenset[str]:
     return frozenset(name for name, record in RECORDS.items() if issubclass(record, kind))
+
+
+def ops_with(traits: Trait) -> frozenset[str]:
+    """Return the ops that have any of the traits."""
+    return frozenset(name for name, own in TRAITS.items() if own & traits)
 
 
 def has_lowering(record: type[Op]) -> bool:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ort_recurrent.graph.nodes import op_of
 from ort_recurrent.graph.symbols import Expr, Int, bounds_of, is_unknown_integer, ordered_terms
-from ort_recurrent.ops.traits import Trait, has_trait
+from ort_recurrent.ops.record import Trait, has_trait
 
 # An index with no larger factor or offset is out of range for many steps before it wraps.
 _MODEST = 1 << 16

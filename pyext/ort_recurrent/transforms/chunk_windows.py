@@ -12,8 +12,8 @@ from ort_recurrent.graph.geometry import INT32_MAX
 from ort_recurrent.graph.nodes import Declined, attributes_of, op_of, operand
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.ops import arguments as args
+from ort_recurrent.ops.record import Trait, has_trait
 from ort_recurrent.ops.table import record_of
-from ort_recurrent.ops.traits import Trait, has_trait
 from ort_recurrent.transforms.clock import Clock, integer
 from ort_recurrent.transforms.expose_state import StateExposer
 from ort_recurrent.transforms.follow_chunks import ChunkProof, blaming

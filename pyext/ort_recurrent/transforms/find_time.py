@@ -7,8 +7,8 @@ from ort_recurrent.base.signatures import QUANTIZED_LSTM
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.nodes import Declined, describe, op_of
 from ort_recurrent.graph.symbols import Expr, Int
+from ort_recurrent.ops.record import Trait, has_trait
 from ort_recurrent.ops.table import record_of
-from ort_recurrent.ops.traits import Trait, has_trait
 from ort_recurrent.program.decoding import is_program
 from ort_recurrent.recurrence.ports import ports_of
 from ort_recurrent.transforms.follow_chunks import NO_STEPS, blaming

@@ -41,7 +41,7 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.graph.symbols import Expr, product, sizes_in
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.ops.traits import Trait, has_trait
+from ort_recurrent.ops.record import Trait, has_trait
 from ort_recurrent.program.decoding import decode, is_program
 from ort_recurrent.program.ports import ConcatenatedOutput
 from ort_recurrent.recurrence.ports import Ports, ports_of

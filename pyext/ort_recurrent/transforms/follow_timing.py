@@ -17,8 +17,8 @@ from ort_recurrent.graph.nodes import Declined, op_of
 from ort_recurrent.graph.symbols import Expr
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import Spread, Window
+from ort_recurrent.ops.record import Trait, has_trait
 from ort_recurrent.ops.table import MOVES
-from ort_recurrent.ops.traits import Trait, has_trait
 from ort_recurrent.transforms import read_windows
 from ort_recurrent.transforms.timing import Feed, Length, Timing
 

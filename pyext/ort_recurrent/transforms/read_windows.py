@@ -16,8 +16,8 @@ from ort_recurrent.graph.nodes import (
 from ort_recurrent.graph.symbols import Expr, Int, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.axes import Kept, Window
+from ort_recurrent.ops.record import Trait, has_trait
 from ort_recurrent.ops.table import record_of
-from ort_recurrent.ops.traits import Trait, has_trait
 from ort_recurrent.transforms.timing import Fill, Length
 
 

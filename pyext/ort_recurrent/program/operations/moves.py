@@ -11,6 +11,7 @@ from ort_recurrent.graph.geometry import (
     END,
     Sweep,
     joined_shape,
+    reduced_shape,
     slice_indices,
     slice_length,
     with_size,
@@ -118,7 +119,7 @@ class Squeeze(OverAxes, Move):
     def result_shape(self, operands: Operands) -> Shape:
         shape = shape_of(operands[0])
         self.check_axes(len(shape))
-        return tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
+        return reduced_shape(shape, self.axes)
 
 
 @dataclass(frozen=True)

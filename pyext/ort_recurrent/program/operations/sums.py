@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import onnx_ir as ir
 
-from ort_recurrent.graph.geometry import broadcast
+from ort_recurrent.graph.geometry import broadcast, reduced_shape
 from ort_recurrent.program.instructions import FLOAT, INT64, Operands, Operation, Shape, shape_of
 from ort_recurrent.program.operations.moves import OverAxes
 
@@ -33,9 +33,7 @@ class Reduce(OverAxes):
     def result_shape(self, operands: Operands) -> Shape:
         shape = shape_of(operands[0])
         self.check_axes(len(shape))
-        if self.keepdims:
-            return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
-        return tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
+        return reduced_shape(shape, self.axes, self.keepdims)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,11 @@ A pass changes the program in place. It keeps every output to rounding, keeps ex
 as many. Most are rules for `rewriter.rewrite`.
 """
 
-from ort_recurrent.program.passes.activations import fuse_prelu, square_by_multiplying
+from ort_recurrent.program.passes.activations import (
+    fuse_multiply_add,
+    fuse_prelu,
+    square_by_multiplying,
+)
 from ort_recurrent.program.passes.channel_scales import fold_channel_scales
 from ort_recurrent.program.passes.common_subexpressions import share_common_subexpressions
 from ort_recurrent.program.passes.constants import fold_constants
@@ -20,7 +24,6 @@ from ort_recurrent.program.passes.layer_norm import (
     spell_out_exact_norm,
 )
 from ort_recurrent.program.passes.moves import drop_identity, merge_moves
-from ort_recurrent.program.passes.multiply_add import fuse_multiply_add
 from ort_recurrent.program.passes.rewriter import rewrite
 from ort_recurrent.program.passes.symmetric_filters import fold_symmetric_filters
 from ort_recurrent.program.passes.unfolds import absorb_unfold

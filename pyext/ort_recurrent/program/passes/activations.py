@@ -34,3 +34,13 @@ def fuse_prelu(b: Rewriter, instruction: Instruction) -> Register | None:
         if factor is x and slope.constant is not None and np.isfinite(slope.constant).all():
             return b.elementwise("PRelu", x, slope)
     return None
+
+
+def fuse_multiply_add(b: Rewriter, instruction: Instruction) -> Register | None:
+    """Save a pass over memory. A MulAdd still rounds the product, so no bit changes."""
+    for product, addend in either_order(instruction.result, "Add"):
+        factors = operands_of(product, "Mul")
+        is_hoisted = b.stage(product) < b.stage(addend)
+        if factors and product.type == FLOAT and b.has_one_reader(product) and not is_hoisted:
+            return b.elementwise("MulAdd", *factors, addend)
+    return None
