@@ -38,7 +38,7 @@ def _run(program, inputs):
     for parts in zip(*walks, strict=True) if walks else itertools.repeat((), max(count, 0)):
         sliced = {port.register: x for port, x in zip(program.sliced_inputs, parts, strict=True)}
         with np.errstate(all="ignore"):
-            values = _step(program, inputs | sliced)
+            values = _step(program, inputs | sliced, is_first=not history)
         inputs |= {edge.state: values[edge.next] for edge in program.back_edges}
         history.append(values)
         if program.continue_while and not values[program.continue_while].item():
@@ -66,9 +66,11 @@ def _parts(port, whole):
     return parts if port.keeps_axis else [part.squeeze(port.axis) for part in parts]
 
 
-def _step(program, values):
+def _step(program, values, is_first):
     for instruction in program.instructions:
         operands = [each and values[each] for each in instruction.operands]
+        if instruction.operation.name == "FirstStep":
+            operands.append(is_first)
         results = evaluate(instruction.operation, operands)
         values.update(zip(instruction.results, results, strict=True))
     return values
@@ -373,6 +375,9 @@ _RULES = {
     "Pad": _pad,
     "Window": _window,
     "Gather": lambda op, table, indices: table.take(indices.astype(np.int64), op.axis),
+    "FirstStep": lambda op, starts_loop, is_first: bool(starts_loop) and is_first,
+    "Fail": lambda op, x: x * np.nan,  # both sides of a Choose are computed here
+    "IntegerLinear": lambda op, x, weights: x @ weights.T,
     "Choose": lambda op, condition, a, b: a if condition.item() else b,
     "Reduce": lambda op, x: REDUCTIONS[op.name](x, axis=op.axes, keepdims=op.keepdims),
     "LayerNorm": _layer_norm,

@@ -6,10 +6,11 @@ import onnx_ir as ir
 from ort_recurrent.graph.geometry import Padding, Sweep
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import FLOAT, INT64
+from ort_recurrent.program.operations.control import Fail, FirstStep
 from ort_recurrent.program.operations.convolutions import Divisor, Pool
 from ort_recurrent.program.operations.moves import PadMode
 from ort_recurrent.program.operations.resizing import SizeOf, SizesIn
-from ort_recurrent.program.operations.sums import RepairFourier, RepairProduct
+from ort_recurrent.program.operations.sums import IntegerLinear, RepairFourier, RepairProduct
 from ort_recurrent.program.ports import (
     BackEdge,
     ConcatenatedOutput,
@@ -105,6 +106,7 @@ def sums():
         b.layer_norm(x, [1], 1e-3, b.random(4), b.random(4)),
         b.matmul(x, b.fed(b.random(4, 2))),
         b.linear(x, b.random(2, 4), b.random(2)),
+        b.apply(IntegerLinear(), b.fed(np.float32([0, 7, 255])), np.int8([[1, -127, 9]])),
     )
 
 
@@ -172,4 +174,24 @@ def control():
     return b
 
 
-SAMPLES = [elementwise, tensor_types, moves, sums, repairs, convolutions, ports, control]
+def first_step():
+    b = Sample()
+    x, starts_loop = b.fed(b.random(3, 2), [2]), b.fed(np.array(True))
+    b.program.sliced_inputs.append(SlicedInput(x, 0))
+    b.program.keyed_inputs.append(starts_loop)
+    y = b.choose(b.apply(FirstStep(), starts_loop), b.elementwise("Neg", x), x)
+    b.program.outputs.append(ConcatenatedOutput(b.choose(starts_loop, y, b.apply(Fail(), y)), 0))
+    return b
+
+
+SAMPLES = [
+    elementwise,
+    tensor_types,
+    moves,
+    sums,
+    repairs,
+    convolutions,
+    ports,
+    control,
+    first_step,
+]

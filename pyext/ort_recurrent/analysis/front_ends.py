@@ -25,8 +25,8 @@ from ort_recurrent.ops.table import FLOAT_LAYERS, ops_with
 from ort_recurrent.program.instructions import Instruction, Register
 from ort_recurrent.program.ports import Program
 
-# An instruction has the name of the op that it computes, but for Linear and LayerNorm.
-_PRODUCTS = FLOAT_LAYERS | ops_with(Trait.CONTRACTION | Trait.FOURIER) | {"Linear"}
+# An instruction has the name of the op that it computes, but for the Linears and LayerNorm.
+_PRODUCTS = FLOAT_LAYERS | ops_with(Trait.CONTRACTION | Trait.FOURIER) | {"Linear", "IntegerLinear"}
 _BOUNDED = ops_with(Trait.BOUNDED).union(INPUTS)
 _ACTIVATIONS = ops_with(Trait.ACTIVATION) | _BOUNDED
 _NORMALIZATIONS = ops_with(Trait.NORMALIZES) | {"LayerNorm"}

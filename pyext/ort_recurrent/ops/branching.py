@@ -7,11 +7,11 @@ from ort_recurrent.base.signatures import DOMAIN, PROGRAM_OPS
 from ort_recurrent.graph import policy
 from ort_recurrent.graph.nodes import Declined, label, op_of
 from ort_recurrent.ops.elementwise import Elementwise
-from ort_recurrent.ops.emitter import Emitter, shape_in
+from ort_recurrent.ops.emitter import Emitter
 from ort_recurrent.ops.record import RECORDS, Op, describes
 from ort_recurrent.program.decoding import decode
 from ort_recurrent.program.instructions import BOOL, FLOAT, Register, register_type
-from ort_recurrent.program.operations.loops import Loop
+from ort_recurrent.program.operations.control import Fail, Loop
 from ort_recurrent.program.ports import ConcatenatedOutput, Program
 
 
@@ -48,7 +48,7 @@ class If(Op):
             if_true, if_false = b.branch(self.graph(True)), b.branch(self.graph(False))
         else:
             results = b.branch(self.graph(required))
-            errors = [_error_after(b, result) for result in results]
+            errors = [b.apply(Fail(), result) for result in results]
             if_true, if_false = (results, errors) if required else (errors, results)
         return [b.choose(condition, *pair) for pair in zip(if_true, if_false, strict=True)]
 
@@ -123,12 +123,3 @@ class InnerLoop(Op):
 def _depth(program: Program) -> int:
     operations = [instruction.operation for instruction in program.instructions]
     return max((1 + _depth(each.body) for each in operations if isinstance(each, Loop)), default=0)
-
-
-def _error_after(b: Emitter, x: Register) -> Register:
-    """Return a register that cannot be planned, so that the program fails where the model does.
-
-    It reads x, whose own error, if it has one, says more.
-    """
-    doubled = b.expand(b.unsqueeze(x, [0]), [2, *[1] * len(shape_in(x))])
-    return b.squeeze(doubled, [0])

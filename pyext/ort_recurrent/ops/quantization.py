@@ -17,7 +17,7 @@ from ort_recurrent.ops.products import TOO_LARGE, MatrixProduct
 from ort_recurrent.ops.record import Op, SameShape, Trait, describes
 from ort_recurrent.program.instructions import FLOAT, INT64, LEVELS, Register
 from ort_recurrent.program.operations.elementwise import Cast
-from ort_recurrent.program.operations.sums import Linear
+from ort_recurrent.program.operations.sums import IntegerLinear
 from ort_recurrent.program.passes.patterns import operands_of
 
 _LARGEST_EXACT_SUM = 2**24
@@ -141,14 +141,8 @@ def _exact_parts(largest_terms: Array) -> list[range]:
 
 
 def _product_of_bytes(b: Emitter, levels: Register, zero: Register, weights: Array) -> Register:
-    """Multiply levels from 0 to 255, less their zero point, by [outputs, inputs] of int8.
-
-    A Linear on int8 gives each row 256 levels of its own, from 0 to its greatest value. With a 255
-    added to every row, those are the levels that it has already.
-    """
-    rows = b.pad(levels, [(len(shape_in(levels)) - 1, 0, 1)], fill=float(_WIDEST_SPAN))
-    matrix = np.ascontiguousarray(np.pad(weights, [(0, 0), (0, 1)]), np.int8)
-    sums = b.apply(Linear(), rows, matrix, None, np.ones(len(matrix), np.float32))
+    """Multiply values from 0 to 255, less their zero point, by [outputs, inputs] of int8."""
+    sums = b.apply(IntegerLinear(), levels, np.ascontiguousarray(weights, np.int8))
     return b.elementwise("MulAdd", zero, -weights.sum(axis=1).astype(np.float32), sums)
 
 
@@ -199,8 +193,7 @@ class MatMulInteger(MatrixProduct):
             if in_bytes:
                 total = _product_of_bytes(b, x, zero, block)
             else:
-                # As float16 they are still exact, and no pass folds a scale into them.
-                total = b.linear(x, np.ascontiguousarray(block, np.float16))
+                total = b.apply(IntegerLinear(), x, np.ascontiguousarray(block, np.float16))
             sums.append(b.cast(total, INT64))
         return functools.reduce(functools.partial(b.elementwise, "Add"), sums)
 

@@ -23,7 +23,7 @@ from ort_recurrent.ops.compiler import compile_nodes
 from ort_recurrent.passes.weighted_layers import OPERANDS, Layer, find_layers, layers_of_program
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.instructions import Instruction, Register
-from ort_recurrent.program.operations.loops import changing_inner_constants
+from ort_recurrent.program.operations.control import changing_inner_constants
 from ort_recurrent.program.passes.rewriter import Rewriter, rewrite
 from ort_recurrent.program.passes.window_products import multiply_windows
 from ort_recurrent.program.ports import Program

@@ -18,7 +18,7 @@ from ort_recurrent.graph.nodes import all_nodes, attribute, label, op_of, option
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.program.decoding import is_program
 from ort_recurrent.program.instructions import Instruction
-from ort_recurrent.program.operations.loops import nested_instructions
+from ort_recurrent.program.operations.control import nested_instructions
 from ort_recurrent.program.passes.window_products import window_matrix
 from ort_recurrent.program.ports import Program
 

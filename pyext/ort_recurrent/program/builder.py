@@ -20,8 +20,8 @@ from ort_recurrent.program.instructions import (
     register_type,
 )
 from ort_recurrent.program.operations import convolutions, moves, resizing, searches, sums
+from ort_recurrent.program.operations.control import Choose, Loop
 from ort_recurrent.program.operations.elementwise import Cast, Elementwise
-from ort_recurrent.program.operations.loops import Loop
 from ort_recurrent.program.operations.moves import Border, PadMode
 from ort_recurrent.program.operations.resizing import Size
 from ort_recurrent.program.ports import Program
@@ -196,7 +196,7 @@ class Builder:
         return results
 
     def choose(self, condition: Operand, if_true: Operand, if_false: Operand) -> Register:
-        return self.apply(moves.Choose(), condition, if_true, if_false)
+        return self.apply(Choose(), condition, if_true, if_false)
 
     # Sums and products
 

@@ -20,7 +20,7 @@ from ort_recurrent.program.instructions import (
     Register,
     Source,
 )
-from ort_recurrent.program.operations import convolutions, moves, resizing, searches, sums
+from ort_recurrent.program.operations import control, convolutions, moves, resizing, searches, sums
 from ort_recurrent.program.operations.elementwise import Cast, Elementwise
 from ort_recurrent.program.operations.moves import groups_of
 from ort_recurrent.program.ports import (
@@ -39,7 +39,8 @@ _CLASSES: dict[str, type[Operation]] = {
     each.__name__: each
     for each in (
         *(Cast, moves.Range, moves.Slice, moves.Transpose, moves.Squeeze, moves.Unsqueeze),
-        *(moves.Concat, moves.Pad, moves.Window, moves.Gather, moves.Choose),
+        *(moves.Concat, moves.Pad, moves.Window, moves.Gather),
+        *(control.Choose, control.FirstStep, control.Fail, sums.IntegerLinear),
         *(resizing.Reshape, resizing.Expand, sums.LayerNorm, sums.MatMul, sums.Linear),
         *(
             sums.RepairProduct,

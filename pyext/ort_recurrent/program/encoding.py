@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base.signatures import FORMAT_VERSION
 from ort_recurrent.program.instructions import FLOAT, Array, Operation, Register
-from ort_recurrent.program.operations.loops import Loop
+from ort_recurrent.program.operations.control import Loop
 from ort_recurrent.program.operations.sums import Recurrent
 from ort_recurrent.program.ports import ConcatenatedOutput, Program, StateOutput
 

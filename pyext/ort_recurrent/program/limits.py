@@ -14,8 +14,9 @@ from ort_recurrent._core import (
 )
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.program.instructions import Instruction, Register
+from ort_recurrent.program.operations.control import Choose
 from ort_recurrent.program.operations.convolutions import Convolution, ConvTranspose, Pool
-from ort_recurrent.program.operations.moves import Choose, Pad, Window
+from ort_recurrent.program.operations.moves import Pad, Window
 from ort_recurrent.program.ports import Program
 
 # No instruction but a convolution or a pool needs more tasks than this, besides copying pieces.

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ort_recurrent.graph.symbols import Int, Quotient, ordered_terms
 from ort_recurrent.program.instructions import Instruction, Register
-from ort_recurrent.program.operations.loops import Loop
+from ort_recurrent.program.operations.control import Loop
 from ort_recurrent.program.operations.resizing import NUMBER, VALUES, Resizing
 from ort_recurrent.program.operations.sums import Recurrent
 from ort_recurrent.program.ports import (

@@ -18,12 +18,10 @@ from ort_recurrent.graph.geometry import (
 )
 from ort_recurrent.graph.symbols import new_size
 from ort_recurrent.program.instructions import (
-    FLOAT,
     INT64,
     Operands,
     Operation,
     Shape,
-    UnknownShape,
     from_front,
     shape_of,
 )
@@ -197,20 +195,3 @@ class Gather(AlongAxis):
 
     def result_shape(self, operands: Operands) -> Shape:
         return with_size(shape_of(operands[0]), self.axis, *shape_of(operands[1]))
-
-
-@dataclass(frozen=True)
-class Choose(Operation):
-    @property
-    def can_fail(self) -> bool:
-        return True  # if it chooses a side whose shapes do not fit
-
-    def result_type(self, operands: Operands) -> ir.DataType:
-        types = {register.type for register in operands[1:] if register}
-        return types.pop() if len(types) == 1 else FLOAT
-
-    def result_shape(self, operands: Operands) -> Shape:
-        first, second = shape_of(operands[1]), shape_of(operands[2])
-        if len(first) != len(second):
-            raise UnknownShape
-        return tuple(a if a == b else new_size() for a, b in zip(first, second, strict=True))

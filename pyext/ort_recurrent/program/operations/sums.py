@@ -77,6 +77,14 @@ class Linear(FloatOperation):
 
 
 @dataclass(frozen=True)
+class IntegerLinear(FloatOperation):
+    """The exact x @ weights.T of whole numbers. With int8 weights, x must lie from 0 to 255."""
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return Linear().result_shape(operands)
+
+
+@dataclass(frozen=True)
 class Recurrent(FloatOperation):
     """A sequence or cell op. Its shapes depend on its layouts, so its lowering declares them."""
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from ort_recurrent.graph.geometry import END
 from ort_recurrent.program.instructions import BOOL, Instruction, Register
 from ort_recurrent.program.operations import moves
+from ort_recurrent.program.operations.control import Choose
 from ort_recurrent.program.operations.elementwise import Cast
 from ort_recurrent.program.operations.resizing import Expand, Reshape, element_count
 from ort_recurrent.program.passes.rewriter import Rewriter
@@ -56,7 +57,7 @@ def drop_identity(b: Rewriter, instruction: Instruction) -> Register | None:
             return b.cast(first, ir.DataType(to)) if first.type == BOOL else None
         case moves.Concat(), [x]:
             return x
-        case moves.Choose(), [condition, if_true, if_false]:
+        case Choose(), [condition, if_true, if_false]:
             if condition.constant is not None and condition.constant.size == 1:
                 return if_true if condition.constant.item() else if_false
     return None

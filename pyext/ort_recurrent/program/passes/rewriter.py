@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from ort_recurrent.program.builder import Builder, Operand
 from ort_recurrent.program.instructions import Instruction, Operation, Register
+from ort_recurrent.program.operations.control import FirstStep
 from ort_recurrent.program.operations.moves import ShapeOf
 from ort_recurrent.program.operations.resizing import Resizing
 from ort_recurrent.program.passes.dead_code import drop_dead_code
@@ -83,7 +84,7 @@ class Rewriter(Builder):
 
     def _set_stage(self, instruction: Instruction) -> None:
         data = instruction.reads
-        if isinstance(instruction.operation, ShapeOf):
+        if isinstance(instruction.operation, ShapeOf | FirstStep):
             data = []
         elif isinstance(instruction.operation, Resizing):
             data = data[:1]

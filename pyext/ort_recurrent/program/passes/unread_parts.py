@@ -13,7 +13,7 @@ from ort_recurrent.program.instructions import Instruction, Operation, Register,
 from ort_recurrent.program.operations.convolutions import Conv
 from ort_recurrent.program.operations.elementwise import Cast, Elementwise
 from ort_recurrent.program.operations.moves import Slice, Transpose
-from ort_recurrent.program.operations.sums import Linear
+from ort_recurrent.program.operations.sums import IntegerLinear, Linear
 from ort_recurrent.program.passes.dead_code import drop_dead_code
 from ort_recurrent.program.passes.patterns import float_product
 from ort_recurrent.program.ports import Program
@@ -105,7 +105,7 @@ def _narrow(instruction: Instruction, box: Box) -> _Narrowed | None:
             return _Narrowed(box, operation, [_unbroadcast(x, box, len(shape)) for x in operands])
         case Transpose(axes) if all(_is_fixed(operands[0], axes[a]) for a in box):
             return _Narrowed(box, operation, [{axes[axis]: r for axis, r in box.items()}])
-        case Linear():
+        case Linear() | IntegerLinear():
             rows = {
                 a: r for a, r in box.items() if a < len(shape) - 1 and _is_fixed(operands[0], a)
             }

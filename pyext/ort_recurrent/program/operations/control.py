@@ -1,12 +1,60 @@
-"""A program inside a program."""
+"""Operations that decide what runs: choices, and a program inside a program."""
 
 import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ort_recurrent.program.instructions import Instruction, Operation
+import onnx_ir as ir
+
+from ort_recurrent.graph.symbols import new_size
+from ort_recurrent.program.instructions import (
+    BOOL,
+    FLOAT,
+    Instruction,
+    Operands,
+    Operation,
+    Shape,
+    UnknownShape,
+    shape_of,
+)
 from ort_recurrent.program.ports import Program
+
+
+@dataclass(frozen=True)
+class Choose(Operation):
+    @property
+    def can_fail(self) -> bool:
+        return True  # if it chooses a side whose shapes do not fit
+
+    def result_type(self, operands: Operands) -> ir.DataType:
+        types = {register.type for register in operands[1:] if register}
+        return types.pop() if len(types) == 1 else FLOAT
+
+    def result_shape(self, operands: Operands) -> Shape:
+        first, second = shape_of(operands[1]), shape_of(operands[2])
+        if len(first) != len(second):
+            raise UnknownShape
+        return tuple(a if a == b else new_size() for a, b in zip(first, second, strict=True))
+
+
+@dataclass(frozen=True)
+class FirstStep(Operation):
+    """True in a call's first step, provided that its operand says that the call starts the loop."""
+
+    def result_type(self, operands: Operands) -> ir.DataType:
+        return BOOL
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return ()
+
+
+@dataclass(frozen=True)
+class Fail(Operation):
+    """An error in place of its operand, whose own error, if it has one, comes first."""
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return shape_of(operands[0])
 
 
 @dataclass(frozen=True)
