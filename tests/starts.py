@@ -54,8 +54,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def passes(monkeypatch):
     """Return a list that grows each time the graph pass runs for a session."""
-    runs, real = [], for_session.outcome_of
-    monkeypatch.setattr(for_session, "outcome_of", lambda *given: runs.append(1) or real(*given))
+    runs, real = [], for_session.compile_model
+    monkeypatch.setattr(for_session, "compile_model", lambda *given: runs.append(1) or real(*given))
     return runs
 
 

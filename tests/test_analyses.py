@@ -13,12 +13,11 @@ from ort_recurrent.analysis.reversals import reversal_of
 from ort_recurrent.analysis.trip_count import trip_count
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.normalize import normalize
-from ort_recurrent.editing.runner import Pass, run_in_order
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import Declined, all_nodes, values_in
 from ort_recurrent.graph.symbols import new_size
 from ort_recurrent.recurrence.ports import ports_of
-from ort_recurrent.transforms.rewriter import restructure
+from ort_recurrent.transforms.pipeline import Pass, restructure, run_in_order
 
 
 def analysed(g, *outputs):

@@ -153,7 +153,7 @@ def test_a_model_with_nothing_to_gain_is_not_even_read_again(tmp_path, passes, m
 
 def test_a_bug_is_not_remembered(path, monkeypatch):
     with monkeypatch.context() as changed, pytest.warns(RuntimeWarning, match="a bug"):
-        changed.setattr("ort_recurrent.transforms.rewriter.restructure", None)
+        changed.setattr("ort_recurrent.transforms.pipeline.restructure", None)
         InferenceSession(path)
     check(path)
 

@@ -9,7 +9,7 @@ from graphs import Graph, check_rewrite, gru_step, lstm_step
 from helpers import assert_close, enabled
 from ort_recurrent import over_frames, rewrite
 from ort_recurrent.base.state_metadata import read_pairs
-from ort_recurrent.transforms.rewriter import run_passes
+from ort_recurrent.transforms.pipeline import compile_model
 
 LSTM_MISSES = [
     {"forget": "Tanh"},
@@ -244,7 +244,7 @@ def test_a_chain_whose_first_state_has_another_shape(first, prepare):
     for t in range(6):
         h = g.Tanh(g.Add(g.MatMul(g.Gather(x, t), w), g.MatMul(prepare(g, h), r)))
     check_rewrite(g.model(h), g.feeds)
-    (first_step,) = run_passes(g.model(h)).compiled
+    (first_step,) = compile_model(g.model(h)).compiled
     assert first_step.ops["Tanh"] == 1
 
 

@@ -171,7 +171,7 @@ def test_a_model_that_was_rewritten_before_opens():
     ("target", "value"),
     [
         ("editing.editor.FORMAT_VERSION", 99),
-        ("transforms.rewriter.restructure", None),
+        ("transforms.pipeline.restructure", None),
         ("runtime.cached_rewrite.key_of", None),
         ("runtime.library.get_library_path", lambda: "absent.so"),
     ],

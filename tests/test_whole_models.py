@@ -11,7 +11,7 @@ from graphs import Graph, check_rewrite, gru_step, ops_in
 from helpers import assert_close, enabled, stock
 from ort_recurrent.base.state_metadata import read_pairs
 from ort_recurrent.cli import main
-from ort_recurrent.transforms.rewriter import run_passes
+from ort_recurrent.transforms.pipeline import compile_model
 
 ONE_NODE = ["TensorIterator"]
 
@@ -27,7 +27,7 @@ def pairs_of(model):
 
 
 def reasons_of(model):
-    return {each.op: each.reason for each in run_passes(model).left}
+    return {each.op: each.reason for each in compile_model(model).left}
 
 
 def branch(build):
@@ -312,7 +312,7 @@ def test_random_graphs_around_nodes_that_stay(seed, has_state):
     model = g.model(*last, values[-2], values[12], g.Shape(values[6]))
     ops = check_rewrite(model, g.feeds, resized(g, x=(3, 2, 8)))
     # Nothing is computed both in a program and by ORT.
-    compiled = sum(each.ops.get("Tanh", 0) for each in run_passes(model).compiled)
+    compiled = sum(each.ops.get("Tanh", 0) for each in compile_model(model).compiled)
     assert compiled + ops.count("Tanh") <= ops_in(model).count("Tanh")
 
 

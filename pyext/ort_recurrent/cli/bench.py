@@ -19,12 +19,13 @@ from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
 from ort_recurrent.cli.timing import Timing, time_in_turns
 from ort_recurrent.cli.trial import run_original, stock_session
+from ort_recurrent.editing.editor import Settings
 from ort_recurrent.graph.model_files import load_model
 from ort_recurrent.runtime.session import InferenceSession, UnchangedSession
 from ort_recurrent.runtime.stream import Stream
 from ort_recurrent.runtime.stream_model import Arrays
 from ort_recurrent.runtime.stream_source import draws
-from ort_recurrent.transforms.rewriter import Outcome, recurrent_node_names, run_passes
+from ort_recurrent.transforms.pipeline import Outcome, compile_model
 
 _MOST_ROWS = 8
 _SECONDS_OF_TRACING = 0.2
@@ -155,7 +156,7 @@ def _measure(
         **{name: _figures(t, frame_counts[name], arguments.frame_ms) for name, t in times.items()},
         "speedup": times["stock"].median / times["plugin"].median,
         "largest_difference": difference,
-        "recurrent_share": recurrent_share(stock_times, recurrent_node_names(model)),
+        "recurrent_share": recurrent_share(stock_times, outcome.recurrent_nodes),
         "plugin_shares": shares(plugin_times),
         "tasks": task_times(plans, traced_calls, outcome.origins),
         **placement_report(outcome),
@@ -165,7 +166,7 @@ def _measure(
 def run(arguments: argparse.Namespace) -> None:
     with working("Timing"):
         model = load_model(arguments.model)
-        outcome = run_passes(model, arguments.weights, arguments.keep_float)
+        outcome = compile_model(model, Settings(arguments.weights, arguments.keep_float))
         report = _measure(arguments, model, outcome)
     if arguments.json:
         print_json(report)

@@ -17,7 +17,7 @@ from ort_recurrent.graph.nodes import all_nodes, label
 from ort_recurrent.program.decoding import decode, is_program
 from ort_recurrent.program.printer import program_text
 from ort_recurrent.runtime.session import UnchangedSession
-from ort_recurrent.transforms.rewriter import run_passes
+from ort_recurrent.transforms.pipeline import compile_model
 
 
 def programs_in(proto: onnx.ModelProto) -> list[dict[str, str]]:
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     with working("Reading the model"):
         original = load_model(arguments.model)
         timing = timing_in(original)
-        outcome = run_passes(original)
+        outcome = compile_model(original)
         programs = programs_in(outcome.model or original) if arguments.program else []
         wants_plans = arguments.plan or arguments.each_pass
         plans = _plans_of(arguments, original, outcome.model or original) if wants_plans else []

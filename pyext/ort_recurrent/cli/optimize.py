@@ -13,8 +13,9 @@ from ort_recurrent.cli.auto_weights import AUTO, Choice, choose_weights, print_c
 from ort_recurrent.cli.check import Check, check, print_check, reference_run
 from ort_recurrent.cli.over import check_repeated, repeated_model
 from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
+from ort_recurrent.editing.editor import Settings
 from ort_recurrent.graph.model_files import external_files, load_model, save_atomically
-from ort_recurrent.transforms.rewriter import run_passes
+from ort_recurrent.transforms.pipeline import compile_model
 from ort_recurrent.transforms.streamable import make_streamable
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2, "int16": 5e-3, "int8": 1e-1}
@@ -68,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
         original = load_model(arguments.model)
         sources = [arguments.model, *external_files(arguments.model)]
         _refuse_bad_output(output, [*sources, arguments.inputs] if arguments.inputs else sources)
-        outcome = run_passes(original, weights, arguments.keep_float)
+        outcome = compile_model(original, Settings(weights, arguments.keep_float))
         result, changed = outcome.model or original, outcome.model is not None
         if arguments.streamable:
             result = make_streamable(original, weights=weights, keep_float=arguments.keep_float)

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ort_recurrent.base.plain_text import escaped
-from ort_recurrent.editing.decisions import Decision
+from ort_recurrent.editing.report import Decision
 
 
 def plain(text: str) -> str:

@@ -1,1 +1,1 @@
-"""Changing a model: reading it in, the editor, its decisions, and the runner of passes."""
+"""Changing a model: reading it in, the editor, and the report of what was done."""

@@ -2,15 +2,17 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.base.precision import WeightType, check_weight_type
 from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, INPUTS
-from ort_recurrent.editing.decisions import CompiledLayers, Decision
+from ort_recurrent.editing.report import Decision, Report
 from ort_recurrent.graph.fact import Array, constant_fact
 from ort_recurrent.graph.nodes import (
     Declined,
@@ -26,20 +28,31 @@ from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 Operand = ir.Value | Array | None
 
 
-class Editor:
-    """New nodes do nothing until `replace` puts one to use, so a pass may give up half way."""
+@dataclass(frozen=True)
+class Settings:
+    """What the caller asks of the compiler."""
 
-    def __init__(self, model: ir.Model, keeps_every_state: bool = False) -> None:
+    weights: WeightType | None = None
+    keep_float: Collection[str] = ()
+    for_streaming: bool = False  # keep every state and axis of time, so that they can be exposed
+
+    def __post_init__(self) -> None:
+        check_weight_type(self.weights)
+
+
+class Editor:
+    """Edits a model. A new node is unused until `replace`, so a pass may give up half way."""
+
+    def __init__(self, model: ir.Model, settings: Settings | None = None) -> None:
         self.model = model
-        self.keeps_every_state = keeps_every_state  # for a model that is to be streamed
+        self.settings = settings or Settings()
+        self.report = Report()
         self.facts = Facts(model)
-        self.changed = False
-        self.decisions: list[Decision] = []
-        # For each op of ours that this rewrite made, the decisions that led to it.
-        self.made: dict[ir.Node, list[Decision]] = {}
-        self.compiled: list[CompiledLayers] = []
-        self.products_in: dict[str, list[str]] = {}  # the names of those in each program
-        self.why_left: dict[ir.Node, str] = {}  # to ORT, of the nodes that are not recurrent
+        self.facts_are_stale = False
+        self.changed = False  # enough to be worth returning a new model
+        self.has_compiled_layers = False  # into a program that runs once a call
+        # Our new ops, each with the names by which `keep_float` may refer to it.
+        self.made: dict[ir.Node, set[str]] = {}
         # What was added since the graph was last tidied.
         self._new_nodes: list[ir.Node] = []
         self._new_constants: list[ir.Value] = []
@@ -133,8 +146,9 @@ class Editor:
         return dict(zip(names, node.outputs, strict=True))
 
     def note_change(self) -> None:
-        """Call after changing the graph other than through the editor."""
-        self.changed, self._is_tidy = True, False
+        """Record that the graph was changed directly, and not through the editor."""
+        self.changed = self.facts_are_stale = True
+        self._is_tidy = False
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Give ``new`` the readers of ``old`` and, if it can take it, the name."""
@@ -176,16 +190,13 @@ class Editor:
             new.name, old[0].name = old[0].name, self.fresh_name(f"{old[0].name}/replaced")
             new.doc_string = old[0].doc_string
             new.metadata_props.update(old[0].metadata_props)
-        decisions = [each for node in old for each in self.made.pop(node, [])]
-        self.made[new] = decisions + ([decision] if decision else [])
-        # A cell that goes on into a program has still become that cell.
-        for each in self.made[new]:
-            if each is decision or new.op_type.endswith("Sequence"):
-                each.becomes = new.op_type
+        names = {name for node in old for name in self.made.pop(node, ())}
+        self.made[new] = names | ({decision.node} if decision else set())
+        self.report.replaced(new, old, decision)
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[None]:
-        """Take out again all that the block adds. Its facts stay, for a query to report."""
+        """Remove afterwards all that the block adds. Its facts stay, for a query to report."""
         nodes, constants = len(self._new_nodes), len(self._new_constants)
         try:
             yield
@@ -198,21 +209,14 @@ class Editor:
                 del value.graph.initializers[value.name]
             del self._new_nodes[nodes:], self._new_constants[constants:]
 
-    @contextlib.contextmanager
-    def deciding(self, name: str, op: str) -> Iterator[Decision]:
-        """Record a decision, with the reason if the block gives up."""
-        decision = Decision(name, op)
-        self.decisions.append(decision)
-        try:
-            yield decision
-        except Declined as declined:
-            decision.reason = str(declined)
+    def refresh(self) -> None:
+        """Tidy the graph, and work out its facts again."""
+        self.tidy()
+        self.facts.refresh()
+        self.facts_are_stale = False
 
     def tidy(self) -> None:
-        """Sort the nodes, and remove those and the initializers that nothing uses.
-
-        The runner does this after each pass.
-        """
+        """Sort the nodes, and remove the nodes and initializers that nothing uses."""
         if self._is_tidy and not self._new_nodes and not self._new_constants:
             return
         self._is_tidy, self._new_nodes, self._new_constants = True, [], []
@@ -236,6 +240,7 @@ def _disconnect(node: ir.Node) -> None:
 
 
 def sweep(graph: ir.Graph) -> None:
+    """Remove the unused nodes and initializers of a sorted graph."""
     unused = []
     for node in reversed(list(graph)):
         if any(map(is_used, node.outputs)):

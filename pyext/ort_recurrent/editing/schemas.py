@@ -1,11 +1,18 @@
-"""Set aside the standard nodes that no rule may read: those too new, and those not valid.
+"""Check a model's nodes against their schemas: ONNX's, and those of our own ops."""
 
-Rules can then count on a node's inputs and attributes being as its schema says.
-"""
+import re
 
 import onnx
 import onnx_ir as ir
 
+from ort_recurrent.base.signatures import (
+    ATTRIBUTES,
+    DOMAIN,
+    FORMAT_VERSION,
+    PROGRAM_ATTRIBUTES,
+    PROGRAM_OPS,
+)
+from ort_recurrent.graph.model_files import nodes_in
 from ort_recurrent.graph.nodes import Declined, all_nodes, attribute, set_aside
 from ort_recurrent.ops.record import RECORDS, Op
 
@@ -15,7 +22,29 @@ _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 _VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
 
 
+def check_own_attributes(model: onnx.ModelProto) -> None:
+    """Raise ValueError for an unknown attribute of our ops, which a kernel cannot notice."""
+    for node in (node for node in nodes_in(model) if node.domain == DOMAIN):
+        subject = f"{node.op_type} node {node.name or ''.join(node.output[:1])!r}"
+        given = {attribute.name: attribute for attribute in node.attribute}
+        if "format_version" in given and given["format_version"].i > FORMAT_VERSION:
+            raise ValueError(
+                f"{subject} has format_version {given['format_version'].i}, and this library reads "
+                f"up to {FORMAT_VERSION}: upgrade ort-recurrent"
+            )
+        for name in given:
+            if node.op_type not in PROGRAM_OPS:
+                is_known = name in ATTRIBUTES
+            elif instruction := re.fullmatch(r"(?:i\d+_)+(.*)", name):
+                is_known = instruction[1] in ATTRIBUTES | PROGRAM_ATTRIBUTES
+            else:
+                is_known = name in PROGRAM_ATTRIBUTES
+            if not is_known:
+                raise ValueError(f"{subject} has the unknown attribute {name!r}")
+
+
 def check_schemas(model: ir.Model) -> None:
+    """Set aside the standard nodes that are too new or not valid, so that no rule reads them."""
     opset = model.opset_imports.get("", 1)
     if not 0 < opset <= max(Op.newest_opset, onnx.defs.onnx_opset_version()):
         raise Declined(f"its opset, {opset}, is not one that the installed onnx describes")

@@ -1,1 +1,1 @@
-"""The graph passes, one to a file. `order` lists them, and `editing.runner` runs them."""
+"""The graph passes, one to a file. `transforms.pipeline` runs them in order."""

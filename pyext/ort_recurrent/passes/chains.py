@@ -26,8 +26,8 @@ import onnx_ir as ir
 from ort_recurrent.analysis.better_in_ort import better_in_ort, has_few_weights
 from ort_recurrent.analysis.picks import PickedAxis, picks_of
 from ort_recurrent.analysis.shared_weights import products_by_weights
-from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.report import Decision
 from ort_recurrent.graph.nodes import (
     Declined,
     all_graphs,
@@ -105,7 +105,7 @@ class _Chains:
             if self._is_a_recurrence(products) and self.refused.isdisjoint(products):
                 if reported.isdisjoint(products):
                     decision = Decision(label(products[-1]), _CHAIN, reason=reason)
-                    self.editor.decisions.append(decision)
+                    self.editor.report.decisions.append(decision)
                 reported |= ancestors(products[-1].outputs, self._lies_before(products[0]))
 
     def _lies_before(self, node: ir.Node) -> Callable[[ir.Value], bool]:
@@ -261,7 +261,7 @@ class _Chains:
 
         if not self.refused.isdisjoint(computed):
             return
-        with self.editor.deciding(label(recurrence.anchor), _CHAIN) as decision:
+        with self.editor.report.deciding(label(recurrence.anchor), _CHAIN) as decision:
             if not slices:
                 self._check_is_worth_it(recurrence.nodes)
             if not slices or not emit_if_one_cell(recurrence, decision):

@@ -19,9 +19,9 @@ from ort_recurrent.analysis.frame_state import possibly_carried
 from ort_recurrent.analysis.regions import connected_parts, levels_of
 from ort_recurrent.base.find_state import find_state
 from ort_recurrent.base.signatures import DOMAIN
-from ort_recurrent.editing.decisions import CompiledLayers
 from ort_recurrent.editing.editor import Editor, graph_of
 from ort_recurrent.editing.programs import add_program
+from ort_recurrent.editing.report import CompiledLayers
 from ort_recurrent.graph.fact import INTEGERS
 from ort_recurrent.graph.nodes import (
     Declined,
@@ -48,7 +48,7 @@ def compile_layers(editor: Editor, has_state: bool) -> None:
 
 
 def _compile_frame_without_cell(editor: Editor) -> None:
-    """A model that carries no state has no recurrence, and is not ours to touch."""
+    """Compile a model that has no cell, if it carries state from frame to frame."""
     graph = editor.model.graph
     if any(node.domain == DOMAIN for node in all_nodes(graph)):
         return
@@ -64,7 +64,7 @@ def _compile_frame_without_cell(editor: Editor) -> None:
     first = carried[0]
     # An input that is not known to be state may be the signal, so the report does not name it.
     subject = (first.name, "carried state") if first.name in pairs else (graph.name or "", "graph")
-    with editor.deciding(*subject) as decision:
+    with editor.report.deciding(*subject) as decision:
         if first.grows:
             what = "it" if first.name in pairs else "an input"
             raise Declined(f"{what} grows with each frame, into {first.output!r}")
@@ -83,7 +83,7 @@ def _compile_graph(editor: Editor, graph: ir.Graph, runs_per_frame: bool) -> Non
             if op_of(node) == "If" or any(n in editor.made and is_recurrent(n) for n in inner):
                 _compile_graph(editor, inner, runs_per_frame)
             else:
-                editor.why_left |= dict.fromkeys(all_nodes(inner), "it lies in a loop that stays")
+                editor.report.leave(all_nodes(inner), "it lies in a loop that stays")
 
 
 def _with_nested(node: ir.Node) -> list[ir.Node]:
@@ -110,7 +110,7 @@ def _known_in_advance(facts: Facts, nodes: list[ir.Node]) -> set[ir.Node]:
 class _GraphCompiler:
     def __init__(self, editor: Editor, graph: ir.Graph, runs_per_frame: bool) -> None:
         self.editor, self.facts, self.runs_per_frame = editor, editor.facts, runs_per_frame
-        self.nodes = list(graph)
+        self.report, self.nodes = editor.report, list(graph)
         self.model_inputs = [v for v in editor.model.graph.inputs if not v.is_initializer()]
         self.known_in_advance = _known_in_advance(self.facts, self.nodes)
         # Of the nodes that are still needed. A node counts for all that its subgraphs read.
@@ -124,13 +124,15 @@ class _GraphCompiler:
         """Return the nodes that stay."""
         layers = [node for node in self.nodes if node not in self.known_in_advance]
         barriers = self._barriers(layers)
-        self.editor.why_left |= barriers
-        self._leave(self.known_in_advance, "it works out a constant or a size for ORT's nodes")
+        self.report.why_left |= barriers
+        self.report.leave(
+            self.known_in_advance, "it works out a constant or a size for ORT's nodes"
+        )
         self.earlier = set(layers)
         # Last first: only then is it known what the later programs really read.
         for level in reversed(levels_of(self.nodes, set(layers) - barriers.keys(), barriers)):
             self.earlier -= set(level)
-            self._leave(level, "there is too little around it to fuse it with")
+            self.report.leave(level, "there is too little around it to fuse it with")
             parts = [level] if self.runs_per_frame else connected_parts(level)
             for part in reversed(parts):
                 region = [node for node in part if node in self.remaining]
@@ -138,11 +140,8 @@ class _GraphCompiler:
                     try:
                         self._replace(region)
                     except Declined as declined:
-                        self._leave(region, str(declined))
+                        self.report.leave(region, str(declined))
         return [node for node in self.nodes if node in self.remaining]
-
-    def _leave(self, nodes: Iterable[ir.Node], reason: str) -> None:
-        self.editor.why_left |= dict.fromkeys(nodes, reason)
 
     def _barriers(self, layers: list[ir.Node]) -> dict[ir.Node, str]:
         """Return the nodes that stay out of every program, with the reasons."""
@@ -246,8 +245,9 @@ class _GraphCompiler:
         taken = [each for node in region for each in _with_nested(node)]
         editor.succeed(new, *(node for node in taken if node.domain == DOMAIN))
         products = (node for node in taken if op_of(node) in ("MatMul", "Gemm", "Conv"))
-        editor.products_in[label(new)] = [label(node) for node in products]
+        editor.made[new].update(map(label, products))
+        editor.has_compiled_layers = True
         ops = Counter(
             node.op_type for node in taken if node.op_type not in ("Constant", "Identity")
         )
-        editor.compiled.insert(0, CompiledLayers(label(new), dict(ops)))
+        editor.report.compiled.insert(0, CompiledLayers(label(new), dict(ops)))

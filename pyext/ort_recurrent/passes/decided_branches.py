@@ -28,7 +28,7 @@ class _Inliner:
         pending = list(reversed(graph))
         while pending:
             node = pending.pop()
-            if self.editor.changed:
+            if self.editor.facts_are_stale:
                 self.facts.add_node(node)  # more is known after an If that has gone
             if (branch := decided_branch(self.facts, node)) is not None:
                 pending += reversed(self._inline(node, branch))

@@ -105,7 +105,7 @@ def _replace(editor: Editor, algebra: Algebra, node: ir.Node, cell: Cell) -> Non
     if len(distinct) > 1:
         attributes["broadcast_rows"] = 1
     cell_op = RecurrentNode(cell.kind, "Cell", {**values, **cell.weights}, attributes)
-    with editor.deciding(label(node), f"spelled-out {cell.kind}") as decision:
+    with editor.report.deciding(label(node), f"spelled-out {cell.kind}") as decision:
         decision.sizes = cell_op.summary(facts)
         outputs = editor.add_recurrent(node, cell_op)
         for name, old in targets.items():

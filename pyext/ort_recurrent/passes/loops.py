@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ort_recurrent.analysis.unknown_ranks import cause_of_unknown_rank
-from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor, sweep
+from ort_recurrent.editing.report import Decision
 from ort_recurrent.graph.nodes import (
     Declined,
     all_graphs,
@@ -48,7 +48,7 @@ def _visit(editor: Editor, graph: ir.Graph) -> bool:
             editor.facts.add_node(node)
             changed = True
         if op_of(node) in ("Loop", "Scan"):
-            with editor.deciding(label(node), node.op_type) as decision:
+            with editor.report.deciding(label(node), node.op_type) as decision:
                 if list_fault:
                     raise list_fault
                 with _blaming_the_cause(editor, node):

@@ -19,12 +19,12 @@ from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.passes.standard_nodes import replace_standard
 
 
-def rewrite_quantized_lstms(editor: Editor, wanted: bool) -> None:
+def rewrite_quantized_lstms(editor: Editor) -> None:
     for node in all_nodes(editor.model.graph):
         if op_of(node) != QUANTIZED_LSTM:
             continue
-        with editor.deciding(label(node), node.op_type) as decision:
-            if not wanted:
+        with editor.report.deciding(label(node), node.op_type) as decision:
+            if editor.settings.weights != "int8":
                 raise Declined(
                     "our int8 rounds differently, so it takes over only with weights='int8'"
                 )

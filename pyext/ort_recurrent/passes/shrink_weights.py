@@ -11,11 +11,11 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
-from ort_recurrent.base.precision import PrecisionError, WeightType, shrink
+from ort_recurrent.base.precision import PrecisionError, WeightType, kept_names, shrink
 from ort_recurrent.base.signatures import DOMAIN
-from ort_recurrent.editing.decisions import CompiledLayers
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.programs import add_program, reissue_program
+from ort_recurrent.editing.report import CompiledLayers
 from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import Declined, all_nodes, describe, label, op_of
 from ort_recurrent.graph.recurrent_node import RecurrentNode
@@ -29,22 +29,28 @@ from ort_recurrent.program.passes.window_products import multiply_windows
 from ort_recurrent.program.ports import Program
 
 
-def shrink_weights(editor: Editor, weights: WeightType, keep_float: Collection[str]) -> None:
-    """Raises PrecisionError for a weight that does not fit, or a name that is no node's."""
-    layers = without_kept(editor, find_layers(editor), keep_float)
+def shrink_weights(editor: Editor) -> None:
+    """Store the layers as the settings ask. Raises PrecisionError if a weight does not fit."""
+    weights = editor.settings.weights
+    if weights is None or weights == "float32":
+        return
+    layers = without_kept(editor, find_layers(editor), kept_names(editor.settings.keep_float))
     store_as(editor, {layer: weights for layer in layers if layer.suits(weights)})
 
 
 def without_kept(editor: Editor, layers: list[Layer], keep_float: Collection[str]) -> list[Layer]:
-    """A name is a layer's, a node's, or that of a node whose work a program has taken."""
+    """Return the layers that ``keep_float`` does not name. Raises PrecisionError for a bad name.
+
+    A name is a layer's, a node's, or that of a node whose work one of our ops has taken.
+    """
 
     def names_of(node: ir.Node) -> set[str]:
-        made_from = (each.node for each in editor.made.get(node, []))
-        return {label(node), *made_from, *editor.products_in.get(label(node), ())}
+        return {label(node), *editor.made.get(node, ())}
 
     names = {layer: {layer.name, *names_of(layer.node)} for layer in layers}
     ours = (names_of(node) for node in all_nodes(editor.model.graph) if node.domain == DOMAIN)
-    known = {decision.node for decision in editor.decisions}.union(*names.values(), *ours)
+    # Any name that `explain` shows is valid, even if its node has no weights to shrink.
+    known = {decision.node for decision in editor.report.decisions}.union(*names.values(), *ours)
     if unknown := sorted(set(keep_float) - known):
         raise PrecisionError(f"keep_float names {unknown[0]!r}, but the layers are {sorted(known)}")
     return [layer for layer in layers if names[layer].isdisjoint(keep_float)]
@@ -140,4 +146,7 @@ def _take_from_ort(editor: Editor, product: ir.Node, weights: WeightType) -> Non
         new = add_program(editor, nodes[-1], program, [editor.facts(result).shape])
         editor.replace(result, new.outputs[0])
         editor.succeed(new, product)
-        editor.compiled.append(CompiledLayers(label(new), {node.op_type: 1 for node in nodes}))
+        editor.has_compiled_layers = True
+        editor.report.compiled.append(
+            CompiledLayers(label(new), {node.op_type: 1 for node in nodes})
+        )

@@ -13,8 +13,8 @@ from ort_recurrent._core import check_attributes
 from ort_recurrent.base.gates import convert_gates
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
-from ort_recurrent.editing.decisions import Decision
 from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.report import Decision
 from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, label, op_of, operands
 from ort_recurrent.graph.recurrent_node import RecurrentNode
@@ -27,7 +27,7 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataTy
 def rewrite_standard_nodes(editor: Editor) -> None:
     for node in all_nodes(editor.model.graph):
         if op_of(node) in GATE_COUNT:
-            with editor.deciding(label(node), node.op_type) as decision:
+            with editor.report.deciding(label(node), node.op_type) as decision:
                 standard = RecurrentNode.read(node)
                 _check_types(editor, node, standard)
                 replace_standard(editor, node, standard, decision)
@@ -114,7 +114,7 @@ def _as_cell(editor: Editor, recurrent: RecurrentNode) -> RecurrentNode | None:
     weights = recurrent.inputs.keys() - {"X", "H0", "C0"}
     if recurrent.sizes(editor.facts)["T"] != 1 or recurrent.directions != 1:
         return None
-    if editor.keeps_every_state:
+    if editor.settings.for_streaming:
         return None  # streaming works on the axis of time, even if it has one step
     if not all(isinstance(recurrent.inputs[name], np.ndarray) for name in weights):
         return None

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ort_recurrent.editing.decisions import Decision
+from ort_recurrent.editing.report import Decision
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.recurrence.emit_iterator import emit_iterator

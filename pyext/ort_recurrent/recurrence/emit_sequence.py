@@ -206,7 +206,7 @@ def _emit(
         inputs["mask"] = mask.outer
         attributes["mask_layout"] = _input_layout(facts, mask, "")
         attributes["masked_output"] = _masked_output(facts, y, h, extra, live, dead)
-        if extra and editor.keeps_every_state and facts(h.initial).uniform != 0:
+        if extra and editor.settings.for_streaming and facts(h.initial).uniform != 0:
             raise Declined("its previous output must stay a state of its own")
     for name, layout in attributes.items():
         if name.endswith("_layout"):

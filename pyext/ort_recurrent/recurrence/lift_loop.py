@@ -157,7 +157,7 @@ class _Lifter:
             for condition in conditions
             if (first := tests_first_step(self.facts, self.node, condition)) is not None
         }
-        if tests and not editor.keeps_every_state and not self._is_inner_loop():
+        if tests and not editor.settings.for_streaming and not self._is_inner_loop():
             self.recurrence.first_step_tests = tests
 
     def _count_varies(self) -> bool:

@@ -11,9 +11,10 @@ from google.protobuf.message import Message
 
 from ort_recurrent.base.precision import WeightType
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
+from ort_recurrent.editing.editor import Settings
 from ort_recurrent.graph.held_weights import HeldWeights
 from ort_recurrent.graph.model_files import graphs_in, initializer_names, nodes_in, serialize
-from ort_recurrent.transforms.rewriter import outcome_of
+from ort_recurrent.transforms.pipeline import compile_model
 
 _WORTH_COLLECTING = 16 << 20
 
@@ -29,7 +30,7 @@ class SplitModel:
 
     @classmethod
     def of(cls, model: bytes | onnx.ModelProto) -> "SplitModel":
-        """Raises ValueError if it is no model. A ModelProto stays as it is."""
+        """Split a model, leaving a ModelProto as it is. Raises ValueError if it is no model."""
         weights = HeldWeights()
         if isinstance(model, bytes):
             return cls(weights.parse(model), weights)
@@ -129,7 +130,7 @@ class Unchanged:
 def rewrite_for_session(
     model: SplitModel, weights: WeightType | None, keep_float: Collection[str]
 ) -> SplitModel | Unchanged:
-    outcome = outcome_of(model.proto, weights, keep_float, model.weights)
+    outcome = compile_model(model.proto, Settings(weights, keep_float), model.weights)
     if model.size() > _WORTH_COLLECTING:
         gc.collect()  # the pass's graph has cycles, and would keep the weights alive
     if outcome.model is not None:

@@ -9,10 +9,9 @@ import onnx
 from ort_recurrent.base.precision import WeightType
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.normalize import normalize
-from ort_recurrent.editing.runner import Pass, run_in_order
 from ort_recurrent.passes.shrink_weights import store_as, without_kept
 from ort_recurrent.passes.weighted_layers import Layer, find_layers
-from ort_recurrent.transforms.rewriter import serialized
+from ort_recurrent.transforms.pipeline import Pass, run_in_order, serialized
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def _changed(
 
 
 def with_types(model: onnx.ModelProto, types: Mapping[LayerSummary, WeightType]) -> onnx.ModelProto:
-    """Raises PrecisionError if a recurrent layer's weights do not fit their type."""
+    """Store each layer in its type. Raises PrecisionError if a recurrent one does not fit."""
 
     def store(editor: Editor, layers: list[Layer]) -> None:
         store_as(editor, {layers[each.index]: weights for each, weights in types.items()})

@@ -7,21 +7,21 @@ from collections.abc import Collection, Iterable
 import onnx
 import onnx_ir as ir
 
-from ort_recurrent.base.precision import WeightType, check_weight_type
+from ort_recurrent.base.precision import WeightType
+from ort_recurrent.base.state_metadata import StatePair
 from ort_recurrent.base.timing_metadata import KEY as TIMING_KEY
 from ort_recurrent.base.timing_metadata import TIME_AXES_KEY, write_timing
-from ort_recurrent.editing.editor import Editor
-from ort_recurrent.editing.normalize import normalize
+from ort_recurrent.editing.editor import Editor, Settings
 from ort_recurrent.graph.model_files import ModelLike, load_model
 from ort_recurrent.graph.nodes import Declined
-from ort_recurrent.graph.symbols import Expr, new_size
+from ort_recurrent.graph.symbols import new_size
 from ort_recurrent.recurrence.ports import ports_of
 from ort_recurrent.transforms.chunk_windows import WindowChunker
 from ort_recurrent.transforms.expose_state import StateExposer
 from ort_recurrent.transforms.find_time import InputAxis, candidates_for_time, step_counts
 from ort_recurrent.transforms.follow_chunks import ChunkProof, NotStreamable, blaming, check_goes_on
+from ort_recurrent.transforms.pipeline import Restructured, compile_model
 from ort_recurrent.transforms.read_windows import has_window_on_one_entry
-from ort_recurrent.transforms.rewriter import finish, restructure
 
 
 def make_streamable(
@@ -34,52 +34,46 @@ def make_streamable(
     returns the last. Raises ValueError, naming the node, if it mixes steps other than in forward
     recurrences, convolutions and pools. ``weights`` and ``keep_float`` are as for `rewrite`.
     """
-    check_weight_type(weights)
+    settings = Settings(weights, keep_float, for_streaming=True)
     original = load_model(model)
     if any(entry.key == TIMING_KEY for entry in original.metadata_props):
         raise ValueError("the model is streamable already; start from the original model")
     try:
-        return _with_exposed_state(original, weights, keep_float)
+        outcome = compile_model(original, settings, expose_state=_expose_state)
     except Declined as declined:
         raise ValueError(f"the model cannot be streamed: {declined}") from None
+    return outcome.model or copy.deepcopy(original)
 
 
-def _with_exposed_state(
-    original: onnx.ModelProto, weights: WeightType | None, keep_float: Collection[str]
-) -> onnx.ModelProto:
-    editor, _ = _restructured(original, None, weights)
+def _expose_state(restructured: Restructured) -> tuple[Editor, dict[str, StatePair]]:
+    editor = restructured(lambda editor: None)
     counts = step_counts(editor)
     if set(counts.values()) == {1}:
         exposer = _expose_single_steps(editor, counts)
     else:
-        proof = _only_proof(original, weights, candidates_for_time(editor, counts))
-        editor, exposer = proof.editor, _expose_chunks(proof)
-    editor.tidy()
-    editor.facts.refresh()
-    return finish(editor, exposer.pairs, weights, keep_float) or copy.deepcopy(original)
+        exposer = _expose_chunks(_only_proof(restructured, candidates_for_time(editor, counts)))
+    exposer.editor.refresh()
+    return exposer.editor, exposer.pairs
 
 
-def _restructured(
-    original: onnx.ModelProto, time: InputAxis | None, weights: WeightType | None
-) -> tuple[Editor, Expr]:
-    """Return the model with our ops in it, and the size of the axis ``time`` of its inputs."""
-    editor, steps = Editor(normalize(original), keeps_every_state=True), new_size()
-    if time is not None:
-        editor.facts.share_size(editor.model.graph.inputs[time[0]], time[1], steps)
-    restructure(editor, weights)
-    return editor, steps
+def _prove(restructured: Restructured, time: InputAxis) -> ChunkProof:
+    """Prove that the model streams along this axis of an input, or raise NotStreamable."""
+    (index, axis), steps = time, new_size()
+
+    def name_time(editor: Editor) -> None:
+        editor.facts.share_size(editor.model.graph.inputs[index], axis, steps)
+
+    return ChunkProof(restructured(name_time), steps)
 
 
-def _only_proof(
-    original: onnx.ModelProto, weights: WeightType | None, candidates: list[list[InputAxis]]
-) -> ChunkProof:
+def _only_proof(restructured: Restructured, candidates: list[list[InputAxis]]) -> ChunkProof:
     """Return the proof for the one axis that streams, in the first group that has any."""
     failures = []
     for group in candidates:
         proofs = []
         for axis in group:
             try:
-                proofs.append(ChunkProof(*_restructured(original, axis, weights)))
+                proofs.append(_prove(restructured, axis))
             except NotStreamable as error:
                 failures.append(error)
         if len(proofs) > 1:
@@ -108,7 +102,7 @@ def _expose_chunks(proof: ChunkProof) -> StateExposer:
 
 
 def _expose_single_steps(editor: Editor, nodes: Iterable[ir.Node]) -> StateExposer:
-    """The model was exported with one fixed step. Each call goes on where the last one ended."""
+    """Expose the state of a model that was exported with one fixed step."""
     exposer = StateExposer(editor)
     for node in editor.model.graph:
         with blaming(node):
