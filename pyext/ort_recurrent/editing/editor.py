@@ -169,6 +169,13 @@ class Editor:
                 new.metadata_props.update(old.metadata_props)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
+    def remove(self, *nodes: ir.Node) -> None:
+        """Remove nodes that nothing else reads, without waiting for `tidy`."""
+        self.note_change()
+        for node in nodes:
+            _disconnect(node)
+            graph_of(node).remove(node)
+
     def reissue(
         self, node: ir.Node, recurrent: RecurrentNode, targets: Mapping[str, ir.Value] | None = None
     ) -> ir.Node:

@@ -36,6 +36,8 @@ def _visit(editor: Editor, graph: ir.Graph) -> bool:
     """Return whether any loop was rewritten."""
     changed = False
     for node in list(graph):
+        if node.graph is None:
+            continue  # it joined a list that an earlier loop no longer makes
         if changed:
             editor.facts.add_node(node)  # more is known about what a loop's op returns
         if runs_in_batches(node):

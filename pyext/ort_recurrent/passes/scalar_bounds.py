@@ -8,7 +8,8 @@ these, and the loop's exit, may as well be computed from the input reshaped to a
 import onnx_ir as ir
 
 from ort_recurrent.editing.editor import Editor
-from ort_recurrent.graph.nodes import all_nodes, attribute, made_by, op_of, operands
+from ort_recurrent.graph.loop_node import LoopNode
+from ort_recurrent.graph.nodes import all_nodes, made_by, op_of, operands
 from ort_recurrent.ops.table import COMPARISONS
 
 _ELEMENTWISE = (*COMPARISONS, "Add", "And", "Cast", "Div", "Identity", "Mul", "Neg", "Not", "Sub")
@@ -17,11 +18,11 @@ _ELEMENTWISE = (*COMPARISONS, "Add", "And", "Cast", "Div", "Identity", "Mul", "N
 def pin_scalar_bounds(editor: Editor) -> None:
     for node in list(all_nodes(editor.model.graph)):
         if op_of(node) == "Loop":
-            _pin(editor, node)
+            _pin(editor, LoopNode(node))
 
 
-def _pin(editor: Editor, loop: ir.Node) -> None:
-    body: ir.Graph = attribute(loop, "body")
+def _pin(editor: Editor, view: LoopNode) -> None:
+    loop, body = view.node, view.body
     copies: dict[ir.Value, ir.Value] = {}
 
     def pinned(value: ir.Value, is_enforced: bool) -> ir.Value:
@@ -38,12 +39,12 @@ def _pin(editor: Editor, loop: ir.Node) -> None:
                 copies[value] = copy.outputs[0]
         return copies[value]
 
-    for index, value in enumerate(loop.inputs[:2]):
+    for index, value in enumerate((view.trip_count, view.condition)):
         if value is not None and (new := pinned(value, is_enforced=True)) is not value:
             loop.replace_input_with(index, new)
             editor.note_change()
     # The body may never run, so it proves nothing about an input that only it reads.
-    goes_on = body.outputs[0]
+    goes_on = view.continue_while
     if (new := pinned(goes_on, is_enforced=False)) is not goes_on and new.graph is body:
         new.type, new.shape = goes_on.type, goes_on.shape
         body.outputs[0] = new

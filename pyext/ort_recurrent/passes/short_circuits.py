@@ -7,7 +7,8 @@ condition may have either shape, but a program needs to know which.
 import onnx_ir as ir
 
 from ort_recurrent.editing.editor import Editor
-from ort_recurrent.graph.nodes import all_nodes, attribute, is_used, op_of, subgraphs
+from ort_recurrent.graph.loop_node import LoopNode
+from ort_recurrent.graph.nodes import all_nodes, is_used, op_of, subgraphs
 
 # Casts and negations, between an If and the test of its result.
 _LONGEST_WAY = 8
@@ -15,12 +16,13 @@ _LONGEST_WAY = 8
 
 def unify_short_circuits(editor: Editor) -> None:
     nodes = list(all_nodes(editor.model.graph))
-    bodies = [attribute(node, "body") for node in nodes if op_of(node) == "Loop"]
+    loops = [LoopNode(node) for node in nodes if op_of(node) == "Loop"]
     # A step is also given the condition that let it run, so it must not look at that.
     exits = {
-        body.outputs[0]
-        for body in bodies
-        if not is_used(body.inputs[1]) and body.outputs[0] not in body.outputs[1:]
+        loop.continue_while
+        for loop in loops
+        if not is_used(loop.inner_condition)
+        and list(loop.body.outputs).count(loop.continue_while) == 1
     }
     for node in nodes:
         for index, output in enumerate(node.outputs if op_of(node) == "If" else ()):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph.fact import Shape
+from ort_recurrent.graph.loop_node import FIRST_STATE
 from ort_recurrent.graph.nodes import all_nodes, op_of, subgraphs
 
 
@@ -23,7 +24,7 @@ def drop_stale_shapes(editor: Editor) -> None:
         for inner in subgraphs(node):
             # ORT sizes a loop's stacked results by what its body declares.
             _loosen_graph(editor, inner, keeps_outputs=op_of(node) != "If")
-            for value in inner.inputs[2 if node.op_type == "Loop" else 0 :]:
+            for value in inner.inputs[FIRST_STATE if node.op_type == "Loop" else 0 :]:
                 value.shape = _proved_part(value.shape, editor.facts(value).shape)
 
 

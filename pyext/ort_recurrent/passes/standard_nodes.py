@@ -19,7 +19,7 @@ from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, label, op_of, operands
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.graph.symbols import could_be_equal
-from ort_recurrent.recurrence.needless_inputs import drop_needless_inputs
+from ort_recurrent.recurrence.emit_sequence import drop_needless_inputs
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 

@@ -5,17 +5,18 @@ import onnx_ir as ir
 
 from ort_recurrent.editing.programs import add_program
 from ort_recurrent.graph.fact import Fact, Shape
+from ort_recurrent.graph.loop_node import State
 from ort_recurrent.graph.nodes import Declined, is_used, op_of, reads
 from ort_recurrent.graph.symbols import Expr, Int, new_size, symbols_in
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.branching import note_steady_states
 from ort_recurrent.ops.compiler import Compiler
 from ort_recurrent.ops.emitter import shape_in
+from ort_recurrent.program import ports as program_ports
 from ort_recurrent.program.instructions import FLOAT, INT64, Register
 from ort_recurrent.program.operations.moves import END, with_size
-from ort_recurrent.program.ports import BackEdge, ConcatenatedOutput, SlicedInput, StateOutput
 from ort_recurrent.recurrence.batches import add_in_batches
-from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
+from ort_recurrent.recurrence.form import ConcatenatedOutput, Recurrence, SlicedInput
 from ort_recurrent.recurrence.sink_preludes import sink_preludes
 
 
@@ -45,20 +46,24 @@ def emit_iterator(recurrence: Recurrence) -> ir.Node:
     shapes: list[Shape | None] = []
     for state in recurrence.states:
         register = compiler[state.inner]
-        program.back_edges.append(BackEdge(register, compiler[state.next]))
+        program.back_edges.append(program_ports.BackEdge(register, compiler[state.next]))
         if state.final and is_used(state.final):
-            program.outputs.append(StateOutput(register, type=facts(state.inner).dtype))
+            program.outputs.append(
+                program_ports.StateOutput(register, type=facts(state.inner).dtype)
+            )
             results.append(state.final)
             shapes.append(_final_shape(recurrence, state))
-    for port in recurrence.stacked:
+    for port in recurrence.concatenated:
         if recurrence.has_open_end and (port.axis or port.reverse):
-            port = _stacked_in_front(recurrence, compiler, port)
+            port = _concatenated_in_front(recurrence, compiler, port)
         stride, dtype = -1 if port.reverse else 1, facts(port.inner).dtype
         program.outputs.append(
-            ConcatenatedOutput(compiler[port.inner], port.axis, stride, port.adds_axis, type=dtype)
+            program_ports.ConcatenatedOutput(
+                compiler[port.inner], port.axis, stride, port.adds_axis, type=dtype
+            )
         )
         results.append(port.result)
-        shapes.append(_stacked_shape(recurrence, port))
+        shapes.append(_concatenated_shape(recurrence, port))
 
     editor, anchor, program = recurrence.editor, recurrence.anchor, compiler.finish()
     if recurrence.is_bounded:
@@ -73,12 +78,12 @@ def emit_iterator(recurrence: Recurrence) -> ir.Node:
 
 
 def _bind_count_and_exit(recurrence: Recurrence, compiler: Compiler) -> None:
-    if not recurrence.slices:
-        assert recurrence.count is not None
-        compiler.program.step_count = compiler.input(recurrence.count, INT64, ())
-    if recurrence.goes_on:
-        goes_on = compiler[recurrence.goes_on]
-        if recurrence.editor.facts(recurrence.goes_on).size != 1:
+    if not recurrence.sliced_inputs:
+        assert recurrence.step_count is not None
+        compiler.program.step_count = compiler.input(recurrence.step_count, INT64, ())
+    if recurrence.continue_while:
+        goes_on = compiler[recurrence.continue_while]
+        if recurrence.editor.facts(recurrence.continue_while).size != 1:
             goes_on = compiler.slice(compiler.reshape(goes_on, [-1]), 0, 0, 1)  # as ORT reads it
         compiler.program.continue_while = goes_on
 
@@ -91,14 +96,16 @@ def _bind_first_step_tests(recurrence: Recurrence, compiler: Compiler) -> None:
     if not recurrence.first_step_tests:
         return
     marker = compiler.input(np.zeros(1, np.float32), FLOAT, (None,))
-    compiler.program.back_edges.append(BackEdge(marker, compiler.expand(marker, [2])))
+    compiler.program.back_edges.append(program_ports.BackEdge(marker, compiler.expand(marker, [2])))
     for condition, in_first_step in recurrence.first_step_tests.items():
         holds = compiler.elementwise("Equal", compiler.shape(marker), 1 if in_first_step else 2)
         shape = args.shape_of(compiler.facts, condition)
         compiler.bind(condition, compiler.reshape_to(holds, shape))
 
 
-def _stacked_in_front(recurrence: Recurrence, compiler: Compiler, port: Stacked) -> Stacked:
+def _concatenated_in_front(
+    recurrence: Recurrence, compiler: Compiler, port: ConcatenatedOutput
+) -> ConcatenatedOutput:
     """Return a port that runs forwards on axis 0. Nodes after the loop put its result right."""
     editor, anchor, part = recurrence.editor, recurrence.anchor, compiler[port.inner]
     if port.adds_axis:
@@ -118,21 +125,23 @@ def _stacked_in_front(recurrence: Recurrence, compiler: Compiler, port: Stacked)
     inner = ir.Value(name=port.inner.name)
     editor.facts.set(inner, Fact(editor.facts(port.inner).dtype, part.shape))
     compiler.bind(inner, part)
-    return Stacked(inner, joined, adds_axis=False)
+    return ConcatenatedOutput(inner, joined, adds_axis=False)
 
 
 def _bind_slices(recurrence: Recurrence, compiler: Compiler) -> set[ir.Value]:
     """Give each step its entries. Return the outer values whose registers now hold one step."""
 
-    def add_port(register: Register, like: Sliced, keeps_axis: bool) -> None:
+    def add_port(register: Register, like: SlicedInput, keeps_axis: bool) -> None:
         start, end, stride = (-1, 0, -1) if like.reverse else (0, -1, 1)
-        port = SlicedInput(register, like.axis, start, end, stride, keeps_axis=keeps_axis)
+        port = program_ports.SlicedInput(
+            register, like.axis, start, end, stride, keeps_axis=keeps_axis
+        )
         compiler.program.sliced_inputs.append(port)
 
     roots, prelude = sink_preludes(recurrence)
     made = {node.outputs[0] for node in prelude}
     if prelude:
-        first, one_step = recurrence.slices[0], recurrence.editor.facts.supposing()
+        first, one_step = recurrence.sliced_inputs[0], recurrence.editor.facts.supposing()
         for value in (*roots, *made):
             shape = with_size(args.shape_of(one_step, value), first.axis, 1)
             one_step.set(value, Fact(one_step(value).dtype, shape))
@@ -141,7 +150,7 @@ def _bind_slices(recurrence: Recurrence, compiler: Compiler) -> set[ir.Value]:
                 add_port(compiler.bind_input(value, value), first, keeps_axis=True)
             for node in prelude:
                 compiler.lower(node)
-    for port in recurrence.slices:
+    for port in recurrence.sliced_inputs:
         if port.outer not in made:
             add_port(compiler.bind_input(port.inner, port.outer), port, port.keeps_axis)
         elif port.keeps_axis:
@@ -169,7 +178,7 @@ def _keeps_shapes(recurrence: Recurrence) -> bool:
 
 def _outer_size(recurrence: Recurrence, dim: Int) -> Int:
     """A size that is the body's own may differ from step to step, so it means nothing outside."""
-    outer = [port.outer for port in recurrence.slices] + [
+    outer = [port.outer for port in recurrence.sliced_inputs] + [
         state.initial for state in recurrence.states
     ]
     is_outer = any(dim in (recurrence.editor.facts(value).shape or ()) for value in outer)
@@ -184,7 +193,7 @@ def _final_shape(recurrence: Recurrence, state: State) -> Shape | None:
     return tuple(a if a == b else new_size() for a, b in zip(first, later, strict=True))
 
 
-def _stacked_shape(recurrence: Recurrence, port: Stacked) -> Shape | None:
+def _concatenated_shape(recurrence: Recurrence, port: ConcatenatedOutput) -> Shape | None:
     part = recurrence.editor.facts(port.inner).shape
     if part is None:
         return None

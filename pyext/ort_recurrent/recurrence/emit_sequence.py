@@ -13,32 +13,36 @@ import onnx_ir as ir
 from ort_recurrent.analysis.algebra import ZERO, Algebra, row_layout
 from ort_recurrent.analysis.cells import Cell, find_cells
 from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.fact import Array, Fact
+from ort_recurrent.graph.loop_node import State
 from ort_recurrent.graph.nodes import Declined, is_used, made_by, operand, operands
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.graph.symbols import Int, product
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
-from ort_recurrent.recurrence.needless_inputs import drop_needless_inputs
+from ort_recurrent.recurrence.form import ConcatenatedOutput, Recurrence, SlicedInput
 
 
 def emit_sequence(recurrence: Recurrence) -> ir.Node:
     """Return the new op, or raise Declined with the graph as good as it was."""
     facts = recurrence.editor.facts
-    ports = {(facts.source(p.outer), p.axis, p.reverse): p for p in reversed(recurrence.slices)}
+    ports = {
+        (facts.source(p.outer), p.axis, p.reverse): p for p in reversed(recurrence.sliced_inputs)
+    }
     masks = [p for p in ports.values() if facts(p.inner).dtype == ir.DataType.BOOL]
     inputs = [p for p in ports.values() if facts(p.inner).dtype != ir.DataType.BOOL]
     if (
         len(inputs) != 1
         or len(masks) > 1
-        or len(recurrence.stacked) > 1
+        or len(recurrence.concatenated) > 1
         or len(recurrence.states) > 3
     ):
         raise Declined("it has more ports than a cell")
     x, mask = inputs[0], masks[0] if masks else None
     leaves = {
-        p.inner: ports[facts.source(p.outer), p.axis, p.reverse].inner for p in recurrence.slices
+        p.inner: ports[facts.source(p.outer), p.axis, p.reverse].inner
+        for p in recurrence.sliced_inputs
     }
     leaves |= {state.inner: state.inner for state in recurrence.states}
 
@@ -57,7 +61,7 @@ def emit_sequence(recurrence: Recurrence) -> ir.Node:
     raise Declined("its body is not one cell")
 
 
-def _undo_projection(recurrence: Recurrence, port: Sliced, algebra: Algebra) -> Sliced:
+def _undo_projection(recurrence: Recurrence, port: SlicedInput, algebra: Algebra) -> SlicedInput:
     """Return the port for x, if the loop reads x @ W + b, computed for all steps beforehand."""
     facts, value, bias = recurrence.editor.facts, port.outer, None
     width = algebra.width(port.inner)
@@ -86,7 +90,7 @@ def _undo_projection(recurrence: Recurrence, port: Sliced, algebra: Algebra) -> 
     shape = args.shape_of(facts, port.inner)
     facts.set(inner, Fact(facts(port.inner).dtype, (*shape[:-1], len(matrix))))
     algebra.projections[port.inner] = inner, matrix, bias
-    return Sliced(operand(matmul), inner, port.axis, port.reverse, port.keeps_axis)
+    return SlicedInput(operand(matmul), inner, port.axis, port.reverse, port.keeps_axis)
 
 
 def _with_time(letters: list[str], axis: int, has_axis: bool) -> str:
@@ -99,7 +103,7 @@ def _with_time(letters: list[str], axis: int, has_axis: bool) -> str:
     return layouts.layout_of(letters)
 
 
-def _input_layout(facts: Facts, port: Sliced, last: str) -> str:
+def _input_layout(facts: Facts, port: SlicedInput, last: str) -> str:
     shape = args.shape_of(facts, port.inner)
     if last:
         letters = row_layout(shape, last)
@@ -115,7 +119,12 @@ def _input_layout(facts: Facts, port: Sliced, last: str) -> str:
 
 
 def _masked_output(
-    facts: Facts, y: Stacked | None, h: State, extra: list[State], live: Algebra, dead: Algebra
+    facts: Facts,
+    y: ConcatenatedOutput | None,
+    h: State,
+    extra: list[State],
+    live: Algebra,
+    dead: Algebra,
 ) -> str:
     """Return what a masked step outputs. Only the previous output may need a state of its own."""
     output = ZERO if y is None else dead(y.inner)
@@ -131,7 +140,7 @@ def _masked_output(
     raise Declined("its masked steps output something else")
 
 
-def _output_layout(facts: Facts, y: Stacked) -> str:
+def _output_layout(facts: Facts, y: ConcatenatedOutput) -> str:
     shape = args.shape_of(facts, y.inner)
     letters = row_layout(shape, "H")
     if not y.adds_axis and letters[y.axis] == "N" and shape[y.axis] == 1:
@@ -147,7 +156,7 @@ def _state_layout(facts: Facts, states: list[State]) -> str:
 
 
 def _broadcasts_rows(
-    facts: Facts, seen: list[ir.Value], mask: Sliced | None, unseen: list[ir.Value]
+    facts: Facts, seen: list[ir.Value], mask: SlicedInput | None, unseen: list[ir.Value]
 ) -> bool:
     """Return whether the values that the op sees may differ in their number of rows."""
 
@@ -167,13 +176,13 @@ def _emit(
     recurrence: Recurrence,
     cell: Cell,
     h: State,
-    x: Sliced,
-    mask: Sliced | None,
+    x: SlicedInput,
+    mask: SlicedInput | None,
     live: Algebra,
     dead: Algebra,
 ) -> ir.Node:
     editor, facts = recurrence.editor, recurrence.editor.facts
-    y = recurrence.stacked[0] if recurrence.stacked else None
+    y = recurrence.concatenated[0] if recurrence.concatenated else None
     states = {"H": h}
     for state in recurrence.states:
         if live(state.inner) == cell.c and live(state.next) == cell.c_next:
@@ -231,3 +240,21 @@ def _emit(
     new = outputs["Ho"].producer()
     assert new is not None
     return new
+
+
+def drop_needless_inputs(editor: Editor, recurrent: RecurrentNode) -> None:
+    """Leave out zero states and full lengths, where their shapes are proved right."""
+    facts = editor.facts
+    if (lengths := recurrent.value("lengths")) is not None:
+        sizes = recurrent.sizes(facts)
+        if facts(lengths).shape == (sizes["N"],) and facts(lengths).uniform == sizes["T"]:
+            del recurrent.inputs["lengths"]
+    for name in ("H0", "C0"):
+        state = recurrent.value(name)
+        if state is None or facts(state).uniform != 0:
+            continue
+        others = {key: value for key, value in recurrent.inputs.items() if key != name}
+        without = RecurrentNode(recurrent.kind, recurrent.form, others, recurrent.attributes)
+        implied = layouts.shape_for(recurrent.layout("state"), without.output_sizes(facts, name))
+        if facts(state).shape == implied:
+            del recurrent.inputs[name]

@@ -2,15 +2,17 @@
 
     h = h0                      State(initial=h0, inner=h, next=h2, final=h_last)
     for t in range(len(xs)):
-        x = xs[t]               Sliced(outer=xs, inner=x)
+        x = xs[t]               SlicedInput(outer=xs, inner=x)
         h2 = tanh(x + h @ R)    the body's nodes
-        ys[t] = h = h2          Stacked(inner=h2, result=ys)
+        ys[t] = h = h2          ConcatenatedOutput(inner=h2, result=ys)
+
+The ports are named as those of a program are, in program/ports.py.
 
 An *outer* value lies in the graph around the loop, and an *inner* one is what a single step sees.
 A value is *varying* if it may differ from step to step, as x, h and h2 do and R does not.
 
-The sliced inputs give the number of steps. If there are none, `count` does. A loop with an exit
-may stop sooner.
+The sliced inputs give the number of steps. If there are none, `step_count` does. A loop with an
+exit may stop sooner.
 """
 
 from dataclasses import dataclass, field
@@ -19,6 +21,7 @@ import onnx_ir as ir
 
 from ort_recurrent.editing.editor import Editor, graph_of
 from ort_recurrent.graph.fact import Array, Fact, FactSource
+from ort_recurrent.graph.loop_node import State
 from ort_recurrent.graph.nodes import (
     Declined,
     ancestors,
@@ -48,7 +51,7 @@ def _takes_entry_of_free_axis(facts: FactSource, node: ir.Node) -> bool:
 
 
 @dataclass
-class Sliced:
+class SlicedInput:
     """Step k sees ``inner`` as entry k of ``outer`` on ``axis``, whose size is the step count."""
 
     outer: ir.Value
@@ -59,15 +62,7 @@ class Sliced:
 
 
 @dataclass
-class State:
-    initial: ir.Value
-    inner: ir.Value
-    next: ir.Value
-    final: ir.Value | None  # the outer value that the last step's `next` stands for
-
-
-@dataclass
-class Stacked:
+class ConcatenatedOutput:
     """``result`` is each step's ``inner``, joined along ``axis``."""
 
     inner: ir.Value
@@ -82,15 +77,16 @@ class Recurrence:
     editor: Editor
     anchor: ir.Node  # new nodes go before it
     nodes: list[ir.Node]  # the body, in order
-    slices: list[Sliced] = field(default_factory=list)
+    sliced_inputs: list[SlicedInput] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
-    stacked: list[Stacked] = field(default_factory=list)
+    concatenated: list[ConcatenatedOutput] = field(default_factory=list)
     # Further (old, new) values to swap, once the recurrence has its op.
     replacements: list[tuple[ir.Value, ir.Value]] = field(default_factory=list)
     varying: set[ir.Value] = field(default_factory=set)
     takes_a_step: bool = False  # whether it is proved to
-    count: ir.Value | None = None  # an outer int64 scalar; a negative one means no steps
-    goes_on: ir.Value | None = None  # an inner bool: the step in which it is false is the last
+    step_count: ir.Value | None = None  # an outer int64 scalar; a negative one means no steps
+    # An inner bool. The step in which it is false is the last.
+    continue_while: ir.Value | None = None
     is_bounded: bool = True  # by the size of a tensor, or by a modest constant
     # Inner bools, each with its value in the first step. All later steps have the opposite.
     first_step_tests: dict[ir.Value, bool] = field(default_factory=dict)
@@ -99,23 +95,27 @@ class Recurrence:
 
     @property
     def has_open_end(self) -> bool:
-        """Whether the stacked outputs must be made before their length is known."""
-        return self.goes_on is not None or not self.is_bounded
+        """Whether the concatenated outputs must be made before their length is known."""
+        return self.continue_while is not None or not self.is_bounded
 
     def steps(self) -> Int:
         """Return the number of steps: a new symbol, if nothing is known of it."""
         facts, steps = self.editor.facts, None
-        if self.slices:
-            shape = facts(self.slices[0].outer).shape
-            steps = shape[self.slices[0].axis] if shape else None
-        elif self.count is not None:
-            steps = facts(self.count).scalar
-        return steps if steps is not None and is_size(steps) and not self.goes_on else new_size()
+        if self.sliced_inputs:
+            shape = facts(self.sliced_inputs[0].outer).shape
+            steps = shape[self.sliced_inputs[0].axis] if shape else None
+        elif self.step_count is not None:
+            steps = facts(self.step_count).scalar
+        return (
+            steps
+            if steps is not None and is_size(steps) and not self.continue_while
+            else new_size()
+        )
 
     def results(self) -> list[ir.Value]:
         """Return the inner values that each step must give."""
-        values = [port.inner for port in self.stacked] + [state.next for state in self.states]
-        return values + ([self.goes_on] if self.goes_on else [])
+        values = [port.inner for port in self.concatenated] + [state.next for state in self.states]
+        return values + ([self.continue_while] if self.continue_while else [])
 
     def mark_varying(self, ports: list[ir.Value]) -> None:
         """Find the values that differ from step to step, given those that enter the body."""
@@ -166,8 +166,8 @@ class Recurrence:
 
         shared, kept = ancestors(used, needs_no_work), []
         for node in filter(shared.__contains__, body):
-            # An empty input lacks that entry, and with no plan a stacked output has no shape.
-            if self.stacked and _takes_entry_of_free_axis(facts, node):
+            # An empty input lacks that entry, and with no plan a concatenated output has no shape.
+            if self.concatenated and _takes_entry_of_free_axis(facts, node):
                 continue
             if may_fail(facts, node) or not self.varying.isdisjoint(reads(node)):
                 self.varying.update(node.outputs)
@@ -183,15 +183,15 @@ class Recurrence:
 
     def prune(self) -> None:
         """Drop the outputs that nothing reads and the states that they do not depend on."""
-        self.stacked = [port for port in self.stacked if is_used(port.result)]
-        ports = {port.inner for port in self.slices} | {state.inner for state in self.states}
+        self.concatenated = [port for port in self.concatenated if is_used(port.result)]
+        ports = {port.inner for port in self.sliced_inputs} | {state.inner for state in self.states}
         ports |= self.first_step_tests.keys()
         live = [state for state in self.states if is_used(state.final)]
-        if not live and not self.stacked:
+        if not live and not self.concatenated:
             raise Declined(f"nothing reads what {describe(self.anchor)} computes")
         while True:
-            roots = [port.inner for port in self.stacked] + [state.next for state in live]
-            roots += [self.goes_on] if self.goes_on else []
+            roots = [port.inner for port in self.concatenated] + [state.next for state in live]
+            roots += [self.continue_while] if self.continue_while else []
             nodes = ancestors(roots, lambda value: value in ports or value not in self.varying)
             read = {*roots, *(value for node in nodes for value in reads(node))}
             more = [state for state in self.states if state.inner in read and state not in live]
@@ -200,7 +200,9 @@ class Recurrence:
             live += more
         self.states = [state for state in self.states if state in live]
         self.nodes = [node for node in self.nodes if node in nodes]
-        self.slices = [port for port in self.slices if port.inner in read] or self.slices[:1]
+        self.sliced_inputs = [
+            port for port in self.sliced_inputs if port.inner in read
+        ] or self.sliced_inputs[:1]
 
     def commit(self, results: list[tuple[ir.Value, ir.Value]]) -> None:
         """Put the op's results, as (old, new) pairs, in the place of the loop's."""

@@ -5,9 +5,10 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.picks import PickedAxis
 from ort_recurrent.editing.editor import Editor, graph_of
+from ort_recurrent.graph.loop_node import State
 from ort_recurrent.graph.nodes import op_of, reads
 from ort_recurrent.ops import arguments as args
-from ort_recurrent.recurrence.form import Recurrence, Sliced, Stacked, State
+from ort_recurrent.recurrence.form import ConcatenatedOutput, Recurrence, SlicedInput
 
 Step = dict[ir.Value, ir.Value]  # from each of the last step's values to its twin in another
 
@@ -34,10 +35,12 @@ def chain_recurrence(
         if args.shape_of(editor.facts, outer)[picked.axis] != len(steps):
             indices = np.arange(first, first + len(steps), dtype=np.int64)
             outer = editor.add(recurrence.anchor, "Gather", outer, indices, axis=picked.axis)
-        recurrence.slices.append(Sliced(outer, inner, picked.axis, stride < 0, picked.keeps_axis))
+        recurrence.sliced_inputs.append(
+            SlicedInput(outer, inner, picked.axis, stride < 0, picked.keeps_axis)
+        )
 
     if not slices:
-        recurrence.count = editor.constant(graph_of(nodes[-1]), np.array(len(steps), np.int64))
+        recurrence.step_count = editor.constant(graph_of(nodes[-1]), np.array(len(steps), np.int64))
 
     # Values that depend on no state are still right where they are.
     stateful = set(updates)
@@ -108,7 +111,9 @@ def _lift_concats(
             recurrence.replacements.append(
                 (concat.outputs[0], recurrence.editor.add(concat, "Concat", *pieces, axis=axis))
             )
-        recurrence.stacked.append(Stacked(value, result, axis, reverse, adds_axis=False))
+        recurrence.concatenated.append(
+            ConcatenatedOutput(value, result, axis, reverse, adds_axis=False)
+        )
         served.add(concat)
     return [
         index
@@ -121,7 +126,7 @@ def _lift_entries(
     recurrence: Recurrence, value: ir.Value, wanted: dict[int, ir.Value | None]
 ) -> None:
     stacked = recurrence.placeholder(value)
-    recurrence.stacked.append(Stacked(value, stacked))
+    recurrence.concatenated.append(ConcatenatedOutput(value, stacked))
     for index, twin in wanted.items():
         if twin is not None:
             recurrence.replacements.append(

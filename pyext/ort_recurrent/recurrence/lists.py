@@ -10,7 +10,6 @@ decides whether to append, each step gives all that it might have appended, with
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from ort_recurrent.analysis.lists import appended_by, listed_tensors
 from ort_recurrent.analysis.trip_count import step_bounds
 from ort_recurrent.editing.editor import Editor, graph_of, sweep
 from ort_recurrent.graph.fact import INTEGERS, Array
+from ort_recurrent.graph.loop_node import LoopNode
 from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
@@ -31,36 +31,39 @@ from ort_recurrent.graph.nodes import (
     subgraphs,
 )
 from ort_recurrent.ops.arguments import positive_axis
+from ort_recurrent.recurrence.appends import Append, AppendTrace
 
 # An inner loop rewrites all of its places in each step.
 _MOST_PLACES = 64
 
 
-def simplify_lists(editor: Editor, loop: ir.Node) -> tuple[ir.Node, Declined | None]:
+def simplify_lists(editor: Editor, node: ir.Node) -> tuple[ir.Node, Declined | None]:
     """Return the loop or the node that has taken its place, and why a list makes it stay."""
-    facts, body, fault = editor.facts, attribute(loop, "body"), None
-    for inner in list(body.inputs[2:]):
-        index = list(body.inputs).index(inner) - 2
+    facts, loop, fault = editor.facts, LoopNode(node), None
+    for inner in [state.inner for state in loop.states()]:
+        # Dropping a list moves the states after it.
+        index = [state.inner for state in loop.states()].index(inner)
+        state = loop.state(index)
         try:
-            seeds = listed_tensors(facts, operand(loop, index + 2))
+            seeds = listed_tensors(facts, state.initial)
         except Declined:
             continue  # it is no list, or one that an outer loop carries
-        following = facts.source(body.outputs[index + 1])
-        insert = made_by(following, "SequenceInsert")
+        insert = made_by(facts.source(state.next), "SequenceInsert")
         try:
             if insert is None or facts.source(operand(insert)) is not inner:
-                if inner not in facts.carried_from and is_used(loop.outputs[index]):
+                if inner not in facts.carried_from and is_used(state.final):
                     loop = _Masker(editor).replace_list(loop, index, seeds)
-            elif appended_by(facts, following):
+            elif appended_by(facts, state.next):
                 loop = _replace_reads(editor, loop, insert, seeds)
         except Declined as declined:
             fault = Declined(f"its list {inner.name!r} cannot be collected: {declined}")
-    return loop, fault
+    return loop.node, fault
 
 
 def _replace_reads(
-    editor: Editor, loop: ir.Node, insert: ir.Node, seeds: list[ir.Value]
-) -> ir.Node:
+    editor: Editor, loop: LoopNode, insert: ir.Node, seeds: list[ir.Value]
+) -> LoopNode:
+    """Replace each `len(out)` and `out[-1]` of a list that every step appends to."""
     facts, body, piece = editor.facts, graph_of(insert), operand(insert, 1)
     before, after, last = facts.source(operand(insert)), insert.outputs[0], None
     replacements = {}
@@ -72,9 +75,9 @@ def _replace_reads(
         )
         if listed not in (before, after):
             continue
-        if op_of(node) == "SequenceLength" and facts(body.inputs[0]).rank == 0:
+        if op_of(node) == "SequenceLength" and facts(loop.iteration).rank == 0:
             earlier = np.array(len(seeds) + (listed is after), np.int64)
-            replacements[node.outputs[0]] = editor.add(node, "Add", body.inputs[0], earlier)
+            replacements[node.outputs[0]] = editor.add(node, "Add", loop.iteration, earlier)
         elif op_of(node) == "SequenceAt" and facts(operand(node, 1)).scalar == -1:
             if listed is before and seeds and last is None:
                 last = _new_input(editor, facts(seeds[-1]).dtype)
@@ -87,7 +90,9 @@ def _replace_reads(
     carried = (
         [(seeds[-1], last, editor.add(insert, "Identity", operand(insert, 1)))] if last else []
     )
-    return _reissue_loop(editor, loop, None, carried, [])[0]
+    new_loop, _ = _reissue_loop(editor, loop, None, carried)
+    editor.remove(loop.node)
+    return LoopNode(new_loop)
 
 
 def _new_input(editor: Editor, dtype: ir.DataType | None) -> ir.Value:
@@ -102,7 +107,10 @@ def _reissue(
     inputs: list[ir.Value | Array | None],
     olds: list[ir.Value | None],
 ) -> ir.Node:
-    """Replace a node whose graphs have changed. ``olds`` has None for each new output."""
+    """Replace a node whose graphs have changed. ``olds`` has None for each new output.
+
+    The old node is left without graphs, so the caller must remove it, or sweep its graph.
+    """
     for graph in subgraphs(node):
         graph.sort()
         sweep(graph)
@@ -114,45 +122,34 @@ def _reissue(
         if old is not None and is_used(old):
             editor.replace(old, value)
     new.name, node.name = node.name or new.name, editor.fresh_name("replaced")
-    node.op_type = "Identity"  # until it is swept away, no pass may take it for a loop
     editor.note_change()
     return new
 
 
 def _reissue_loop(
     editor: Editor,
-    loop: ir.Node,
+    loop: LoopNode,
     dropped: int | None,
-    carried: Sequence[tuple[ir.Value | Array, ir.Value, ir.Value]],
-    stacked: list[ir.Value],
+    states: Sequence[tuple[ir.Value | Array, ir.Value, ir.Value]],
+    scan_outputs: Sequence[ir.Value] = (),
 ) -> tuple[ir.Node, list[ir.Value]]:
-    """Drop a carried value, and add others (first, inner, next). Return the added outputs too."""
-    body: ir.Graph = attribute(loop, "body")
-    inputs: list[ir.Value | Array | None] = list(loop.inputs)
-    olds: list[ir.Value | None] = list(loop.outputs)
-    for first, inner, following in carried:
-        olds.insert(len(inputs) - 2, None)
-        body.outputs.insert(len(inputs) - 1, following)
+    """Drop a state, and add others as (initial, inner, next). Return the added outputs too."""
+    body = loop.body
+    inputs: list[ir.Value | Array | None] = list(loop.node.inputs)
+    olds: list[ir.Value | None] = list(loop.node.outputs)
+    for initial, inner, following in states:
+        olds.insert(loop.state_count, None)
+        body.outputs.insert(loop.next_index(loop.state_count), following)
         body.inputs.append(inner)
-        inputs.append(first)
-    body.outputs.extend(stacked)
-    olds += [None] * len(stacked)
+        inputs.append(initial)
+    body.outputs.extend(scan_outputs)
+    olds += [None] * len(scan_outputs)
     if dropped is not None:
-        del inputs[dropped + 2], olds[dropped]
-        body.outputs.pop(dropped + 1)
-        body.inputs.pop(dropped + 2)
-    new = _reissue(editor, loop, inputs, olds)
+        del inputs[loop.input_index(dropped)], olds[dropped]
+        body.outputs.pop(loop.next_index(dropped))
+        body.inputs.pop(loop.input_index(dropped))
+    new = _reissue(editor, loop.node, inputs, olds)
     return new, [value for old, value in zip(olds, new.outputs, strict=True) if old is None]
-
-
-@dataclass
-class _Append:
-    """A SequenceInsert, an If or a Loop that may lengthen the list, its output ``index``."""
-
-    node: ir.Node
-    index: int
-    within: list[list["_Append"]]  # in each branch, or in the body
-    repeats: int = 1
 
 
 class _Places(NamedTuple):
@@ -166,20 +163,20 @@ class _Places(NamedTuple):
 class _Masker:
     def __init__(self, editor: Editor) -> None:
         self.editor, self.facts = editor, editor.facts
-        self.steps: set[ir.Node] = set()  # every node that hands the list on
-        self.lists: set[ir.Value] = set()
-        self.entries: list[ir.Value] = []
+        self.repeats: dict[ir.Node, int] = {}  # the most steps of each inner loop
 
-    def replace_list(self, loop: ir.Node, index: int, seeds: list[ir.Value]) -> ir.Node:
-        """Raises Declined before it changes anything."""
-        appends, final = self._in_body(loop, index), loop.outputs[index]
-        joins, add = list(final.consumers()), functools.partial(self.editor.add, loop)
+    def replace_list(self, loop: LoopNode, index: int, seeds: list[ir.Value]) -> LoopNode:
+        """Replace a list by values and a mask. Raises Declined before it changes anything."""
+        trace = AppendTrace(loop, index, self._is_append, self._is_short)
+        entries = [operand(insert, 1) for insert in trace.appenders]
+        final = loop.node.outputs[index]
+        joins, add = list(final.consumers()), functools.partial(self.editor.add, loop.node)
         if final.is_graph_output() or set(map(op_of, joins)) != {"ConcatFromSequence"}:
             raise Declined("the list is used for more than joining it")
-        if any(not self.steps.issuperset(value.consumers()) for value in self.lists):
+        if trace.is_read():
             raise Declined("the loop reads the list")
-        kinds = {(self.facts(each).dtype, self.facts(each).shape) for each in self.entries + seeds}
-        if not self.entries or len(kinds) > 1 or not self.facts(self.entries[0]).size:
+        kinds = {(self.facts(each).dtype, self.facts(each).shape) for each in entries + seeds}
+        if not entries or len(kinds) > 1 or not self.facts(entries[0]).size:
             raise Declined("the list's tensors may differ in shape")
         ((dtype, shape),) = kinds
         if dtype not in (ir.DataType.FLOAT, *INTEGERS):
@@ -188,8 +185,8 @@ class _Masker:
         ranks = {join: len(self.shape) + bool(attribute(join, "new_axis", 0)) for join in joins}
         axes = {join: positive_axis(attribute(join, "axis"), rank) for join, rank in ranks.items()}
 
-        places = self._places(attribute(loop, "body"), appends)
-        new, (values, mask) = _reissue_loop(self.editor, loop, index, [], [*places[:2]])
+        places = self._places(loop.body, trace.appends)
+        new, (values, mask) = _reissue_loop(self.editor, loop, index, [], places[:2])
         values, mask = (
             add("Reshape", values, _sizes(-1, *self.shape)),
             add("Reshape", mask, _sizes(-1)),
@@ -199,7 +196,8 @@ class _Masker:
             kept = add("Concat", *(add("Unsqueeze", s, axes=[0]) for s in seeds), kept, axis=0)
         for join in joins:
             self.editor.replace(join.outputs[0], self._joined(kept, join, axes[join]))
-        return new
+        self.editor.remove(*joins, loop.node)
+        return LoopNode(new)
 
     def _joined(self, entries: ir.Value, join: ir.Node, axis: int) -> ir.Value:
         """Return what a ConcatFromSequence gives, from the list's tensors along a first axis."""
@@ -211,58 +209,27 @@ class _Masker:
         sizes = _sizes(*self.shape[:axis], -1, *self.shape[axis + 1 :])
         return self.editor.add(join, "Reshape", entries, sizes)
 
-    # Following the list
+    def _is_append(self, node: ir.Node) -> bool:
+        return appended_by(self.facts, node.outputs[0]) is node
 
-    def _in_body(self, loop: ir.Node, index: int) -> list[_Append]:
-        body: ir.Graph = attribute(loop, "body")
-        if index + 2 >= len(body.inputs):
-            raise Declined("it is not a carried value")
-        start, appends = self._follow(body, body.outputs[index + 1])
-        if start is not body.inputs[index + 2]:
-            raise Declined("the list is replaced")
-        return appends
+    def _is_short(self, loop: ir.Node) -> bool:
+        """Return whether an inner loop has a small bound on its steps, and note it in `repeats`."""
+        bounds = step_bounds(self.facts, loop) if loop in self.facts.loops else []
+        small = [max(n, 1) for n in bounds if isinstance(n, int) and n <= _MOST_PLACES]
+        self.repeats[loop] = min(small, default=0)
+        return bool(small)
 
-    def _follow(self, graph: ir.Graph, value: ir.Value) -> tuple[ir.Value, list[_Append]]:
-        """Go back from a graph's output. Return the list that enters it, and the appends."""
-        appends: list[_Append] = []
-        uses_as_output = 1
-        while True:
-            self.lists.add(value)
-            node = value.producer()
-            if value.graph is graph and list(graph.outputs).count(value) != uses_as_output:
-                raise Declined("the list is handed on twice")
-            if node is None or node.graph is not graph:
-                return value, appends[::-1]
-            self.steps.add(node)
-            uses_as_output = 0
-            if op_of(node) == "Identity":
-                value = operand(node)
-            else:
-                value, append = self._append(node, list(node.outputs).index(value))
-                appends.append(append)
-
-    def _append(self, node: ir.Node, index: int) -> tuple[ir.Value, _Append]:
-        if appended_by(self.facts, node.outputs[0]) is node:
-            self.entries.append(operand(node, 1))
-            return operand(node), _Append(node, index, [])
-        if op_of(node) == "If":
-            branches = [branch_for(node, taken) for taken in (True, False)]
-            (start, first), (other, second) = (self._follow(b, b.outputs[index]) for b in branches)
-            if start is other:
-                return start, _Append(node, index, [first, second])
-        if op_of(node) == "Loop" and node in self.facts.loops:
-            bounds = [max(n, 1) for n in step_bounds(self.facts, node) if isinstance(n, int)]
-            if bounds and min(bounds) <= _MOST_PLACES:
-                within = [self._in_body(node, index)]
-                return operand(node, index + 2), _Append(node, index, within, min(bounds))
-        raise Declined("it is not known how much is appended")
-
-    # Building the masks
+    def _count(self, appends: list[Append]) -> int:
+        """Return the most tensors that they can append."""
+        return sum(
+            self.repeats.get(each.node, 1) * max(map(self._count, each.within), default=1)
+            for each in appends
+        )
 
     def _nothing(self, *counts: int) -> tuple[Array, Array]:
         return np.zeros([*counts, *self.shape], self.dtype.numpy()), np.zeros(counts, bool)
 
-    def _places(self, graph: ir.Graph, appends: list[_Append], spare: int = 0) -> _Places:
+    def _places(self, graph: ir.Graph, appends: list[Append], spare: int = 0) -> _Places:
         """Return new values in the graph, with that many empty places after its own."""
         parts: list[tuple[ir.Value | Array, ir.Value | Array]] = [
             self._places_of(append) for append in appends
@@ -270,9 +237,9 @@ class _Masker:
         parts += [self._nothing(spare)] * bool(spare or not parts)
         add = functools.partial(self.editor.add, graph[-1])
         values, mask = (add("Concat", *column, axis=0) for column in zip(*parts, strict=True))
-        return _Places(values, mask, _count(appends) + spare)
+        return _Places(values, mask, self._count(appends) + spare)
 
-    def _places_of(self, append: _Append) -> tuple[ir.Value | Array, ir.Value | Array]:
+    def _places_of(self, append: Append) -> tuple[ir.Value | Array, ir.Value | Array]:
         node = append.node
         if op_of(node) == "If":
             return self._places_of_if(append)
@@ -280,41 +247,33 @@ class _Masker:
             return self._places_of_loop(append)
         return self.editor.add(node, "Unsqueeze", operand(node, 1), axes=[0]), np.ones(1, bool)
 
-    def _places_of_if(self, append: _Append) -> tuple[ir.Value, ir.Value]:
-        node, size = append.node, _count([append])
+    def _places_of_if(self, append: Append) -> tuple[ir.Value, ir.Value]:
+        node, size = append.node, self._count([append])
         for taken, appends in zip((True, False), append.within, strict=True):
             branch = branch_for(node, taken)
-            places = self._places(branch, appends, spare=size - _count(appends))
+            places = self._places(branch, appends, spare=size - self._count(appends))
             branch.outputs.pop(append.index)
             branch.outputs.extend(places[:2])
         olds: list[ir.Value | None] = [v for i, v in enumerate(node.outputs) if i != append.index]
         *_, values, mask = _reissue(self.editor, node, [operand(node)], [*olds, None, None]).outputs
         return values, mask
 
-    def _places_of_loop(self, append: _Append) -> tuple[ir.Value, ir.Value]:
-        """Each step fills its own row of a buffer."""
-        node, editor = append.node, self.editor
-        body: ir.Graph = attribute(node, "body")
+    def _places_of_loop(self, append: Append) -> tuple[ir.Value, ir.Value]:
+        """Give an inner loop a buffer, of which each step fills its own row."""
+        loop, editor, repeats = LoopNode(append.node), self.editor, self.repeats[append.node]
+        body = loop.body
         places = self._places(body, append.within[0])
         add = functools.partial(editor.add, body[-1])
-        rows = np.arange(append.repeats).reshape(-1, 1)
-        empty_values, empty_mask = self._nothing(append.repeats, places.size)
+        rows = np.arange(repeats).reshape(-1, 1)
+        empty_values, empty_mask = self._nothing(repeats, places.size)
         values, mask = _new_input(editor, self.dtype), _new_input(editor, ir.DataType.BOOL)
-        is_own_row = add("Equal", rows.reshape(-1, 1, *[1] * len(self.shape)), body.inputs[0])
+        is_own_row = add("Equal", rows.reshape(-1, 1, *[1] * len(self.shape)), loop.iteration)
         new_values = add("Where", is_own_row, places.values, values)
-        new_mask = add("Or", add("And", add("Equal", rows, body.inputs[0]), places.mask), mask)
-        carried = [
-            (empty_values, values, new_values),
-            (empty_mask, mask, new_mask),
-        ]
-        new, (values, mask) = _reissue_loop(editor, node, append.index, carried, [])
+        new_mask = add("Or", add("And", add("Equal", rows, loop.iteration), places.mask), mask)
+        carried = [(empty_values, values, new_values), (empty_mask, mask, new_mask)]
+        new, (values, mask) = _reissue_loop(editor, loop, append.index, carried)
         flat = editor.add(new, "Reshape", values, _sizes(-1, *self.shape))
         return flat, editor.add(new, "Reshape", mask, _sizes(-1))
-
-
-def _count(appends: list[_Append]) -> int:
-    """Return the most tensors that they can append."""
-    return sum(each.repeats * max(map(_count, each.within), default=1) for each in appends)
 
 
 def _sizes(*sizes: int) -> Array:

@@ -1,5 +1,7 @@
-"""A recurrence as seen from outside. `ports_of` is the one way to ask, whatever kind of node it is:
-a standard node, a sequence or cell op, a TensorIterator, or a Loop or Scan that can be lifted.
+"""Ask for the ports of a recurrence from outside, whatever kind of node it is.
+
+`ports_of` answers for a standard node, a sequence or cell op, a TensorIterator, and a Loop or Scan
+that can be lifted. The ports are named as those of a program are, in program/ports.py.
 """
 
 from collections.abc import Callable
@@ -17,9 +19,9 @@ from ort_recurrent.graph.recurrent_node import (
     is_recurrent,
 )
 from ort_recurrent.graph.symbols import Int
+from ort_recurrent.program import ports as program_ports
 from ort_recurrent.program.decoding import decode, is_program
 from ort_recurrent.program.instructions import Register
-from ort_recurrent.program.ports import ConcatenatedOutput, StateOutput
 from ort_recurrent.recurrence.form import Recurrence
 from ort_recurrent.recurrence.lift import lift
 
@@ -28,14 +30,14 @@ OnlyMeasures = Callable[[ir.Node, ir.Value], bool]
 
 
 @dataclass(frozen=True)
-class SteppedInput:
+class SlicedInput:
     value: ir.Value
     axis: int
     in_order: bool  # step k sees entry k, and no other
 
 
 @dataclass(frozen=True)
-class CarriedState:
+class State:
     input_index: int  # of the node's input that is its first value
     initial: ir.Value
     final: ir.Value | None  # None if the node does not return it
@@ -43,7 +45,7 @@ class CarriedState:
 
 
 @dataclass(frozen=True)
-class StackedOutput:
+class ConcatenatedOutput:
     value: ir.Value
     in_order: bool  # step k gives entry k
     adds_axis: bool = True
@@ -51,9 +53,9 @@ class StackedOutput:
 
 @dataclass(frozen=True)
 class Ports:
-    stepped: list[SteppedInput]  # none for a cell, or for a program that runs once
-    states: list[CarriedState]  # but for those that start at zero, without an input
-    stacked: list[StackedOutput]
+    stepped: list[SlicedInput]  # none for a cell, or for a program that runs once
+    states: list[State]  # but for those that start at zero, without an input
+    stacked: list[ConcatenatedOutput]
     # What is read other than a step at a time. One tensor may be here and in `stepped` too.
     whole: set[ir.Value]
     steps: Int | None
@@ -68,7 +70,7 @@ class Ports:
 def ports_of(
     editor: Editor, node: ir.Node, only_measures: OnlyMeasures = lambda node, value: False
 ) -> Ports | None:
-    """Return None for a node that is no recurrence. The graph stays as it is.
+    """Return the node's ports, or None if it is no recurrence. The graph stays as it is.
 
     Raises Declined for a loop that cannot be lifted.
     """
@@ -82,7 +84,7 @@ def ports_of(
     return None
 
 
-def _step_count(editor: Editor, stepped: list[SteppedInput]) -> Int | None:
+def _step_count(editor: Editor, stepped: list[SlicedInput]) -> Int | None:
     shape = editor.facts(stepped[0].value).shape if stepped else None
     if shape is None or not -len(shape) <= stepped[0].axis < len(shape):
         return None
@@ -100,12 +102,12 @@ def _of_recurrent_op(editor: Editor, node: ir.Node) -> Ports:
         if name not in ("X", "mask"):
             whole.add(value)
         elif "T" in (layout := recurrent.layout(INPUT_LAYOUTS[name])):
-            stepped.append(SteppedInput(value, layout.index("T"), is_forward))
+            stepped.append(SlicedInput(value, layout.index("T"), is_forward))
         if name in FINAL_STATES:
             final = outputs.get(FINAL_STATES[name])
-            states.append(CarriedState(index, value, final, recurrent.layout("state")))
+            states.append(State(index, value, final, recurrent.layout("state")))
     in_order = is_forward and not recurrent.attributes.get("reverse_y")
-    stacked = [StackedOutput(outputs["Y"], in_order)] if "Y" in outputs else []
+    stacked = [ConcatenatedOutput(outputs["Y"], in_order)] if "Y" in outputs else []
     return Ports(stepped, states, stacked, whole, _step_count(editor, stepped))
 
 
@@ -120,17 +122,17 @@ def _of_program(editor: Editor, node: ir.Node) -> Ports:
     for port in program.sliced_inputs:
         is_whole_axis = port.start == 0 and port.end == -1
         in_order = is_whole_axis and port.stride == 1 and port.part_size == 1
-        stepped.append(SteppedInput(source(port.register), port.axis, in_order))
+        stepped.append(SlicedInput(source(port.register), port.axis, in_order))
     finals, stacked = {}, []
     for output, value in zip(program.outputs, node.outputs, strict=True):
-        if isinstance(output, StateOutput):
+        if isinstance(output, program_ports.StateOutput):
             finals[output.register] = value
-        elif isinstance(output, ConcatenatedOutput):
-            stacked.append(StackedOutput(value, output.stride > 0, output.adds_axis))
+        elif isinstance(output, program_ports.ConcatenatedOutput):
+            stacked.append(ConcatenatedOutput(value, output.stride > 0, output.adds_axis))
     states = []
     for edge in program.back_edges:
         initial = source(edge.state)
-        states.append(CarriedState(node.inputs.index(initial), initial, finals.get(edge.state)))
+        states.append(State(node.inputs.index(initial), initial, finals.get(edge.state)))
     sliced = {port.register for port in program.sliced_inputs}
     whole = {source(register) for register in program.inputs() if register not in sliced}
     has_exit = program.continue_while is not None
@@ -140,14 +142,16 @@ def _of_program(editor: Editor, node: ir.Node) -> Ports:
 def _of_loop(recurrence: Recurrence, only_measures: OnlyMeasures) -> Ports:
     # A body's carried inputs are in the same places as the node's.
     body_inputs = list(attribute(recurrence.anchor, "body").inputs)
-    stepped = [SteppedInput(port.outer, port.axis, not port.reverse) for port in recurrence.slices]
+    stepped = [
+        SlicedInput(port.outer, port.axis, not port.reverse) for port in recurrence.sliced_inputs
+    ]
     return Ports(
         stepped,
-        [CarriedState(body_inputs.index(s.inner), s.initial, s.final) for s in recurrence.states],
-        [StackedOutput(p.result, not p.reverse, p.adds_axis) for p in recurrence.stacked],
+        [State(body_inputs.index(s.inner), s.initial, s.final) for s in recurrence.states],
+        [ConcatenatedOutput(p.result, not p.reverse, p.adds_axis) for p in recurrence.concatenated],
         _shared_by_steps(recurrence, only_measures),
         _step_count(recurrence.editor, stepped),
-        has_exit=recurrence.goes_on is not None,
+        has_exit=recurrence.continue_while is not None,
     )
 
 

@@ -19,7 +19,7 @@ from ort_recurrent.editing.editor import Editor
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.nodes import all_nodes, op_of, reads, subgraphs
 from ort_recurrent.graph.symbols import could_be_equal
-from ort_recurrent.recurrence.ports import CarriedState, ports_of
+from ort_recurrent.recurrence.ports import State, ports_of
 
 
 def read_evidence(editor: Editor) -> Evidence:
@@ -127,7 +127,7 @@ def _destinations(value: ir.Value, after_branch: dict[ir.Value, ir.Value]) -> se
 
 def _cell_states(
     editor: Editor,
-    carried: list[CarriedState],
+    carried: list[State],
     finals: set[ir.Value],
     after_branch: dict[ir.Value, ir.Value],
 ) -> dict[str, CellState]:

@@ -16,13 +16,13 @@ from ort_recurrent.graph.nodes import Declined, ancestors, operands, reads, subg
 from ort_recurrent.ops.axes import Kept, Window
 from ort_recurrent.ops.compiler import why_not_compiled
 from ort_recurrent.ops.table import record_of
-from ort_recurrent.recurrence.form import Recurrence, Sliced
+from ort_recurrent.recurrence.form import Recurrence, SlicedInput
 
 # A larger matrix wants more rows at once than a chunk may have.
 _MAX_CONSTANT_ELEMENTS = 1 << 15
 
 
-def _is_stepwise(facts: Facts, node: ir.Node, port: Sliced) -> bool:
+def _is_stepwise(facts: Facts, node: ir.Node, port: SlicedInput) -> bool:
     """Return whether each step of the result comes from that step of the inputs, and constants."""
     record, time = record_of(facts, node), Kept(port.axis)
     steps = (facts(port.outer).shape or ())[port.axis]
@@ -60,15 +60,15 @@ def sink_preludes(r: Recurrence) -> tuple[list[ir.Value], list[ir.Node]]:
     The recurrence's ports on the prelude's results must then be read from it.
     """
     # Before an exit, a program does no work for many steps at once.
-    if not r.slices or r.goes_on:
+    if not r.sliced_inputs or r.continue_while:
         return [], []
-    facts, first = r.editor.facts, r.slices[0]
+    facts, first = r.editor.facts, r.sliced_inputs[0]
     # A chain's body lies in the same graph as its prelude, and may read from it directly.
     if not subgraphs(r.anchor) or facts(first.outer).shape is None:
         return [], []
-    if any((port.axis, port.reverse) != (first.axis, first.reverse) for port in r.slices):
+    if any((port.axis, port.reverse) != (first.axis, first.reverse) for port in r.sliced_inputs):
         return [], []
-    whole, sliced = _seen_whole(r), [port.outer for port in r.slices]
+    whole, sliced = _seen_whole(r), [port.outer for port in r.sliced_inputs]
 
     def stays(value: ir.Value) -> bool:
         node = value.producer()
@@ -84,7 +84,7 @@ def sink_preludes(r: Recurrence) -> tuple[list[ir.Value], list[ir.Node]]:
 
     moved = ancestors(sliced, stays)
     # A node stays if one that stays reads it. Reads in the body are the ports themselves.
-    ports = {r.anchor, *(port.inner.producer() for port in r.slices)}
+    ports = {r.anchor, *(port.inner.producer() for port in r.sliced_inputs)}
     while shared := {n for n in moved if not (moved | ports).issuperset(n.outputs[0].consumers())}:
         moved -= shared
     moved = ancestors(sliced, lambda value: value.producer() not in moved)
