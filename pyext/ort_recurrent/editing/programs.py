@@ -11,18 +11,18 @@ from ort_recurrent.program.decoding import decode
 from ort_recurrent.program.encoding import encode, op_type
 from ort_recurrent.program.ports import Program
 
-_ORIGINS = "ort_recurrent.origins"
+_PROGRAM = "ort_recurrent.program"
 
 
 def add_program(
     editor: Editor, before: ir.Node, program: Program, shapes: Sequence[Shape | None]
 ) -> ir.Node:
-    """Add the program's node, whose outputs have these shapes."""
+    """Add a node that runs the program, and keeps it. Its outputs have these shapes."""
     inputs, attributes = encode(program)
     node = editor.add_node(
         before, op_type(program), inputs, attributes, outputs=len(shapes), domain=DOMAIN
     )
-    node.meta[_ORIGINS] = [instruction.origins for instruction in program.instructions]
+    node.meta[_PROGRAM] = program
     for value, output, shape in zip(node.outputs, program.outputs, shapes, strict=True):
         declare_result(editor, value, output.tensor_type, shape)
     return node
@@ -31,29 +31,29 @@ def add_program(
 def declare_result(
     editor: Editor, value: ir.Value, dtype: ir.DataType, shape: Shape | None
 ) -> None:
-    """The op has no shape function, so the model must say."""
+    """Declare the type and shape of a program's result, which ORT cannot infer."""
     editor.facts.set(value, Fact(dtype, shape))
     value.type = ir.TensorType(dtype)
     if shape is not None:
         value.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
 
 
-def read_program(editor: Editor, node: ir.Node) -> Program:
-    """Return a node's program, with what the facts say of its inputs."""
-    program = decode(node, lambda value: editor.facts(value).shape, editor.facts.constant)
-    for instruction, origins in zip(program.instructions, origins_in(node), strict=False):
-        instruction.origins = origins
+def program_of(editor: Editor, node: ir.Node) -> Program:
+    """Return a node's program. Whoever changes it must then call `reissue_program`.
+
+    Only a node that came with the model has to be decoded.
+    """
+    program: Program | None = node.meta.get(_PROGRAM)
+    if program is None:
+        return decode(node, lambda value: editor.facts(value).shape, editor.facts.constant)
+    for register, value in zip(program.inputs(), node.inputs, strict=True):
+        register.source = value  # a later pass may have replaced it
     return program
-
-
-def origins_in(node: ir.Node) -> list[tuple[str, ...]]:
-    """Return the nodes that each instruction was compiled from, if this rewrite made the node."""
-    origins: list[tuple[str, ...]] = node.meta.get(_ORIGINS, [])
-    return origins
 
 
 def reissue_program(editor: Editor, node: ir.Node, program: Program) -> ir.Node:
     """Replace a program's node by ``program``, whose first outputs are the node's."""
+    node.meta.pop(_PROGRAM, None)  # it may be the one that has changed
     new = add_program(editor, node, program, [None] * len(program.outputs))
     for old, value in zip(node.outputs, new.outputs, strict=False):
         value.shape = old.shape

@@ -18,7 +18,8 @@ from onnx.external_data_helper import ExternalDataInfo
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.wire import field, fields_in
 from ort_recurrent.graph.model_files import (
-    data_range,
+    external_data,
+    external_locations,
     external_tensors,
     graphs_in,
     parse_model,
@@ -40,7 +41,7 @@ _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 9, 13, 14
 _HELD_TYPES = set(ir.DataType) - {ir.DataType.UNDEFINED, ir.DataType.STRING, ir.DataType.INT64}
 
 
-def _is_worth_holding(tensor: onnx.TensorProto, data: memoryview) -> bool:
+def _is_worth_holding(tensor: onnx.TensorProto, data: bytes | memoryview) -> bool:
     if tensor.data_type not in _HELD_TYPES or min(tensor.dims, default=0) < 0:
         return False
     bits = math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth
@@ -94,14 +95,14 @@ class HeldWeights:
             raise ValueError("it is not an ONNX model, or is truncated") from None
         for tensor, held in self._tensors_of(model):
             if not _is_worth_holding(tensor, held):
-                set_data(tensor, bytes(held))
+                set_data(tensor, held)
         return model
 
     def take_from_proto(self, model: onnx.ModelProto) -> None:
         """Take the large initializers out of a model, which may be too large to serialise."""
         for graph in graphs_in(model.graph):
             for tensor in graph.initializer:
-                data = memoryview(tensor.raw_data)
+                data = tensor.raw_data
                 if _is_worth_holding(tensor, data):
                     tensor.ClearField("raw_data")
                     tensor.data_location = onnx.TensorProto.EXTERNAL
@@ -109,21 +110,16 @@ class HeldWeights:
 
     def files_of(self, model: onnx.ModelProto) -> set[str]:
         """Return the files, as the model names them, that hold weights which are not yet read."""
-        locations = {ExternalDataInfo(tensor).location for tensor in external_tensors(model)}
-        return locations - {self._location}
+        return external_locations(model) - {self._location}
 
     def take_from_files(self, model: onnx.ModelProto, files: Mapping[str, memoryview]) -> None:
         """Make the model independent of these files of external data, given by their locations."""
         sparse = {id(part): part for part in external_tensors(model, only_sparse=True)}
-        for tensor in external_tensors(model):
-            file = files.get(ExternalDataInfo(tensor).location)
-            if file is None:
-                continue
-            start, end = data_range(tensor, len(file))
-            if id(tensor) not in sparse and _is_worth_holding(tensor, file[start:end]):
-                _refer(tensor, self._location, self._hold(file[start:end]), end - start)
+        for tensor, data in external_data(model, files.get):
+            if id(tensor) not in sparse and _is_worth_holding(tensor, data):
+                _refer(tensor, self._location, self._hold(data), len(data))
             else:
-                set_data(tensor, bytes(file[start:end]))
+                set_data(tensor, data)
 
     def lend_to(self, model: ir.Model) -> None:
         """Give the pass's model its weights, as views."""
@@ -171,7 +167,7 @@ class HeldWeights:
         copy = onnx.ModelProto()
         copy.CopyFrom(model)
         for tensor, data in self._tensors_of(copy):
-            set_data(tensor, bytes(data))
+            set_data(tensor, data)
         return copy
 
     def write(self, model: onnx.ModelProto, file: BinaryIO, location: str) -> bytes:
@@ -184,8 +180,8 @@ class HeldWeights:
             file.write(data)
         return bytes(copy.SerializeToString())
 
-    def _hold(self, data: memoryview) -> int:
-        self._data.append(data)
+    def _hold(self, data: bytes | memoryview) -> int:
+        self._data.append(memoryview(data))
         return len(self._data) - 1
 
     def _tensors_of(self, model: onnx.ModelProto) -> list[tuple[onnx.TensorProto, memoryview]]:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
@@ -59,17 +59,13 @@ def load_external_data(parsed: onnx.ModelProto, source: ModelLike, data_folder: 
     if not folders:
         return
     try:
-        for tensor in external_tensors(parsed):
-            _read_external_data(tensor, folders)
+        found = external_data(parsed, lambda name: _DataFile(find_data_file(name, folders)))
+        for tensor, data in found:
+            set_data(tensor, data)
     except (OSError, ValueError) as error:
         reraise_interrupt(error)
         name = _name_of(source)
         raise ValueError(f"the external data of {name} cannot be read: {error}") from None
-
-
-def external_locations(model: onnx.ModelProto) -> set[str]:
-    """Return the files, as the model names them, that hold weights which are not yet read."""
-    return {ExternalDataInfo(tensor).location for tensor in external_tensors(model)}
 
 
 def initializer_names(model: onnx.ModelProto) -> set[str]:
@@ -93,27 +89,44 @@ def external_tensors(
     return list(filter(uses_external_data, tensors))
 
 
-def data_range(tensor: onnx.TensorProto, file_size: int) -> tuple[int, int]:
-    """Return where an external tensor starts and ends in its file."""
-    info = ExternalDataInfo(tensor)
-    start, length = info.offset or 0, info.length or ir.serde.TensorProtoTensor(tensor).nbytes
-    if not 0 <= start <= start + length <= file_size:
-        raise ValueError(f"{info.location!r} is too short to hold {tensor.name!r}")
-    return start, start + length
+class _DataFile:
+    """A file on disk that can be sliced as a mapping of it can, and reads only that part."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __len__(self) -> int:
+        return self.path.stat().st_size
+
+    def __getitem__(self, part: slice) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(part.start)
+            return file.read(part.stop - part.start)
 
 
-def set_data(tensor: onnx.TensorProto, data: bytes) -> None:
-    tensor.raw_data = data
+def external_data(
+    model: onnx.ModelProto, file_at: Callable[[str], memoryview | _DataFile | None]
+) -> Iterator[tuple[onnx.TensorProto, bytes | memoryview]]:
+    """Yield each external tensor with its bytes, if ``file_at`` has a file for its location."""
+    for tensor in external_tensors(model):
+        info = ExternalDataInfo(tensor)
+        if (file := file_at(info.location)) is None:
+            continue
+        start, length = info.offset or 0, info.length or ir.serde.TensorProtoTensor(tensor).nbytes
+        if not 0 <= start <= start + length <= len(file):
+            raise ValueError(f"{info.location!r} is too short to hold {tensor.name!r}")
+        yield tensor, file[start : start + length]
+
+
+def external_locations(model: onnx.ModelProto) -> set[str]:
+    """Return the files, as the model names them, that hold weights which are not yet read."""
+    return {ExternalDataInfo(tensor).location for tensor in external_tensors(model)}
+
+
+def set_data(tensor: onnx.TensorProto, data: bytes | memoryview) -> None:
+    tensor.raw_data = bytes(data)
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
-
-
-def _read_external_data(tensor: onnx.TensorProto, folders: Sequence[Path]) -> None:
-    file = find_data_file(ExternalDataInfo(tensor).location, folders)
-    start, end = data_range(tensor, file.stat().st_size)
-    with file.open("rb") as data:
-        data.seek(start)
-        set_data(tensor, data.read(end - start))
 
 
 def external_files(path: Path) -> set[Path]:

@@ -12,7 +12,7 @@ from ort_recurrent.analysis.front_ends import front_end
 from ort_recurrent.base.precision import INTEGER_TYPES, WeightType
 from ort_recurrent.base.signatures import DOMAIN, INPUTS, MATRICES
 from ort_recurrent.editing.editor import Editor
-from ort_recurrent.editing.programs import read_program
+from ort_recurrent.editing.programs import program_of
 from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import all_nodes, attribute, label, op_of, optional_input
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
@@ -123,7 +123,7 @@ def find_layers(editor: Editor) -> list[Layer]:
     nodes = list(all_nodes(editor.model.graph))
     if not any(node.domain == DOMAIN for node in nodes):
         return []
-    programs = {node: read_program(editor, node) for node in nodes if is_program(node)}
+    programs = {node: program_of(editor, node) for node in nodes if is_program(node)}
     layers: list[Layer] = []
     for node in nodes:
         if node in programs:

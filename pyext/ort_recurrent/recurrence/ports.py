@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base.signatures import INPUTS
 from ort_recurrent.editing.editor import Editor
+from ort_recurrent.editing.programs import program_of
 from ort_recurrent.graph.nodes import attribute, op_of, reads
 from ort_recurrent.graph.recurrent_node import (
     FINAL_STATES,
@@ -20,7 +21,7 @@ from ort_recurrent.graph.recurrent_node import (
 )
 from ort_recurrent.graph.symbols import Int
 from ort_recurrent.program import ports as program_ports
-from ort_recurrent.program.decoding import decode, is_program
+from ort_recurrent.program.decoding import is_program
 from ort_recurrent.program.instructions import Register
 from ort_recurrent.recurrence.form import Recurrence
 from ort_recurrent.recurrence.lift import lift
@@ -112,7 +113,7 @@ def _of_recurrent_op(editor: Editor, node: ir.Node) -> Ports:
 
 
 def _of_program(editor: Editor, node: ir.Node) -> Ports:
-    program = decode(node)
+    program = program_of(editor, node)
 
     def source(register: Register) -> ir.Value:
         assert isinstance(register.source, ir.Value)

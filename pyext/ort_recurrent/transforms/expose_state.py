@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base.state_metadata import StatePair
 from ort_recurrent.editing.editor import Editor, Operand
-from ort_recurrent.editing.programs import read_program, reissue_program
+from ort_recurrent.editing.programs import program_of, reissue_program
 from ort_recurrent.graph import layouts
 from ort_recurrent.graph.fact import INTEGERS, Fact, Shape
 from ort_recurrent.graph.nodes import Declined, is_used, op_of
@@ -220,7 +220,7 @@ class StateExposer:
         return Fact(self.facts(initial).dtype, tuple(b if a == 1 else a for a, b in pairs))
 
     def _expose_program(self, node: ir.Node, mask: ir.Value | None) -> None:
-        program, finishes = read_program(self.editor, node), []
+        program, finishes = program_of(self.editor, node), []
         if mask is not None:
             _skip_masked_steps(program, mask)
         finals = {

@@ -17,7 +17,7 @@ from ort_recurrent.base.state_evidence import Evidence
 from ort_recurrent.base.state_metadata import StatePair, read_pairs, write_pairs
 from ort_recurrent.editing.editor import Editor, Settings
 from ort_recurrent.editing.normalize import normalize
-from ort_recurrent.editing.programs import origins_in
+from ort_recurrent.editing.programs import program_of
 from ort_recurrent.editing.report import CompiledLayers, Decision, LeftToOrt
 from ort_recurrent.editing.schemas import check_own_attributes
 from ort_recurrent.graph.held_weights import HeldWeights
@@ -40,6 +40,7 @@ from ort_recurrent.passes.stale_shapes import drop_stale_shapes
 from ort_recurrent.passes.standard_nodes import rewrite_standard_nodes
 from ort_recurrent.passes.unfuse import fuse_again, unfuse
 from ort_recurrent.passes.widen_float16 import widen_float16
+from ort_recurrent.program.decoding import is_program
 from ort_recurrent.recurrence.batches import batching_nodes
 from ort_recurrent.recurrence.read_evidence import read_evidence
 
@@ -189,7 +190,9 @@ def _finish(
         outcome.reason = "; ".join(map(str, report.decisions)) or "it has nothing left to rewrite"
     else:
         outcome.compiled, outcome.left = report.compiled, _left_to_ort(editor)
-        outcome.origins = {label(n): origins_in(n) for n in editor.made if origins_in(n)}
+        for node in filter(is_program, editor.made):
+            instructions = program_of(editor, node).instructions
+            outcome.origins[label(node)] = [each.origins for each in instructions]
     return outcome
 
 
