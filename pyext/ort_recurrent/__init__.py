@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ort_recurrent.runtime.session import InferenceSession
     from ort_recurrent.runtime.stream import Stream
     from ort_recurrent.transforms.over import over_frames, over_streams
-    from ort_recurrent.transforms.rewriter import explain, rewrite
+    from ort_recurrent.transforms.pipeline import explain, rewrite
     from ort_recurrent.transforms.streamable import make_streamable
 
 __all__ = [
@@ -42,13 +42,13 @@ _MODULE_OF = {
     "convert_gates": "base.gates",
     "cpu_target": "_core",
     "enable": "runtime.library",
-    "explain": "transforms.rewriter",
+    "explain": "transforms.pipeline",
     "get_library_path": "runtime.library",
     "make_streamable": "transforms.streamable",
     "over_frames": "transforms.over",
     "over_streams": "transforms.over",
     "patch": "runtime.patching",
-    "rewrite": "transforms.rewriter",
+    "rewrite": "transforms.pipeline",
     "unpatch": "runtime.patching",
 }
 

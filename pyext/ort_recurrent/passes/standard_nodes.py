@@ -12,11 +12,21 @@ import onnx_ir as ir
 from ort_recurrent._core import check_attributes
 from ort_recurrent.base.gates import convert_gates
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.signatures import GATE_COUNT, STANDARD_ATTRIBUTES
+from ort_recurrent.base.precision import shrink
+from ort_recurrent.base.signatures import GATE_COUNT, INPUTS, QUANTIZED_LSTM, STANDARD_ATTRIBUTES
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.report import Decision
 from ort_recurrent.graph.fact import Array
-from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, label, op_of, operands
+from ort_recurrent.graph.nodes import (
+    Declined,
+    all_nodes,
+    attributes_of,
+    is_used,
+    label,
+    op_of,
+    operands,
+    optional_input,
+)
 from ort_recurrent.graph.recurrent_node import RecurrentNode
 from ort_recurrent.graph.symbols import could_be_equal
 from ort_recurrent.recurrence.emit_sequence import drop_needless_inputs
@@ -30,11 +40,11 @@ def rewrite_standard_nodes(editor: Editor) -> None:
             with editor.report.deciding(label(node), node.op_type) as decision:
                 standard = RecurrentNode.read(node)
                 _check_types(editor, node, standard)
-                replace_standard(editor, node, standard, decision)
+                _replace(editor, node, standard, decision)
 
 
 def _check_types(editor: Editor, node: ir.Node, standard: RecurrentNode) -> None:
-    """Our ops accept more than ONNX's schema does, and an invalid model must stay an error."""
+    """Decline a node that breaks ONNX's schema. Our ops accept more, but it must stay an error."""
     values = {name: standard.value(name) for name in standard.inputs}
     types = {name: editor.facts(value).dtype for name, value in values.items() if value is not None}
     has_too_many = len(operands(node)) > len(values)
@@ -126,9 +136,7 @@ def _as_cell(editor: Editor, recurrent: RecurrentNode) -> RecurrentNode | None:
     return RecurrentNode(recurrent.kind, "Cell", inputs, attributes)
 
 
-def replace_standard(
-    editor: Editor, node: ir.Node, standard: RecurrentNode, decision: Decision
-) -> None:
+def _replace(editor: Editor, node: ir.Node, standard: RecurrentNode, decision: Decision) -> None:
     """Put one of our ops in the place of ``node``, which computes what ``standard`` does."""
     _check_attributes_and_weights(editor, standard)
     decision.sizes = standard.summary(editor.facts)
@@ -151,3 +159,39 @@ def replace_standard(
             )
         editor.replace(old[name], outputs[name])
     editor.succeed(new, node, decision=decision)
+
+
+def rewrite_quantized_lstms(editor: Editor) -> None:
+    """Take over ORT's DynamicQuantizeLSTM, keeping its integer weights where they fit our form."""
+    for node in all_nodes(editor.model.graph):
+        if op_of(node) != QUANTIZED_LSTM:
+            continue
+        with editor.report.deciding(label(node), node.op_type) as decision:
+            if editor.settings.weights != "int8":
+                raise Declined(
+                    "our int8 rounds differently, so it takes over only with weights='int8'"
+                )
+            named = zip(INPUTS["LSTM"], node.inputs, strict=False)
+            standard = RecurrentNode(
+                "LSTM", "", {k: v for k, v in named if v is not None}, attributes_of(node)
+            )
+            for name, index, scale_index in (("W", 1, 8), ("R", 2, 10)):
+                levels, scales = _quantized_matrix(editor, node, index, scale_index)
+                standard.inputs |= {name: levels, f"{name}_scale": scales}
+            _replace(editor, node, standard, decision)
+
+
+def _quantized_matrix(editor: Editor, node: ir.Node, index: int, scale: int) -> tuple[Array, Array]:
+    """Return [D, 4H, inputs] levels and [D, 4H] scales, from ORT's transposed, offset ones."""
+    stored, scales, zeros = (
+        editor.facts.constant(optional_input(node, i)) for i in (index, scale, scale + 1)
+    )
+    if stored is None or scales is None or zeros is None or stored.ndim != 3:
+        raise Declined("its weights are not constant")
+    levels = stored.transpose(0, 2, 1).astype(np.int32) - zeros.reshape(len(stored), -1, 1)
+    scales = np.broadcast_to(scales.reshape(len(stored), -1), levels.shape[:2])
+    if np.abs(levels).max(initial=0) <= 127:
+        return levels.astype(np.int8), scales
+    small, new_scales = shrink(levels * scales[..., None], "int8", label(node))
+    assert new_scales is not None
+    return small, new_scales

@@ -12,7 +12,7 @@ from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.branching import note_steady_states
 from ort_recurrent.ops.compiler import Compiler
 from ort_recurrent.ops.emitter import shape_in
-from ort_recurrent.program import ports as program_ports
+from ort_recurrent.program import ports
 from ort_recurrent.program.instructions import FLOAT, INT64, Register
 from ort_recurrent.program.operations.moves import END, with_size
 from ort_recurrent.recurrence.batches import add_in_batches
@@ -46,22 +46,18 @@ def emit_iterator(recurrence: Recurrence) -> ir.Node:
     shapes: list[Shape | None] = []
     for state in recurrence.states:
         register = compiler[state.inner]
-        program.back_edges.append(program_ports.BackEdge(register, compiler[state.next]))
+        program.back_edges.append(ports.BackEdge(register, compiler[state.next]))
         if state.final and is_used(state.final):
-            program.outputs.append(
-                program_ports.StateOutput(register, type=facts(state.inner).dtype)
-            )
+            program.outputs.append(ports.StateOutput(register, type=facts(state.inner).dtype))
             results.append(state.final)
             shapes.append(_final_shape(recurrence, state))
     for port in recurrence.concatenated:
         if recurrence.has_open_end and (port.axis or port.reverse):
             port = _concatenated_in_front(recurrence, compiler, port)
-        stride, dtype = -1 if port.reverse else 1, facts(port.inner).dtype
-        program.outputs.append(
-            program_ports.ConcatenatedOutput(
-                compiler[port.inner], port.axis, stride, port.adds_axis, type=dtype
-            )
-        )
+        part, stride = compiler[port.inner], -1 if port.reverse else 1
+        output = ports.ConcatenatedOutput(part, port.axis, stride, port.adds_axis)
+        output.type = facts(port.inner).dtype
+        program.outputs.append(output)
         results.append(port.result)
         shapes.append(_concatenated_shape(recurrence, port))
 
@@ -96,7 +92,7 @@ def _bind_first_step_tests(recurrence: Recurrence, compiler: Compiler) -> None:
     if not recurrence.first_step_tests:
         return
     marker = compiler.input(np.zeros(1, np.float32), FLOAT, (None,))
-    compiler.program.back_edges.append(program_ports.BackEdge(marker, compiler.expand(marker, [2])))
+    compiler.program.back_edges.append(ports.BackEdge(marker, compiler.expand(marker, [2])))
     for condition, in_first_step in recurrence.first_step_tests.items():
         holds = compiler.elementwise("Equal", compiler.shape(marker), 1 if in_first_step else 2)
         shape = args.shape_of(compiler.facts, condition)
@@ -133,9 +129,7 @@ def _bind_slices(recurrence: Recurrence, compiler: Compiler) -> set[ir.Value]:
 
     def add_port(register: Register, like: SlicedInput, keeps_axis: bool) -> None:
         start, end, stride = (-1, 0, -1) if like.reverse else (0, -1, 1)
-        port = program_ports.SlicedInput(
-            register, like.axis, start, end, stride, keeps_axis=keeps_axis
-        )
+        port = ports.SlicedInput(register, like.axis, start, end, stride, keeps_axis=keeps_axis)
         compiler.program.sliced_inputs.append(port)
 
     roots, prelude = sink_preludes(recurrence)
@@ -177,10 +171,9 @@ def _keeps_shapes(recurrence: Recurrence) -> bool:
 
 
 def _outer_size(recurrence: Recurrence, dim: Int) -> Int:
-    """A size that is the body's own may differ from step to step, so it means nothing outside."""
-    outer = [port.outer for port in recurrence.sliced_inputs] + [
-        state.initial for state in recurrence.states
-    ]
+    """Return a size as it is outside the loop. One of the body's own may vary, so is unknown."""
+    outer = [port.outer for port in recurrence.sliced_inputs]
+    outer += [state.initial for state in recurrence.states]
     is_outer = any(dim in (recurrence.editor.facts(value).shape or ()) for value in outer)
     return new_size() if isinstance(dim, Expr) and not is_outer else dim
 

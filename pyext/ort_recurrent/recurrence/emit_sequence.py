@@ -26,10 +26,8 @@ from ort_recurrent.recurrence.form import ConcatenatedOutput, Recurrence, Sliced
 
 def emit_sequence(recurrence: Recurrence) -> ir.Node:
     """Return the new op, or raise Declined with the graph as good as it was."""
-    facts = recurrence.editor.facts
-    ports = {
-        (facts.source(p.outer), p.axis, p.reverse): p for p in reversed(recurrence.sliced_inputs)
-    }
+    facts, sliced = recurrence.editor.facts, recurrence.sliced_inputs
+    ports = {(facts.source(p.outer), p.axis, p.reverse): p for p in reversed(sliced)}
     masks = [p for p in ports.values() if facts(p.inner).dtype == ir.DataType.BOOL]
     inputs = [p for p in ports.values() if facts(p.inner).dtype != ir.DataType.BOOL]
     if (
@@ -40,10 +38,7 @@ def emit_sequence(recurrence: Recurrence) -> ir.Node:
     ):
         raise Declined("it has more ports than a cell")
     x, mask = inputs[0], masks[0] if masks else None
-    leaves = {
-        p.inner: ports[facts.source(p.outer), p.axis, p.reverse].inner
-        for p in recurrence.sliced_inputs
-    }
+    leaves = {p.inner: ports[facts.source(p.outer), p.axis, p.reverse].inner for p in sliced}
     leaves |= {state.inner: state.inner for state in recurrence.states}
 
     def assuming(live: bool) -> Algebra:

@@ -22,8 +22,10 @@ def chain_recurrence(
     inside: set[ir.Node],
     stride: int,
 ) -> Recurrence:
-    """``body`` is the last step, in order. ``updates`` maps its old states to its new ones.
-    ``inside`` holds the nodes of all steps."""
+    """Lift a chain. ``body`` is its last step, in order, and ``inside`` the nodes of all steps.
+
+    ``updates`` maps the last step's old states to its new ones.
+    """
     nodes = list(dict.fromkeys(node for v in body if v not in slices and (node := v.producer())))
     recurrence = Recurrence(editor, nodes[-1], nodes)
     recurrence.mark_varying([*slices, *updates])
@@ -35,9 +37,8 @@ def chain_recurrence(
         if args.shape_of(editor.facts, outer)[picked.axis] != len(steps):
             indices = np.arange(first, first + len(steps), dtype=np.int64)
             outer = editor.add(recurrence.anchor, "Gather", outer, indices, axis=picked.axis)
-        recurrence.sliced_inputs.append(
-            SlicedInput(outer, inner, picked.axis, stride < 0, picked.keeps_axis)
-        )
+        port = SlicedInput(outer, inner, picked.axis, stride < 0, picked.keeps_axis)
+        recurrence.sliced_inputs.append(port)
 
     if not slices:
         recurrence.step_count = editor.constant(graph_of(nodes[-1]), np.array(len(steps), np.int64))
@@ -108,12 +109,10 @@ def _lift_concats(
         if others:
             result = recurrence.placeholder(value)
             pieces[start : start + len(twins)] = [result]
-            recurrence.replacements.append(
-                (concat.outputs[0], recurrence.editor.add(concat, "Concat", *pieces, axis=axis))
-            )
-        recurrence.concatenated.append(
-            ConcatenatedOutput(value, result, axis, reverse, adds_axis=False)
-        )
+            whole = recurrence.editor.add(concat, "Concat", *pieces, axis=axis)
+            recurrence.replacements.append((concat.outputs[0], whole))
+        port = ConcatenatedOutput(value, result, axis, reverse, adds_axis=False)
+        recurrence.concatenated.append(port)
         served.add(concat)
     return [
         index
@@ -129,11 +128,6 @@ def _lift_entries(
     recurrence.concatenated.append(ConcatenatedOutput(value, stacked))
     for index, twin in wanted.items():
         if twin is not None:
-            recurrence.replacements.append(
-                (
-                    twin,
-                    recurrence.editor.add(
-                        recurrence.anchor, "Gather", stacked, np.array(index, np.int64)
-                    ),
-                )
-            )
+            position = np.array(index, np.int64)
+            entry = recurrence.editor.add(recurrence.anchor, "Gather", stacked, position)
+            recurrence.replacements.append((twin, entry))

@@ -10,7 +10,6 @@ decides whether to append, each step gives all that it might have appended, with
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -68,11 +67,9 @@ def _replace_reads(
     before, after, last = facts.source(operand(insert)), insert.outputs[0], None
     replacements = {}
     for node in list(body):
-        listed = (
-            facts.source(operand(node))
-            if op_of(node).startswith("Sequence") and node.inputs
-            else None
-        )
+        if op_of(node) not in ("SequenceLength", "SequenceAt"):
+            continue
+        listed = facts.source(operand(node))
         if listed not in (before, after):
             continue
         if op_of(node) == "SequenceLength" and facts(loop.iteration).rank == 0:
@@ -152,15 +149,9 @@ def _reissue_loop(
     return new, [value for old, value in zip(olds, new.outputs, strict=True) if old is None]
 
 
-class _Places(NamedTuple):
-    """What may have been appended: ``size`` tensors along a first axis, and which of them were."""
-
-    values: ir.Value
-    mask: ir.Value
-    size: int
-
-
 class _Masker:
+    """Turns a list into *places*: all that may be appended, on a first axis, and a mask of it."""
+
     def __init__(self, editor: Editor) -> None:
         self.editor, self.facts = editor, editor.facts
         self.repeats: dict[ir.Node, int] = {}  # the most steps of each inner loop
@@ -186,12 +177,8 @@ class _Masker:
         axes = {join: positive_axis(attribute(join, "axis"), rank) for join, rank in ranks.items()}
 
         places = self._places(loop.body, trace.appends)
-        new, (values, mask) = _reissue_loop(self.editor, loop, index, [], places[:2])
-        values, mask = (
-            add("Reshape", values, _sizes(-1, *self.shape)),
-            add("Reshape", mask, _sizes(-1)),
-        )
-        kept = add("Compress", values, mask, axis=0)
+        new, (values, mask) = _reissue_loop(self.editor, loop, index, [], places)
+        kept = add("Compress", *self._flat(loop.node, values, mask), axis=0)
         if seeds:
             kept = add("Concat", *(add("Unsqueeze", s, axes=[0]) for s in seeds), kept, axis=0)
         for join in joins:
@@ -229,15 +216,12 @@ class _Masker:
     def _nothing(self, *counts: int) -> tuple[Array, Array]:
         return np.zeros([*counts, *self.shape], self.dtype.numpy()), np.zeros(counts, bool)
 
-    def _places(self, graph: ir.Graph, appends: list[Append], spare: int = 0) -> _Places:
-        """Return new values in the graph, with that many empty places after its own."""
-        parts: list[tuple[ir.Value | Array, ir.Value | Array]] = [
-            self._places_of(append) for append in appends
-        ]
+    def _places(self, graph: ir.Graph, appends: list[Append], spare: int = 0) -> list[ir.Value]:
+        """Return the values and the mask of a graph, with ``spare`` empty places after its own."""
+        parts = [self._places_of(append) for append in appends]
         parts += [self._nothing(spare)] * bool(spare or not parts)
         add = functools.partial(self.editor.add, graph[-1])
-        values, mask = (add("Concat", *column, axis=0) for column in zip(*parts, strict=True))
-        return _Places(values, mask, self._count(appends) + spare)
+        return [add("Concat", *column, axis=0) for column in zip(*parts, strict=True)]
 
     def _places_of(self, append: Append) -> tuple[ir.Value | Array, ir.Value | Array]:
         node = append.node
@@ -253,7 +237,7 @@ class _Masker:
             branch = branch_for(node, taken)
             places = self._places(branch, appends, spare=size - self._count(appends))
             branch.outputs.pop(append.index)
-            branch.outputs.extend(places[:2])
+            branch.outputs.extend(places)
         olds: list[ir.Value | None] = [v for i, v in enumerate(node.outputs) if i != append.index]
         *_, values, mask = _reissue(self.editor, node, [operand(node)], [*olds, None, None]).outputs
         return values, mask
@@ -261,19 +245,21 @@ class _Masker:
     def _places_of_loop(self, append: Append) -> tuple[ir.Value, ir.Value]:
         """Give an inner loop a buffer, of which each step fills its own row."""
         loop, editor, repeats = LoopNode(append.node), self.editor, self.repeats[append.node]
-        body = loop.body
-        places = self._places(body, append.within[0])
-        add = functools.partial(editor.add, body[-1])
+        own_values, own_mask = self._places(loop.body, append.within[0])
+        add = functools.partial(editor.add, loop.body[-1])
         rows = np.arange(repeats).reshape(-1, 1)
-        empty_values, empty_mask = self._nothing(repeats, places.size)
+        empty_values, empty_mask = self._nothing(repeats, self._count(append.within[0]))
         values, mask = _new_input(editor, self.dtype), _new_input(editor, ir.DataType.BOOL)
         is_own_row = add("Equal", rows.reshape(-1, 1, *[1] * len(self.shape)), loop.iteration)
-        new_values = add("Where", is_own_row, places.values, values)
-        new_mask = add("Or", add("And", add("Equal", rows, loop.iteration), places.mask), mask)
+        new_values = add("Where", is_own_row, own_values, values)
+        new_mask = add("Or", add("And", add("Equal", rows, loop.iteration), own_mask), mask)
         carried = [(empty_values, values, new_values), (empty_mask, mask, new_mask)]
         new, (values, mask) = _reissue_loop(editor, loop, append.index, carried)
-        flat = editor.add(new, "Reshape", values, _sizes(-1, *self.shape))
-        return flat, editor.add(new, "Reshape", mask, _sizes(-1))
+        return self._flat(new, values, mask)
+
+    def _flat(self, at: ir.Node, values: ir.Value, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
+        flat = self.editor.add(at, "Reshape", values, _sizes(-1, *self.shape))
+        return flat, self.editor.add(at, "Reshape", mask, _sizes(-1))
 
 
 def _sizes(*sizes: int) -> Array:

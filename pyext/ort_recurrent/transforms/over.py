@@ -25,9 +25,9 @@ from ort_recurrent.graph.model_files import ModelLike, load_model
 from ort_recurrent.graph.nodes import Declined
 from ort_recurrent.recurrence.read_evidence import read_evidence
 from ort_recurrent.transforms.model_state import evidence_in
+from ort_recurrent.transforms.pipeline import rewrite
 from ort_recurrent.transforms.repetition import Repetition, repeat_by_ports
 from ort_recurrent.transforms.repetition_loop import repeat_by_loop
-from ort_recurrent.transforms.rewriter import rewrite
 
 
 def over_streams(

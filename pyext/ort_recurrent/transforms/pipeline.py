@@ -1,6 +1,7 @@
-"""The compiler's entry point, `compile_model`, and the order of its passes."""
+"""The compiler: `compile_model`, the order of its passes, and `rewrite` and `explain` for users."""
 
-from collections.abc import Callable, Iterable, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,7 +12,8 @@ from ort_recurrent.base import state_metadata
 from ort_recurrent.base.bugs import report_bug
 from ort_recurrent.base.find_state import find_state, leaves_nothing_open
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.precision import PrecisionError
+from ort_recurrent.base.log import log_unchanged
+from ort_recurrent.base.precision import PrecisionError, WeightType
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
 from ort_recurrent.base.state_evidence import Evidence
 from ort_recurrent.base.state_metadata import StatePair, read_pairs, write_pairs
@@ -21,7 +23,7 @@ from ort_recurrent.editing.programs import program_of
 from ort_recurrent.editing.report import CompiledLayers, Decision, LeftToOrt
 from ort_recurrent.editing.schemas import check_own_attributes
 from ort_recurrent.graph.held_weights import HeldWeights
-from ort_recurrent.graph.model_files import nodes_in
+from ort_recurrent.graph.model_files import ModelLike, load_model, nodes_in
 from ort_recurrent.graph.nodes import Declined, all_nodes, label, why_set_aside
 from ort_recurrent.passes.absorb_layouts import absorb_input_layouts, absorb_output_layouts
 from ort_recurrent.passes.bidirectional import merge_directions
@@ -32,12 +34,10 @@ from ort_recurrent.passes.flat_cells import rewrite_flat_cells
 from ort_recurrent.passes.growing_tensors import list_growing_tensors
 from ort_recurrent.passes.loops import rewrite_loops
 from ort_recurrent.passes.node_reversals import fold_node_reversals
-from ort_recurrent.passes.quantized_lstm import rewrite_quantized_lstms
-from ort_recurrent.passes.scalar_bounds import pin_scalar_bounds
-from ort_recurrent.passes.short_circuits import unify_short_circuits
+from ort_recurrent.passes.scalar_bounds import pin_scalar_bounds, unify_short_circuits
 from ort_recurrent.passes.shrink_weights import shrink_weights
 from ort_recurrent.passes.stale_shapes import drop_stale_shapes
-from ort_recurrent.passes.standard_nodes import rewrite_standard_nodes
+from ort_recurrent.passes.standard_nodes import rewrite_quantized_lstms, rewrite_standard_nodes
 from ort_recurrent.passes.unfuse import fuse_again, unfuse
 from ort_recurrent.passes.widen_float16 import widen_float16
 from ort_recurrent.program.decoding import is_program
@@ -74,6 +74,32 @@ class Pass:
     run: Callable[[Editor], None]
     # Changes that only clear the way for other passes are no reason to return a new model.
     only_prepares: bool = False
+
+
+def rewrite(
+    model: ModelLike, *, weights: WeightType | None = None, keep_float: Collection[str] = ()
+) -> onnx.ModelProto:
+    """Return the model with its recurrent nodes, loops and cells as ops of ``ort_recurrent``.
+
+    ``model`` is a path, bytes or a ModelProto, and is not changed. What cannot be proved
+    equivalent stays; `explain` says why. ``weights`` stores the matrices in a smaller type, except
+    in the nodes that ``keep_float`` names.
+    """
+    original = load_model(model)
+    outcome = _compile_and_log(original, Settings(weights, keep_float))
+    return outcome.model or copy.deepcopy(original)
+
+
+def explain(model: ModelLike, *, weights: WeightType | None = None) -> list[Decision]:
+    """Return what each recurrent node, loop and spelled-out cell becomes, or why it stays."""
+    return _compile_and_log(load_model(model), Settings(weights)).decisions
+
+
+def _compile_and_log(original: onnx.ModelProto, settings: Settings) -> Outcome:
+    outcome = compile_model(original, settings)
+    if outcome.model is None:
+        log_unchanged(outcome.reason)
+    return outcome
 
 
 def compile_model(
