@@ -8,8 +8,8 @@ import numpy as np
 import onnxruntime as ort
 
 import ort_recurrent
-from ort_recurrent.runtime.stream_model import StreamModel
-from ort_recurrent.runtime.stream_setup import first_state
+from ort_recurrent.runtime.streams.core import first_state
+from ort_recurrent.runtime.streams.model import StreamModel
 from runtimes import Call, Feeds, Runner
 
 

@@ -1,4 +1,4 @@
-// The part of a stream's step that runs for every frame. runtime/bound_step.py sets it up.
+// The part of a stream's step that runs for every frame. streams/bound.py sets it up.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -47,7 +47,8 @@ def _main(way, model, sessions):
     figures["one"] = _held() - before
     held += [start() for _ in range(int(sessions) - 1)]
     figures["all"] = _held() - before
-    figures["is_rewritten"] = getattr(held[0], "_rewritten", None) is not None
+    kept = getattr(held[0], "_ort_recurrent", None)
+    figures["is_rewritten"] = bool(kept and kept.running)
     print(json.dumps(figures))
 
 

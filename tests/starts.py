@@ -10,7 +10,8 @@ import pytest
 
 import oracle
 from helpers import declare, make_model, random_tensors, standard_model
-from ort_recurrent.runtime import cache_entries
+from ort_recurrent.runtime.cache import entries as cache_entries
+from ort_recurrent.runtime.sessions.internals import kept_on
 from ort_recurrent.transforms import for_session
 
 
@@ -40,7 +41,7 @@ def negation():
 
 def is_rewritten(session):
     """Ask the model that the session runs."""
-    running = getattr(session, "_rewritten", None)
+    running = kept_on(session).running
     return running is not None and running.model.read().has_own_ops()
 
 

@@ -23,8 +23,12 @@ from helpers import assert_close, assert_identical, options
 from ort_recurrent import InferenceSession
 from ort_recurrent.cli import main
 from ort_recurrent.graph.nodes import Declined
-from ort_recurrent.runtime import cache_entries, cache_folder, cache_keys, cached_rewrite, library
-from ort_recurrent.runtime.derived import derived_session
+from ort_recurrent.runtime import library
+from ort_recurrent.runtime.cache import entries as cache_entries
+from ort_recurrent.runtime.cache import folder as cache_folder
+from ort_recurrent.runtime.cache import keys as cache_keys
+from ort_recurrent.runtime.cache import rewrites
+from ort_recurrent.runtime.sessions.derived import derived_session
 from starts import Lstm, is_rewritten, negation, output_of, python
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -36,7 +40,7 @@ START = """
 import sys, numpy as np, onnxruntime as ort, ort_recurrent
 ort_recurrent.patch()
 session = ort.InferenceSession(sys.argv[1], ort.SessionOptions())
-assert session._rewritten
+assert session._ort_recurrent.running
 print(session.run(None, {"X": np.ones((3, 2, 32), np.float32)})[0].sum())
 """
 
@@ -145,7 +149,7 @@ def test_a_model_with_nothing_to_gain_is_not_even_read_again(tmp_path, passes, m
     InferenceSession(path)
     InferenceSession(shutil.copy(path, tmp_path / "copy.onnx"))
     with monkeypatch.context() as changed:
-        changed.setattr(cached_rewrite, "digest_of_file", None)
+        changed.setattr(rewrites, "digest_of_file", None)
         InferenceSession(path)
     assert len(passes) == 1
     check(LSTM.save(path))
@@ -264,7 +268,7 @@ def test_the_size_is_bounded_and_the_last_used_stay(tmp_path, cache, passes, mon
 def test_temporary_copies_neither_fill_the_cache_nor_have_it_listed(tmp_path, cache, monkeypatch):
     listings, real = [], cache_folder.list_entries
     monkeypatch.setattr(cache_folder, "list_entries", lambda at: listings.append(at) or real(at))
-    monkeypatch.setattr(cached_rewrite, "_STAMP_ENTRIES", 8)
+    monkeypatch.setattr(rewrites, "_STAMP_ENTRIES", 8)
     for number in range(60):
         onnx.save(negation(), path := tmp_path / f"{number}.onnx")
         InferenceSession(path, options())
@@ -312,7 +316,7 @@ def test_a_session_holds_no_descriptor_and_unmaps_its_files(path, cache):
 @linux
 @pytest.mark.parametrize("place", ["memfd", "unnamed", "/dev/shm"])
 def test_a_file_that_is_kept_off_the_disk_stays_off_it(place, tmp_path, cache, passes):
-    if place == "/dev/shm" and cached_rewrite.is_in_memory(tmp_path):
+    if place == "/dev/shm" and rewrites.is_in_memory(tmp_path):
         pytest.skip("the cache is in memory too")
     ways = {
         "memfd": lambda: os.fdopen(os.memfd_create("model"), "wb"),
@@ -352,7 +356,7 @@ def test_a_child_is_not_locked_out_by_its_parents_threads(path):
     holds, may_end = threading.Event(), threading.Event()
 
     def hold():
-        with library._enabling, cache_entries._memory_lock, session._rewritten.deriving:
+        with library._enabling, cache_entries._memory_lock, session._ort_recurrent.running.deriving:
             holds.set()
             may_end.wait()
 
@@ -447,4 +451,4 @@ def test_a_derived_session_writes_none_of_the_callers_files(path, tmp_path, capf
 def test_a_folder_with_an_odd_name_behind_a_link(path, tmp_path, cache):
     (real := tmp_path / "кэш folder").mkdir()
     cache.symlink_to(real)
-    assert isinstance(check(path)._rewritten.model, cache_entries.ModelOnDisk)
+    assert isinstance(check(path)._ort_recurrent.running.model, cache_entries.ModelOnDisk)

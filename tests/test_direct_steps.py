@@ -14,15 +14,15 @@ from frame_models import ByHand, frame_at, frame_model, random_frames
 from graphs import Graph, gru_step
 from helpers import enabled, options, rewritten, stock
 from ort_recurrent import Stream
-from ort_recurrent.runtime import bound_step
+from ort_recurrent.runtime.streams import bound
 from test_clips import assert_same
 
 
 @pytest.fixture
 def runs(monkeypatch):
     """Every binding that a stream makes."""
-    made, bind = [], bound_step.bind
-    monkeypatch.setattr(bound_step, "bind", lambda *given: made.append(bind(*given)) or made[-1])
+    made, bind = [], bound.bind
+    monkeypatch.setattr(bound, "bind", lambda *given: made.append(bind(*given)) or made[-1])
     return made
 
 

@@ -15,7 +15,7 @@ import ort_recurrent
 from frame_models import frame_at, frame_model, random_frames
 from helpers import rewritten, stock
 from ort_recurrent import Stream, StreamPool
-from ort_recurrent.runtime import repeated
+from ort_recurrent.runtime.streams import repeated
 from state_models import draw, parsed, sampler
 from test_clips import assert_same
 

@@ -7,7 +7,7 @@ import ort_recurrent
 from graphs import Graph, check_rewrite
 from helpers import assert_close, rewritten, stock
 from ort_recurrent.base import state_metadata
-from ort_recurrent.base.bugs import InternalErrorWarning
+from ort_recurrent.base.messages import InternalErrorWarning
 from ort_recurrent.ops.table import RECORDS, Op
 
 

@@ -128,7 +128,7 @@ signal.signal(signal.SIGUSR1, handler)
 sys.meta_path.insert(0, Alarm())
 def load():
     with ort_recurrent.patch():
-        return ort.InferenceSession(sys.argv[1])._rewritten is not None
+        return ort.InferenceSession(sys.argv[1])._ort_recurrent.running is not None
 def step():
     stream = ort_recurrent.Stream(ort.InferenceSession(sys.argv[1]))
     return "scores" in stream.step({"frame": [[[0.0] * 32]]})

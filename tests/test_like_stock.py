@@ -13,8 +13,8 @@ import pytest
 
 import ort_recurrent
 from helpers import SHARED, assert_close, assert_identical, needs_shared, options
-from ort_recurrent.runtime import loading
 from ort_recurrent.runtime.session_options import DATA_FOLDER, config_entry
+from ort_recurrent.runtime.sessions import running
 from session_models import CPU, FEEDS, both_ways, gru_step, patched, save
 from starts import is_rewritten, output_of, python
 
@@ -168,7 +168,7 @@ def test_sizes_follow_the_options(open_ours, as_bytes, tmp_path, monkeypatch):
     variants[4].graph_optimization_level = LEVELS.ORT_DISABLE_ALL
     expected = [description(ort.InferenceSession(given, each)) for each in variants]
     assert [description(open_ours(given, each)) for each in variants] == expected
-    monkeypatch.setattr(loading, "stock_appearance", None)  # a hit starts no stock session
+    monkeypatch.setattr(running, "stock_appearance", None)  # a hit starts no stock session
     assert [description(open_ours(given, each)) for each in variants] == expected
 
 
@@ -353,7 +353,7 @@ stock, _ = run(ort.InferenceSession)
 ort_recurrent.patch()
 for kind in (ort.InferenceSession, ort_recurrent.InferenceSession):
     ours, session = run(kind)
-    assert session._rewritten and np.allclose(ours, stock, atol=1e-5)
+    assert session._ort_recurrent.running and np.allclose(ours, stock, atol=1e-5)
 """
 
 

@@ -172,7 +172,7 @@ def test_a_model_that_was_rewritten_before_opens():
     [
         ("editing.editor.FORMAT_VERSION", 99),
         ("transforms.pipeline.restructure", None),
-        ("runtime.cached_rewrite.key_of", None),
+        ("runtime.cache.rewrites.key_of", None),
         ("runtime.library.get_library_path", lambda: "absent.so"),
     ],
 )

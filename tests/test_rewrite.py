@@ -21,7 +21,7 @@ from helpers import (
     run,
     standard_model,
 )
-from ort_recurrent.base.bugs import InternalErrorWarning
+from ort_recurrent.base.messages import InternalErrorWarning
 
 
 def with_gru(g, x, *extra, directions=1, **attributes):

@@ -45,7 +45,7 @@ def test_every_process_is_patched_and_reports(tmp_path, cache):
 def test_weights_are_passed_on_and_nothing_is_said(tmp_path):
     code = """
 import sys, onnxruntime as ort
-model = ort.InferenceSession(sys.argv[1])._rewritten.model.read().joined()
+model = ort.InferenceSession(sys.argv[1])._ort_recurrent.running.model.read().joined()
 print(any(tensor.data_type == tensor.INT8 for tensor in model.graph.initializer))
 """
     result = python(code, Lstm().save(tmp_path / "m.onnx"), before=[*RUN, "--weights", "int8"])

@@ -277,9 +277,9 @@ import importlib, pkgutil, sys
 sys.modules["onnx"] = sys.modules["onnx_ir"] = None  # importing them now fails
 import numpy as np
 from ort_recurrent import Stream, runtime
-for module in pkgutil.iter_modules(runtime.__path__, "ort_recurrent.runtime."):
+for module in pkgutil.walk_packages(runtime.__path__, "ort_recurrent.runtime."):
     importlib.import_module(module.name)
-stream = Stream(runtime.session.UnchangedSession(sys.argv[1]))
+stream = Stream(runtime.sessions.session.UnchangedSession(sys.argv[1]))
 print(len(stream.step({"features": np.ones((3, 1, 16), np.float32)})["scores"]))
 """
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == "3"

@@ -95,7 +95,7 @@ before = state()
 ort_recurrent.patch()
 for kind in (ort.InferenceSession, ort_recurrent.InferenceSession):
     session = kind(path, settings)
-    assert session._rewritten
+    assert session._ort_recurrent.running
     os.remove(session.end_profiling())
 del session
 print([name for name, value in state().items() if value != before[name]])

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from ort_recurrent._core import cpu_target
     from ort_recurrent.base.gates import convert_gates
     from ort_recurrent.runtime.library import enable, get_library_path
-    from ort_recurrent.runtime.patching import patch, unpatch
-    from ort_recurrent.runtime.pool import StreamPool
-    from ort_recurrent.runtime.session import InferenceSession
-    from ort_recurrent.runtime.stream import Stream
+    from ort_recurrent.runtime.sessions.patching import patch, unpatch
+    from ort_recurrent.runtime.sessions.session import InferenceSession
+    from ort_recurrent.runtime.streams.pool import StreamPool
+    from ort_recurrent.runtime.streams.stream import Stream
     from ort_recurrent.transforms.over import over_frames, over_streams
     from ort_recurrent.transforms.pipeline import explain, rewrite
     from ort_recurrent.transforms.streamable import make_streamable
@@ -36,9 +36,9 @@ __all__ = [
 
 # Imported on first use: `onnx` takes a second to load, and running a model does not need it.
 _MODULE_OF = {
-    "InferenceSession": "runtime.session",
-    "Stream": "runtime.stream",
-    "StreamPool": "runtime.pool",
+    "InferenceSession": "runtime.sessions.session",
+    "Stream": "runtime.streams.stream",
+    "StreamPool": "runtime.streams.pool",
     "convert_gates": "base.gates",
     "cpu_target": "_core",
     "enable": "runtime.library",
@@ -47,9 +47,9 @@ _MODULE_OF = {
     "make_streamable": "transforms.streamable",
     "over_frames": "transforms.over",
     "over_streams": "transforms.over",
-    "patch": "runtime.patching",
+    "patch": "runtime.sessions.patching",
     "rewrite": "transforms.pipeline",
-    "unpatch": "runtime.patching",
+    "unpatch": "runtime.sessions.patching",
 }
 
 

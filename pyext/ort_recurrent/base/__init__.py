@@ -1,1 +1,1 @@
-"""What every layer shares and that needs no `onnx`: names, weight types, metadata, messages."""
+"""What every layer shares and that needs no `onnx`, such as the search for state."""

@@ -1,8 +1,9 @@
-"""Leaving `session.set_denormal_as_zero` to the program's own first session.
+"""Keeps our probe sessions from deciding whether denormal numbers are flushed to zero.
 
-ORT obeys that setting once in a process: the first session sets the floating-point mode of its
-thread. When a probe of ours has to come first, as in `rewrite`, it puts the mode back and keeps the
-choice open for the first of the program's options that reach us.
+ORT obeys `session.set_denormal_as_zero` once in a process: the first session sets the
+floating-point mode of its thread. Suppose that a program calls `rewrite`, and then starts a session
+with that setting. A probe inside `rewrite` came first, so ORT ignores the setting. We therefore put
+the mode back after such a probe, and set it ourselves when the program's options first reach us.
 """
 
 import ctypes
@@ -43,7 +44,7 @@ def keep_choice_open(open_session: OpenSession) -> None:
 
 
 def choose(flushes: bool, open_session: OpenSession) -> None:
-    """Do what ORT would do for a session of the program's, before any probe runs for it."""
+    """Set the mode as ORT would for the program's session, before any probe runs for it."""
     global _has_opened
     if not _has_opened:
         open_session(flushes)

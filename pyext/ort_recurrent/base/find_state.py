@@ -13,7 +13,6 @@ The graph of the last is also that of a side input: write `gain` for s. So it co
 speaks against it. What stays in doubt is left out, and the user must name it.
 """
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 
@@ -58,6 +57,8 @@ def leaves_nothing_open(evidence: Evidence) -> bool:
 
 
 class _Search:
+    """One search for pairs, which applies the rules from the surest to the least sure."""
+
     def __init__(
         self, evidence: Evidence, known: dict[str, str], left_out: Collection[str] | None
     ) -> None:
@@ -67,7 +68,7 @@ class _Search:
         self.left_out = left_out
         self.required = [name for name in self.inputs if name not in evidence.optional]
         # A model may have hundreds of states, but they have few shapes and each has few namesakes.
-        self.outputs_for = functools.cache(self._outputs_for)
+        self.by_port: dict[Port, list[str]] = {}
         self.by_stem = defaultdict(list)
         for output in self.outputs:
             self.by_stem[name_stem(output)].append(output)
@@ -82,6 +83,7 @@ class _Search:
         self.candidates = [name for name in candidates if name != self.signal]
 
     def run(self) -> dict[str, str]:
+        """Return the output for each input that is found to be state."""
         if self.flow:
             self._pair_by_graph_and_names(self.flow)
         self._pair(self._namesakes)
@@ -110,12 +112,14 @@ class _Search:
         return next(iter(plain), None)
 
     def _outputs_for(self, port: Port) -> list[str]:
-        return [output for output, other in self.outputs.items() if port.could_be(other)]
+        if port not in self.by_port:
+            self.by_port[port] = [o for o, other in self.outputs.items() if port.could_be(other)]
+        return self.by_port[port]
 
     def _free_outputs(self, name: str) -> list[str]:
         """Return the outputs that no pair has taken, and that could feed the input."""
         taken = set(self.pairs.values())
-        return [output for output in self.outputs_for(self.inputs[name]) if output not in taken]
+        return [output for output in self._outputs_for(self.inputs[name]) if output not in taken]
 
     def _pair(self, rule: _Rule, is_enough: Callable[[str, str], bool] = lambda *_: True) -> None:
         """Pair each input for which the rule leaves one output, unless another has only that too.
@@ -212,7 +216,7 @@ class _Search:
             has_rival = any(n != name and port.could_be(self.inputs[n]) for n in self.required)
             if has_rival or name in self.required[:1]:
                 continue
-            outputs = self.outputs_for(port)
+            outputs = self._outputs_for(port)
             is_lone = len(outputs) == 1 and not self._is_first_output(outputs[0])
             if is_lone and self._could_carry(name, outputs[0]):
                 found[name] = outputs[0]

@@ -1,4 +1,4 @@
-"""Letting an exception from a signal handler through the clauses that catch our own errors.
+"""Lets a signal handler's exception through the clauses that catch our own errors.
 
 A job's time limit is often a handler that raises. Python runs it between any two of our
 instructions, and it may raise any type: `TimeoutError`, for one, is an `OSError`. So a clause that
@@ -7,6 +7,9 @@ catches a type other than our own first asks where the exception came from.
 
 import _signal  # type: ignore[import-not-found]
 import functools
+import importlib
+import sys
+import threading
 from types import CodeType, FrameType
 
 
@@ -35,6 +38,21 @@ class ignoring:
             return False
         reraise_interrupt(error)
         return True
+
+
+def import_whole(name: str) -> None:
+    """Import a slow module on another thread, where no signal handler can cut that short.
+
+    A package whose import is interrupted stays broken for the rest of the process, for the
+    program as for us. A handler's exception is raised once the import has finished.
+    """
+    if name in sys.modules or threading.current_thread() is not threading.main_thread():
+        return  # handlers run only on the main thread
+    with ignoring(RuntimeError):  # no thread can start, so the caller's own import must do
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(importlib.import_module, name).result()
 
 
 def _is_from_handler(error: BaseException) -> bool:

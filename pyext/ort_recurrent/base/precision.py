@@ -1,4 +1,4 @@
-"""Turning a matrix of weights into a smaller type."""
+"""The weight types, and the conversion of a matrix of weights to a smaller one."""
 
 from collections.abc import Collection
 from typing import Any, Literal, get_args
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 WeightType = Literal["float32", "float16", "bfloat16", "int16", "int8"]
 WEIGHT_TYPES: tuple[WeightType, ...] = get_args(WeightType)
-# These hold levels, and have a scale for each output.
+# These hold quantised values (levels), and have a scale for each output.
 INTEGER_TYPES = ("int16", "int8")
 
 # The levels that an output's largest weight may be mapped to.
@@ -30,7 +30,7 @@ def check_weight_type(weights: object) -> None:
 
 
 def kept_names(keep_float: Collection[str]) -> tuple[str, ...]:
-    """Return ``keep_float`` in one form. A string alone is one name."""
+    """Return ``keep_float`` as a sorted tuple. A string alone is one name."""
     return (keep_float,) if isinstance(keep_float, str) else tuple(sorted(keep_float))
 
 

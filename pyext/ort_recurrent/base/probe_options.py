@@ -1,4 +1,4 @@
-"""The small sessions with which we ask ORT a question."""
+"""Probes: small, silent sessions with which we ask ORT a question, such as a constant's value."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,8 +8,8 @@ from onnxruntime.capi import _pybind_state as ort_core
 
 from ort_recurrent.base import denormals
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.providers import CPU
 
+CPU = "CPUExecutionProvider"
 FATAL_ONLY = 4  # one of ORT's log levels
 # ORT's own errors have no common base. One whose message is not UTF-8 arrives as a UnicodeError.
 ORT_ERRORS: tuple[type[Exception], ...] = (
@@ -31,16 +31,20 @@ def open_empty_session(flushes_denormals: bool) -> None:
 
 
 def read_model(model: str | bytes, options: ort.SessionOptions) -> Any:
-    """Return ORT's inner session, not yet started. Its Python class may be patched or replaced."""
+    """Load a model into ORT's compiled session, and return that, not yet started.
+
+    This goes round ORT's Python class, which may be patched or replaced.
+    """
     return ort_core.InferenceSession(options, model, isinstance(model, str), False)
 
 
 def start_on_cpu(session: Any, disabled_optimizers: Collection[str] = ()) -> None:
+    """Start a session from `read_model` on the CPU provider."""
     session.initialize_session([CPU], [{}], set(disabled_optimizers))
 
 
 def run_probe(model: str | bytes, options: ort.SessionOptions, feeds: dict[str, Any]) -> list[Any]:
-    """Return a model's outputs."""
+    """Load a model, run it once, and return its outputs."""
     session = read_model(model, options)
     start_on_cpu(session)
     return list(session.run([output.name for output in session.outputs_meta], feeds, None))

@@ -1,9 +1,9 @@
-"""The inputs of the recurrent ops, in order and under one set of names, and their attributes."""
+"""The names of our ops, and of their inputs and attributes."""
 
 DOMAIN = "ort_recurrent"
 FORMAT_VERSION = 3
 
-# A program's node has the second name if it has `output_types`. `Editor.add_node` sees to that.
+# A program's node has the second name if it has `output_types`.
 PROGRAM_OPS = ("TensorIterator", "TypedTensorIterator")
 
 GATE_COUNT = {"LSTM": 4, "GRU": 3, "RNN": 1}

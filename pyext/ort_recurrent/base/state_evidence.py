@@ -1,6 +1,6 @@
-"""All that is known of a model when its state is looked for. `find_state` decides from this."""
+"""The evidence from which `find_state` decides: a model's ports, and how values flow in it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,7 @@ class Port:
         return all(a == b or None in (a, b) for a, b in zip(self.shape, other.shape, strict=True))
 
     def could_take(self, other: "Port") -> bool:
-        """Like `could_be`, but allowing that ORT does not hold a value to a scalar's shape."""
+        """Return what `could_be` does, but with a scalar's shape as unknown, as ORT takes it."""
         return Port(self.dtype, self.shape or None).could_be(Port(other.dtype, other.shape or None))
 
 
@@ -50,7 +50,7 @@ class CellState:
 
 @dataclass(frozen=True)
 class Flow:
-    """What the graph shows. The first three give a set of inputs for each output."""
+    """Which inputs reach which outputs. The first three fields give inputs for each output."""
 
     computed_from: Mapping[str, frozenset[str]]
     moved_from: Mapping[str, frozenset[str]]  # through slices, joins and the like alone
@@ -73,9 +73,24 @@ class Flow:
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that is known of a model when its state is looked for."""
+
     inputs: Mapping[str, Port]  # in the model's order, as the outputs are
     outputs: Mapping[str, Port]
     flow: Flow | None = None  # None if the graph was not read
     optional: frozenset[str] = frozenset()  # the inputs that have a default
     # The graph pass has recorded its answer. It saw more than a rewritten graph still shows.
     has_record: bool = False
+
+
+def evidence_of_run(
+    feeds: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    in_graph: Evidence | None,
+    optional: Iterable[str],
+    has_record: bool,
+) -> Evidence:
+    """Return the real types and shapes of one run, with the flow of the graph if that was read."""
+    flow = in_graph.flow if in_graph else None
+    inputs = ports_of_values(feeds)
+    return Evidence(inputs, ports_of_values(outputs), flow, frozenset(optional), has_record)

@@ -14,6 +14,8 @@ KEY = "ort_recurrent.state"
 
 @dataclass(frozen=True)
 class StatePair:
+    """The output that feeds a state input, and the state's batch axis if that is known."""
+
     output: str
     batch_axis: int | None = None
 
@@ -46,6 +48,7 @@ def for_user(pairs: Mapping[str, str]) -> dict[str, str]:
 
 
 def write_pairs(pairs: Mapping[str, StatePair]) -> str:
+    """Return the text of the metadata entry that records these pairs."""
     return json.dumps({name: asdict(pair) for name, pair in pairs.items()})
 
 

@@ -22,7 +22,10 @@ def _without(name: str, words: set[str]) -> list[str]:
 
 
 def name_stem(name: str) -> tuple[str, ...]:
-    """Return ("h", "1") for each of "h1_in", "newH1", "h01" and "hn1"."""
+    """Return a name's words, less those that only say which end of a state it is.
+
+    Each of "h1_in", "newH1", "h01" and "hn1" gives ("h", "1").
+    """
     return tuple(_without(name, _SIDES | _TIMES))
 
 

@@ -1,4 +1,4 @@
-"""How a streamable model with windows over time says when its outputs come, and how it ends."""
+"""The metadata in which a streamable model records its stride, its delays and how to flush it."""
 
 import dataclasses
 import json
@@ -17,13 +17,15 @@ MAX_FRAMES = 1 << 22
 
 @dataclass(frozen=True)
 class OutputTiming:
+    """An output's axis of time, and by how many frames it lags behind the input."""
+
     axis: int
     delay: int  # in the output's own frames
 
 
 @dataclass(frozen=True)
 class Flush:
-    """One more step, of any frames, brings out what is held back."""
+    """How to end a sequence: one more step, with a flag set, brings out the frames held back."""
 
     flag: str  # the state that is true in that step
     frames: int  # of the inputs
@@ -32,6 +34,8 @@ class Flush:
 
 @dataclass(frozen=True)
 class ModelTiming:
+    """How the frames of a model's outputs relate to those of its inputs."""
+
     stride: int  # a chunk's frames are a multiple of this
     inputs: dict[str, int]  # the axis of time, in each input that has one
     outputs: dict[str, OutputTiming]  # likewise
@@ -45,10 +49,12 @@ class ModelTiming:
 
 
 def write_timing(timing: ModelTiming) -> str:
+    """Return the text of the metadata entry that records this timing."""
     return json.dumps(dataclasses.asdict(timing))
 
 
 def read_timing(metadata: Mapping[str, str]) -> ModelTiming | None:
+    """Return the recorded timing, or None if there is none. Raises ValueError if it is damaged."""
     if KEY not in metadata:
         return None
     try:

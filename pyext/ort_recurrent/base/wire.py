@@ -1,4 +1,4 @@
-"""Protobuf's wire format, for where `onnx` would cost too much time or memory."""
+"""Reads and writes protobuf's wire format, where `onnx` would cost too much time or memory."""
 
 from collections.abc import Iterator
 

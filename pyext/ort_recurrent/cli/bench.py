@@ -21,10 +21,10 @@ from ort_recurrent.cli.timing import Timing, time_in_turns
 from ort_recurrent.cli.trial import run_original, stock_session
 from ort_recurrent.editing.editor import Settings
 from ort_recurrent.graph.model_files import load_model
-from ort_recurrent.runtime.session import InferenceSession, UnchangedSession
-from ort_recurrent.runtime.stream import Stream
-from ort_recurrent.runtime.stream_model import Arrays
-from ort_recurrent.runtime.stream_source import draws
+from ort_recurrent.runtime.sessions.session import InferenceSession, UnchangedSession
+from ort_recurrent.runtime.streams.model import Arrays
+from ort_recurrent.runtime.streams.source import draws
+from ort_recurrent.runtime.streams.stream import Stream
 from ort_recurrent.transforms.pipeline import Outcome, compile_model
 
 _MOST_ROWS = 8

@@ -16,8 +16,8 @@ from onnx import helper, numpy_helper
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.graph.model_files import nodes_in
-from ort_recurrent.runtime.session import UnchangedSession
-from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.runtime.sessions.session import UnchangedSession
+from ort_recurrent.runtime.streams.model import Arrays
 
 # Where a loop's first carried value is: among its and its body's inputs, and its body's outputs.
 _FIRST_CARRIED = {"Loop": (2, 1), "Scan": (0, 0)}

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from ort_recurrent.base.interrupts import ignoring
-from ort_recurrent.runtime import cache_folder
+from ort_recurrent.runtime.cache import folder as cache_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ort_recurrent.cli.terminal import print_table, say
-    from ort_recurrent.runtime.cache_entries import read_record
+    from ort_recurrent.runtime.cache.entries import read_record
 
     folder = cache_folder.cache_folder()
     if folder and (arguments.clear or arguments.action == "clear"):

@@ -19,7 +19,7 @@ from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.terminal import say, shapes_text
 from ort_recurrent.cli.trial import Trial, run_original
-from ort_recurrent.runtime.session import UnchangedSession
+from ort_recurrent.runtime.sessions.session import UnchangedSession
 
 
 @dataclass(frozen=True)

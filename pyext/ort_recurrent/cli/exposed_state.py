@@ -9,10 +9,10 @@ import onnxruntime as ort
 from ort_recurrent.base.state_metadata import for_user, read_pairs
 from ort_recurrent.base.timing_metadata import ModelTiming, read_timing
 from ort_recurrent.cli.frames import Outputs
-from ort_recurrent.runtime.stream import Stream
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel
-from ort_recurrent.runtime.stream_setup import first_state
-from ort_recurrent.runtime.stream_source import metadata_of
+from ort_recurrent.runtime.streams.core import first_state
+from ort_recurrent.runtime.streams.model import Arrays, StreamModel
+from ort_recurrent.runtime.streams.source import metadata_of
+from ort_recurrent.runtime.streams.stream import Stream
 
 _STRIDES_IN_A_CHECK = 16
 

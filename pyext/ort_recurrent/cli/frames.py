@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ort_recurrent.cli.given_inputs import GivenInputs
-from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.runtime.streams.model import Arrays
 
 Outputs = dict[str, Any]
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.runtime.stream_model import Arrays, dtype_of
+from ort_recurrent.runtime.streams.model import Arrays, dtype_of
 
 
 @dataclass(frozen=True)

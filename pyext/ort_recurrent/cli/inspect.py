@@ -16,7 +16,7 @@ from ort_recurrent.graph.model_files import load_model
 from ort_recurrent.graph.nodes import all_nodes, label
 from ort_recurrent.program.decoding import decode, is_program
 from ort_recurrent.program.printer import program_text
-from ort_recurrent.runtime.session import UnchangedSession
+from ort_recurrent.runtime.sessions.session import UnchangedSession
 from ort_recurrent.transforms.pipeline import compile_model
 
 

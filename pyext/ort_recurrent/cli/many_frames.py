@@ -7,9 +7,9 @@ import numpy as np
 import onnxruntime as ort
 
 from ort_recurrent.base.state_metadata import for_user
-from ort_recurrent.runtime.pool import StreamPool
-from ort_recurrent.runtime.stream import Stream
-from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.runtime.streams.model import Arrays
+from ort_recurrent.runtime.streams.pool import StreamPool
+from ort_recurrent.runtime.streams.stream import Stream
 
 Call = Callable[[], Arrays]
 

@@ -11,8 +11,8 @@ from ort_recurrent.cli.exposed_state import exposed_pairs, zero_state
 from ort_recurrent.cli.frames import run_frames
 from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.trial import Trial
-from ort_recurrent.runtime.repeated import stacked
-from ort_recurrent.runtime.session import UnchangedSession
+from ort_recurrent.runtime.sessions.session import UnchangedSession
+from ort_recurrent.runtime.streams.repeated import stacked
 from ort_recurrent.transforms.over import over_frames, over_streams
 
 

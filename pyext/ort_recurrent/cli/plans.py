@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import onnx
 import onnxruntime as ort
 
-from ort_recurrent.runtime.session import UnchangedSession
-from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.runtime.sessions.session import UnchangedSession
+from ort_recurrent.runtime.streams.model import Arrays
 
 # See csrc/ort/iterator_op.cc.
 _TRACE_FILE, _TRACE_PASSES = "ort_recurrent.trace_file", "ort_recurrent.trace_passes"

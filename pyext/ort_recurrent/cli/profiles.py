@@ -11,7 +11,7 @@ from typing import Any
 import onnxruntime as ort
 
 from ort_recurrent.base.signatures import GATE_COUNT, INPUTS, PROGRAM_OPS
-from ort_recurrent.runtime.stream_model import Arrays
+from ort_recurrent.runtime.streams.model import Arrays
 
 _RECURRENT = (*GATE_COUNT, "DynamicQuantizeLSTM", "Loop", "Scan")
 _OURS = {*INPUTS, *PROGRAM_OPS} - set(GATE_COUNT)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.plain_text import escaped
+from ort_recurrent.base.messages import escaped
 
 
 def _weight_type(text: str) -> str:

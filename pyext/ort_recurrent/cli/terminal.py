@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ort_recurrent.base.plain_text import escaped
+from ort_recurrent.base.messages import escaped
 from ort_recurrent.editing.report import Decision
 
 

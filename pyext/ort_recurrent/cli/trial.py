@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from ort_recurrent.base import state_metadata
 from ort_recurrent.base.find_state import find_state
-from ort_recurrent.base.providers import CPU
+from ort_recurrent.base.probe_options import CPU
 from ort_recurrent.base.state_evidence import Evidence, ports_of_values
 from ort_recurrent.base.state_metadata import from_user, output_names, read_pairs
 from ort_recurrent.cli.branches import Branch, unreached_branches
@@ -21,10 +21,10 @@ from ort_recurrent.cli.given_inputs import GivenInputs, read_inputs
 from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.trial_inputs import input_ports, working_inputs
 from ort_recurrent.graph.model_files import load_model, serialize
-from ort_recurrent.runtime.session import UnchangedSession
 from ort_recurrent.runtime.session_options import extension_op_in, register_extensions
-from ort_recurrent.runtime.stream_model import Arrays
-from ort_recurrent.runtime.stream_source import draws
+from ort_recurrent.runtime.sessions.session import UnchangedSession
+from ort_recurrent.runtime.streams.model import Arrays
+from ort_recurrent.runtime.streams.source import draws
 from ort_recurrent.transforms.model_state import evidence_in
 
 

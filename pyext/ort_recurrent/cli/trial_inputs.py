@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.cli.comparison import has_values
-from ort_recurrent.runtime.stream_model import Arrays, dtype_of
+from ort_recurrent.runtime.streams.model import Arrays, dtype_of
 
 _HINT = "supply inputs with --inputs FILE.npz, or size the free axes with --dim NAME=SIZE"
 

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.plain_text import escape_record
+from ort_recurrent.base.messages import escape_record
 from ort_recurrent.editing.schemas import check_schemas
 from ort_recurrent.graph.model_files import graphs_in
 from ort_recurrent.graph.nodes import Declined, all_graphs, subgraphs, values_in

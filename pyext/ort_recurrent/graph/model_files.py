@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ort_recurrent.base.data_files import data_folders, find_data_file
+from ort_recurrent.base.files import data_folders, find_data_file
 from ort_recurrent.base.interrupts import reraise_interrupt
 
 ModelLike = str | os.PathLike[str] | bytes | onnx.ModelProto

@@ -1,1 +1,1 @@
-"""Running models: the op library, sessions and streams. Importing it needs no `onnx`."""
+"""Running models: the op library, the cache, sessions and streams. It imports `onnx` late."""

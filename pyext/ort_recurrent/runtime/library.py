@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from ort_recurrent.base import denormals
 from ort_recurrent.base.signatures import GATE_COUNT
-from ort_recurrent.runtime.locks import ProcessLock
+from ort_recurrent.runtime.locks import process_lock
 from ort_recurrent.runtime.session_options import config_entry, flushes_denormals, has_op
 
 _FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
@@ -20,7 +20,7 @@ _ONLY_OPS = "ort_recurrent.only_ops"
 _REGISTERED = "ort_recurrent.registered"
 
 _enabled: weakref.WeakSet[ort.SessionOptions] = weakref.WeakSet()
-_enabling = ProcessLock()
+_enabling = process_lock()
 
 
 def get_library_path() -> str:
@@ -42,6 +42,7 @@ def _options_with_replay_api() -> ort.SessionOptions:
 
 
 def replaces_standard_ops(options: ort.SessionOptions) -> bool:
+    """Return whether the options were set to run LSTM, GRU and RNN on our kernels."""
     return config_entry(options, _REGISTERED) == "all"
 
 
@@ -51,7 +52,10 @@ def keeps_standard_ops(options: ort.SessionOptions) -> bool:
 
 
 def has_own_ops(options: ort.SessionOptions) -> bool:
-    """Return whether our ops are registered. Options from a session have only the entry for it."""
+    """Return whether our ops really are registered on the options.
+
+    Options that a session hands back keep the config entry that says so, but lose the ops.
+    """
     return has_op(options, "ort_recurrent", "RNNCell")
 
 
@@ -78,12 +82,12 @@ def enable(
 
 
 def enable_own_ops(options: ort.SessionOptions) -> None:
-    """Register no more than a rewritten model needs: the options may serve other models too."""
+    """Register our own ops, but leave the standard ones, as the options may serve other models."""
     enable(options, replace_standard=replaces_standard_ops(options))
 
 
 def with_ops(copy: ort.SessionOptions, ops: Collection[str]) -> ort.SessionOptions:
-    """Register just the ops that one model uses, as each costs memory, on a copy of options."""
+    """Register just these ops, as each costs memory, on a copy of options, and return it."""
     if keeps_standard_ops(copy):
         ops = [op for op in ops if op not in GATE_COUNT]
     copy.add_session_config_entry(_ONLY_OPS, " ".join(["only", *ops]))  # never empty

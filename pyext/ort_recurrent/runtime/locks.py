@@ -1,27 +1,37 @@
-"""A lock that a forked child finds free."""
+"""Locks that a forked child finds free, though another thread held them in the parent."""
+
+from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
+from typing import Any
+
+# Each lock, and the method to call if a fork frees it. Neither is kept alive from here.
+_locks: weakref.WeakKeyDictionary[Any, weakref.WeakMethod[Any] | None] = weakref.WeakKeyDictionary()
 
 
-class ProcessLock:
-    """A reentrant lock for each process: the thread that held the parent's is not in the child.
+def process_lock(when_freed: Callable[[], None] | None = None) -> threading.RLock:
+    """Return a reentrant lock that is freed in a forked child, if its holder is not there.
 
-    ``with`` calls the real lock's own methods, so no signal handler can run between taking the
-    lock and entering the block.
+    ``when_freed`` is then called: a bound method, which drops what the holder left half done.
+    The lock is Python's own, so no signal handler can run between taking it and entering a block.
     """
+    lock = threading.RLock()
+    _locks[lock] = weakref.WeakMethod(when_freed) if when_freed else None
+    return lock
 
-    def __init__(self) -> None:
-        self._locks: dict[int, threading.RLock] = {}
 
-    @property
-    def __enter__(self) -> Callable[[], bool]:
-        return self._own_lock().__enter__
+def _free_abandoned_locks() -> None:
+    for lock, when_freed in list(_locks.items()):
+        if lock.acquire(blocking=False):
+            lock.release()
+            continue
+        lock._at_fork_reinit()  # as `logging` does with its own
+        if when_freed and (method := when_freed()):
+            method()
 
-    @property
-    def __exit__(self) -> Callable[..., None]:
-        return self._own_lock().__exit__
 
-    def _own_lock(self) -> "threading.RLock":
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_abandoned_locks)

@@ -1,10 +1,14 @@
-"""Copying a caller's SessionOptions, and finding out what is in them, which ORT cannot list."""
+"""Copies a caller's SessionOptions, and finds out what is in them.
+
+ORT can neither copy options nor list their contents. So we load tiny models with them, from
+`probe_models`, and see what comes out.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +19,10 @@ from onnxruntime.capi import _pybind_state as ort_core
 from ort_recurrent.base import denormals
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.base.probe_options import (
+    CPU,
     FATAL_ONLY,
     ORT_ERRORS,
+    open_empty_session,
     probe_options,
     read_model,
     run_probe,
@@ -29,6 +35,7 @@ if TYPE_CHECKING:
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
+_AZURE = "AzureExecutionProvider"  # the CPU wheel lists it first, but it takes no ordinary node
 _EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 _MARK = np.array([np.pi], np.float32).tobytes()
 # With these settings a session writes no file and no log, and starts no thread.
@@ -54,7 +61,20 @@ def config_entry(options: ort.SessionOptions, key: str) -> str | None:
 
 
 def flushes_denormals(options: ort.SessionOptions) -> bool:
+    """Return whether the options ask for denormal numbers to be flushed to zero."""
     return config_entry(options, denormals.SETTING) == "1"
+
+
+def choose_denormals(options: ort.SessionOptions) -> None:
+    """Apply the options' setting for denormals, if this is the program's first session."""
+    denormals.choose(flushes_denormals(options), open_empty_session)
+
+
+def saves_model(options: ort.SessionOptions) -> bool:
+    """Return whether ORT writes the model to a file as it starts a session."""
+    return (
+        bool(options.optimized_model_filepath) or config_entry(options, "ep.context_enable") == "1"
+    )
 
 
 class CallersOptions:
@@ -76,11 +96,12 @@ class CallersOptions:
         return _copy_of(self._quiet)
 
     def copy(self) -> ort.SessionOptions:
+        """Return a copy with all of the caller's settings."""
         return _with_settings(self.quiet_copy(), self._settings)
 
-    def copy_as_in(self, session: ort.InferenceSession) -> ort.SessionOptions:
-        """Return a copy with the changes that ORT made for a session, as to its execution mode."""
-        return _with_settings(self.quiet_copy(), _settings_of(session._sess_options))
+    def copy_as_in(self, used: ort.SessionOptions) -> ort.SessionOptions:
+        """Return a copy with the changes that ORT made to ``used``, as to its execution mode."""
+        return _with_settings(self.quiet_copy(), _settings_of(used))
 
     def supply_weights(self, names: Collection[str], files: Collection[str]) -> bool:
         """Return whether the options replace any of these initializers or files of data."""
@@ -89,7 +110,7 @@ class CallersOptions:
         return _replaces_initializers(copy, names) or (bool(files) and _holds_files(copy))
 
     def sizes_for(self, dimensions: Sequence[Sequence[str]]) -> list[Any]:
-        """Return what the options make of free dimensions, each a name and a denotation."""
+        """Return the size that the options give each free dimension, a name and a denotation."""
         if not dimensions:
             return []
         session = read_model(probe_models.model_of_dimensions(dimensions), self.quiet_copy())
@@ -160,6 +181,7 @@ def data_folder_serves_files() -> bool:
 
 
 def has_op(options: ort.SessionOptions, domain: str, op: str) -> bool:
+    """Return whether a session with these options knows an op."""
     try:
         discard_profile(read_model(probe_models.model_of_node(domain, op), options))
     except ORT_ERRORS as error:
@@ -202,3 +224,8 @@ def check_opset(model: onnx.ModelProto) -> None:
 @functools.cache
 def _load_in_stock(opset: int) -> None:
     read_model(probe_models.model_of_input(opset), probe_options())
+
+
+def runs_on_cpu(providers: Iterable[str]) -> bool:
+    """Return whether, of the providers that a session really has, the CPU chooses nodes first."""
+    return next((name for name in providers if name != _AZURE), CPU) == CPU

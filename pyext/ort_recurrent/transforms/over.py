@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base import state_metadata
 from ort_recurrent.base.find_state import find_state
-from ort_recurrent.base.log import log_slow
+from ort_recurrent.base.messages import log_slow
 from ort_recurrent.base.precision import WeightType
 from ort_recurrent.base.state_evidence import Evidence
 from ort_recurrent.base.state_metadata import (

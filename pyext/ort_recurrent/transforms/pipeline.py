@@ -9,10 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from ort_recurrent.base import state_metadata
-from ort_recurrent.base.bugs import report_bug
 from ort_recurrent.base.find_state import find_state, leaves_nothing_open
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.log import log_unchanged
+from ort_recurrent.base.messages import log_unchanged, report_bug
 from ort_recurrent.base.precision import PrecisionError, WeightType
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
 from ort_recurrent.base.state_evidence import Evidence

@@ -18,7 +18,7 @@ def _patch() -> None:
         _say_unpatched(error)
         return
     try:
-        from ort_recurrent.runtime.patching import Patch
+        from ort_recurrent.runtime.sessions.patching import Patch
 
         weights: Any = os.environ.get("ORT_RECURRENT_RUN_WEIGHTS") or None
         Patch(weights, (), reports=bool(os.environ.get("ORT_RECURRENT_RUN_REPORT")))

@@ -1,4 +1,4 @@
-"""A session's step, run for many frames or callers in one call. See transforms/repetition.py."""
+"""Runs a session's step for many frames or callers in one call, through a derived session."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime as ort
 
-from ort_recurrent.base.bugs import report_bug
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.log import log_slow
-from ort_recurrent.runtime.derived import derived_session
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of, overrides
+from ort_recurrent.base.messages import log_slow, report_bug
+from ort_recurrent.runtime.sessions.derived import derived_session
+from ort_recurrent.runtime.streams.model import Arrays, StreamModel, dtype_of, overrides
 
 if TYPE_CHECKING:
     import onnx
@@ -22,27 +21,29 @@ _NOT_REWRITTEN = "the session is not a rewritten one from InferenceSession or pa
 
 
 class _StaysSlow(Exception):
+    """Raised, with the reason, when the steps must run one at a time."""
+
     pass
 
 
 class RepeatedSteps:
-    """The repeated forms of one session, each made when it is first wanted."""
+    """The derived sessions that repeat one session's step, each made when first wanted."""
 
     def __init__(self, session: ort.InferenceSession, axis_name: str) -> None:
-        self._session, self._axis_name = session, axis_name
+        self._session, self.axis_name = session, axis_name
         self._models: dict[tuple[str, ...], StreamModel | None] = {}
 
     def model(self, varying: Sequence[str], carried: Mapping[str, str]) -> StreamModel | None:
-        """Return None, having logged why, if the steps must run one at a time.
+        """Return a model that takes rows of the ``varying`` inputs, or None, having logged why.
 
-        ``carried`` must be the same in every call.
+        ``carried`` are the state pairs that go from row to row, and must be the same in every call.
         """
         names = tuple(sorted(varying))
         if names not in self._models:
             try:
                 self._models[names] = StreamModel(self._derive(names, carried))
             except _StaysSlow as reason:
-                log_slow(f"the {self._axis_name}", str(reason))
+                log_slow(f"the {self.axis_name}", str(reason))
                 self._models[names] = None
         return self._models[names]
 
@@ -52,13 +53,13 @@ class RepeatedSteps:
             from ort_recurrent.transforms.repetition import Repetition, repeated_program
 
             try:
-                return repeated_program(model, Repetition(self._axis_name, varying, carried))
+                return repeated_program(model, Repetition(self.axis_name, varying, carried))
             except Declined as declined:
                 raise _StaysSlow(str(declined)) from None
 
         if overrides(self._session, "run"):
             raise _StaysSlow("the session has a run method of its own, which must see every step")
-        key = json.dumps([self._axis_name, varying, carried], sort_keys=True)
+        key = json.dumps([self.axis_name, varying, carried], sort_keys=True)
         try:
             session = derived_session(self._session, key, repeated)
         except (_StaysSlow, MemoryError):
@@ -72,9 +73,14 @@ class RepeatedSteps:
 
 
 class Rows:
-    """The inputs of many steps. One with an axis more than is declared has a row for each."""
+    """The inputs of many steps, some of which have a row for each step.
+
+    If the model declares x as [1, 512], then an x of [8, 1, 512] has eight rows, and an x of
+    [1, 512] is the same in every step.
+    """
 
     def __init__(self, model: StreamModel, inputs: Mapping[str, Any], axis_name: str) -> None:
+        self._axis_name = axis_name
         self.arrays: Arrays = {}
         self.varying: list[str] = []
         for name, value in inputs.items():
@@ -93,15 +99,28 @@ class Rows:
                     f"that with a first axis for the {axis_name}"
                 )
 
-    def check_count(self, count: int, axis_name: str) -> None:
+    def count(self) -> int:
+        """Return how many rows there are. Raises ValueError unless the inputs agree on that."""
+        if not self.varying:
+            raise ValueError(
+                f"none of the inputs {list(self.arrays)} has a first axis for the "
+                f"{self._axis_name}, beyond the shape that the model declares"
+            )
+        count = len(self.arrays[self.varying[0]])
+        self.check_count(count)
+        return count
+
+    def check_count(self, count: int) -> None:
+        """Raise ValueError unless each input that has rows has this many."""
         for name in self.varying:
             if len(self.arrays[name]) != count:
                 raise ValueError(
                     f"input {name!r} has shape {self.arrays[name].shape}, but there are {count} "
-                    f"{axis_name}"
+                    f"{self._axis_name}"
                 )
 
     def row(self, index: int) -> Arrays:
+        """Return the inputs of one step."""
         return self.arrays | {name: self.arrays[name][index, ...] for name in self.varying}
 
     def blank_row(self) -> Arrays:
@@ -120,5 +139,5 @@ def stacked(rows: Sequence[Mapping[str, Any]]) -> Arrays:
 
 
 def emptied(row: Mapping[str, Any]) -> Arrays:
-    """Return no rows, of the shapes and types of this one."""
+    """Return outputs with no rows, of the shapes and types that stacking this row would give."""
     return {name: np.empty((0, *np.shape(v)), np.asarray(v).dtype) for name, v in row.items()}

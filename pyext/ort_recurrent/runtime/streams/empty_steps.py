@@ -1,7 +1,11 @@
-"""Steps with an empty input: whether they have no frames, and what they then return.
+"""Decides whether a step with an empty input has no frames, and what it then returns.
+
+Audio of shape [1, 0] has no frames, and must leave the state as it is. An empty list of hints
+beside real audio is an ordinary step. A streamable model records its axes of time, which settles
+this. For any other model, we guess from trial runs.
 
 Such a step cannot just be run: ORT's own GRU aborts the process if it has no steps, and many
-Reshapes fail. So it is tried with one and with two entries along the empty axes.
+Reshapes fail. So the trials have one and two entries along the empty axes.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel
-from ort_recurrent.runtime.stream_setup import UnclearState
-from ort_recurrent.runtime.stream_source import runs_our_kernels
+from ort_recurrent.runtime.streams.core import UnclearState
+from ort_recurrent.runtime.streams.model import Arrays, StreamModel, without_state
+from ort_recurrent.runtime.streams.source import runs_our_kernels
 
 StateSource = Callable[[Mapping[str, Any]], tuple[Arrays, dict[str, str]]]
 
@@ -26,6 +30,8 @@ def empty_axes(model: StreamModel, inputs: Mapping[str, Any]) -> frozenset[tuple
 
 
 class EmptyStep:
+    """A step with an empty input, and its trials with one and with two entries."""
+
     def __init__(
         self, model: StreamModel, inputs: Mapping[str, Any], state_for: StateSource
     ) -> None:
@@ -68,7 +74,7 @@ class EmptyStep:
             one, two = self._one[name], self._two[name]
             shape = np.where(np.equal(one.shape, two.shape), one.shape, 0)
             results[name] = np.zeros(shape, one.dtype)
-        return {name: value for name, value in results.items() if name not in self._pairs.values()}
+        return without_state(results, self._pairs)
 
     def _filled(self, count: int) -> dict[str, Any]:
         """Return the inputs with ``count`` entries along each empty axis that may be time."""
@@ -85,7 +91,7 @@ class EmptyStep:
         return filled
 
     def _entries_are_steps(self) -> bool:
-        """Only along time do two entries take the state where two steps of one entry do."""
+        """Return whether two entries take the state where two steps do, as only frames can."""
         once = self._state_in(self._one)
         together = self._state_in(self._two)
         if _are_close(once, together):
@@ -103,7 +109,7 @@ class EmptyStep:
         return [name for name in arrays if self._one[name].shape != self._two[name].shape]
 
     def _first_input_is_empty(self) -> bool:
-        """Lengths and settings, which have fewer than two axes, do not count as first."""
+        """Return whether the first input is empty, passing over lengths and settings (rank < 2)."""
         values = [self._inputs[name] for name in self._model.ports if name in self._inputs]
         first = max(values, key=lambda value: min(np.ndim(value), 2))
         return np.size(first) == 0

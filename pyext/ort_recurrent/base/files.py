@@ -1,13 +1,16 @@
-"""What the cache asks of the file system.
+"""Finding and mapping files: a model's external data, and the cache's.
 
-`os.path.exists` and its like would swallow a signal handler's TimeoutError, which is an OSError.
+These stand in for `os.path.exists` and its like, which would swallow a signal handler's
+TimeoutError, since that is an OSError.
 """
 
 import ctypes
 import functools
 import mmap
 import os
+import stat
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 from ort_recurrent.base.interrupts import ignoring
@@ -17,7 +20,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def status_of(path: Path, *, follow_links: bool = True) -> os.stat_result | None:
-    """Return None if nothing can be found at the path."""
+    """Return a path's `os.stat`, or None if nothing can be found there."""
     with ignoring(OSError, ValueError):
         return os.stat(path, follow_symlinks=follow_links)
     return None
@@ -61,3 +64,29 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_void_p
     libc.munmap.argtypes = place
     return libc
+
+
+def data_folders(source: str | os.PathLike[str] | bytes, data_folder: str | None) -> list[Path]:
+    """Return the folders in which a model's external data may lie. Names start from the first."""
+    if data_folder:
+        return [Path(data_folder)]
+    if isinstance(source, bytes):
+        return []
+    # As in ORT, a model that is a link may have its data beside its target: hubs cache so.
+    return [Path(source).parent, _real_path(Path(source)).parent]
+
+
+def find_data_file(location: str, folders: Sequence[Path]) -> Path:
+    """Return a file of external data. As in ORT, links must end inside one of the folders."""
+    file = Path(os.path.realpath(folders[0] / location, strict=True))
+    is_inside = any(_real_path(each) in file.parents for each in folders)
+    if not is_inside or not stat.S_ISREG(file.stat().st_mode):
+        raise ValueError(f"{location!r} is not a file in the model's folder")
+    return file
+
+
+def _real_path(path: Path) -> Path:
+    """Follow links, if the path exists. `Path.resolve` would swallow a signal handler's OSError."""
+    with ignoring(OSError):
+        return Path(os.path.realpath(path, strict=True))
+    return path.absolute()

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from ort_recurrent.base import state_metadata
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.base.probe_options import FATAL_ONLY
 from ort_recurrent.base.timing_metadata import read_time_axes, read_timing
-from ort_recurrent.runtime.stream_source import core_for_trials, metadata_of
+from ort_recurrent.runtime.sessions.internals import copy_with_core, core_of
+from ort_recurrent.runtime.streams.source import core_for_trials, metadata_of
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -35,10 +36,17 @@ def quiet_run_options() -> ort.RunOptions:
 
 
 def copies_of(arrays: Arrays) -> Arrays:
+    """Return a copy of each array."""
     return {name: value.copy() for name, value in arrays.items()}
 
 
+def without_state(results: Mapping[str, Any], pairs: Mapping[str, str]) -> dict[str, Any]:
+    """Return the results that go to the caller: those that feed no state."""
+    return {name: value for name, value in results.items() if name not in pairs.values()}
+
+
 def dtype_of(port: ort.NodeArg) -> np.dtype[Any]:
+    """Return a port's NumPy type. Raises ValueError if there is none, as for a sequence."""
     name = port.type.removeprefix("tensor(").removesuffix(")")
     try:
         return np.dtype({"float": "float32", "string": "object"}.get(name, name))
@@ -48,7 +56,7 @@ def dtype_of(port: ort.NodeArg) -> np.dtype[Any]:
 
 
 def multiple_in(dim: object) -> tuple[int, str] | None:
-    """Return (2, "batch") for an axis named "2*batch"."""
+    """Split an axis's name into a factor and a name: "2*batch" gives (2, "batch")."""
     found = re.fullmatch(r"([1-9][0-9]{0,5})\*(.+)", dim) if isinstance(dim, str) else None
     return (int(found[1]), found[2]) if found else None
 
@@ -63,6 +71,8 @@ def _fits(shape: tuple[int, ...], declared: list[Any]) -> bool:
 
 
 class StreamModel:
+    """A session's ports and metadata, and the ways to run it with results by name."""
+
     def __init__(self, session: ort.InferenceSession) -> None:
         self.session = session
         self.required = [port.name for port in session.get_inputs()]
@@ -70,6 +80,7 @@ class StreamModel:
             port.name: port
             for port in (*session.get_inputs(), *session.get_overridable_initializers())
         }
+        self.optional = frozenset(self.ports.keys() - self.required)
         self.output_names = [port.name for port in session.get_outputs()]
         self.echoed_inputs = [name for name in self.output_names if name in self.ports]
         metadata = metadata_of(session)
@@ -80,6 +91,7 @@ class StreamModel:
         self.time_axes = axes if axes and axes.keys() <= self.ports.keys() else None
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Run the session, and return every output by name."""
         return self._by_name(self.session.run(self.output_names, dict(feeds)))
 
     def run_trial(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,14 +105,13 @@ class StreamModel:
             if not overrides(self.session, "run"):
                 raise
         # The subclass may be needed to convert the inputs. What it keeps goes to a copy.
-        stand_in = copy.copy(self.session)
-        stand_in._sess = core
-        if core is not self.session._sess:
+        stand_in = copy_with_core(self.session, core)
+        if core is not core_of(self.session):
             vars(stand_in).pop("run", None)  # a wrapper on the instance would take its draws
         return self._by_name(stand_in.run(*arguments))
 
     def try_run(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Run a session of our own. Return None if it fails, since single steps give the cause."""
+        """Run a derived session, or return None if it fails: single steps then give the cause."""
         with ignoring(Exception):  # ORT's errors have no narrower base
             values = self.session.run(self.output_names, dict(feeds), quiet_run_options())
             return self._by_name(values)
@@ -125,16 +136,8 @@ class StreamModel:
                 results[name] = results[name].copy()  # it may share the input's memory
         return results
 
-    def checked_inputs(self, inputs: Mapping[str, Any], state: Collection[str]) -> dict[str, Any]:
-        checked = {}
-        for name, value in inputs.items():
-            if name not in self.ports or name in state:
-                raise ValueError(f"{name!r} is state, or is not an input of the model")
-            checked[name] = value.numpy() if isinstance(value, ort.OrtValue) else value
-        return checked
-
     def checked_state(self, state: Mapping[str, ArrayLike]) -> Arrays:
-        """Return new arrays of the inputs' types."""
+        """Check a state that the caller gave, and return it as new arrays of the inputs' types."""
         arrays = {}
         for name, value in state.items():
             if name not in self.ports:

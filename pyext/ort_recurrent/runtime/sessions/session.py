@@ -15,32 +15,22 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
-from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.log import log_unchanged
-from ort_recurrent.base.plain_text import escaped
+from ort_recurrent.base.messages import escaped
 from ort_recurrent.base.precision import WeightType, check_weight_type, kept_names
-from ort_recurrent.base.providers import CPU
-from ort_recurrent.runtime.cached_rewrite import Obstacle, Outline, Settings
-from ort_recurrent.runtime.fallback import (
-    CAUGHT_BY_ORT,
-    is_starting_again,
-    stop_fallback_if_interrupted,
-)
+from ort_recurrent.base.probe_options import CPU
+from ort_recurrent.runtime.cache.rewrites import Settings
 from ort_recurrent.runtime.library import enable
-from ort_recurrent.runtime.loading import (
-    Running,
-    check_providers,
-    check_weights,
-    choose_denormals,
-    rewrite_for,
-)
 from ort_recurrent.runtime.session_options import (
     CallersOptions,
     check_opset,
+    choose_denormals,
     default_options,
     extension_op_in,
     register_extensions,
 )
+from ort_recurrent.runtime.sessions import internals
+from ort_recurrent.runtime.sessions.running import Running
+from ort_recurrent.runtime.sessions.start import Start
 
 if TYPE_CHECKING:
     import onnx
@@ -93,8 +83,6 @@ class InferenceSession(UnchangedSession):
     as for `rewrite`.
     """
 
-    _rewritten: Running | None
-
     def __init__(
         self,
         model: ModelLike | None = None,
@@ -108,45 +96,23 @@ class InferenceSession(UnchangedSession):
     ) -> None:
         check_weight_type(weights)
         given = _checked_model(kwargs.pop("path_or_bytes", model))  # ORT's name for it
-        options = CallersOptions(enable(sess_options or default_options()))
-        choose_denormals(options.given)
-        start = super().__init__
+        options = enable(sess_options or default_options())
+        construct = super().__init__
 
-        def load(model: ModelLike, running: Running | None = None) -> None:
-            self._rewritten, self._is_one_node = running, False
-            start(model, options.given, providers, provider_options=provider_options, **kwargs)
+        def load(running: Running | None) -> None:
+            internals.keep_on(self, internals.Kept(running=running))
+            # Beside the rewritten model, the session does not keep an original that is in memory.
+            model = b"" if running and not isinstance(given, str | os.PathLike) else given
+            construct(model, options, providers, provider_options=provider_options, **kwargs)
+            if running:
+                internals.forget_bytes(self)
 
-        def check(outline: Outline) -> None:
-            register_extensions(outline.extension_op, options.given)
-            check_providers(providers, options.given)
-            check_weights(options, outline)
-
-        rewrite = rewrite_for(given, Settings(weights, kept_names(keep_float)), options.given)
-        try:
-            found = rewrite.find(check)
-        except Obstacle as obstacle:
-            reason = str(obstacle)
-        else:
-            if found.reason:
-                log_unchanged(found.reason)
-            if found.rewritten is None:
-                register_extensions(found.outline.extension_op, options.given)
-                load(given)
-                return
-            try:
-                running = Running(found.rewritten, options)
-                running.find_appearance(given, kwargs.get("disabled_optimizers"))
-                # The session does not keep an original that is in memory.
-                load(given if isinstance(given, str | os.PathLike) else b"", running)
-                self._model_bytes = None
-            except Exception as error:  # no fault of ours may cost the program its model
-                reraise_interrupt(error)
-                load(given)  # if the original is at fault this fails too, in the user's own terms
-                _warn_of_fault(f"rewritten, it gave: {error}")
-            return
-        load(given)
-        log_unchanged(reason)
-        if weights:
+        settings = Settings(weights, kept_names(keep_float))
+        start = Start(given, settings, options, providers, kwargs.get("disabled_optimizers"))
+        kind, reason = start.run(load)
+        if kind == "fault":
+            warnings.warn(escaped(f"ort_recurrent left the model as it is; {reason}"), stacklevel=2)
+        elif kind == "obstacle" and weights:
             warnings.warn(escaped(f"weights={weights!r} has no effect: {reason}"), stacklevel=2)
 
     def _create_inference_session(
@@ -160,15 +126,16 @@ class InferenceSession(UnchangedSession):
             create = functools.partial(
                 super()._create_inference_session, providers, provider_options, disabled_optimizers
             )
-            if (running := self._rewritten) is None:
+            if (running := internals.kept_on(self).running) is None:
                 create()
                 return
-            if is_starting_again(self):
-                running = running.renewed(CallersOptions(self._sess_options))
-                running.find_appearance(self._model_path, disabled_optimizers)
-            running.start(self, create)
-        except CAUGHT_BY_ORT as error:
-            stop_fallback_if_interrupted(self, error)
+            if internals.is_starting_again(self):
+                running = running.renewed(CallersOptions(internals.options_to_load(self)))
+                path, _ = internals.source_of(self)
+                running.find_appearance(path, disabled_optimizers)
+            internals.load_rewritten(self, running, create)
+        except internals.CAUGHT_BY_ORT as error:
+            internals.stop_fallback_if_interrupted(self, error)
             raise
 
 
@@ -180,8 +147,3 @@ def _checked_model(given: Any) -> ModelLike:
     if not isinstance(given, ModelProto):
         raise TypeError(f"Unable to load from type '{type(given)}'")
     return given
-
-
-def _warn_of_fault(reason: str) -> None:
-    log_unchanged(reason)
-    warnings.warn(escaped(f"ort_recurrent left the model as it is; {reason}"), stacklevel=3)

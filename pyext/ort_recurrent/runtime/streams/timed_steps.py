@@ -1,17 +1,21 @@
-"""The steps that a model's timing calls for: whole strides, none without frames, and a last one."""
+"""Steps of a model that `make_streamable` gave a stride or a look-ahead.
+
+With a stride of 2, a chunk of 3 frames is refused, and a chunk of none gives empty outputs. With a
+look-ahead, the last outputs are held back until `flush` takes one more step, on zeros.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ort_recurrent.runtime.empty_steps import StateSource
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of
-from ort_recurrent.runtime.stream_setup import size_by_name, sizes_of_free_axes
+from ort_recurrent.runtime.streams.core import size_by_name, sizes_of_free_axes
+from ort_recurrent.runtime.streams.empty_steps import StateSource
+from ort_recurrent.runtime.streams.model import Arrays, StreamModel, dtype_of
 
 
 def checked_frame_count(model: StreamModel, inputs: Mapping[str, Any]) -> int | None:
-    """Return the frames in a step, or None if the model or the step does not tell."""
+    """Return the frames in a step, or None if unknown. Raises ValueError unless whole strides."""
     if model.timing is None:
         return None
     counts: dict[str, int] = {}
@@ -41,7 +45,10 @@ def outputs_without_frames(
 
 
 def flushed(model: StreamModel, last_inputs: Arrays, state: Arrays) -> dict[str, Any]:
-    """Return what is held back. Inputs other than frames stay as the last step gave them."""
+    """Take the last step, and return the outputs that were held back.
+
+    Inputs other than frames stay as the step before gave them.
+    """
     flush = model.timing and model.timing.flush
     if not flush:
         return {}
@@ -62,7 +69,7 @@ def _with_zero_frames(model: StreamModel, inputs: Mapping[str, Any], count: int)
 
 
 def _inputs_for_restored(model: StreamModel, state: Arrays) -> Arrays:
-    """With no step since the state was assigned, only the state tells the inputs' sizes."""
+    """Return empty inputs sized by the state, for when no step has followed its assignment."""
     assert model.timing is not None
     seen, inputs = sizes_of_free_axes(model, state), {}
     for name in model.required:

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ort_recurrent.base.files import status_of
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
-from ort_recurrent.runtime.files import status_of
 
 VARIABLE = "ORT_RECURRENT_CACHE"
 MAX_BYTES = 2 << 30
@@ -26,17 +26,20 @@ _TRIMS_WHILE_FILLING = 1024
 
 
 class Listed(NamedTuple):
+    """An entry in the folder, with its size in bytes."""
+
     path: Path
     size: int
     last_used: float
 
 
 def is_off() -> bool:
+    """Return whether the environment turns the cache off."""
     return os.environ.get(VARIABLE, "").lower() == "off"
 
 
 def cache_folder() -> Path | None:
-    """Return None if the cache is off, or if there is no such folder, as without a home."""
+    """Return the cache's folder, or None if it is off or the user has no home."""
     if is_off():
         return None
     with ignoring(OSError, RuntimeError):
@@ -51,6 +54,7 @@ def cache_folder() -> Path | None:
 
 
 def entry_path(folder: Path, key: str) -> Path:
+    """Return the path of a key's entry, which need not exist."""
     return folder / f"{key}.entry"
 
 

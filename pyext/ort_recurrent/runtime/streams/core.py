@@ -1,21 +1,87 @@
-"""Working out a stream's state from a session: its inputs, their sizes, and their outputs."""
+"""What `Stream` and `StreamPool` share: the first state, and the parts of a plain step.
+
+A *plain step* checks its inputs, calls the session's `run`, and splits the results into the next
+state and the caller's outputs. Once shapes repeat, the fast paths of `bound` take over, and
+whatever does not fit their buffers comes back to a plain step.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import onnxruntime as ort
+from numpy.typing import ArrayLike
 
 from ort_recurrent.base.find_state import find_state
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.state_evidence import Evidence, Port, ports_of_values
+from ort_recurrent.base.state_evidence import Evidence, Port, evidence_of_run
 from ort_recurrent.base.state_metadata import StatePair, output_names
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel, dtype_of, multiple_in
-from ort_recurrent.runtime.stream_source import evidence_of
+from ort_recurrent.runtime.streams.model import (
+    Arrays,
+    StreamModel,
+    copies_of,
+    dtype_of,
+    multiple_in,
+)
+from ort_recurrent.runtime.streams.repeated import RepeatedSteps, Rows
+from ort_recurrent.runtime.streams.source import evidence_of
 
 
 class UnclearState(ValueError):
     """An input was left out, and nothing shows which output feeds it."""
+
+
+class StreamCore:
+    """A session, its state pairs and its initial state. Subclasses hold the present state."""
+
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        state: Mapping[str, str] | None,
+        initial: Mapping[str, ArrayLike] | None,
+        rows_are: str,
+    ) -> None:
+        self._model = StreamModel(session)
+        self._repeated = RepeatedSteps(session, rows_are)
+        self._initial = self._model.checked_state(initial or {})
+        # The output that feeds each state input. It is complete once a step has succeeded.
+        self._pairs = self._model.given_pairs(state)
+
+    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a step's inputs, with any OrtValue as an array. None of them may be state."""
+        checked = {}
+        for name, value in inputs.items():
+            if name not in self._model.ports or name in (self._pairs or {}):
+                raise ValueError(f"{name!r} is state, or is not an input of the model")
+            checked[name] = value.numpy() if isinstance(value, ort.OrtValue) else value
+        return checked
+
+    def _rows_of(self, inputs: Mapping[str, Any]) -> Rows:
+        """Return the checked inputs of many frames or callers."""
+        return Rows(self._model, self._checked(inputs), self._repeated.axis_name)
+
+    def _first_state(
+        self, inputs: Mapping[str, Any], given: Arrays
+    ) -> tuple[Arrays, dict[str, str]]:
+        """Return the state that a first step starts from, zero unless ``given``, and its pairs."""
+        names = state_names(self._model, inputs, given, self._pairs)
+        return first_state(self._model, names, inputs, copies_of(given), self._pairs or {})
+
+
+def next_state(
+    state: Arrays, results: Mapping[str, Any], pairs: Mapping[str, str], advice: str = ""
+) -> Arrays:
+    """Return a copy of the state in a step's results. Raises ValueError if its shape changed."""
+    new_state = {}
+    for name, old in state.items():
+        new = new_state[name] = np.array(results[pairs[name]], old.dtype, order="C")
+        if new.shape != old.shape:
+            raise ValueError(
+                f"the state {name!r} has shape {old.shape}, but this step makes it "
+                f"{new.shape}{advice}"
+            )
+    return new_state
 
 
 def state_names(
@@ -117,6 +183,7 @@ def sizes_of_free_axes(model: StreamModel, feeds: Mapping[str, Any]) -> dict[str
 
 
 def size_by_name(dim: int | str | None, seen: Mapping[str | None, set[int]]) -> int | None:
+    """Return a declared axis's size, or None: "2*batch" is 6 if every "batch" seen is 3."""
     if isinstance(dim, int):
         return dim
     if not dim:
@@ -152,8 +219,8 @@ def _declared(model: StreamModel) -> Evidence:
             for port in declared
         }
 
-    optional = frozenset(model.ports.keys() - model.required)
-    return Evidence(ports(model.ports.values()), ports(model.session.get_outputs()), None, optional)
+    inputs, outputs = ports(model.ports.values()), ports(model.session.get_outputs())
+    return Evidence(inputs, outputs, None, model.optional)
 
 
 def _pairs_from_trial(
@@ -167,14 +234,9 @@ def _pairs_from_trial(
     if known.keys() == state.keys():
         return known
     feeds = {**inputs, **state}
+    in_order = {name: feeds[name] for name in model.ports if name in feeds}
     in_graph = None if model.has_record else evidence_of(model.session)
-    evidence = Evidence(
-        ports_of_values({name: feeds[name] for name in model.ports if name in feeds}),
-        ports_of_values(outputs),
-        in_graph.flow if in_graph else None,
-        frozenset(model.ports.keys() - model.required),
-        model.has_record,
-    )
+    evidence = evidence_of_run(in_order, outputs, in_graph, model.optional, model.has_record)
     pairs = output_names(find_state(evidence, _as_pairs(known), left_out=list(state)))
     free = [output for output in outputs if output not in pairs.values()]
     for name in state:

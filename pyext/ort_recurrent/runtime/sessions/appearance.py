@@ -1,4 +1,4 @@
-"""Making a session's getters report what those of a stock session over the original would.
+"""Makes a session's getters, such as `get_outputs`, report what they would for the original.
 
 ORT's optimiser sharpens the sizes of outputs, so only a stock session knows them. One is started
 once, and what it reports is cached as a *stand-in*: a model with the same ports and metadata, and
@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
-from ort_recurrent.base.interrupts import ignoring
+from ort_recurrent.base.interrupts import ignoring, import_whole
 from ort_recurrent.base.probe_options import ORT_ERRORS, probe_options, read_model, start_on_cpu
-from ort_recurrent.runtime.cache_keys import key_of
-from ort_recurrent.runtime.cached_rewrite import Outline
+from ort_recurrent.runtime.cache.keys import key_of
+from ort_recurrent.runtime.cache.rewrites import Outline
 from ort_recurrent.runtime.library import with_ops
 from ort_recurrent.runtime.session_options import CallersOptions, config_entry, discard_profile
-from ort_recurrent.runtime.slow_imports import import_whole
 
 # The config entries that turn parts of ORT's optimiser on or off.
 _OPTIMIZER_ENTRIES = (
@@ -33,19 +32,23 @@ _NO_PREPACKING = "session.disable_prepacking"
 
 
 class Appearance(NamedTuple):
+    """What a stock session reports: a stand-in model, and which of its ports go in which list."""
+
     stand_in: str  # in hexadecimal
     inputs: list[str]
     outputs: list[str]
     overridable_initializers: list[str]
 
-    def give_to(self, session: ort.InferenceSession) -> None:
-        """Set what the public getters return. ``session._sess`` still tells of what runs."""
+    def as_ort_objects(self) -> tuple[list[Any], list[Any], list[Any], Any]:
+        """Return the inputs, outputs, initializers and metadata, as ORT's getters give them."""
         stand_in = read_model(bytes.fromhex(self.stand_in), probe_options())
         ports = {port.name: port for port in stand_in.inputs_meta}  # each keeps its session alive
-        session._inputs_meta = [ports[name] for name in self.inputs]
-        session._outputs_meta = [ports[name] for name in self.outputs]
-        session._overridable_initializers = [ports[name] for name in self.overridable_initializers]
-        session._model_meta = stand_in.model_meta
+        return (
+            [ports[name] for name in self.inputs],
+            [ports[name] for name in self.outputs],
+            [ports[name] for name in self.overridable_initializers],
+            stand_in.model_meta,
+        )
 
 
 def appearance_key(

@@ -1,11 +1,11 @@
-"""The rewritten form of a model: from the cache or, failing that, from the graph pass.
+"""Finds the rewritten form of a model: in the cache or, failing that, by running the graph pass.
 
-A model has these entries:
+A model has up to four entries, under these keys:
 
-- By its *stamp*, if it has nothing to gain. Such a model may be huge, and is then not even read.
-- By its content: its `Outline`, and why it has nothing to gain if that is so.
-- By its content and that of its external data: the rewritten model.
-- By that and a session's options: what stock ORT reports of it (see `appearance`).
+- Its stamp (a quick fingerprint): that it has nothing to gain. A huge model is then not even read.
+- Its content: its `Outline`, and why it has nothing to gain if that is so.
+- Its content and that of its external data: the rewritten model.
+- Those and a session's options: what stock ORT reports of it (see `sessions.appearance`).
 
 Only a miss imports `onnx`.
 """
@@ -18,20 +18,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ort_recurrent.base.data_files import data_folders, find_data_file
-from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
+from ort_recurrent.base.files import data_folders, find_data_file, is_in_memory, mapped
+from ort_recurrent.base.interrupts import ignoring, import_whole, reraise_interrupt
 from ort_recurrent.base.probe_options import probe_options
-from ort_recurrent.runtime import cache_folder
-from ort_recurrent.runtime.cache_entries import Cache, Record, StoredModel
-from ort_recurrent.runtime.cache_keys import digest_of, digest_of_file, key_of, stamp_of
-from ort_recurrent.runtime.files import is_in_memory, mapped
+from ort_recurrent.runtime.cache import folder as cache_folder
+from ort_recurrent.runtime.cache.entries import Cache, Record, StoredModel
+from ort_recurrent.runtime.cache.keys import digest_of, digest_of_file, key_of, stamp_of
 from ort_recurrent.runtime.session_options import (
     check_opset,
     data_folder_serves_files,
     extension_op_in,
     has_op,
 )
-from ort_recurrent.runtime.slow_imports import GRAPH_PASS, import_whole
 
 if TYPE_CHECKING:
     import onnx
@@ -40,15 +38,19 @@ if TYPE_CHECKING:
     from ort_recurrent.graph.model_files import ModelLike
     from ort_recurrent.transforms.for_session import SplitModel
 
+GRAPH_PASS = "ort_recurrent.transforms.for_session"
+
 # A program may load any number of temporary copies of a model, so stamps share this many entries.
 _STAMP_ENTRIES = 256
 
 
 class Obstacle(Exception):
-    """Why a model must not be rewritten."""
+    """Raised, with the reason, when a model must not be rewritten for a session."""
 
 
 class Settings(NamedTuple):
+    """The arguments of the graph pass, as for `rewrite`."""
+
     weights: WeightType | None
     keep_float: tuple[str, ...]
 
@@ -66,6 +68,8 @@ class Outline(NamedTuple):
 
 
 class Rewritten(NamedTuple):
+    """A rewritten model, and where in the cache it belongs."""
+
     model: StoredModel
     outline: Outline
     cache: Cache
@@ -80,6 +84,8 @@ class Rewritten(NamedTuple):
 
 
 class Found(NamedTuple):
+    """The result of a look-up. ``rewritten`` is None if the model has nothing to gain."""
+
     outline: Outline
     rewritten: Rewritten | None
     reason: str = ""  # why the pass changed nothing; the model may have been rewritten before
@@ -87,6 +93,8 @@ class Found(NamedTuple):
 
 
 class CachedRewrite:
+    """One look-up of one model, which runs the graph pass on a miss."""
+
     def __init__(
         self, given: ModelLike, settings: Settings, data_folder: str | None, *, is_mappable: bool
     ) -> None:
@@ -99,9 +107,10 @@ class CachedRewrite:
         self._cache = Cache(None, keeps=False, may_write=True)  # its owner may change a ModelProto
 
     def find(self, check: Callable[[Outline], None]) -> Found:
-        """Return the model's rewritten form, if it has one.
+        """Return the model's rewritten form, if it has one. Raises Obstacle.
 
-        Raises Obstacle, as ``check`` does for a model that is not to be rewritten.
+        ``check`` is given the outline before any weights are read or the pass is run, and raises
+        Obstacle if the model is not to be rewritten.
         """
         given = self._given
         if not isinstance(given, Path | bytes):

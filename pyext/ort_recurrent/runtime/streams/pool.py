@@ -1,9 +1,6 @@
-"""Many callers of one per-frame model, stepped together."""
+"""`StreamPool`, which keeps a state for each of many callers, and steps them in one call."""
 
 import itertools
-import os
-import threading
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -13,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from ort_recurrent._core import RowStepper
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
-from ort_recurrent.runtime.bound_rows import BoundRows
-from ort_recurrent.runtime.bound_step import BoundStep
-from ort_recurrent.runtime.repeated import RepeatedSteps, Rows, emptied, stacked
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
-from ort_recurrent.runtime.stream_setup import first_state, state_names
-from ort_recurrent.runtime.timed_steps import checked_frame_count
+from ort_recurrent.runtime.locks import process_lock
+from ort_recurrent.runtime.streams.bound import BoundRows, BoundStep
+from ort_recurrent.runtime.streams.core import StreamCore, next_state, state_names
+from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
+from ort_recurrent.runtime.streams.repeated import Rows, emptied, stacked
+from ort_recurrent.runtime.streams.timed_steps import checked_frame_count
 
 # A server may have callers of a few kinds, such as at two sample rates.
 _MAX_BOUND_FORMS = 4
@@ -44,11 +41,12 @@ class _Rollback:
         self._before = [list(state) for state in states]
 
     def undo(self, states: list[_State]) -> None:
+        """Give the states back the arrays that they had before the step."""
         for state, arrays in zip(states, self._before, strict=True):
             state[:] = arrays
 
 
-class StreamPool:
+class StreamPool(StreamCore):
     """Keeps a state for each caller, and steps any of them in one call. Threads may share a pool.
 
     ``state`` and ``initial`` are as for `Stream`.
@@ -61,20 +59,15 @@ class StreamPool:
         *,
         initial: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        self._model = StreamModel(session)
-        self._repeated = RepeatedSteps(session, "callers")
-        self._initial = self._model.checked_state(initial or {})
-        # The output that feeds each state input. It is complete once a step has succeeded.
-        self._pairs = self._model.given_pairs(state)
+        super().__init__(session, state, initial, "callers")
         self._start: Arrays | None = None  # a new caller's state, which the first step sizes
         self._states: dict[int, _State] = {}
         self._numbers = itertools.count()  # none is used twice
         self._bound: list[BoundRows] = []  # the newest first
         # A finalizer or a signal handler may call the pool on the thread that holds the lock.
-        self._lock = threading.RLock()
+        self._lock = process_lock(when_freed=self._forget_steps)
         self._stepping: list[_State] | None = None  # the states in the steps that are under way
         self._newest_step: list[_State] | None = None  # the one that the buffers can undo
-        _pools.add(self)
 
     def open(self, state: Mapping[str, ArrayLike] | None = None) -> int:
         """Add a caller, who starts from ``state`` or else afresh, and return its number."""
@@ -86,6 +79,7 @@ class StreamPool:
         return caller
 
     def close(self, caller: int) -> None:
+        """Remove a caller and its state."""
         with self._lock:
             self._check_callers([caller])
             self._states.pop(caller, None)
@@ -181,33 +175,27 @@ class StreamPool:
     def _plain_step(
         self, callers: Sequence[int], states: list[_State], inputs: Mapping[str, Any]
     ) -> dict[str, Any]:
-        rows = Rows(self._model, self._model.checked_inputs(inputs, self._pairs or {}), "callers")
-        rows.check_count(len(callers), "callers")
+        rows = self._rows_of(inputs)
+        rows.check_count(len(callers))
         first = rows.row(0) if len(callers) else rows.blank_row()
         checked_frame_count(self._model, first)
         start, pairs = self._start_for(states, first)
         if len(callers) == 0:
-            results = self._model.run_trial(first | start)
-            return emptied({n: v for n, v in results.items() if n not in pairs.values()})
+            return emptied(without_state(self._model.run_trial(first | start), pairs))
 
         named = [
             dict(zip(start, _filled(start, self._by_name(state), f"caller {caller}"), strict=True))
             for caller, state in zip(callers, states, strict=True)
         ]
         results, bound = self._run(rows, named, pairs)
-        for name, output in pairs.items():
-            if results[output].shape[1:] != start[name].shape:
-                raise ValueError(
-                    f"the state {name!r} has shape {start[name].shape}, but this step makes it "
-                    f"{results[output].shape[1:]}"
-                )
+        new_states = [
+            next_state(start, {output: results[output][row] for output in pairs.values()}, pairs)
+            for row in range(len(states))
+        ]
 
         self._start, self._pairs = start, pairs
-        for row, state in enumerate(states):
-            state[:] = [
-                np.array(results[pairs[name]][row], value.dtype, order="C")
-                for name, value in start.items()
-            ]
+        for state, new in zip(states, new_states, strict=True):
+            state[:] = new.values()
         for state in self._states.copy().values():  # a finalizer may close a caller meanwhile
             if not state:
                 # A state that does not fit gets its error when its caller steps.
@@ -216,7 +204,7 @@ class StreamPool:
         if bound is not None:
             others = [each for each in self._bound if each.form != bound.form]
             self._bound = [bound, *others][:_MAX_BOUND_FORMS]
-        return {name: value for name, value in results.items() if name not in pairs.values()}
+        return without_state(results, pairs)
 
     def _start_for(self, states: list[_State], row: Arrays) -> tuple[Arrays, dict[str, str]]:
         """Return a new caller's state, and the pairs in the same order."""
@@ -228,8 +216,7 @@ class StreamPool:
         for state in states:
             brought |= self._by_name(state)
         given = {name: np.zeros_like(value) for name, value in brought.items()} | self._initial
-        names = state_names(self._model, row, given, self._pairs)
-        start, pairs = first_state(self._model, names, row, given, self._pairs or {})
+        start, pairs = self._first_state(row, given)
         in_order = [name for name in self._model.ports if name in start]
         return {name: start[name] for name in in_order}, {name: pairs[name] for name in in_order}
 
@@ -247,24 +234,9 @@ class StreamPool:
             return results, None
         return results, BoundRows(together.session, rows, results, pairs)
 
-    def _renew_after_fork(self) -> None:
-        """Free the pool of a thread that was using it, and does not live on in the child."""
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
-        else:
-            self._lock, self._stepping, self._bound = threading.RLock(), None, []
-
-
-_pools: weakref.WeakSet[StreamPool] = weakref.WeakSet()
-
-
-def _renew_pools() -> None:
-    for pool in list(_pools):
-        pool._renew_after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_pools)
+    def _forget_steps(self) -> None:
+        """Drop the steps and buffers of a thread that a fork has left behind."""
+        self._stepping, self._bound = None, []
 
 
 def _refuse_nested(callers: Sequence[int], states: list[_State], under_way: list[_State]) -> None:

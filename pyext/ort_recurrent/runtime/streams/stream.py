@@ -1,7 +1,7 @@
-"""Running a model a frame at a time, with its state kept between calls."""
+"""`Stream`, which runs a model a frame at a time, and keeps its state between calls."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,17 +9,16 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike
 
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.runtime import timed_steps
-from ort_recurrent.runtime.bound_step import BoundStep
-from ort_recurrent.runtime.clips import frames_of, try_together
-from ort_recurrent.runtime.empty_steps import EmptyStep, empty_axes
-from ort_recurrent.runtime.repeated import RepeatedSteps, Rows, emptied, stacked
-from ort_recurrent.runtime.stream_model import Arrays, StreamModel, copies_of
-from ort_recurrent.runtime.stream_setup import first_state, state_names
-from ort_recurrent.runtime.stream_source import draws
+from ort_recurrent.runtime.streams import timed_steps
+from ort_recurrent.runtime.streams.bound import BoundStep
+from ort_recurrent.runtime.streams.core import StreamCore, next_state, state_names
+from ort_recurrent.runtime.streams.empty_steps import EmptyStep, empty_axes
+from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
+from ort_recurrent.runtime.streams.repeated import Rows, emptied, stacked
+from ort_recurrent.runtime.streams.source import draws
 
 
-class Stream:
+class Stream(StreamCore):
     """Keeps a session's state between steps. A session may serve many streams, on many threads;
     one stream is for one thread at a time. A copy shares the session and has its own state.
 
@@ -36,12 +35,8 @@ class Stream:
         initial: Mapping[str, ArrayLike] | None = None,
         batch_axis: int | Mapping[str, int] | None = None,
     ) -> None:
-        self._model = StreamModel(session)
-        self._repeated = RepeatedSteps(session, "frames")
+        super().__init__(session, state, initial, "frames")
         self._batch_axis = batch_axis
-        self._initial = self._model.checked_state(initial or {})
-        # The output that feeds each state input, or None until the first step has found them.
-        self._pairs = self._model.given_pairs(state)
 
         self._values = copies_of(self._initial)  # stale while a bound step holds the state
         self._has_started = False  # until then, the values are only those that the caller gave
@@ -58,6 +53,7 @@ class Stream:
 
         If it fails, is interrupted or has no frames, the state stays as it was.
         """
+        # The fast path is spelled out here and in `run`, as a call would slow every frame.
         if (bound := self._bound) is not None:
             turn = bound.turn
             try:
@@ -67,12 +63,7 @@ class Stream:
             except BaseException as error:
                 bound.turn = turn
                 self._check_may_run_again(error)
-        before = dict(vars(self))
-        try:
-            return self._unbound_step(inputs)
-        except BaseException:
-            vars(self).update(before)
-            raise
+        return self._or_roll_back(dict(vars(self)), self._unbound_step, inputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run many frames, and return what `step` would for each, stacked on a new first axis.
@@ -89,19 +80,16 @@ class Stream:
             except BaseException as error:
                 bound.turn = turn
                 self._check_may_run_again(error)
-        rows, count = frames_of(self._model, self._model.checked_inputs(inputs, self._pairs or {}))
+        rows = self._rows_of(inputs)
+        count = rows.count()
         if count == 0:
             trial = copy.copy(self)
             trial._model = self._model.for_trials()
             return emptied(trial.step(rows.blank_row()))
         if count > 1 and (outputs := self._try_frames_together(rows)) is not None:
             return outputs
-        before = copy.copy(self)
-        try:
-            return stacked([self.step(rows.row(index)) for index in range(count)])
-        except BaseException:
-            vars(self).update(vars(before))
-            raise
+        before = vars(copy.copy(self))  # with its own arrays, as bound steps write in place
+        return self._or_roll_back(before, self._step_each, map(rows.row, range(count)))
 
     def flush(self) -> dict[str, Any]:
         """End the sequence: return the outputs that look-ahead still holds back, and reset."""
@@ -161,6 +149,19 @@ class Stream:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Stream cannot be pickled, as its session cannot; pickle its .state")
 
+    def _or_roll_back(
+        self, fields: dict[str, Any], action: Callable[[Any], Arrays], inputs: Any
+    ) -> Arrays:
+        """Return ``action(inputs)``. If that raises anything, put these fields back first."""
+        try:
+            return action(inputs)
+        except BaseException:
+            vars(self).update(fields)
+            raise
+
+    def _step_each(self, frames: Iterable[Arrays]) -> Arrays:
+        return stacked([self.step(frame) for frame in frames])
+
     def _check_may_run_again(self, error: BaseException) -> None:
         """Raise a bound step's error, unless a plain step may give a result or the usual error."""
         reraise_interrupt(error)
@@ -171,7 +172,7 @@ class Stream:
         """Take a step that replaces our fields, but changes no array in place."""
         if self._bound is not None:
             self._unbind()
-        inputs = self._model.checked_inputs(inputs, self._pairs or {})
+        inputs = self._checked(inputs)
         if timed_steps.checked_frame_count(self._model, inputs) == 0:
             return timed_steps.outputs_without_frames(self._model, inputs, self._state_for)
         if empty_axes(self._model, inputs):
@@ -196,9 +197,7 @@ class Stream:
         if self._has_started and not may_resize:
             assert self._pairs is not None
             return self._current(), self._pairs
-        given = self._given_state()
-        names = state_names(self._model, inputs, given, self._pairs)
-        return first_state(self._model, names, inputs, copies_of(given), self._pairs or {})
+        return self._first_state(inputs, self._given_state())
 
     def _given_state(self) -> Arrays:
         return self._initial if self._is_at_start else self._values
@@ -206,16 +205,8 @@ class Stream:
     def _plain_step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         state, pairs = self._state_for(inputs)
         results = self._model.run({**inputs, **state})
-        new_state = {}
-        for name, old in state.items():
-            new = np.array(results[pairs[name]], old.dtype, order="C")
-            if new.shape != old.shape:
-                raise ValueError(
-                    f"the state {name!r} has shape {old.shape}, but this step makes it "
-                    f"{new.shape}; call reset() to change the batch"
-                )
-            new_state[name] = new
-        outputs = {name: value for name, value in results.items() if name not in pairs.values()}
+        new_state = next_state(state, results, pairs, "; call reset() to change the batch")
+        outputs = without_state(results, pairs)
 
         shapes = _shapes_of(inputs)
         self._advance(new_state, pairs, shapes)
@@ -240,10 +231,13 @@ class Stream:
             return None  # such steps are more than a run of the model
         timed_steps.checked_frame_count(self._model, first)
         state, pairs = self._state_for(first)
-        results = try_together(self._repeated, rows, state, pairs)
+        together = self._repeated.model(rows.varying, pairs)
+        results = together.try_run(rows.arrays | state) if together else None
         if results is None:
             return None
-        outputs, final = results
+        outputs, final = without_state(results, pairs), {n: results[pairs[n]] for n in state}
+        if any(final[name].shape != value.shape for name, value in state.items()):
+            return None  # a single step gives the error
         if self._bound is None:
             self._advance(copies_of(final), pairs, _shapes_of(first))
         else:

@@ -24,18 +24,20 @@ def key_of(*parts: object) -> str:
 
 
 def digest_of(data: bytes | memoryview) -> str:
+    """Return the SHA-256 of bytes, in hexadecimal."""
     return hashlib.sha256(data).hexdigest()
 
 
 def digest_of_file(path: Path) -> str:
+    """Return the SHA-256 of a file, in hexadecimal."""
     with path.open("rb", buffering=0) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def stamp_of(source: Path | bytes) -> str:
-    """Return what nearly always changes with the content, in a time that does not grow with it.
+    """Return a quick fingerprint: a file's path, size and dates, or a sample of the bytes.
 
-    It may decide that a model is left alone, which is never wrong, and nothing else.
+    It may miss a change. So it only ever decides that a model is left alone, which is never wrong.
     """
     if isinstance(source, bytes):
         return f"{len(source)} {digest_of(source[:_SAMPLE_BYTES] + source[-_SAMPLE_BYTES:])}"
@@ -51,7 +53,7 @@ def _installation() -> str:
     Our files stand for our version: they are quicker to find, and right in a checkout too. Their
     sizes and dates tell them apart, as they do for Python's own cache of compiled code.
     """
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     stamps = sorted(_stamps_in(str(package)))
     sites = {package.parent}
     for name in ("onnx", "onnx_ir"):

@@ -8,20 +8,20 @@ import weakref
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
 
+from ort_recurrent.base.files import mapped, status_of
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.base.probe_options import ORT_ERRORS
-from ort_recurrent.runtime import cache_folder
-from ort_recurrent.runtime.cache_keys import digest_of
-from ort_recurrent.runtime.files import mapped, status_of
-from ort_recurrent.runtime.locks import ProcessLock
+from ort_recurrent.runtime.cache import folder as cache_folder
+from ort_recurrent.runtime.cache.keys import digest_of
+from ort_recurrent.runtime.locks import process_lock
 
 if TYPE_CHECKING:
     from ort_recurrent.transforms.for_session import SplitModel
 
 Record = dict[str, Any]
-Load = Callable[[str | bytes], None]
+Loaded = TypeVar("Loaded")
 
 _RECORD_FILE = "record"
 _MAX_BYTES_IN_MEMORY = 128 << 20
@@ -29,21 +29,27 @@ _MAX_ENTRIES_IN_MEMORY = 1024
 
 
 class DamagedEntry(ValueError):
+    """An entry's files do not match their checksums, or another user could have written them."""
+
     def __init__(self) -> None:
         super().__init__("the cache's copy of the model is damaged")
 
 
 class ModelInMemory:
+    """A stored model that is held as bytes."""
+
     def __init__(self, data: bytes, ops: list[str], is_one_node: bool) -> None:
         self.ops = ops  # those for which our library has kernels
         self.is_one_node = is_one_node
         self.data = data
         self.identity = digest_of(data)
 
-    def load_with(self, load: Load) -> None:
-        load(self.data)
+    def load_with(self, load: Callable[[str | bytes], Loaded]) -> Loaded:
+        """Call ``load`` with the model's bytes, and return its result."""
+        return load(self.data)
 
     def read(self) -> SplitModel:
+        """Parse the model. This imports `onnx`."""
         from ort_recurrent.transforms.for_session import SplitModel
 
         return SplitModel.of(self.data)
@@ -57,6 +63,7 @@ class _MappedFile:
         self._mapping = mapped(path)
 
     def content(self) -> memoryview:
+        """Return the file's bytes. Raises DamagedEntry if they have changed."""
         # Reading past the end of a file that has shrunk would end the process.
         status = status_of(self.path)
         has_shrunk = status is not None and status.st_size < len(self._mapping)
@@ -66,7 +73,7 @@ class _MappedFile:
 
 
 class ModelOnDisk:
-    """ORT maps the weights from their file, so the system can take that memory back."""
+    """A stored model in two files. ORT maps the weights, so the system can reclaim their memory."""
 
     def __init__(
         self, graph: _MappedFile, weights: _MappedFile, ops: list[str], is_one_node: bool
@@ -75,17 +82,19 @@ class ModelOnDisk:
         self._graph, self._weights = graph, weights
         self.identity = graph.path.stem
 
-    def load_with(self, load: Load) -> None:
+    def load_with(self, load: Callable[[str | bytes], Loaded]) -> Loaded:
+        """Call ``load`` with the model's path or, if the files were removed, with its bytes."""
         try:
-            load(str(self._graph.path))
+            return load(str(self._graph.path))
         except ORT_ERRORS as error:
             reraise_interrupt(error)
             is_in_place = status_of(self._graph.path) and status_of(self._weights.path)
             if is_in_place or (data := self.read().serialized()) is None:
                 raise
-            load(data)
+            return load(data)
 
     def read(self) -> SplitModel:
+        """Parse the model, with its weights. This imports `onnx`."""
         from ort_recurrent.transforms.for_session import SplitModel
 
         model = SplitModel.of(bytes(self._graph.content()))
@@ -97,6 +106,8 @@ StoredModel = ModelInMemory | ModelOnDisk
 
 
 class Entry(NamedTuple):
+    """What the cache holds for one key."""
+
     record: Record
     model: StoredModel | None = None
 
@@ -104,7 +115,7 @@ class Entry(NamedTuple):
 # So that the sessions of one model share one object, and with it bytes or mappings.
 _in_use: weakref.WeakValueDictionary[str, StoredModel] = weakref.WeakValueDictionary()
 _in_memory: dict[str, tuple[Entry, int]] = {}  # with their sizes; the last used comes last
-_memory_lock = ProcessLock()
+_memory_lock = process_lock()
 
 
 class Cache:
@@ -116,6 +127,7 @@ class Cache:
         self._may_write = may_write  # whether a model too large for memory may go to a file
 
     def get(self, key: str) -> Entry | None:
+        """Return a key's entry, from the folder or else from memory, or None."""
         if self._folder and (entry := _read_entry(cache_folder.entry_path(self._folder, key))):
             return entry
         with _memory_lock:
@@ -132,7 +144,7 @@ class Cache:
             self._keep(key, Entry(record), 0)
 
     def put(self, key: str, record: Record, model: SplitModel) -> StoredModel | None:
-        """Return the model as it is kept; None if it is past 2 GB and may not be written."""
+        """Store a model, and return it; None if it is past 2 GB and may not be written."""
         if entry := self._put_in_folder(key, record, model):
             return entry.model
         if (data := model.serialized()) is None:
@@ -181,7 +193,7 @@ def _create(path: Path) -> BinaryIO:
 
 
 def _write_entry(folder: Path, key: str, record: Record, model: SplitModel | None) -> None:
-    """Nothing is flushed to the disk: the checksums show what a crash has lost."""
+    """Write an entry. Nothing is synced to the disk: the checksums show what a crash has lost."""
     checksums = {}
     with cache_folder.new_entry(folder, key) as entry:
         if model:

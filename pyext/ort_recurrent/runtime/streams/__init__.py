@@ -1,0 +1,1 @@
+"""Running a model frame by frame, for one caller or for many. Start at `core`."""

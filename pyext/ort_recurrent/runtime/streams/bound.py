@@ -1,0 +1,214 @@
+"""The fast paths of streams and pools: steps in which every tensor is a buffer bound to ORT.
+
+Once shapes repeat, a step allocates and converts nothing, and runs in C++ (pyext/stepper.h).
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from ort_recurrent._core import BoundRun, RowStepper, Stepper
+from ort_recurrent.runtime.library import replay_api
+from ort_recurrent.runtime.session_options import runs_on_cpu
+from ort_recurrent.runtime.sessions.internals import direct_run, kept_on
+from ort_recurrent.runtime.streams.model import (
+    Arrays,
+    StreamModel,
+    overrides,
+    quiet_run_options,
+    without_state,
+)
+from ort_recurrent.runtime.streams.repeated import Rows
+from ort_recurrent.runtime.streams.source import draws
+
+_CACHE_LINE = 64
+# A binding holds little, but a pool of many callers may meet every count of them.
+_MAX_BINDINGS = 256
+
+
+def aligned_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Return an empty array that starts at a cache line.
+
+    NumPy aligns to 16 bytes only, and a vector that straddles two lines costs double.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -room.ctypes.data % _CACHE_LINE
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+def is_bindable(tensor: Any) -> bool:
+    """Return whether ORT can be bound to a value: an array of numbers that is not empty."""
+    if not isinstance(tensor, np.ndarray):
+        return False
+    return tensor.dtype.kind in "biuf" and tensor.dtype.isnative and tensor.size > 0
+
+
+def bind(
+    session: ort.InferenceSession, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+) -> BoundRun:
+    """Return a run of the session on these arrays, which the caller must keep alive."""
+    binding = session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    for name, array in outputs.items():
+        binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    # A run fails if an output outgrows its buffer, and the step then succeeds in the plain way.
+    quiet = quiet_run_options()
+    if overrides(session, "run_with_iobinding"):  # a subclass must see every run
+        return BoundRun(partial(session.run_with_iobinding, binding, quiet), 0, [], [], True)
+
+    run = direct_run(session, binding, quiet)
+    options = session.get_session_options()
+    may_replay = kept_on(session).is_one_node and not options.enable_profiling
+    has_threads = options.intra_op_num_threads != 1 or not options.use_per_session_threads
+    api = replay_api() if may_replay else 0
+    return BoundRun(run, api, _addresses(inputs), _addresses(outputs), has_threads)
+
+
+def _addresses(arrays: Mapping[str, Any]) -> list[int]:
+    return [array.ctypes.data for array in arrays.values()]
+
+
+def _buffers_like(arrays: Mapping[str, Any]) -> Arrays:
+    return {name: aligned_buffer(array.shape, array.dtype) for name, array in arrays.items()}
+
+
+def _aligned_copies(arrays: Mapping[str, Any]) -> Arrays:
+    copies = _buffers_like(arrays)
+    for name, array in arrays.items():
+        copies[name][...] = array
+    return copies
+
+
+def _shapes_follow_inputs(model: StreamModel, outputs: Mapping[str, Any]) -> bool:
+    """Return whether the model declares each size of these outputs as a number or an input's."""
+    named = {dim for port in model.ports.values() for dim in port.shape if dim}
+    ports = [port for port in model.session.get_outputs() if port.name in outputs]
+    if any(not port.shape and outputs[port.name].ndim for port in ports):
+        return False  # ORT reports an unknown rank as it does a scalar's
+    return all(isinstance(dim, int) or dim in named for port in ports for dim in port.shape)
+
+
+class BoundStep:
+    """Buffers for a stream's inputs, its outputs, and two sets of its state.
+
+    A step reads the set that `turn` names, and writes the other. It takes effect only when the
+    caller changes `turn`, so one that fails or is interrupted leaves the state whole.
+    """
+
+    @staticmethod
+    def can_hold(model: StreamModel, tensors: Iterable[Any], outputs: Mapping[str, Any]) -> bool:
+        """Return whether a step with these tensors can be bound. ``outputs`` are not state."""
+        if model.echoed_inputs:  # ORT never writes a bound output that is also an input
+            return False
+        if overrides(model.session, "run"):
+            return False
+        if not runs_on_cpu(model.session.get_providers()) or not all(map(is_bindable, tensors)):
+            return False
+        # A step whose output does not fit its buffer runs again, which would take further draws.
+        return _shapes_follow_inputs(model, outputs) or not draws(model.session)
+
+    def __init__(
+        self,
+        model: StreamModel,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+        state: Arrays,
+        pairs: Mapping[str, str],
+    ) -> None:
+        self.turn = 0
+        self._states = [_aligned_copies(state), _buffers_like(state)]
+        output_buffers, first = _buffers_like(outputs), _aligned_copies(inputs)
+        # `flush` needs the last good step's inputs, which a failed step must not overwrite.
+        is_flushed = model.timing is not None and model.timing.flush is not None
+        self._inputs = [first, _aligned_copies(inputs) if is_flushed else first]
+
+        # An output may feed several inputs. ORT writes one, and the others get copies.
+        receivers = {output: name for name, output in pairs.items()}
+        followers = [name for name, output in pairs.items() if name != receivers[output]]
+        steppers = []
+        for turn, given in enumerate(self._inputs):
+            before, after = self._states[turn], self._states[turn ^ 1]
+            written = {output: after[name] for output, name in receivers.items()}
+            run = bind(model.session, given | before, output_buffers | written)
+            copies = [(after[name], written[pairs[name]]) for name in followers]
+            steppers.append(Stepper([*given.items()], [*output_buffers.items()], run, copies))
+        # By turn. They return None if the step does not fit the buffers.
+        self.steps = [stepper.try_step for stepper in steppers]
+        self.clips_of_one = [stepper.try_clip_of_one for stepper in steppers]
+
+    @property
+    def state(self) -> Arrays:
+        """The buffers that hold the present state."""
+        return self._states[self.turn]
+
+    @property
+    def last_inputs(self) -> Arrays:
+        """The inputs of the last step that succeeded, if the model can be flushed."""
+        return self._inputs[self.turn ^ 1]
+
+    def advance_to(self, state: Arrays) -> None:
+        """Take a state that was computed elsewhere, as if by a step."""
+        for name, buffer in self._states[self.turn ^ 1].items():
+            buffer[...] = state[name]
+        self.turn ^= 1
+
+
+class BoundRows:
+    """A pool's buffers for up to a power of two of callers, and a binding for each count."""
+
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        rows: Rows,
+        results: Mapping[str, Any],
+        pairs: Mapping[str, str],
+    ) -> None:
+        """``results`` are the outputs, with the states, of a step of the session on ``rows``."""
+        count = len(next(iter(results.values())))
+        self._capacity = 1 << (count - 1).bit_length()
+        self._session, self._pairs = session, pairs
+        self._varying = {name: self._rows_like(rows.arrays[name]) for name in rows.varying}
+        self._shared = {
+            name: aligned_buffer(array.shape, array.dtype)
+            for name, array in rows.arrays.items()
+            if name not in rows.varying
+        }
+        self._states = {name: self._rows_like(results[output]) for name, output in pairs.items()}
+        self._results = {name: self._rows_like(array) for name, array in results.items()}
+        self._steppers: dict[int, RowStepper] = {}
+        # What the buffers are for, apart from the number of callers.
+        self.form = [
+            {name: buffer.shape[1:] for name, buffer in (self._varying | self._results).items()},
+            {name: buffer.shape for name, buffer in self._shared.items()},
+        ]
+
+    def stepper_for(self, count: int) -> RowStepper | None:
+        """Return the stepper for this many callers, or None if the buffers are too small."""
+        stepper = self._steppers.get(count)
+        if stepper is None and 0 < count <= self._capacity:
+            if len(self._steppers) == _MAX_BINDINGS:
+                del self._steppers[next(iter(self._steppers))]
+            stepper = self._steppers[count] = self._stepper(count)
+        return stepper
+
+    def _rows_like(self, array: Any) -> Any:
+        return aligned_buffer((self._capacity, *array.shape[1:]), array.dtype)
+
+    def _stepper(self, count: int) -> RowStepper:
+        def first_rows(buffers: Arrays) -> Arrays:
+            return {name: buffer[:count] for name, buffer in buffers.items()}
+
+        inputs = first_rows(self._varying) | self._shared
+        states, results = first_rows(self._states), first_rows(self._results)
+        return RowStepper(
+            list(inputs.items()),
+            list(without_state(results, self._pairs).items()),
+            bind(self._session, inputs | states, results),
+            [(states[name], results[output]) for name, output in self._pairs.items()],
+        )
