@@ -201,9 +201,9 @@ def test_every_kind_of_recurrence_has_the_same_ports(make, forwards, is_rewritte
     if is_rewritten:
         restructure(editor)
     (ports,) = filter(None, (ports_of(editor, node) for node in list(editor.model.graph)))
-    assert [(port.value.name, port.axis) for port in ports.stepped] == [("x", 0)]
+    assert [(port.value.name, port.axis) for port in ports.sliced_inputs] == [("x", 0)]
     assert [state.initial.name for state in ports.states] == ["h"]
-    assert len(ports.stacked) == 1
+    assert len(ports.concatenated) == 1
     assert ports.steps == editor.facts(values["x"]).shape[0]
     assert ports.runs_forwards == forwards
 
@@ -214,7 +214,7 @@ def test_asking_for_ports_leaves_the_graph_as_it_is():
     before = ir.serde.serialize_model(editor.model)
     uses = values["x"].uses()
     ports = ports_of(editor, values[outputs[0]].producer())
-    assert ports.stepped[0].value is not values["x"]  # lifting had to gather the even entries
+    assert ports.sliced_inputs[0].value is not values["x"]  # lifting had to gather the even entries
     assert ir.serde.serialize_model(editor.model) == before
     assert values["x"].uses() == uses
 

@@ -12,6 +12,7 @@ import pytest
 import ort_recurrent
 from graphs import Graph, branch, check_rewrite, gru_step, ops_in
 from helpers import assert_close, enabled
+from ort_recurrent.graph.model_files import nodes_in
 from test_loops import declined, lifted, smooth, start
 
 FLOAT, INT, BOOL = np.float32, np.int64, np.bool_
@@ -233,6 +234,35 @@ def test_a_first_step_of_its_own(test):
     for each in (model, ort_recurrent.rewrite(model)):
         with pytest.raises(ValueError, match="cannot be streamed"):
             ort_recurrent.make_streamable(each)
+
+
+def test_a_first_step_instruction_keeps_a_program_from_streaming():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17, "ort_recurrent" : 1]>
+        sums (float[T, 2] x) => (float[T, 2] y) <bool starts = {1}, float[2] h = {0, 0}> {
+            y = ort_recurrent.TensorIterator <
+                instructions = ["FirstStep", "Add", "Choose"], input_types = [1, 1, 9],
+                operands = [1, 2, 2, 0, 1, 3, 3, 0, 4], integers = [0, 0, 0],
+                floats = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0], sliced_inputs = [0, 0, 0, -1, 1, 1, 0],
+                back_edges = [1, 5], concatenated_outputs = [0, 5, 0, 1, 1]
+            > (x, h, starts)
+        }""")
+    with pytest.raises(ValueError, match="its first step differs"):
+        ort_recurrent.make_streamable(model)
+
+
+def test_only_the_first_batch_of_an_unbounded_loop_has_the_first_step():
+    g = Graph()
+    count, h = g.input("count", np.array(2500), []), g.input("h", g.random(3), [3])
+
+    def step(b, i, h):
+        sides = lambda c: [c.Add(h, 1000.0)], lambda c: [c.Add(h, 1.0)]
+        return True, *branch(b, b.Equal(i, 0), *sides)
+
+    model = g.model(*g.loop(step, count, [h], 0))
+    assert "TensorIterator" in check_rewrite(model, g.feeds, g.feeds | {"count": np.array(1)})
+    programs = [node for node in nodes_in(ort_recurrent.rewrite(model)) if node.domain]
+    assert b"FirstStep" in programs[0].SerializeToString()
 
 
 def test_a_loop_with_an_exit_cannot_be_streamed():

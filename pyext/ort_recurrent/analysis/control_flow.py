@@ -16,6 +16,7 @@ from ort_recurrent.graph.fact import (
     constant_fact,
     object_array,
 )
+from ort_recurrent.graph.loop_node import LoopNode
 from ort_recurrent.graph.nodes import (
     Declined,
     attribute,
@@ -137,12 +138,13 @@ def _increment(facts: FactFinder, carried: ir.Value, result: ir.Value) -> int | 
 
 
 def _loop(facts: FactFinder, node: ir.Node) -> list[Fact]:
-    body: ir.Graph = attribute(node, "body")
-    outer = [operand(node, i) for i in range(2, len(node.inputs))]
-    carried, results = list(body.inputs[2:]), list(body.outputs[1:])
+    parts = LoopNode(node)
+    body, states = parts.body, parts.states()
+    outer, carried = [state.initial for state in states], [state.inner for state in states]
+    results = list(body.outputs[parts.next_index(0) :])
     mark = new_size()
     loop = facts.loops[node] = LoopFacts(new_size())
-    trips = None if node.inputs[0] is None else facts(node.inputs[0]).scalar
+    trips = None if parts.trip_count is None else facts(parts.trip_count).scalar
     if isinstance(trips, int | Expr):
         facts.counts_below[loop.iteration] = trips
     fixed = _bind_unchanged(facts, outer, carried, results)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ort_recurrent.analysis.dead_ends import branch_for
 from ort_recurrent.graph.fact import INTEGERS, FactSource
+from ort_recurrent.graph.loop_node import LoopNode
 from ort_recurrent.graph.nodes import Declined, attribute, made_by, operand, optional_input
 from ort_recurrent.graph.symbols import (
     AllPositive,
@@ -146,9 +147,9 @@ def _growing_while_it_goes_on(
 
     Return the symbol of each one's next value, with the least that this is in the first step.
     """
-    body, found = attribute(node, "body"), []
-    starts = [operand(node, index) for index in range(2, len(node.inputs))]
-    for given, inner, result in zip(starts, body.inputs[2:], body.outputs[1:], strict=False):
+    found = []
+    for state in LoopNode(node).states():
+        given, inner, result = state.initial, state.inner, state.next
         value = facts.source(result)
         while choice := made_by(value, "If"):
             condition = facts.source(operand(choice))

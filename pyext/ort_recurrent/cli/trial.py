@@ -11,7 +11,7 @@ import onnxruntime as ort
 from ort_recurrent.base import state_metadata
 from ort_recurrent.base.find_state import find_state
 from ort_recurrent.base.probe_options import CPU
-from ort_recurrent.base.state_evidence import Evidence, ports_of_values
+from ort_recurrent.base.state_evidence import evidence_of_run
 from ort_recurrent.base.state_metadata import from_user, output_names, read_pairs
 from ort_recurrent.cli.branches import Branch, unreached_branches
 from ort_recurrent.cli.child_process import ChildError, call_in_child
@@ -54,13 +54,8 @@ def _found_pairs(
     """Return the state, given the rewritten model's metadata and the shapes of a real run."""
     has_record = state_metadata.KEY in metadata
     in_graph = None if has_record or len(feeds) < 2 else evidence_in(model)
-    evidence = Evidence(
-        ports_of_values(feeds),
-        ports_of_values(outputs),
-        in_graph.flow if in_graph else None,
-        frozenset(tensor.name for tensor in model.graph.initializer),
-        has_record,
-    )
+    optional = (tensor.name for tensor in model.graph.initializer)
+    evidence = evidence_of_run(feeds, outputs, in_graph, optional, has_record)
     pairs = output_names(find_state(evidence, read_pairs(metadata)))
     # A state that grows is not carried.
     return {

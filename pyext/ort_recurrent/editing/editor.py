@@ -24,6 +24,7 @@ from ort_recurrent.graph.nodes import (
     values_in,
 )
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.ops.arguments import input_for, opset_has
 
 Operand = ir.Value | Array | None
 
@@ -116,15 +117,11 @@ class Editor:
 
     def add(self, before: ir.Node, op: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """Add a standard node with one output. ``axes`` goes wherever the model's opset has it."""
-        if self.facts.opset < {"Range": 11, "Expand": 8, "Where": 9}.get(op, 1):
+        if not opset_has(self.facts.opset, op):
             raise Declined(f"it needs a {op} node, which opset {self.facts.opset} lacks")
-        if op in ("Squeeze", "Unsqueeze") and self.facts.opset >= 13:
-            inputs = (*inputs, np.array(attributes.pop("axes"), np.int64))
-        if op == "Slice" and self.facts.opset >= 10:
-            inputs = (
-                *inputs,
-                *(np.array(attributes.pop(k), np.int64) for k in ("starts", "ends", "axes")),
-            )
+        for name in ("starts", "ends", "axes"):
+            if name in attributes and input_for(op, name, self.facts.opset) is not None:
+                inputs = (*inputs, np.array(attributes.pop(name), np.int64))
         return self.add_node(before, op, inputs, attributes).outputs[0]
 
     def as_scalar(self, before: ir.Node, value: ir.Value) -> ir.Value:

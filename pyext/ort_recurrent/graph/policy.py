@@ -40,6 +40,13 @@ SMALL_BUFFER = 1 << 13
 MOST_NODES_IN_VAIN = 4
 # A layer before a loop moves into it up to this size. A larger one wants more rows than a chunk.
 MOST_SUNK_WEIGHTS = 1 << 15
+# An unrolled chain needs this many equal steps to become a loop.
+FEWEST_UNROLLED_STEPS = 3
+# An inner loop that appends to a list rewrites all of its entries in each step.
+MOST_INNER_APPENDS = 64
+# A batch of an unbounded loop should take about a millisecond a row, which hides ORT's Loop.
+ELEMENTS_IN_A_BATCH = 1 << 24
+MOST_STEPS_IN_A_BATCH = 1024
 
 # Which instructions a program uses
 

@@ -26,6 +26,7 @@ from ort_recurrent.program.instructions import (
     as_held,
 )
 from ort_recurrent.program.limits import check_instruction, check_program
+from ort_recurrent.program.operations.control import FirstStep
 from ort_recurrent.program.operations.moves import ShapeOf
 from ort_recurrent.program.operations.resizing import SizeOf
 from ort_recurrent.program.passes import optimize
@@ -295,7 +296,7 @@ def _inputs_behind(register: Register) -> list[Register] | None:
             return None
         if register.instruction is None:
             inputs += [register] if register.constant is None else []
-        elif not isinstance(register.operation, ShapeOf):
+        elif not isinstance(register.operation, ShapeOf | FirstStep):
             pending += register.instruction.reads
     return inputs
 

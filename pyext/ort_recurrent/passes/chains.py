@@ -28,6 +28,7 @@ from ort_recurrent.analysis.picks import PickedAxis, picks_of
 from ort_recurrent.analysis.shared_weights import products_by_weights
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.report import Decision
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.nodes import (
     Declined,
     all_graphs,
@@ -42,7 +43,6 @@ from ort_recurrent.recurrence.emit import emit_compiled, emit_if_one_cell
 from ort_recurrent.recurrence.lift_chain import Step, chain_recurrence
 
 _CHAIN = "unrolled chain"
-_FEWEST_STEPS = 3
 _READS_SIZES = ("ConstantOfShape", "Expand", "Flatten", "Reshape", "Shape")
 
 
@@ -81,13 +81,13 @@ class _Chains:
             for value, (_, index) in found.items():
                 by_index[index].append(value)
             for stride, last in ((1, max(by_index)), (-1, min(by_index))):
-                if len(by_index) >= _FEWEST_STEPS and last - stride in by_index:
+                if len(by_index) >= policy.FEWEST_UNROLLED_STEPS and last - stride in by_index:
                     with contextlib.suppress(Declined):
                         self._rewrite(by_index[last - stride], by_index[last], stride)
         self._rewrite_decoders()
 
     def _rewrite_decoders(self) -> None:
-        groups = products_by_weights(self.facts, self.order, _FEWEST_STEPS)
+        groups = products_by_weights(self.facts, self.order, policy.FEWEST_UNROLLED_STEPS)
         # From the first product of a step, the most of it follows.
         groups.sort(key=lambda products: self.order[products[-1]])
         reasons: list[tuple[list[ir.Node], str]] = []
@@ -116,7 +116,7 @@ class _Chains:
         last = products[-1]
         if last not in self.order:
             return False
-        for _ in range(_FEWEST_STEPS - 1):
+        for _ in range(policy.FEWEST_UNROLLED_STEPS - 1):
             recent = [node for node in products[: products.index(last)][-2:] if node in self.order]
             feeding = ancestors(reads(last), self._lies_before(recent[0])) if recent else set()
             if feeding.isdisjoint(recent):
@@ -237,7 +237,7 @@ class _Chains:
             raise Declined("no state is carried")
         body = sorted(previous.keys() - states, key=self._position)
         steps = self._matching_steps(body, previous, updates, stride)
-        if len(steps) < _FEWEST_STEPS:
+        if len(steps) < policy.FEWEST_UNROLLED_STEPS:
             raise Declined("it has too few steps")
         slices = {v: self.picks[v] for v in body if self._is_slice(v, previous[v], stride)}
         inside = _producers(steps, body)

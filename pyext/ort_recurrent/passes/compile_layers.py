@@ -35,6 +35,7 @@ from ort_recurrent.graph.nodes import (
 )
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.ops.compiler import compile_nodes, why_not_compiled
+from ort_recurrent.ops.table import FLOAT_LAYERS
 from ort_recurrent.program.ports import Program
 from ort_recurrent.recurrence.read_evidence import read_evidence
 
@@ -244,7 +245,7 @@ class _GraphCompiler:
             editor.replace(old, editor.constant(graph_of(new), constant))
         taken = [each for node in region for each in _with_nested(node)]
         editor.succeed(new, *(node for node in taken if node.domain == DOMAIN))
-        products = (node for node in taken if op_of(node) in ("MatMul", "Gemm", "Conv"))
+        products = (node for node in taken if op_of(node) in FLOAT_LAYERS)
         editor.made[new].update(map(label, products))
         editor.has_compiled_layers = True
         ops = Counter(

@@ -13,6 +13,7 @@ from ort_recurrent.base.precision import INTEGER_TYPES, WeightType
 from ort_recurrent.base.signatures import DOMAIN, INPUTS, MATRICES
 from ort_recurrent.editing.editor import Editor
 from ort_recurrent.editing.programs import program_of
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.fact import Array
 from ort_recurrent.graph.nodes import all_nodes, attribute, label, op_of, optional_input
 from ort_recurrent.graph.recurrent_node import RecurrentNode, is_recurrent
@@ -24,18 +25,6 @@ from ort_recurrent.program.ports import Program
 
 OPERANDS = INPUTS | {"Linear": ("X", "W", "B", "W_scale")}
 _FLOATS = ("float32", "float16", "bfloat16")
-
-# Integers round each row first, which enough outputs and weights must repay.
-_FEWEST_OUTPUTS = 32
-_FEWEST_INTEGERS = 1 << 13
-# 16-bit floats save only the time to read them, which takes a far cache. A model's layers share
-# the near ones, so the first figure is for shrinking all of them, and the second for one alone.
-_FEWEST_HALVES = 1 << 15
-_FEWEST_BEYOND_L2 = 1 << 18
-# A state of this size fits a vector, and has kernels for float32 that integers would miss.
-_SMALL_CELL = 16
-# A node that ORT would run must repay a program of its own too.
-_FEWEST_ALONE = 1 << 16
 
 
 @dataclass(eq=False)
@@ -69,21 +58,29 @@ class Layer:
     def faster_types(self) -> tuple[WeightType, ...]:
         """Return the types that are likely to be faster than float32, the fastest first."""
         types: tuple[WeightType, ...] = ("int8", "int16")
-        if self.weight_count >= _FEWEST_BEYOND_L2:
+        if self.weight_count >= policy.FEWEST_BEYOND_L2:
             types += ("float16",)
         return tuple(filter(self._repays, types))
 
     def _is_small_cell_in_step(self) -> bool:
         is_in_step = self.program is not None and not self.program.is_loop
-        return is_in_step and "R" in self.matrices and self.matrices["R"].shape[-1] <= _SMALL_CELL
+        return (
+            is_in_step
+            and "R" in self.matrices
+            and self.matrices["R"].shape[-1] <= policy.SMALL_CELL
+        )
 
     def _repays(self, weights: WeightType) -> bool:
         is_integer = weights in INTEGER_TYPES
-        if is_integer and max(each.shape[-2] for each in self.matrices.values()) < _FEWEST_OUTPUTS:
+        if (
+            is_integer
+            and max(each.shape[-2] for each in self.matrices.values())
+            < policy.FEWEST_INTEGER_OUTPUTS
+        ):
             return False
         if self.node.domain != DOMAIN:
-            return self.weight_count >= _FEWEST_ALONE
-        return self.weight_count >= (_FEWEST_INTEGERS if is_integer else _FEWEST_HALVES)
+            return self.weight_count >= policy.FEWEST_WEIGHTS_ALONE
+        return self.weight_count >= (policy.FEWEST_INTEGERS if is_integer else policy.FEWEST_HALVES)
 
 
 def _shrinkable(matrices: dict[str, Array | None]) -> dict[str, Array]:

@@ -19,16 +19,15 @@ import onnx_ir as ir
 
 from ort_recurrent.editing.editor import Editor, graph_of
 from ort_recurrent.editing.programs import add_program, declare_result
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.fact import Shape
 from ort_recurrent.graph.nodes import Declined, all_nodes, attribute, label, op_of, optional_input
 from ort_recurrent.program.builder import Builder
 from ort_recurrent.program.decoding import is_program
 from ort_recurrent.program.instructions import BOOL, INT64, Register
+from ort_recurrent.program.operations.control import FirstStep
 from ort_recurrent.program.ports import BackEdge, ConcatenatedOutput, Program, StateOutput
 
-# A batch should take about a millisecond for each row, which hides the cost of ORT's Loop.
-_ELEMENTS_IN_A_BATCH = 1 << 24
-_MOST_STEPS_IN_A_BATCH = 1024
 _ENDLESS = 2**62  # no machine takes this many steps
 _BOOKKEEPING = {"And", "Identity", "Less", "SequenceInsert", "Sub", "Where"}
 
@@ -63,6 +62,9 @@ def add_in_batches(
         raise Declined("nothing bounds its steps, and its opset is too old to run them in batches")
     loop = _BatchLoop(editor, before)
     conditions = loop.count_down(program)
+    for instruction in program.instructions:
+        if isinstance(instruction.operation, FirstStep):
+            loop.tell_first_batch(program, instruction.reads[0])
     carried = {edge.state: loop.carry_state(edge.state) for edge in program.back_edges}
     returned = {output.register for output in outputs if isinstance(output, StateOutput)}
     program.outputs += [
@@ -103,7 +105,7 @@ def add_in_batches(
 def _steps_in_a_batch(program: Program) -> int:
     shapes = [register.shape or () for register in program.numbers()]
     elements = sum(math.prod(n for n in shape if isinstance(n, int)) for shape in shapes)
-    return min(max(_ELEMENTS_IN_A_BATCH // max(elements, 1), 1), _MOST_STEPS_IN_A_BATCH)
+    return min(max(policy.ELEMENTS_IN_A_BATCH // max(elements, 1), 1), policy.MOST_STEPS_IN_A_BATCH)
 
 
 class _BatchLoop:
@@ -143,6 +145,11 @@ class _BatchLoop:
         assert dtype is not None
         state.source = self._carry(first, ir.TensorType(dtype))
         return state.source
+
+    def tell_first_batch(self, program: Program, starts_loop: Register) -> None:
+        """Make the operand of a FirstStep false in every batch but the first."""
+        program.keyed_inputs.append(starts_loop)
+        self.next[self.carry_state(starts_loop)] = self.add("Identity", np.array(False))
 
     def collect(self, part: ir.Value) -> ir.Value:
         assert part.type is not None and part.dtype is not None

@@ -4,17 +4,19 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.editing.programs import add_program
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.fact import Fact, Shape
+from ort_recurrent.graph.geometry import END, with_size
 from ort_recurrent.graph.loop_node import State
 from ort_recurrent.graph.nodes import Declined, is_used, op_of, reads
-from ort_recurrent.graph.symbols import Expr, Int, new_size, symbols_in
+from ort_recurrent.graph.symbols import Expr, Int, new_size
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.branching import note_steady_states
 from ort_recurrent.ops.compiler import Compiler
 from ort_recurrent.ops.emitter import shape_in
 from ort_recurrent.program import ports
-from ort_recurrent.program.instructions import FLOAT, INT64, Register
-from ort_recurrent.program.operations.moves import END, with_size
+from ort_recurrent.program.instructions import BOOL, INT64, Register
+from ort_recurrent.program.operations.control import FirstStep
 from ort_recurrent.recurrence.batches import add_in_batches
 from ort_recurrent.recurrence.form import ConcatenatedOutput, Recurrence, SlicedInput
 from ort_recurrent.recurrence.sink_preludes import sink_preludes
@@ -85,16 +87,12 @@ def _bind_count_and_exit(recurrence: Recurrence, compiler: Compiler) -> None:
 
 
 def _bind_first_step_tests(recurrence: Recurrence, compiler: Compiler) -> None:
-    """Tell the first step by the size of a state, which is 1 and then 2.
-
-    The planner knows sizes, so each step has only its own branch, and the later ones are batched.
-    """
+    """Compute each condition of the form `t == 0` or `t > 0` from a FirstStep instruction."""
     if not recurrence.first_step_tests:
         return
-    marker = compiler.input(np.zeros(1, np.float32), FLOAT, (None,))
-    compiler.program.back_edges.append(ports.BackEdge(marker, compiler.expand(marker, [2])))
+    is_first = compiler.apply(FirstStep(), compiler.input(np.array(True), BOOL, ()))
     for condition, in_first_step in recurrence.first_step_tests.items():
-        holds = compiler.elementwise("Equal", compiler.shape(marker), 1 if in_first_step else 2)
+        holds = is_first if in_first_step else compiler.elementwise("Not", is_first)
         shape = args.shape_of(compiler.facts, condition)
         compiler.bind(condition, compiler.reshape_to(holds, shape))
 
@@ -156,10 +154,8 @@ def _bind_slices(recurrence: Recurrence, compiler: Compiler) -> set[ir.Value]:
 
 def _check_state(recurrence: Recurrence, state: State) -> None:
     before, after = recurrence.editor.facts(state.inner), recurrence.editor.facts(state.next)
-    for old, new in zip(before.shape or (), after.shape or (), strict=False):
-        # Each new shape takes a new plan, which would cost more than ORT's own step.
-        if old != new and symbols_in(old) & symbols_in(new):
-            raise Declined(f"its state {state.inner.name!r} grows with each step")
+    if policy.state_grows(before.shape, after.shape):
+        raise Declined(f"its state {state.inner.name!r} grows with each step")
 
 
 def _keeps_shapes(recurrence: Recurrence) -> bool:

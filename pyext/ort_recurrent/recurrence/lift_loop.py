@@ -20,12 +20,12 @@ import onnx_ir as ir
 from ort_recurrent.analysis.trip_count import Steps, counted_steps, is_bounded, tests_first_step
 from ort_recurrent.editing.editor import Editor, graph_of
 from ort_recurrent.graph.fact import INTEGERS, Array
+from ort_recurrent.graph.geometry import END
 from ort_recurrent.graph.loop_node import LoopNode, State
 from ort_recurrent.graph.nodes import Declined, all_nodes, is_used, nodes_in_loops, op_of, operand
 from ort_recurrent.graph.symbols import Int, is_size, sizes_in
 from ort_recurrent.ops import arguments as args
 from ort_recurrent.ops.wrapping import cannot_wrap
-from ort_recurrent.program.operations.moves import END
 from ort_recurrent.recurrence.collectors import Collectors
 from ort_recurrent.recurrence.form import ConcatenatedOutput, Recurrence, SlicedInput
 from ort_recurrent.recurrence.loop_indices import LoopIndices

@@ -18,6 +18,7 @@ from ort_recurrent.analysis.dead_ends import branch_for
 from ort_recurrent.analysis.lists import appended_by, listed_tensors
 from ort_recurrent.analysis.trip_count import step_bounds
 from ort_recurrent.editing.editor import Editor, graph_of, sweep
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.fact import INTEGERS, Array
 from ort_recurrent.graph.loop_node import LoopNode
 from ort_recurrent.graph.nodes import (
@@ -31,9 +32,6 @@ from ort_recurrent.graph.nodes import (
 )
 from ort_recurrent.ops.arguments import positive_axis
 from ort_recurrent.recurrence.appends import Append, AppendTrace
-
-# An inner loop rewrites all of its places in each step.
-_MOST_PLACES = 64
 
 
 def simplify_lists(editor: Editor, node: ir.Node) -> tuple[ir.Node, Declined | None]:
@@ -202,7 +200,7 @@ class _Masker:
     def _is_short(self, loop: ir.Node) -> bool:
         """Return whether an inner loop has a small bound on its steps, and note it in `repeats`."""
         bounds = step_bounds(self.facts, loop) if loop in self.facts.loops else []
-        small = [max(n, 1) for n in bounds if isinstance(n, int) and n <= _MOST_PLACES]
+        small = [max(n, 1) for n in bounds if isinstance(n, int) and n <= policy.MOST_INNER_APPENDS]
         self.repeats[loop] = min(small, default=0)
         return bool(small)
 

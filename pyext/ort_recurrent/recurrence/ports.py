@@ -23,6 +23,7 @@ from ort_recurrent.graph.symbols import Int
 from ort_recurrent.program import ports as program_ports
 from ort_recurrent.program.decoding import is_program
 from ort_recurrent.program.instructions import Register
+from ort_recurrent.program.operations.control import FirstStep
 from ort_recurrent.recurrence.form import Recurrence
 from ort_recurrent.recurrence.lift import lift
 
@@ -54,18 +55,19 @@ class ConcatenatedOutput:
 
 @dataclass(frozen=True)
 class Ports:
-    stepped: list[SlicedInput]  # none for a cell, or for a program that runs once
+    sliced_inputs: list[SlicedInput]  # none for a cell, or for a program that runs once
     states: list[State]  # but for those that start at zero, without an input
-    stacked: list[ConcatenatedOutput]
-    # What is read other than a step at a time. One tensor may be here and in `stepped` too.
+    concatenated: list[ConcatenatedOutput]
+    # What is read other than a step at a time. One tensor may be here and in `sliced_inputs` too.
     whole: set[ir.Value]
     steps: Int | None
     has_exit: bool = False  # so that it may take fewer steps
+    tests_first_step: bool = False
 
     @property
     def runs_forwards(self) -> bool:
-        inputs_in_order = all(port.in_order for port in self.stepped)
-        return inputs_in_order and all(port.in_order for port in self.stacked)
+        inputs_in_order = all(port.in_order for port in self.sliced_inputs)
+        return inputs_in_order and all(port.in_order for port in self.concatenated)
 
 
 def ports_of(
@@ -85,31 +87,31 @@ def ports_of(
     return None
 
 
-def _step_count(editor: Editor, stepped: list[SlicedInput]) -> Int | None:
-    shape = editor.facts(stepped[0].value).shape if stepped else None
-    if shape is None or not -len(shape) <= stepped[0].axis < len(shape):
+def _step_count(editor: Editor, sliced_inputs: list[SlicedInput]) -> Int | None:
+    shape = editor.facts(sliced_inputs[0].value).shape if sliced_inputs else None
+    if shape is None or not -len(shape) <= sliced_inputs[0].axis < len(shape):
         return None
-    return shape[stepped[0].axis]
+    return shape[sliced_inputs[0].axis]
 
 
 def _of_recurrent_op(editor: Editor, node: ir.Node) -> Ports:
     recurrent = RecurrentNode.read(node)
     outputs = dict(zip(recurrent.output_names, node.outputs, strict=False))
     is_forward = recurrent.direction == "forward"
-    stepped, states, whole = [], [], set()
+    sliced_inputs, states, whole = [], [], set()
     for index, (name, value) in enumerate(zip(INPUTS[node.op_type], node.inputs, strict=False)):
         if value is None:
             continue
         if name not in ("X", "mask"):
             whole.add(value)
         elif "T" in (layout := recurrent.layout(INPUT_LAYOUTS[name])):
-            stepped.append(SlicedInput(value, layout.index("T"), is_forward))
+            sliced_inputs.append(SlicedInput(value, layout.index("T"), is_forward))
         if name in FINAL_STATES:
             final = outputs.get(FINAL_STATES[name])
             states.append(State(index, value, final, recurrent.layout("state")))
     in_order = is_forward and not recurrent.attributes.get("reverse_y")
-    stacked = [ConcatenatedOutput(outputs["Y"], in_order)] if "Y" in outputs else []
-    return Ports(stepped, states, stacked, whole, _step_count(editor, stepped))
+    concatenated = [ConcatenatedOutput(outputs["Y"], in_order)] if "Y" in outputs else []
+    return Ports(sliced_inputs, states, concatenated, whole, _step_count(editor, sliced_inputs))
 
 
 def _of_program(editor: Editor, node: ir.Node) -> Ports:
@@ -119,39 +121,46 @@ def _of_program(editor: Editor, node: ir.Node) -> Ports:
         assert isinstance(register.source, ir.Value)
         return register.source
 
-    stepped = []
+    sliced_inputs = []
     for port in program.sliced_inputs:
         is_whole_axis = port.start == 0 and port.end == -1
         in_order = is_whole_axis and port.stride == 1 and port.part_size == 1
-        stepped.append(SlicedInput(source(port.register), port.axis, in_order))
-    finals, stacked = {}, []
+        sliced_inputs.append(SlicedInput(source(port.register), port.axis, in_order))
+    finals, concatenated = {}, []
     for output, value in zip(program.outputs, node.outputs, strict=True):
         if isinstance(output, program_ports.StateOutput):
             finals[output.register] = value
         elif isinstance(output, program_ports.ConcatenatedOutput):
-            stacked.append(ConcatenatedOutput(value, output.stride > 0, output.adds_axis))
+            concatenated.append(ConcatenatedOutput(value, output.stride > 0, output.adds_axis))
     states = []
     for edge in program.back_edges:
         initial = source(edge.state)
         states.append(State(node.inputs.index(initial), initial, finals.get(edge.state)))
     sliced = {port.register for port in program.sliced_inputs}
     whole = {source(register) for register in program.inputs() if register not in sliced}
-    has_exit = program.continue_while is not None
-    return Ports(stepped, states, stacked, whole, _step_count(editor, stepped), has_exit)
+    return Ports(
+        sliced_inputs,
+        states,
+        concatenated,
+        whole,
+        _step_count(editor, sliced_inputs),
+        has_exit=program.continue_while is not None,
+        tests_first_step=any(isinstance(i.operation, FirstStep) for i in program.instructions),
+    )
 
 
 def _of_loop(recurrence: Recurrence, only_measures: OnlyMeasures) -> Ports:
     # A body's carried inputs are in the same places as the node's.
     body_inputs = list(attribute(recurrence.anchor, "body").inputs)
-    stepped = [
+    sliced_inputs = [
         SlicedInput(port.outer, port.axis, not port.reverse) for port in recurrence.sliced_inputs
     ]
     return Ports(
-        stepped,
+        sliced_inputs,
         [State(body_inputs.index(s.inner), s.initial, s.final) for s in recurrence.states],
         [ConcatenatedOutput(p.result, not p.reverse, p.adds_axis) for p in recurrence.concatenated],
         _shared_by_steps(recurrence, only_measures),
-        _step_count(recurrence.editor, stepped),
+        _step_count(recurrence.editor, sliced_inputs),
         has_exit=recurrence.continue_while is not None,
     )
 

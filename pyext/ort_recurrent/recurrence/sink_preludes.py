@@ -12,14 +12,12 @@ The moved nodes are the *prelude*, and what they read, here xs, its *roots*.
 import onnx_ir as ir
 
 from ort_recurrent.analysis.facts import Facts
+from ort_recurrent.graph import policy
 from ort_recurrent.graph.nodes import Declined, ancestors, operands, reads, subgraphs
 from ort_recurrent.ops.axes import Kept, Window
 from ort_recurrent.ops.compiler import why_not_compiled
 from ort_recurrent.ops.table import record_of
 from ort_recurrent.recurrence.form import Recurrence, SlicedInput
-
-# A larger matrix wants more rows at once than a chunk may have.
-_MAX_CONSTANT_ELEMENTS = 1 << 15
 
 
 def _is_stepwise(facts: Facts, node: ir.Node, port: SlicedInput) -> bool:
@@ -40,7 +38,7 @@ def _is_stepwise(facts: Facts, node: ir.Node, port: SlicedInput) -> bool:
             return False
         size_along_time = record.input_shape(index)[uses.index(time)] if time in uses else 1
         if fact.load:
-            fits = size_along_time == 1 and (fact.size or 0) <= _MAX_CONSTANT_ELEMENTS
+            fits = size_along_time == 1 and (fact.size or 0) <= policy.MOST_SUNK_WEIGHTS
         else:
             fits = size_along_time == steps and uses[port.axis : port.axis + 1] == [time]
         if not fits:

@@ -27,11 +27,13 @@ def step_counts(editor: Editor) -> dict[ir.Node, Int]:
                     "differently; with weights='int8' each step has its own"
                 )
             ports = ports_of(editor, node)
-            if is_program(node) and ports is not None and not ports.stepped:
+            if is_program(node) and ports is not None and not ports.sliced_inputs:
                 raise Declined("its layers are compiled already; start from the original model")
-            if ports is not None and ports.stepped:
+            if ports is not None and ports.sliced_inputs:
                 if ports.steps is None:
-                    raise Declined(f"the rank of {ports.stepped[0].value.name!r} is not known")
+                    raise Declined(
+                        f"the rank of {ports.sliced_inputs[0].value.name!r} is not known"
+                    )
                 counts[node] = ports.steps
     return counts
 

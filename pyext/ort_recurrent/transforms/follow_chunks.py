@@ -184,7 +184,7 @@ class ChunkProof:
             )
         ports = ports_of(self.editor, node, self._measures)
         if reads_ending and (
-            frames or (ports and ports.stepped) or any(map(self._spans_time, node.outputs))
+            frames or (ports and ports.sliced_inputs) or any(map(self._spans_time, node.outputs))
         ):
             raise Declined("it reads how the sequence ends, so it looks ahead")
         if reads_ending:
@@ -202,7 +202,7 @@ class ChunkProof:
         if self._takes_last_step(node, size):
             self.endings.update(node.outputs)
             self.last_steps.add(node)
-        elif ports and ports.stepped and (ports.steps == size or not is_recurrent(node)):
+        elif ports and ports.sliced_inputs and (ports.steps == size or not is_recurrent(node)):
             self._visit_recurrence(node, ports, set(frames), size)
         elif is_recurrent(node):
             self._visit_within_frames(node, set(frames))
@@ -306,8 +306,12 @@ class ChunkProof:
     def _visit_recurrence(
         self, node: ir.Node, ports: Ports, frames: set[ir.Value], size: Expr
     ) -> None:
-        stepped = {p.value for p in ports.stepped if self.frames.get(p.value) == TimeAxis(p.axis)}
-        if any(p.value not in stepped and self.facts(p.value).fill is None for p in ports.stepped):
+        stepped = {
+            p.value for p in ports.sliced_inputs if self.frames.get(p.value) == TimeAxis(p.axis)
+        }
+        if any(
+            p.value not in stepped and self.facts(p.value).fill is None for p in ports.sliced_inputs
+        ):
             raise Declined("it steps through something other than the frames")
         if not stepped >= frames or not ports.whole.isdisjoint(self.frames):
             raise Declined("each step sees the whole sequence, so it looks ahead")
@@ -317,7 +321,7 @@ class ChunkProof:
             for output, value in zip(decode(node).outputs, node.outputs, strict=True):
                 if isinstance(output, ConcatenatedOutput) and output.adds_axis:
                     self.plan.set_size(value, output.axis, size)
-        for value in (port.value for port in ports.stacked):
+        for value in (port.value for port in ports.concatenated):
             axis = time_axis_in(self.facts, value, self.steps)
             if args.shape_of(self.facts, value)[axis] == size:
                 self.frames[value] = TimeAxis(axis)
@@ -346,7 +350,7 @@ class ChunkProof:
         elif op_of(node) in ("Loop", "Scan"):
             if any(depends_on_length(self.facts, value, self.steps) for value in ports.whole):
                 raise Declined("its steps depend on the length")
-            if any(p.value.producer() is not node or not p.adds_axis for p in ports.stacked):
+            if any(p.value.producer() is not node or not p.adds_axis for p in ports.concatenated):
                 raise Declined(
                     "it stays a loop, and collects its results other than as scan outputs"
                 )
@@ -356,6 +360,8 @@ def check_goes_on(facts: Facts, node: ir.Node, ports: Ports) -> None:
     """Check that a recurrence can go on in the next call from where it ends in this one."""
     if ports.has_exit:
         raise Declined("its exit depends on the data, and the next chunk would start it again")
+    if ports.tests_first_step:
+        raise Declined("its first step differs from the rest, and each chunk would have one")
     if not ports.runs_forwards:
         raise Declined("it runs backwards, so it looks ahead")
     if is_recurrent(node):

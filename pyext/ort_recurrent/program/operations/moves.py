@@ -26,8 +26,6 @@ from ort_recurrent.program.instructions import (
     shape_of,
 )
 
-__all__ = ["END", "with_size"]  # recurrence/ still imports these from here
-
 
 def groups_of(integers: Sequence[int], width: int) -> list[tuple[int, ...]]:
     if len(integers) % width:
