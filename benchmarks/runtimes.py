@@ -10,7 +10,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_state
 
 import ort_recurrent
-from ort_recurrent.cli.timing import time_in_turns
+from ort_recurrent.cli.measuring.timing import time_in_turns
 
 Feeds = Mapping[str, np.ndarray]
 Call = Callable[[], Sequence[Any]]

@@ -9,7 +9,7 @@ import numpy as np
 
 import runtimes
 from frames import load_clip
-from ort_recurrent.cli.comparison import largest_error
+from ort_recurrent.cli.checking.frames import largest_error
 from report import Figures, Table, micros, section
 from runtimes import WEIGHT_TYPES
 from settings import Settings

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import ort_recurrent
 from helpers import assert_close, declare, enabled, make_model, stock
-from ort_recurrent.graph.model_files import nodes_in
+from ort_recurrent.compiler.graph.model_files import nodes_in
 
 _serial = itertools.count()
 

@@ -2,14 +2,14 @@
 
 import onnx_ir as ir
 
-from ort_recurrent.analysis.facts import Facts
 from ort_recurrent.base.signatures import DOMAIN
-from ort_recurrent.editing.editor import Editor
-from ort_recurrent.editing.normalize import normalize
-from ort_recurrent.editing.programs import add_program
-from ort_recurrent.graph.symbols import AllPositive, Expr
-from ort_recurrent.ops.compiler import compile_nodes
-from ort_recurrent.ops.table import RECORDS, has_lowering
+from ort_recurrent.compiler.editing.editor import Editor
+from ort_recurrent.compiler.editing.normalize import normalize
+from ort_recurrent.compiler.editing.programs import add_program
+from ort_recurrent.compiler.facts.finder import Facts
+from ort_recurrent.compiler.graph.symbols import AllPositive, Expr
+from ort_recurrent.compiler.ops.compiler import compile_nodes
+from ort_recurrent.compiler.ops.table import RECORDS, has_lowering
 
 __all__ = ["LOWERED_OPS", "AllPositive", "Expr", "analyse", "as_one_program"]
 

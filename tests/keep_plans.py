@@ -24,7 +24,7 @@ from graphs import ops_in
 from helpers import load_arrays, rewritten
 from node_cases import ORT_ERRORS
 from ort_recurrent.cli.inspect import programs_in
-from ort_recurrent.cli.plans import trace_plans
+from ort_recurrent.cli.measuring.plans import trace_plans
 from random_graphs.checking import draw
 from random_graphs.families import FAMILIES
 from random_graphs.transforms import transformed

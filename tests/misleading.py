@@ -1,7 +1,7 @@
 """Changes to a model that mislead a careless pass, and that stock ORT's answers survive."""
 
 from helpers import declare
-from ort_recurrent.graph.model_files import graphs_in
+from ort_recurrent.compiler.graph.model_files import graphs_in
 
 
 def rename(graph, old, new):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from helpers import ROOT
 from ort_recurrent.base.signatures import DOMAIN
-from ort_recurrent.ops.table import RECORDS, has_lowering
+from ort_recurrent.compiler.ops.table import RECORDS, has_lowering
 
 PAGE = ROOT / "docs/compiled-ops.md"
 HEADER = "| Family | Ops | Notes and limits |\n"

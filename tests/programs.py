@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from helpers import declare, enabled, make_model
-from ort_recurrent.program.encoding import encode, op_type
+from ort_recurrent.compiler.program.encoding import encode, op_type
 
 
 def program(*instructions):

@@ -9,19 +9,19 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.graph.geometry import END, Padding, Sweep
-from ort_recurrent.program.builder import Builder
-from ort_recurrent.program.instructions import BOOL, FLOAT, INT64
-from ort_recurrent.program.operations.convolutions import Divisor, Pool
-from ort_recurrent.program.operations.moves import PadMode
-from ort_recurrent.program.operations.resizing import SizeOf, SizesIn
-from ort_recurrent.program.ports import (
+from ort_recurrent.compiler.graph.geometry import END, Padding, Sweep
+from ort_recurrent.compiler.program.builder import Builder
+from ort_recurrent.compiler.program.instructions.convolutions import Divisor, Pool
+from ort_recurrent.compiler.program.instructions.moves import PadMode
+from ort_recurrent.compiler.program.instructions.resizing import SizeOf, SizesIn
+from ort_recurrent.compiler.program.ports import (
     BackEdge,
     ConcatenatedOutput,
     LastOutput,
     SlicedInput,
     StateOutput,
 )
+from ort_recurrent.compiler.program.registers import BOOL, FLOAT, INT64
 from reference_programs import REDUCTIONS, WITH_PARAMETERS, evaluate, widened
 
 INT32 = ir.DataType.INT32

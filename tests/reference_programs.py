@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from ort_recurrent.program.instructions import BOOL, INT64
-from ort_recurrent.program.ports import ConcatenatedOutput, StateOutput
+from ort_recurrent.compiler.program.ports import ConcatenatedOutput, StateOutput
+from ort_recurrent.compiler.program.registers import BOOL, INT64
 
 
 def widened(array, kind):

@@ -10,9 +10,9 @@ import pytest
 
 import oracle
 from helpers import declare, make_model, random_tensors, standard_model
+from ort_recurrent.compiler import for_session
 from ort_recurrent.runtime.cache import entries as cache_entries
 from ort_recurrent.runtime.sessions.internals import kept_on
-from ort_recurrent.transforms import for_session
 
 
 class Lstm:

@@ -10,7 +10,7 @@ from graphs import Graph, branch, check_rewrite
 from helpers import ROOT, assert_close, enabled, stock
 from internals import as_one_program
 from ort_recurrent import _core
-from ort_recurrent.graph.nodes import Declined
+from ort_recurrent.compiler.graph.nodes import Declined
 
 
 def check_program(g, result, *changes, opset=19):

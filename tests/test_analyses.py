@@ -5,19 +5,17 @@ import onnx_ir as ir
 import pytest
 
 from graphs import Graph, gru_step, lstm_step
-from ort_recurrent.analysis.algebra import Algebra, Leaf
-from ort_recurrent.analysis.cells import find_cells
-from ort_recurrent.analysis.picks import picks_of
-from ort_recurrent.analysis.readers import reader_chain
-from ort_recurrent.analysis.reversals import reversal_of
-from ort_recurrent.analysis.trip_count import trip_count
-from ort_recurrent.editing.editor import Editor
-from ort_recurrent.editing.normalize import normalize
-from ort_recurrent.graph import layouts
-from ort_recurrent.graph.nodes import Declined, all_nodes, values_in
-from ort_recurrent.graph.symbols import new_size
-from ort_recurrent.recurrence.ports import ports_of
-from ort_recurrent.transforms.pipeline import Pass, restructure, run_in_order
+from ort_recurrent.compiler.cells.algebra import Algebra, Leaf
+from ort_recurrent.compiler.cells.recognize import find_cells
+from ort_recurrent.compiler.editing.editor import Editor
+from ort_recurrent.compiler.editing.normalize import normalize
+from ort_recurrent.compiler.facts.queries import picks_of, reader_chain, reversal_of
+from ort_recurrent.compiler.facts.trip_count import trip_count
+from ort_recurrent.compiler.graph import layouts
+from ort_recurrent.compiler.graph.nodes import Declined, all_nodes, values_in
+from ort_recurrent.compiler.graph.symbols import new_size
+from ort_recurrent.compiler.loops.node_ports import ports_of
+from ort_recurrent.compiler.pipeline import Pass, restructure, run_in_order
 
 
 def analysed(g, *outputs):

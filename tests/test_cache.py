@@ -22,7 +22,7 @@ from graphs import ops_in
 from helpers import assert_close, assert_identical, options
 from ort_recurrent import InferenceSession
 from ort_recurrent.cli import main
-from ort_recurrent.graph.nodes import Declined
+from ort_recurrent.compiler.graph.nodes import Declined
 from ort_recurrent.runtime import library
 from ort_recurrent.runtime.cache import entries as cache_entries
 from ort_recurrent.runtime.cache import folder as cache_folder
@@ -157,7 +157,7 @@ def test_a_model_with_nothing_to_gain_is_not_even_read_again(tmp_path, passes, m
 
 def test_a_bug_is_not_remembered(path, monkeypatch):
     with monkeypatch.context() as changed, pytest.warns(RuntimeWarning, match="a bug"):
-        changed.setattr("ort_recurrent.transforms.pipeline.restructure", None)
+        changed.setattr("ort_recurrent.compiler.pipeline.restructure", None)
         InferenceSession(path)
     check(path)
 

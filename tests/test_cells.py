@@ -9,7 +9,7 @@ from graphs import Graph, check_rewrite, gru_step, lstm_step
 from helpers import assert_close, enabled
 from ort_recurrent import over_frames, rewrite
 from ort_recurrent.base.state_metadata import read_pairs
-from ort_recurrent.transforms.pipeline import compile_model
+from ort_recurrent.compiler.pipeline import compile_model
 
 LSTM_MISSES = [
     {"forget": "Tanh"},

@@ -16,7 +16,7 @@ import ort_recurrent
 from graphs import Graph, gru_step, ops_in
 from helpers import assert_close, stock
 from ort_recurrent.cli import main
-from ort_recurrent.cli.trial_inputs import working_inputs
+from ort_recurrent.cli.checking.trial_inputs import working_inputs
 
 HOSTILE = "[bold red]\x1b[2J\u202e[/oops]"
 

@@ -9,12 +9,10 @@ import pytest
 from graphs import Graph, gru_step
 from helpers import SHARED, enabled, needs_shared, stock
 from ort_recurrent.cli import main
-from ort_recurrent.cli.branches import Branch, unreached_branches
-from ort_recurrent.cli.compared_constants import compared_constants
-from ort_recurrent.cli.comparison import largest_error
-from ort_recurrent.cli.frames import make_frames
-from ort_recurrent.cli.given_inputs import GivenInputs
-from ort_recurrent.cli.trial_inputs import working_inputs
+from ort_recurrent.cli.checking.branches import Branch, unreached_branches
+from ort_recurrent.cli.checking.frames import largest_error, make_frames
+from ort_recurrent.cli.checking.given_inputs import GivenInputs
+from ort_recurrent.cli.checking.trial_inputs import compared_constants, working_inputs
 
 
 @pytest.fixture

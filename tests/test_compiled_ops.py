@@ -9,7 +9,7 @@ from graphs import Graph
 from helpers import assert_close, enabled, stock
 from internals import as_one_program
 from node_cases import ORT_ERRORS
-from ort_recurrent.graph.nodes import Declined
+from ort_recurrent.compiler.graph.nodes import Declined
 
 SIZES = [1, 2, 3, 5, 7, 8, 17, 33]
 CASES_OF_EACH = 80

@@ -7,10 +7,10 @@ import pytest
 from graphs import Graph, gru_step
 from helpers import enabled, stock
 from ort_recurrent import rewrite
-from ort_recurrent.program.builder import Builder
-from ort_recurrent.program.passes import optimize
-from ort_recurrent.program.ports import LastOutput
-from ort_recurrent.program.printer import program_text
+from ort_recurrent.compiler.program.builder import Builder
+from ort_recurrent.compiler.program.passes import optimize
+from ort_recurrent.compiler.program.ports import LastOutput
+from ort_recurrent.compiler.program.printer import program_text
 from programs import execute
 from random_programs import Maker, assert_close
 from reference_programs import interpret, widened

@@ -12,7 +12,7 @@ import pytest
 import ort_recurrent
 from graphs import Graph, branch, check_rewrite, gru_step, ops_in
 from helpers import assert_close, enabled
-from ort_recurrent.graph.model_files import nodes_in
+from ort_recurrent.compiler.graph.model_files import nodes_in
 from test_loops import declined, lifted, smooth, start
 
 FLOAT, INT, BOOL = np.float32, np.int64, np.bool_

@@ -12,7 +12,7 @@ from helpers import SHARED, load_arrays, stock
 from intermediates import TensorList, Tracer
 from internals import AllPositive, Expr, analyse
 from node_cases import ORT_ERRORS, node_cases
-from ort_recurrent.graph.symbols import symbols_in
+from ort_recurrent.compiler.graph.symbols import symbols_in
 
 FOLDERS = sorted(
     path.parent

@@ -8,7 +8,7 @@ from graphs import Graph, check_rewrite
 from helpers import assert_close, rewritten, stock
 from ort_recurrent.base import state_metadata
 from ort_recurrent.base.messages import InternalErrorWarning
-from ort_recurrent.ops.table import RECORDS, Op
+from ort_recurrent.compiler.ops.table import RECORDS, Op
 
 
 def scan_of(step, opset=17):

@@ -170,8 +170,8 @@ def test_a_model_that_was_rewritten_before_opens():
 @pytest.mark.parametrize(
     ("target", "value"),
     [
-        ("editing.editor.FORMAT_VERSION", 99),
-        ("transforms.pipeline.restructure", None),
+        ("compiler.editing.editor.FORMAT_VERSION", 99),
+        ("compiler.pipeline.restructure", None),
         ("runtime.cache.rewrites.key_of", None),
         ("runtime.library.get_library_path", lambda: "absent.so"),
     ],

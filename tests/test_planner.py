@@ -7,7 +7,7 @@ import numpy as np
 import ort_recurrent
 from graphs import Graph, branch
 from internals import as_one_program
-from ort_recurrent.cli.plans import trace_plans
+from ort_recurrent.cli.measuring.plans import trace_plans
 
 
 def planned(g, *results, threads=1):

@@ -5,18 +5,23 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import ort_recurrent.program
 import pytest
 
-import ort_recurrent.program
 from helpers import assert_close
-from ort_recurrent.graph.nodes import Declined, all_nodes, attributes_of
-from ort_recurrent.program.builder import Builder
-from ort_recurrent.program.decoding import decode, is_program
-from ort_recurrent.program.encoding import encode
-from ort_recurrent.program.instructions import FLOAT, INT64
-from ort_recurrent.program.passes import optimize
-from ort_recurrent.program.ports import BackEdge, ConcatenatedOutput, SlicedInput, StateOutput
-from ort_recurrent.program.printer import program_text
+from ort_recurrent.compiler.graph.nodes import Declined, all_nodes, attributes_of
+from ort_recurrent.compiler.program.builder import Builder
+from ort_recurrent.compiler.program.decoding import decode, is_program
+from ort_recurrent.compiler.program.encoding import encode
+from ort_recurrent.compiler.program.passes import optimize
+from ort_recurrent.compiler.program.ports import (
+    BackEdge,
+    ConcatenatedOutput,
+    SlicedInput,
+    StateOutput,
+)
+from ort_recurrent.compiler.program.printer import program_text
+from ort_recurrent.compiler.program.registers import FLOAT, INT64
 from programs import execute, floats
 from reference_programs import interpret
 

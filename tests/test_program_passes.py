@@ -6,12 +6,17 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from ort_recurrent.graph.geometry import END, Sweep
-from ort_recurrent.program.builder import Builder
-from ort_recurrent.program.instructions import FLOAT, INT64
-from ort_recurrent.program.operations.moves import PadMode
-from ort_recurrent.program.passes import optimize
-from ort_recurrent.program.ports import BackEdge, ConcatenatedOutput, LastOutput, SlicedInput
+from ort_recurrent.compiler.graph.geometry import END, Sweep
+from ort_recurrent.compiler.program.builder import Builder
+from ort_recurrent.compiler.program.instructions.moves import PadMode
+from ort_recurrent.compiler.program.passes import optimize
+from ort_recurrent.compiler.program.ports import (
+    BackEdge,
+    ConcatenatedOutput,
+    LastOutput,
+    SlicedInput,
+)
+from ort_recurrent.compiler.program.registers import FLOAT, INT64
 from programs import execute
 from reference_programs import interpret
 

@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from ort_recurrent.program.decoding import decode
-from ort_recurrent.program.encoding import encode
-from ort_recurrent.program.passes import optimize
-from ort_recurrent.program.printer import program_text
+from ort_recurrent.compiler.program.decoding import decode
+from ort_recurrent.compiler.program.encoding import encode
+from ort_recurrent.compiler.program.passes import optimize
+from ort_recurrent.compiler.program.printer import program_text
 from random_programs import Maker, assert_close
 from reference_programs import interpret
 

@@ -274,7 +274,7 @@ def test_a_model_that_ort_has_optimised(tmp_path, options):
 
 def test_a_failing_pass_leaves_the_model_as_it_was(monkeypatch):
     g, model = simple()
-    monkeypatch.setattr("ort_recurrent.transforms.pipeline.absorb_input_layouts", lambda _: 1 / 0)
+    monkeypatch.setattr("ort_recurrent.compiler.pipeline.absorb_input_layouts", lambda _: 1 / 0)
     with pytest.warns(InternalErrorWarning):
         assert ort_recurrent.rewrite(model) == model
         assert "ZeroDivisionError" in ort_recurrent.explain(model)[0].reason

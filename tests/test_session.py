@@ -205,7 +205,7 @@ def test_errors_are_orts_own(model):
 
 
 def test_a_rewritten_model_that_does_not_load_costs_nothing(monkeypatch):
-    monkeypatch.setattr("ort_recurrent.editing.editor.FORMAT_VERSION", 99)
+    monkeypatch.setattr("ort_recurrent.compiler.editing.editor.FORMAT_VERSION", 99)
     with pytest.warns(UserWarning, match="left the model as it is"):
         session = ort_recurrent.InferenceSession(MODEL)
     assert_close(session.run(None, FEEDS), EXPECTED)

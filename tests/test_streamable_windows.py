@@ -15,7 +15,7 @@ from helpers import SHARED, assert_close, enabled, load_arrays, needs_shared, st
 from node_cases import ORT_ERRORS
 from ort_recurrent import Stream, make_streamable
 from ort_recurrent.cli import main
-from ort_recurrent.ops.table import RECORDS, Op
+from ort_recurrent.compiler.ops.table import RECORDS, Op
 
 END = 2**63 - 1
 RANDOM_STACKS = 60

@@ -3,7 +3,7 @@
 import math
 import random
 
-from ort_recurrent.graph.symbols import (
+from ort_recurrent.compiler.graph.symbols import (
     Quotient,
     as_linear,
     is_size,

@@ -11,7 +11,7 @@ from graphs import Graph, check_rewrite, gru_step, ops_in
 from helpers import assert_close, enabled, stock
 from ort_recurrent.base.state_metadata import read_pairs
 from ort_recurrent.cli import main
-from ort_recurrent.transforms.pipeline import compile_model
+from ort_recurrent.compiler.pipeline import compile_model
 
 ONE_NODE = ["TensorIterator"]
 

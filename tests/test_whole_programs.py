@@ -8,11 +8,11 @@ from graphs import Graph, ops_in
 from helpers import SHARED, assert_close, enabled, load_arrays, needs_shared, stock
 from internals import analyse, as_one_program
 from node_cases import ORT_ERRORS
-from ort_recurrent.editing.editor import Editor
-from ort_recurrent.editing.normalize import normalize
-from ort_recurrent.graph.nodes import Declined
-from ort_recurrent.ops.compiler import why_not_compiled
-from ort_recurrent.passes.standard_nodes import rewrite_standard_nodes
+from ort_recurrent.compiler.cells.standard_nodes import rewrite_standard_nodes
+from ort_recurrent.compiler.editing.editor import Editor
+from ort_recurrent.compiler.editing.normalize import normalize
+from ort_recurrent.compiler.graph.nodes import Declined
+from ort_recurrent.compiler.ops.compiler import why_not_compiled
 
 
 def branches(g, condition, if_true, if_false):

@@ -7,14 +7,14 @@ if TYPE_CHECKING:
     from ort_recurrent import kernels
     from ort_recurrent._core import cpu_target
     from ort_recurrent.base.gates import convert_gates
+    from ort_recurrent.compiler.pipeline import explain, rewrite
+    from ort_recurrent.compiler.repetition.over import over_frames, over_streams
+    from ort_recurrent.compiler.streaming.streamable import make_streamable
     from ort_recurrent.runtime.library import enable, get_library_path
     from ort_recurrent.runtime.sessions.patching import patch, unpatch
     from ort_recurrent.runtime.sessions.session import InferenceSession
     from ort_recurrent.runtime.streams.pool import StreamPool
     from ort_recurrent.runtime.streams.stream import Stream
-    from ort_recurrent.transforms.over import over_frames, over_streams
-    from ort_recurrent.transforms.pipeline import explain, rewrite
-    from ort_recurrent.transforms.streamable import make_streamable
 
 __all__ = [
     "InferenceSession",
@@ -42,13 +42,13 @@ _MODULE_OF = {
     "convert_gates": "base.gates",
     "cpu_target": "_core",
     "enable": "runtime.library",
-    "explain": "transforms.pipeline",
+    "explain": "compiler.pipeline",
     "get_library_path": "runtime.library",
-    "make_streamable": "transforms.streamable",
-    "over_frames": "transforms.over",
-    "over_streams": "transforms.over",
+    "make_streamable": "compiler.streaming.streamable",
+    "over_frames": "compiler.repetition.over",
+    "over_streams": "compiler.repetition.over",
     "patch": "runtime.sessions.patching",
-    "rewrite": "transforms.pipeline",
+    "rewrite": "compiler.pipeline",
     "unpatch": "runtime.sessions.patching",
 }
 

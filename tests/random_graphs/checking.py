@@ -8,7 +8,7 @@ from unittest import mock
 from helpers import enabled
 from node_cases import ORT_ERRORS
 from ort_recurrent.base.messages import InternalErrorWarning
-from ort_recurrent.graph.model_files import nodes_in
+from ort_recurrent.compiler.graph.model_files import nodes_in
 from random_graphs.dice import Dice
 from random_graphs.families import FAMILIES
 from random_graphs.oracle import answers, difference, saved_by_ort, with_sizes_forgotten

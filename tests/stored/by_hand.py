@@ -3,21 +3,25 @@
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.graph.geometry import Padding, Sweep
-from ort_recurrent.program.builder import Builder
-from ort_recurrent.program.instructions import FLOAT, INT64
-from ort_recurrent.program.operations.control import Fail, FirstStep
-from ort_recurrent.program.operations.convolutions import Divisor, Pool
-from ort_recurrent.program.operations.moves import PadMode
-from ort_recurrent.program.operations.resizing import SizeOf, SizesIn
-from ort_recurrent.program.operations.sums import IntegerLinear, RepairFourier, RepairProduct
-from ort_recurrent.program.ports import (
+from ort_recurrent.compiler.graph.geometry import Padding, Sweep
+from ort_recurrent.compiler.program.builder import Builder
+from ort_recurrent.compiler.program.instructions.control import Fail, FirstStep
+from ort_recurrent.compiler.program.instructions.convolutions import Divisor, Pool
+from ort_recurrent.compiler.program.instructions.layers import (
+    IntegerLinear,
+    RepairFourier,
+    RepairProduct,
+)
+from ort_recurrent.compiler.program.instructions.moves import PadMode
+from ort_recurrent.compiler.program.instructions.resizing import SizeOf, SizesIn
+from ort_recurrent.compiler.program.ports import (
     BackEdge,
     ConcatenatedOutput,
     LastOutput,
     SlicedInput,
     StateOutput,
 )
+from ort_recurrent.compiler.program.registers import FLOAT, INT64
 
 
 class Sample(Builder):

@@ -11,7 +11,7 @@ import onnx
 
 from ort_recurrent.base.precision import PrecisionError, WeightType
 from ort_recurrent.cli.terminal import print_table
-from ort_recurrent.transforms.layer_types import (
+from ort_recurrent.compiler.layer_types import (
     LayerSummary,
     summarize_layers,
     with_types,

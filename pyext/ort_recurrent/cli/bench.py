@@ -9,23 +9,20 @@ import onnxruntime as ort
 
 from ort_recurrent._core import cpu_target
 from ort_recurrent.base.state_metadata import for_user
-from ort_recurrent.cli.comparison import largest_error
-from ort_recurrent.cli.frames import run_frames
-from ort_recurrent.cli.many_frames import clip_call, pool_call
+from ort_recurrent.cli.checking.frames import largest_error, run_frames, seeded
+from ort_recurrent.cli.checking.trial import run_original, stock_session
+from ort_recurrent.cli.measuring.plans import task_times, trace_plans
+from ort_recurrent.cli.measuring.profiles import profile, recurrent_share, shares
+from ort_recurrent.cli.measuring.timing import Timing, clip_call, pool_call, time_in_turns
 from ort_recurrent.cli.placement import placement_report, print_placement
-from ort_recurrent.cli.plans import task_times, trace_plans
-from ort_recurrent.cli.profiles import profile, recurrent_share, shares
-from ort_recurrent.cli.seeds import seeded
 from ort_recurrent.cli.terminal import print_json, print_table, say, shapes_text, working
-from ort_recurrent.cli.timing import Timing, time_in_turns
-from ort_recurrent.cli.trial import run_original, stock_session
-from ort_recurrent.editing.editor import Settings
-from ort_recurrent.graph.model_files import load_model
+from ort_recurrent.compiler.editing.editor import Settings
+from ort_recurrent.compiler.graph.model_files import load_model
+from ort_recurrent.compiler.pipeline import Outcome, compile_model
 from ort_recurrent.runtime.sessions.session import InferenceSession, UnchangedSession
 from ort_recurrent.runtime.streams.model import Arrays
 from ort_recurrent.runtime.streams.source import draws
 from ort_recurrent.runtime.streams.stream import Stream
-from ort_recurrent.transforms.pipeline import Outcome, compile_model
 
 _MOST_ROWS = 8
 _SECONDS_OF_TRACING = 0.2

@@ -6,18 +6,18 @@ import dataclasses
 import onnx
 
 from ort_recurrent.base.timing_metadata import ModelTiming
-from ort_recurrent.cli.exposed_state import timing_in
+from ort_recurrent.cli.checking.exposed_state import timing_in
+from ort_recurrent.cli.checking.trial import first_inputs
+from ort_recurrent.cli.measuring.plans import Plan, trace_plans
 from ort_recurrent.cli.placement import placement_report, print_placement
-from ort_recurrent.cli.plans import Plan, trace_plans
 from ort_recurrent.cli.terminal import print_decisions, print_json, print_table, say, working
-from ort_recurrent.cli.trial import first_inputs
-from ort_recurrent.editing.normalize import normalize
-from ort_recurrent.graph.model_files import load_model
-from ort_recurrent.graph.nodes import all_nodes, label
-from ort_recurrent.program.decoding import decode, is_program
-from ort_recurrent.program.printer import program_text
+from ort_recurrent.compiler.editing.normalize import normalize
+from ort_recurrent.compiler.graph.model_files import load_model
+from ort_recurrent.compiler.graph.nodes import all_nodes, label
+from ort_recurrent.compiler.pipeline import compile_model
+from ort_recurrent.compiler.program.decoding import decode, is_program
+from ort_recurrent.compiler.program.printer import program_text
 from ort_recurrent.runtime.sessions.session import UnchangedSession
-from ort_recurrent.transforms.pipeline import compile_model
 
 
 def programs_in(proto: onnx.ModelProto) -> list[dict[str, str]]:

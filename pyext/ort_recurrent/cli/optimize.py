@@ -10,13 +10,13 @@ import onnx
 
 from ort_recurrent.base.precision import WeightType
 from ort_recurrent.cli.auto_weights import AUTO, Choice, choose_weights, print_choices
-from ort_recurrent.cli.check import Check, check, print_check, reference_run
-from ort_recurrent.cli.over import check_repeated, repeated_model
+from ort_recurrent.cli.checking.check import Check, check, print_check, reference_run
+from ort_recurrent.cli.checking.over import check_repeated, repeated_model
 from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
-from ort_recurrent.editing.editor import Settings
-from ort_recurrent.graph.model_files import external_files, load_model, save_atomically
-from ort_recurrent.transforms.pipeline import compile_model
-from ort_recurrent.transforms.streamable import make_streamable
+from ort_recurrent.compiler.editing.editor import Settings
+from ort_recurrent.compiler.graph.model_files import external_files, load_model, save_atomically
+from ort_recurrent.compiler.pipeline import compile_model
+from ort_recurrent.compiler.streaming.streamable import make_streamable
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2, "int16": 5e-3, "int8": 1e-1}
 _ROUNDED_TO_16_BITS: dict[int, str] = {

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ort_recurrent.cli.terminal import print_table, say
-from ort_recurrent.transforms.pipeline import Outcome
+from ort_recurrent.compiler.pipeline import Outcome
 
 
 def placement_report(outcome: Outcome) -> dict[str, Any]:

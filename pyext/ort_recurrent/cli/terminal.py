@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ort_recurrent.base.messages import escaped
-from ort_recurrent.editing.report import Decision
+from ort_recurrent.compiler.editing.report import Decision
 
 
 def plain(text: str) -> str:

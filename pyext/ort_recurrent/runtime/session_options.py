@@ -193,7 +193,7 @@ def has_op(options: ort.SessionOptions, domain: str, op: str) -> bool:
 
 def extension_op_in(model: onnx.ModelProto) -> str | None:
     """Return one of the ops of onnxruntime-extensions that the model uses."""
-    from ort_recurrent.graph.model_files import nodes_in
+    from ort_recurrent.compiler.graph.model_files import nodes_in
 
     ops = (node.op_type for node in nodes_in(model) if node.domain == _EXTENSIONS_DOMAIN)
     return next(ops, None)

@@ -35,10 +35,10 @@ if TYPE_CHECKING:
     import onnx
 
     from ort_recurrent.base.precision import WeightType
-    from ort_recurrent.graph.model_files import ModelLike
-    from ort_recurrent.transforms.for_session import SplitModel
+    from ort_recurrent.compiler.for_session import SplitModel
+    from ort_recurrent.compiler.graph.model_files import ModelLike
 
-GRAPH_PASS = "ort_recurrent.transforms.for_session"
+GRAPH_PASS = "ort_recurrent.compiler.for_session"
 
 # A program may load any number of temporary copies of a model, so stamps share this many entries.
 _STAMP_ENTRIES = 256
@@ -159,7 +159,7 @@ class CachedRewrite:
         self, given: bytes | onnx.ModelProto, digest: str, check: Callable[[Outline], None]
     ) -> Found:
         import_whole(GRAPH_PASS)
-        from ort_recurrent.transforms.for_session import Unchanged, rewrite_for_session
+        from ort_recurrent.compiler.for_session import Unchanged, rewrite_for_session
 
         model = _parse(given)
         if not model.is_utf8():
@@ -263,7 +263,7 @@ def _cache_for(given: Path | bytes, *, is_mappable: bool) -> Cache:
 
 
 def _parse(given: bytes | onnx.ModelProto) -> SplitModel:
-    from ort_recurrent.transforms.for_session import SplitModel
+    from ort_recurrent.compiler.for_session import SplitModel
 
     try:
         model = SplitModel.of(given)

@@ -72,8 +72,8 @@ def stock_appearance(
     disabled_optimizers: Collection[str],
 ) -> Appearance | None:
     """Start a session over the original, and return what it reports; None if it cannot start."""
-    import_whole("ort_recurrent.graph.stand_in")
-    from ort_recurrent.graph.stand_in import stand_in_for
+    import_whole("ort_recurrent.compiler.graph.stand_in")
+    from ort_recurrent.compiler.graph.stand_in import stand_in_for
 
     if outline.has_constant_branches:  # ORT 1.32 may crash as it folds them
         disabled_optimizers = [*disabled_optimizers, "ConstantFolding"]

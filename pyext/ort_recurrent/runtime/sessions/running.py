@@ -16,7 +16,7 @@ from ort_recurrent.runtime.session_options import CallersOptions
 from ort_recurrent.runtime.sessions.appearance import Appearance, appearance_key, stock_appearance
 
 if TYPE_CHECKING:
-    from ort_recurrent.graph.model_files import ModelLike
+    from ort_recurrent.compiler.graph.model_files import ModelLike
 
 
 class Running:
@@ -77,6 +77,6 @@ def _loadable(model: ModelLike) -> Path | bytes | None:
         return model
     if isinstance(model, str | os.PathLike):
         return Path(model)
-    from ort_recurrent.graph.model_files import serialize
+    from ort_recurrent.compiler.graph.model_files import serialize
 
     return serialize(model)

@@ -35,7 +35,7 @@ from ort_recurrent.runtime.sessions.start import Start
 if TYPE_CHECKING:
     import onnx
 
-    from ort_recurrent.graph.model_files import ModelLike
+    from ort_recurrent.compiler.graph.model_files import ModelLike
 
 
 class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
@@ -59,7 +59,7 @@ class UnchangedSession(ort.InferenceSession):  # type: ignore[misc]
     def _loadable(self, model: onnx.ModelProto, options: ort.SessionOptions) -> bytes | Path:
         import tempfile
 
-        from ort_recurrent.graph.model_files import save_with_external_data, serialize
+        from ort_recurrent.compiler.graph.model_files import save_with_external_data, serialize
 
         check_opset(model)
         register_extensions(extension_op_in(model), options)

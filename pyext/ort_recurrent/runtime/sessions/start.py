@@ -33,7 +33,7 @@ from ort_recurrent.runtime.session_options import (
 from ort_recurrent.runtime.sessions.running import Running
 
 if TYPE_CHECKING:
-    from ort_recurrent.graph.model_files import ModelLike
+    from ort_recurrent.compiler.graph.model_files import ModelLike
 
 
 class Outcome(NamedTuple):

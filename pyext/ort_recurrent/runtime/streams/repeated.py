@@ -49,8 +49,8 @@ class RepeatedSteps:
 
     def _derive(self, varying: Sequence[str], carried: Mapping[str, str]) -> ort.InferenceSession:
         def repeated(model: onnx.ModelProto) -> onnx.ModelProto:
-            from ort_recurrent.graph.nodes import Declined
-            from ort_recurrent.transforms.repetition import Repetition, repeated_program
+            from ort_recurrent.compiler.graph.nodes import Declined
+            from ort_recurrent.compiler.repetition.by_ports import Repetition, repeated_program
 
             try:
                 return repeated_program(model, Repetition(self.axis_name, varying, carried))

@@ -74,9 +74,13 @@ def runs_our_kernels(session: ort.InferenceSession) -> bool:
 @_once
 def evidence_of(session: ort.InferenceSession) -> Evidence | None:
     """Return what the session's graph shows of its state, or None if that cannot be read."""
-    import_whole("ort_recurrent.transforms.model_state")
-    from ort_recurrent.graph.model_files import external_tensors, load_external_data, parse_model
-    from ort_recurrent.transforms.model_state import evidence_in
+    import_whole("ort_recurrent.compiler.pipeline")
+    from ort_recurrent.compiler.graph.model_files import (
+        external_tensors,
+        load_external_data,
+        parse_model,
+    )
+    from ort_recurrent.compiler.pipeline import evidence_in
 
     model = None
     with ignoring(OSError, ValueError):

@@ -1,0 +1,58 @@
+"""Running a model whose hidden state `--streamable` has made into further inputs and outputs."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from ort_recurrent.base.state_metadata import for_user, read_pairs
+from ort_recurrent.base.timing_metadata import ModelTiming, read_timing
+from ort_recurrent.cli.checking.frames import Outputs
+from ort_recurrent.runtime.streams.core import first_state
+from ort_recurrent.runtime.streams.model import Arrays, StreamModel
+from ort_recurrent.runtime.streams.source import metadata_of
+from ort_recurrent.runtime.streams.stream import Stream
+
+_STRIDES_IN_A_CHECK = 16
+
+
+def timing_in(model: onnx.ModelProto) -> ModelTiming | None:
+    return read_timing({entry.key: entry.value for entry in model.metadata_props})
+
+
+def sizes_for_a_check(timing: ModelTiming) -> list[tuple[str, int]]:
+    """Return, as `--dim` would, a length of whole strides that is well past the look-ahead."""
+    frames = _STRIDES_IN_A_CHECK * timing.stride + (timing.flush.frames if timing.flush else 0)
+    return [(f"{name}:{axis}", frames) for name, axis in timing.inputs.items()]
+
+
+def run_and_flush(
+    session: ort.InferenceSession,
+    timing: ModelTiming,
+    sequences: Sequence[Arrays],
+    own_pairs: Mapping[str, str],
+) -> list[Outputs]:
+    """Return each sequence's whole outputs. The model's own state goes from each to the next."""
+    pairs = exposed_pairs(session, sequences[0])
+    stream, results = Stream(session, for_user(pairs)), []
+    own_state: Arrays = {}
+    for sequence in sequences:
+        outputs = stream.step(sequence | own_state)
+        for name, rest in stream.flush().items():
+            frames = timing.outputs.get(name)
+            outputs[name] = np.concatenate([outputs[name], rest], frames.axis) if frames else rest
+        own_state = {name: outputs[output] for name, output in own_pairs.items()}
+        results.append(outputs)
+    return results
+
+
+def exposed_pairs(session: ort.InferenceSession, original_feeds: Arrays) -> dict[str, str]:
+    """Return the output for each state input that the original model did not have."""
+    recorded = read_pairs(metadata_of(session))
+    return {name: pair.output for name, pair in recorded.items() if name not in original_feeds}
+
+
+def zero_state(session: ort.InferenceSession, pairs: Mapping[str, str], feeds: Arrays) -> Arrays:
+    """Return zeros for the states, in the sizes that go with these inputs."""
+    return first_state(StreamModel(session), pairs, feeds, {}, pairs)[0]

@@ -1,0 +1,1 @@
+"""Time a model, and find where the time goes."""

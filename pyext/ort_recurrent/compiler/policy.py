@@ -1,0 +1,141 @@
+"""What is worth doing: every threshold of profit in the graph pass, and the tests that apply them.
+
+None of them decides whether a result is right. They are plain numbers, so that a stored model does
+not depend on the machine that wrote it. A free size never counts as small. Limits on hostile input
+are not here, but beside the code that they protect.
+"""
+
+import math
+
+import onnx_ir as ir
+
+from ort_recurrent.compiler.graph.fact import Fact, FactSource, Shape
+from ort_recurrent.compiler.graph.nodes import attribute, op_of, operand
+from ort_recurrent.compiler.graph.symbols import Int, symbols_in
+
+# Which nodes go into a program
+
+# ORT fuses a product with its bias, so fewer nodes than this leave a program nothing to gain.
+FEWEST_NODES = 3
+# With more weights than this, a frame's time goes to its products, and not to calling its nodes.
+MOST_WEIGHTS_IN_A_FRAME = 1 << 22
+# With no more multiplications than this, a node costs ORT little besides calling it.
+FEW_MULTIPLICATIONS = 1 << 22
+# From this many channels in and out, ORT's blocked image kernels run near the processor's peak.
+IMAGE_CHANNELS = 32
+# An inverse STFT: ORT needs one matrix product for it, where we have few channels to fill vectors.
+LONG_STRIDE = 8
+FEW_CHANNELS = 4
+# Past these, ORT's 8-bit kernels gain more on a product than ORT loses on the nodes around it.
+MOST_QUANTIZED_WEIGHTS = 1 << 18
+MOST_QUANTIZED_WORK = 1 << 19  # rows times weights
+FREE_ROWS = 8  # what a free number of rows counts as
+
+# Loops
+
+# Up to either of these numbers of elements, a copy of a buffer costs less than a step in ORT.
+NARROW_ENTRY = 4
+SMALL_BUFFER = 1 << 13
+# Computing this many elementwise nodes in vain costs less than taking the steps one by one.
+MOST_NODES_IN_VAIN = 4
+# A layer before a loop moves into it up to this size. A larger one wants more rows than a chunk.
+MOST_SUNK_WEIGHTS = 1 << 15
+# An unrolled chain needs this many equal steps to become a loop.
+FEWEST_UNROLLED_STEPS = 3
+# An inner loop that appends to a list rewrites all of its entries in each step.
+MOST_INNER_APPENDS = 64
+# A batch of an unbounded loop should take about a millisecond a row, which hides ORT's Loop.
+ELEMENTS_IN_A_BATCH = 1 << 24
+MOST_STEPS_IN_A_BATCH = 1024
+
+# Which instructions a program uses
+
+# With fewer weights, the kernel for 8 bits does not repay the preparing of its rows.
+FEWEST_WEIGHTS_FOR_BYTES = 1 << 13
+# A stack of up to this many constant matrices takes a product each, whose weights are packed.
+MOST_SEPARATE_PRODUCTS = 64
+# A constant this small takes about the room of the instruction that it replaces.
+FEW_ELEMENTS = 16
+# Folding a symmetric filter writes a sum and reads it back, which costs as much as many products.
+# Enough filters must share the sum, and a frame must fill several vectors.
+FEWEST_SYMMETRIC_FILTERS = 32
+FEWEST_SYMMETRIC_TAPS = 64
+# The share of taps that must meet the input for a Conv to become a Linear, which cannot skip any.
+LEAST_USEFUL_SHARE = 0.75
+# The best first factor of a DFT is the floats in the widest vector: rows are then whole vectors.
+BEST_FOURIER_FACTOR = 16
+# A factored DFT must take this many times fewer multiplications than one product with its basis.
+LEAST_FOURIER_GAIN = 2
+
+# Which layers get smaller weights
+
+# Integers round each row first, which enough outputs and weights must repay.
+FEWEST_INTEGER_OUTPUTS = 32
+FEWEST_INTEGERS = 1 << 13
+# 16-bit floats save only the time to read them, which takes a far cache. A model's layers share
+# the near ones, so the first figure is for shrinking all of them, and the second for one alone.
+FEWEST_HALVES = 1 << 15
+FEWEST_BEYOND_L2 = 1 << 18
+# A state of this size fits a vector, and has kernels for float32 that integers would miss.
+SMALL_CELL = 16
+# A node that ORT would run must repay a program of its own too.
+FEWEST_WEIGHTS_ALONE = 1 << 16
+
+
+def state_grows(before: Shape | None, after: Shape | None) -> bool:
+    """Return whether a size of a state's next value is another function of its present size.
+
+    Such a state stays with ORT: each new shape takes a new plan, which costs more than ORT's step.
+    """
+    pairs = zip(before or (), after or (), strict=False)
+    return any(old != new and symbols_in(old) & symbols_in(new) for old, new in pairs)
+
+
+def is_cheap_to_copy(buffer: Fact, entry_size: Int) -> bool:
+    """Return whether a loop may copy a buffer in each step, to write one entry of it."""
+    is_narrow = isinstance(entry_size, int) and entry_size <= NARROW_ENTRY
+    return is_narrow or (buffer.size or math.inf) <= SMALL_BUFFER
+
+
+def is_large_when_quantized(facts: FactSource, node: ir.Node, weights: ir.Value) -> bool:
+    """Return whether ORT's 8-bit kernels do a matrix product faster than a program."""
+    shape = facts(node.outputs[0]).shape or ()
+    fixed = [size for size in shape[:-1] if isinstance(size, int)]
+    rows = math.prod(fixed) * (1 if len(fixed) == len(shape[:-1]) else FREE_ROWS)
+    count = facts(weights).size or 0
+    return count > MOST_QUANTIZED_WEIGHTS or rows * count > MOST_QUANTIZED_WORK
+
+
+def is_large_image_convolution(facts: FactSource, node: ir.Node) -> bool:
+    shape = _weights_shape(facts, node) if op_of(node) == "Conv" else None
+    if shape is None:
+        return False
+    all_outputs, inputs, *kernel = shape
+    outputs = all_outputs // max(attribute(node, "group", 1), 1)
+    is_image_kernel = len(kernel) == 2 and math.prod(kernel) > 1
+    if not is_image_kernel or min(inputs, outputs) < IMAGE_CHANNELS:
+        return False
+    return not _is_small(facts, node.outputs[0], inputs * math.prod(kernel))
+
+
+def is_large_synthesis(facts: FactSource, node: ir.Node) -> bool:
+    shape = _weights_shape(facts, node) if op_of(node) == "ConvTranspose" else None
+    if shape is None:
+        return False
+    _, outputs_of_group, *kernel = shape
+    outputs = outputs_of_group * attribute(node, "group", 1)
+    if outputs > FEW_CHANNELS or math.prod(attribute(node, "strides", ())) < LONG_STRIDE:
+        return False
+    return not _is_small(facts, operand(node), outputs_of_group * math.prod(kernel))
+
+
+def _weights_shape(facts: FactSource, node: ir.Node) -> list[int] | None:
+    """Return the shape of a convolution's weights, if it is fixed and has a kernel."""
+    shape = facts(operand(node, 1)).shape or ()
+    sizes = [size for size in shape if isinstance(size, int)]
+    return sizes if len(sizes) == len(shape) > 2 else None
+
+
+def _is_small(facts: FactSource, value: ir.Value, multiplications_each: int) -> bool:
+    size = facts(value).size
+    return size is not None and size * multiplications_each <= FEW_MULTIPLICATIONS

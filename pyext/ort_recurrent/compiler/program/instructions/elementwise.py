@@ -1,0 +1,76 @@
+"""Operations on each element, whose operands broadcast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import onnx_ir as ir
+
+from ort_recurrent.compiler.graph.geometry import broadcast
+from ort_recurrent.compiler.program.registers import (
+    BOOL,
+    FLOAT,
+    INT64,
+    Operands,
+    Operation,
+    Shape,
+    register_type,
+    shape_of,
+)
+
+# Another one need not be listed: its lowering can give `Builder.elementwise` the type.
+_PREDICATES = {
+    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"),
+    *("And", "Or", "Xor", "Not", "IsNaN", "IsNonzero"),
+}
+
+
+@dataclass(frozen=True)
+class Elementwise(Operation):
+    """Any instruction that no other class names."""
+
+    function: str
+    alpha: float = 0.0
+    beta: float = 0.0
+    parameters: tuple[int, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    @property
+    def can_fail(self) -> bool:
+        return self.function in ("Div", "FloorDiv", "FMod", "Mod")  # of integers, by zero
+
+    def integers(self) -> list[int]:
+        return list(self.parameters)
+
+    def floats(self) -> tuple[float, float]:
+        return self.alpha, self.beta
+
+    @classmethod
+    def decode(cls, name: str, integers: Sequence[int], alpha: float, beta: float) -> Self:
+        return cls(name, alpha, beta, tuple(integers))
+
+    def result_type(self, operands: Operands) -> ir.DataType:
+        if self.function in _PREDICATES:
+            return BOOL
+        is_choice = self.function == "Where"
+        types = {register.type for register in operands[is_choice:] if register}
+        if is_choice and types == {BOOL}:
+            return BOOL
+        return INT64 if types == {INT64} else FLOAT
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return broadcast(*(shape_of(register) for register in operands if register))
+
+
+@dataclass(frozen=True)
+class Cast(Operation):
+    to: int  # an ONNX type; INT32 gives an int64 that has wrapped as int32 does
+
+    def result_type(self, operands: Operands) -> ir.DataType:
+        return register_type(ir.DataType(self.to))
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return shape_of(operands[0])

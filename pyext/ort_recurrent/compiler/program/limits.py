@@ -1,0 +1,80 @@
+"""Declining a program that the executor would refuse. The numbers are in csrc/base/limits.h."""
+
+import math
+
+from ort_recurrent._core import (
+    MAX_BORDER_PARTS,
+    MAX_EXTENT,
+    MAX_GUARDS,
+    MAX_INSTRUCTIONS,
+    MAX_PIECES,
+    MAX_RANK,
+    MAX_TASKS,
+    MAX_WINDOW_SETTING,
+)
+from ort_recurrent.compiler.graph.nodes import Declined
+from ort_recurrent.compiler.program.instructions.control import Choose
+from ort_recurrent.compiler.program.instructions.convolutions import (
+    Convolution,
+    ConvTranspose,
+    Pool,
+)
+from ort_recurrent.compiler.program.instructions.moves import Pad, Window
+from ort_recurrent.compiler.program.ports import Program
+from ort_recurrent.compiler.program.registers import Instruction, Register
+
+# No instruction but a convolution or a pool needs more tasks than this, besides copying pieces.
+_PLAIN_TASKS = 32
+
+
+def check_instruction(instruction: Instruction) -> None:
+    """Raise Declined, with the end of a sentence about its node, if it is past a limit."""
+    if any((result.rank or 0) > MAX_RANK for result in instruction.results):
+        raise Declined(f"needs a rank above {MAX_RANK}")
+    operation = instruction.operation
+    if isinstance(operation, Convolution | Pool):
+        settings = [*_kernel(instruction), *(n for sweep in operation.sweeps for n in sweep)]
+        if max(map(abs, settings)) > MAX_WINDOW_SETTING:
+            raise Declined(f"has a window, stride or padding above {MAX_WINDOW_SETTING}")
+    is_view = isinstance(operation, Pad | Window)
+    if is_view and max(map(abs, operation.integers())) > MAX_EXTENT:
+        raise Declined(f"has a window or padding above {MAX_EXTENT}")
+
+
+def check_program(program: Program) -> None:
+    """Raise Declined if a finished program is past a limit."""
+    instructions = program.instructions
+    if len(instructions) > MAX_INSTRUCTIONS:
+        raise Declined(f"it needs more than {MAX_INSTRUCTIONS} instructions")
+    for instruction in instructions:
+        try:
+            check_instruction(instruction)
+        except Declined as declined:
+            raise Declined(f"it {declined}") from None
+    if any((port.register.rank or 0) >= MAX_RANK for port in program.sliced_inputs):
+        raise Declined(f"it steps through a tensor whose rank is above {MAX_RANK}")
+    conditions = {each.reads[0] for each in instructions if isinstance(each.operation, Choose)}
+    if len(conditions) > MAX_GUARDS:
+        raise Declined(f"it branches on more than {MAX_GUARDS} conditions")
+    if sum(map(_most_tasks, instructions)) > MAX_TASKS:
+        raise Declined(f"it may need more than {MAX_TASKS} tasks")
+
+
+def _kernel(instruction: Instruction) -> tuple[int, ...]:
+    if isinstance(instruction.operation, Pool):
+        return instruction.operation.sizes
+    weights: Register = instruction.reads[1]
+    return (weights.fixed_shape or ())[2:]
+
+
+def _most_tasks(instruction: Instruction) -> int:
+    """Return a bound on the tasks of an instruction, whatever the sizes of its operands."""
+    operation = instruction.operation
+    computed = [each for each in instruction.reads if each.constant is None]
+    tasks = _PLAIN_TASKS + MAX_PIECES * len(computed)
+    if isinstance(operation, Pool):  # a task for each way in which a window can meet the borders
+        tasks += math.prod(2 * size + 1 for size in operation.sizes)
+    elif isinstance(operation, Convolution):  # and for each phase of a transposed one's stride
+        phases = [s.stride if isinstance(operation, ConvTranspose) else 1 for s in operation.sweeps]
+        tasks += math.prod(MAX_BORDER_PARTS * count for count in phases)
+    return tasks

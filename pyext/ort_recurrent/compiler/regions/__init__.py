@@ -1,0 +1,1 @@
+"""Compile the layers around the recurrences into programs that run once a call."""

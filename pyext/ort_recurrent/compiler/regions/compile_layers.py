@@ -1,0 +1,258 @@
+"""Take the layers around our ops into programs that run once a call.
+
+A frame's time goes mostly to calling tiny nodes and copying between them, so in a model that runs
+per frame the recurrent ops go in too, and as a rule the whole model becomes one node. Over a whole
+sequence the gain is in fusing the layers and keeping them in the cache, and the sequence ops stay
+nodes between the programs. `better_in_ort` says what is left out by choice.
+
+Arithmetic on shapes belongs to no program: each works out the sizes that it needs by itself.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from ort_recurrent.base.find_state import find_state
+from ort_recurrent.base.signatures import DOMAIN
+from ort_recurrent.compiler.editing.editor import Editor, graph_of
+from ort_recurrent.compiler.editing.programs import add_program
+from ort_recurrent.compiler.editing.report import CompiledLayers
+from ort_recurrent.compiler.facts.better_in_ort import (
+    better_in_ort,
+    has_few_weights,
+    is_worth_a_program,
+)
+from ort_recurrent.compiler.facts.finder import Facts
+from ort_recurrent.compiler.graph.fact import INTEGERS
+from ort_recurrent.compiler.graph.nodes import (
+    Declined,
+    all_nodes,
+    ancestors,
+    label,
+    op_of,
+    operand,
+    reads,
+    subgraphs,
+)
+from ort_recurrent.compiler.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.compiler.loops.read_evidence import read_evidence
+from ort_recurrent.compiler.ops.compiler import compile_nodes, why_not_compiled
+from ort_recurrent.compiler.ops.table import FLOAT_LAYERS
+from ort_recurrent.compiler.program.ports import Program
+from ort_recurrent.compiler.regions.frame_state import possibly_carried
+from ort_recurrent.compiler.regions.partition import connected_parts, levels_of
+
+
+def compile_layers(editor: Editor, has_state: bool) -> None:
+    if not editor.made:
+        _compile_frame_without_cell(editor)
+        return
+    has_cell = any(RecurrentNode.read(node).form == "Cell" for node in editor.made_recurrent_ops())
+    _compile_graph(editor, editor.model.graph, runs_per_frame=has_state or has_cell)
+
+
+def _compile_frame_without_cell(editor: Editor) -> None:
+    """Compile a model that has no cell, if it carries state from frame to frame."""
+    graph = editor.model.graph
+    if any(node.domain == DOMAIN for node in all_nodes(graph)):
+        return
+    if any(op_of(node) in ("Loop", "Scan") for node in graph):
+        return  # its states would pass for a frame's, and `explain` says why it stays
+    evidence = read_evidence(editor)
+    assert evidence.flow is not None
+    carried = list(possibly_carried(editor.facts, graph, evidence.flow))
+    if not carried:
+        return
+    pairs = find_state(evidence, {})
+    carried.sort(key=lambda each: (not each.grows, each.name not in pairs))
+    first = carried[0]
+    # An input that is not known to be state may be the signal, so the report does not name it.
+    subject = (first.name, "carried state") if first.name in pairs else (graph.name or "", "graph")
+    with editor.report.deciding(*subject) as decision:
+        if first.grows:
+            what = "it" if first.name in pairs else "an input"
+            raise Declined(f"{what} grows with each frame, into {first.output!r}")
+        if not has_few_weights(editor.facts, all_nodes(graph)):
+            raise Declined("the model has so many weights that ORT loses little between its nodes")
+        _compile_graph(editor, graph, runs_per_frame=True)
+        if not editor.made:
+            raise Declined("the model has too few nodes in a row that a program can take")
+        decision.becomes = "TensorIterator"
+
+
+def _compile_graph(editor: Editor, graph: ir.Graph, runs_per_frame: bool) -> None:
+    for node in _GraphCompiler(editor, graph, runs_per_frame).compile():
+        for inner in subgraphs(node):
+            # In another loop, shapes may change with each step, and each would cost a plan.
+            if op_of(node) == "If" or any(n in editor.made and is_recurrent(n) for n in inner):
+                _compile_graph(editor, inner, runs_per_frame)
+            else:
+                editor.report.leave(all_nodes(inner), "it lies in a loop that stays")
+
+
+def _with_nested(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
+
+
+def _known_in_advance(facts: Facts, nodes: list[ir.Node]) -> set[ir.Node]:
+    """Return the nodes that give only constants, or integers that follow from sizes."""
+    found: set[ir.Node] = set()
+    for node in nodes:
+        results = [facts(value) for value in node.outputs]
+        gives_integers = all(
+            fact.dtype in INTEGERS and fact.symbolic is not None and not fact.is_opaque
+            for fact in results
+        )
+        reads_sizes = op_of(node) in ("Shape", "Size") or all(
+            facts(value).load or value.producer() in found for value in reads(node)
+        )
+        if all(fact.load for fact in results) or (gives_integers and reads_sizes):
+            found.add(node)
+    return found
+
+
+class _GraphCompiler:
+    def __init__(self, editor: Editor, graph: ir.Graph, runs_per_frame: bool) -> None:
+        self.editor, self.facts, self.runs_per_frame = editor, editor.facts, runs_per_frame
+        self.report, self.nodes = editor.report, list(graph)
+        self.model_inputs = [v for v in editor.model.graph.inputs if not v.is_initializer()]
+        self.known_in_advance = _known_in_advance(self.facts, self.nodes)
+        # Of the nodes that are still needed. A node counts for all that its subgraphs read.
+        self.readers: defaultdict[ir.Value, set[ir.Node]] = defaultdict(set)
+        for node in self.nodes:
+            self._add_reader(node)
+        self.remaining = set(self.nodes)
+        self.earlier: set[ir.Node] = set()  # than the level in hand, and so not fed by it
+
+    def compile(self) -> list[ir.Node]:
+        """Return the nodes that stay."""
+        layers = [node for node in self.nodes if node not in self.known_in_advance]
+        barriers = self._barriers(layers)
+        self.report.why_left |= barriers
+        self.report.leave(
+            self.known_in_advance, "it works out a constant or a size for ORT's nodes"
+        )
+        self.earlier = set(layers)
+        # Last first: only then is it known what the later programs really read.
+        for level in reversed(levels_of(self.nodes, set(layers) - barriers.keys(), barriers)):
+            self.earlier -= set(level)
+            self.report.leave(level, "there is too little around it to fuse it with")
+            parts = [level] if self.runs_per_frame else connected_parts(level)
+            for part in reversed(parts):
+                region = [node for node in part if node in self.remaining]
+                if is_worth_a_program(region, self.runs_per_frame):
+                    try:
+                        self._replace(region)
+                    except Declined as declined:
+                        self.report.leave(region, str(declined))
+        return [node for node in self.nodes if node in self.remaining]
+
+    def _barriers(self, layers: list[ir.Node]) -> dict[ir.Node, str]:
+        """Return the nodes that stay out of every program, with the reasons."""
+        barriers = why_not_compiled(self.facts, layers, self.model_inputs)
+        barriers |= better_in_ort(self.facts, layers, self.runs_per_frame)
+        for node in reversed(layers):
+            if node in barriers:
+                continue
+            if not self.runs_per_frame and any(n.domain == DOMAIN for n in _with_nested(node)):
+                barriers[node] = "it holds a recurrence over a whole sequence"
+            # Such as the test of a sample rate, for an If that stays.
+            for value in node.outputs:
+                if self.facts(value).rank is None and any(
+                    reader in barriers for reader in self.readers[value]
+                ):
+                    barriers[node] = f"the rank of {value.name!r} is not known"
+        return barriers
+
+    def _add_reader(self, node: ir.Node) -> None:
+        for value in reads(node):
+            self.readers[value].add(node)
+
+    def _remove(self, nodes: list[ir.Node]) -> None:
+        """Take the nodes out of `readers`, and then those that only they needed."""
+        pending = list(nodes)
+        self.remaining.difference_update(nodes)
+        while pending:
+            node = pending.pop()
+            for value in reads(node):
+                self.readers[value].discard(node)
+                producer = value.producer()
+                if producer is None or producer not in self.remaining:
+                    continue
+                if not any(self.readers[v] or v.is_graph_output() for v in producer.outputs):
+                    self.remaining.remove(producer)
+                    pending.append(producer)
+
+    def _results(self, region: list[ir.Node]) -> list[ir.Value]:
+        """Return what the rest of the graph needs. Of a value that it only measures, the sizes."""
+        inside = set(region)
+        results = []
+        for value in (value for node in region for value in node.outputs):
+            readers = [node for node in self.readers[value] if self._is_needed(node, inside)]
+            if value.is_graph_output() or not self.known_in_advance.issuperset(readers):
+                results.append(value)
+            else:
+                results += [v for node in sorted(readers, key=label) for v in node.outputs]
+        return list(dict.fromkeys(results))
+
+    def _is_needed(self, node: ir.Node, inside: set[ir.Node]) -> bool:
+        """Return whether a node does more than work out sizes for those ``inside``."""
+        pending, seen = [node], set(inside)
+        while pending:
+            node = pending.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            if node not in self.known_in_advance or any(v.is_graph_output() for v in node.outputs):
+                return True
+            pending += [reader for value in node.outputs for reader in self.readers[value]]
+        return False
+
+    def _measured_for(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        """Return the tensors from whose sizes any of the values are worked out."""
+        arithmetic = ancestors(values, lambda v: v.producer() not in self.known_in_advance)
+        measures = [node for node in arithmetic if op_of(node) in ("Shape", "Size")]
+        return [operand(node) for node in sorted(measures, key=label)]
+
+    def _program(self, region: list[ir.Node], results: list[ir.Value]) -> Program:
+        inside = set(region)
+        try:
+            program = compile_nodes(self.facts, region, results, self.model_inputs)
+        except Declined:
+            # It may need a size that it can only take from where the model does.
+            measured = self._measured_for(value for node in region for value in reads(node))
+            earlier = [value for value in measured if value.producer() not in inside]
+            program = compile_nodes(self.facts, region, results, self.model_inputs + earlier)
+        # Sizes that ORT's nodes work out for the program must not come from the program.
+        fed_by = [each.source() for each in program.inputs() if callable(each.source)]
+        values = [value for value in fed_by if isinstance(value, ir.Value)]
+        if not inside.isdisjoint(ancestors(values, lambda v: v.producer() in self.earlier)):
+            raise Declined("it needs a size that is not known in advance")
+        return program
+
+    def _replace(self, region: list[ir.Node]) -> None:
+        editor, facts = self.editor, self.facts
+        constants, results = {}, []
+        for value in self._results(region):
+            if (constant := facts.constant(value)) is not None:
+                constants[value] = constant
+            else:
+                results.append(value)
+        program = self._program(region, results)
+        new = add_program(editor, region[0], program, [facts(value).shape for value in results])
+        self._add_reader(new)
+        self._remove(region)
+        for old, value in zip(results, new.outputs, strict=True):
+            editor.replace(old, value)
+        for old, constant in constants.items():
+            editor.replace(old, editor.constant(graph_of(new), constant))
+        taken = [each for node in region for each in _with_nested(node)]
+        editor.succeed(new, *(node for node in taken if node.domain == DOMAIN))
+        products = (node for node in taken if op_of(node) in FLOAT_LAYERS)
+        editor.made[new].update(map(label, products))
+        editor.has_compiled_layers = True
+        ops = Counter(
+            node.op_type for node in taken if node.op_type not in ("Constant", "Identity")
+        )
+        editor.report.compiled.insert(0, CompiledLayers(label(new), dict(ops)))

@@ -1,0 +1,1 @@
+"""`over_streams` and `over_frames`: make a per-frame model run many frames in one call."""

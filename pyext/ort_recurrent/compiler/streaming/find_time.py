@@ -1,0 +1,93 @@
+"""Finding the axes of a model's inputs that may be time."""
+
+import onnx_ir as ir
+
+from ort_recurrent.base.signatures import QUANTIZED_LSTM
+from ort_recurrent.compiler.editing.editor import Editor
+from ort_recurrent.compiler.facts.finder import Facts
+from ort_recurrent.compiler.graph.nodes import Declined, describe, op_of
+from ort_recurrent.compiler.graph.symbols import Expr, Int
+from ort_recurrent.compiler.loops.node_ports import ports_of
+from ort_recurrent.compiler.ops.record import Trait, has_trait
+from ort_recurrent.compiler.ops.table import record_of
+from ort_recurrent.compiler.program.decoding import is_program
+from ort_recurrent.compiler.streaming.follow_chunks import NO_STEPS, blaming
+
+InputAxis = tuple[int, int]  # the input's index, and its axis
+
+
+def step_counts(editor: Editor) -> dict[ir.Node, Int]:
+    """Return the number of steps of each recurrence in the main graph."""
+    counts = {}
+    for node in list(editor.model.graph):
+        with blaming(node):
+            if op_of(node) == QUANTIZED_LSTM:
+                raise Declined(
+                    "it takes one scale from all steps of a call, so chunks would round "
+                    "differently; with weights='int8' each step has its own"
+                )
+            ports = ports_of(editor, node)
+            if is_program(node) and ports is not None and not ports.sliced_inputs:
+                raise Declined("its layers are compiled already; start from the original model")
+            if ports is not None and ports.sliced_inputs:
+                if ports.steps is None:
+                    raise Declined(
+                        f"the rank of {ports.sliced_inputs[0].value.name!r} is not known"
+                    )
+                counts[node] = ports.steps
+    return counts
+
+
+def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list[InputAxis]]:
+    """Return the free axes that recurrences step along, and then those that lead to their steps.
+
+    In a model with no recurrence, they are those that its kernels move along.
+    """
+    graph, facts = editor.model.graph, editor.facts
+    axes: dict[Int, InputAxis] = {}
+    named: dict[str, InputAxis] = {}  # axes of one name count as one
+    for index, value in enumerate(graph.inputs):
+        for axis, size in enumerate(facts(value).shape or ()):
+            if isinstance(size, Expr):
+                name = getattr(value.shape and value.shape[axis], "value", None)
+                is_shared = name and list(value.shape or ()).count(ir.SymbolicDim(name)) == 1
+                axes[size] = (
+                    named.setdefault(str(name), (index, axis)) if is_shared else (index, axis)
+                )
+    direct = list(dict.fromkeys(axes[size] for size in counts.values() if size in axes))
+    sliding = [n for n in graph if not has_trait(n, Trait.PADS) and not has_trait(n, Trait.CUTS)]
+    sizes = list(counts.values()) or [new for n in sliding for _, new in _windowed_sizes(facts, n)]
+    earlier = sorted({axes[size] for size in _sizes_behind(editor, sizes) if size in axes})
+    if earlier:
+        return [direct, [axis for axis in earlier if axis not in direct]]
+    if not counts:
+        raise Declined(NO_STEPS)
+    node, steps = next(iter(counts.items()))
+    sized = (each for each in graph if any(steps in (facts(v).shape or ()) for v in each.outputs))
+    source = None if isinstance(steps, int) else next(sized, None)
+    reason = f"; {describe(source)} changes their number" if source else ""
+    raise Declined(
+        f"the steps of {describe(node)} are not those of a free axis of an input{reason}"
+    )
+
+
+def _sizes_behind(editor: Editor, sizes: list[Int]) -> set[Expr]:
+    """Return the symbols in the sizes, and those that nodes such as convolutions made them from."""
+    facts = editor.facts
+    found = {root for size in sizes for root in facts.roots(size)}
+    for node in reversed(editor.model.graph):
+        for old, new in _windowed_sizes(facts, node):
+            if not found.isdisjoint(facts.roots(new)):
+                found |= facts.roots(old)
+    return found
+
+
+def _windowed_sizes(facts: Facts, node: ir.Node) -> list[tuple[Int, Int]]:
+    """Return the size before and after the node, for each axis that it may have a window on."""
+    record = record_of(facts, node)
+    try:
+        axes = record.window_axes()
+        pairs = zip(record.input_shape(), record.result_shape(), strict=False) if axes else []
+    except Declined:
+        return []
+    return [pair for axis, pair in enumerate(pairs) if axis in axes]

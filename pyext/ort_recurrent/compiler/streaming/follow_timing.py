@@ -1,0 +1,141 @@
+"""Follow the timing of the frames through a model, and plan what each node needs to run on chunks.
+
+Each length that the frames take gets a symbol of its own in the facts. So a node that joins frames
+of two lengths, or reshapes one to another, is refused as any that moves values between steps is.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from ort_recurrent.base.timing_metadata import MAX_FRAMES
+from ort_recurrent.compiler.facts.finder import Facts
+from ort_recurrent.compiler.graph.fact import Fact
+from ort_recurrent.compiler.graph.nodes import Declined, op_of
+from ort_recurrent.compiler.graph.symbols import Expr
+from ort_recurrent.compiler.ops import arguments as args
+from ort_recurrent.compiler.ops.axes import Spread, Window
+from ort_recurrent.compiler.ops.record import Trait, has_trait
+from ort_recurrent.compiler.ops.table import MOVES
+from ort_recurrent.compiler.streaming import read_windows
+from ort_recurrent.compiler.streaming.delays import Feed, Length, Timing
+from ort_recurrent.compiler.streaming.time_axis import TimeAxis
+
+
+@dataclass
+class TimingPlan:
+    facts: Facts
+    steps: Expr  # the inputs' number of frames
+    frames: dict[ir.Value, TimeAxis]
+    reordered: dict[ir.Value, ir.Value]  # values whose rows are chosen anew in each chunk
+
+    timings: dict[ir.Value, Timing] = field(default_factory=dict)
+    lengths: dict[Expr, Length] = field(default_factory=dict)
+    feeds: dict[ir.Node, dict[ir.Value, Feed]] = field(default_factory=dict)
+    results: dict[ir.Value, Feed] = field(default_factory=dict)  # the model's outputs of frames
+    windows: dict[ir.Node, Window] = field(default_factory=dict)  # as they will run on chunks
+    uncounted: list[ir.Node] = field(default_factory=list)  # averages that leave out padding
+
+    def __post_init__(self) -> None:
+        self.lengths[self.steps] = Length()
+
+    @property
+    def stride(self) -> int:
+        return math.lcm(*(length.rate.denominator for length in self.lengths.values()))
+
+    def timing_of(self, value: ir.Value) -> Timing:
+        """Inputs, and what is only repeated over time, are never late."""
+        return self.timings.get(value) or Timing(self.lengths[self.size_of(value)])
+
+    def size_of(self, value: ir.Value) -> Expr:
+        """Return the symbol for the number of a value's frames."""
+        roots = self.facts.roots(args.shape_of(self.facts, value)[self.frames[value].axis])
+        sizes = roots.intersection(self.lengths) - {self.steps}
+        return next(iter(sizes), self.steps)
+
+    def window_in(self, node: ir.Node, given: list[ir.Value]) -> Window | None:
+        """Return the window through which a node reads the frames, if it does."""
+        if len(given) != 1:
+            return None
+        axis = self.frames[given[0]].axis
+        return read_windows.window_over(self.facts, node, given[0], axis, self.lengths)
+
+    def add_window(self, node: ir.Node, value: ir.Value, window: Window) -> None:
+        feed, fill = Feed(self.timing_of(value)), read_windows.fill_of(self.facts, node, value)
+        self.windows[node] = replace(window, before=0, after=0)
+        if isinstance(window, Spread):
+            self.windows[node] = feed.spread(window)
+        elif has_trait(node, Trait.PADS):
+            feed.pad(window.before, window.after, fill)
+        else:
+            if read_windows.leaves_padding_uncounted(node, window):
+                self.uncounted.append(node)
+                feed.add_border()
+            feed.slide(window, fill)
+        self._keep(node, {value: feed})
+        result = node.outputs[0]
+        self.frames[result], self.timings[result] = TimeAxis(window.axis), feed.timing
+        self.set_size(result, window.axis, self._symbol_for(feed.timing.whole_length))
+        if self.stride > MAX_FRAMES:
+            raise Declined(f"it makes the model's stride more than {MAX_FRAMES} frames")
+
+    def set_size(self, value: ir.Value, axis: int, size: Expr) -> None:
+        shape = list(args.shape_of(self.facts, value))
+        shape[axis] = size
+        self.facts.set(value, Fact(self.facts(value).dtype, tuple(shape)))
+
+    def _symbol_for(self, length: Length) -> Expr:
+        for size, known in self.lengths.items():
+            if (known.rate, known.offset) == (length.rate, length.offset):
+                return size
+        size = self.facts.new_size_from(self.steps)
+        self.lengths[size] = length
+        return size
+
+    def add_stepwise(self, node: ir.Node, given: list[ir.Value], is_final: bool = False) -> Timing:
+        """Bring the frames that a node reads into step, and return the timing of its results.
+
+        A node that ``is_final`` gives how the sequence ends, so it must see no frame past the end.
+        """
+        feeds = {value: Feed(self.timing_of(value)) for value in given}
+        if not self._only_moves(node, given):
+            for feed in feeds.values():
+                feed.add_border()
+                if is_final:
+                    feed.wait_for_end()
+            delay = max(feed.timing.delay for feed in feeds.values())
+            for feed in feeds.values():
+                feed.delay_to(delay)
+        self._keep(node, feeds)
+        timing = min((feed.timing for feed in feeds.values()), key=lambda t: t.length.least)
+        self.timings |= {value: timing for value in node.outputs if value in self.frames}
+        return timing
+
+    def _only_moves(self, node: ir.Node, given: list[ir.Value]) -> bool:
+        """Return whether padding that the node's input is owed can be owed to its results."""
+        if op_of(node) not in (MOVES - {"Concat"}) | {"Pad"} or given != [node.inputs[0]]:
+            return False
+        border = self.timing_of(given[0]).border
+        if op_of(node) == "Pad" and border:  # of other axes, and the corners must agree
+            return border.fill == read_windows.fill_of(self.facts, node, given[0])
+        return all(v in self.frames and self.frames[v].merged_after is None for v in node.outputs)
+
+    def add_result(self, value: ir.Value) -> None:
+        feed = self.results[value] = Feed(self.timing_of(value))
+        feed.wait_for_end()
+        if feed.histories or feed.timing.delay or feed.timing.frames_to_flush:
+            self.check_can_hold(value)
+
+    def _keep(self, node: ir.Node, feeds: dict[ir.Value, Feed]) -> None:
+        for value, feed in feeds.items():
+            if feed.histories:
+                self.check_can_hold(value)
+        self.feeds[node] = feeds
+
+    def check_can_hold(self, value: ir.Value) -> None:
+        """Check that frames of the value can be kept from one chunk for the next."""
+        if self.frames[value].merged_after is not None:
+            raise Declined("it must wait for frames that are merged with another axis")
+        if value in self.reordered:
+            raise Declined("it needs earlier frames, but its rows are chosen anew in each chunk")

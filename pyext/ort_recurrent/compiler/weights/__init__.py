@@ -1,0 +1,1 @@
+"""Store the weights of a rewritten model in a smaller type."""

@@ -1,1 +1,0 @@
-"""The graph passes, one to a file. `transforms.pipeline` runs them in order."""

@@ -1,1 +1,0 @@
-"""Whole models in, whole models out: `rewrite` and `make_streamable`."""
