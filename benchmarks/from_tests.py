@@ -4,7 +4,7 @@ import sys
 
 from settings import ROOT
 
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(ROOT / "tests/support"))
 import oracle
 from growing_models import GROWING_MODELS
 from helpers import resident_bytes

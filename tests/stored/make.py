@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-from by_hand import SAMPLES
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import ort_recurrent
+from by_hand import SAMPLES
 from graphs import Graph, gru_step, lstm_step
 from helpers import STANDARD_INPUTS, assert_close, declare, enabled, random_tensors, standard_model
 from ort_recurrent.base.precision import WEIGHT_TYPES

@@ -1,6 +1,6 @@
 """Repeating a step that is not one program, by moving all its nodes into the body of a loop.
 
-That is right but no faster. The loop is a Scan, unless the rank of an output is not known: ORT's
+That is right but no faster. The loop is a Scan, unless the rank of an output is not certain: ORT's
 Scan fails without it, and its Loop does not.
 """
 
@@ -11,7 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.base.state_evidence import Port
-from ort_recurrent.compiler.graph.nodes import all_graphs, values_in
+from ort_recurrent.compiler.graph.loop_node import LoopNode
+from ort_recurrent.compiler.graph.nodes import all_graphs, all_nodes, op_of, values_in
+from ort_recurrent.compiler.program.decoding import is_program
 from ort_recurrent.compiler.repetition.by_ports import Repetition, declare_axis, named, outer_output
 
 _FIRST_OPSET_WITH_SCAN = 9
@@ -39,6 +41,7 @@ def repeat_by_loop(model: ir.Model, repetition: Repetition, outputs: Mapping[str
         shape = outputs[value.name or ""].shape
         value.shape = ir.Shape([None] * len(shape)) if shape else None
     has_ranks = all(value.shape is not None for value in old_outputs)
+    has_ranks = has_ranks and not any(map(_may_lose_rank, all_nodes(graph)))
     # A loop takes its states first, and gives them first.
     given = [named(graph.inputs, name) for name in (*repetition.carried, *repetition.varying)]
     results = [named(old_outputs, name) for name in repetition.carried.values()]
@@ -65,7 +68,7 @@ def repeat_by_loop(model: ir.Model, repetition: Repetition, outputs: Mapping[str
         graph.append(ir.node("Scan", given, attributes, outputs=loop_outputs, name=name))
     else:
         states, varying = given[: len(repetition.carried)], given[len(repetition.carried) :]
-        inputs = [_count_entries(graph, varying[0], fresh_name), None, *states]
+        inputs = [_count_entries(graph, varying, fresh_name), None, *states]
         _gather_in_body(body, varying, fresh_name)
         graph.append(ir.node("Loop", inputs, attributes, outputs=loop_outputs, name=name))
     declare_axis(model, repetition)
@@ -97,17 +100,26 @@ def _fresh_names(graph: ir.Graph) -> FreshName:
     return fresh_name
 
 
-def _count_entries(graph: ir.Graph, value: ir.Value, fresh_name: FreshName) -> ir.Value:
-    """Append the nodes that give the size of the value's first axis, and return it."""
-    zero, shape, count = (ir.Value(name=fresh_name(hint)) for hint in ("zero", "shape", "count"))
-    graph.extend(
-        [
-            ir.node("Constant", [], {"value": ir.tensor(np.array(0, np.int64))}, outputs=[zero]),
-            ir.node("Shape", [value], outputs=[shape]),
-            ir.node("Gather", [shape, zero], outputs=[count]),
-        ]
-    )
-    return count
+def _may_lose_rank(node: ir.Node) -> bool:
+    """Return whether the node is a loop whose stacked results may have rank 1 after no steps."""
+    if op_of(node) == "Loop":
+        return bool(LoopNode(node).scan_outputs())
+    return is_program(node) and "concatenated_outputs" in node.attributes
+
+
+def _count_entries(graph: ir.Graph, values: Sequence[ir.Value], fresh_name: FreshName) -> ir.Value:
+    """Append nodes that give the longest first axis, so that reading a shorter one fails."""
+
+    def add(op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        result = ir.Value(name=fresh_name(op))
+        graph.append(ir.node(op, inputs, attributes, outputs=[result]))
+        return result
+
+    zero = add("Constant", value=ir.tensor(np.array(0, np.int64)))
+    longest, *others = (add("Gather", add("Shape", value), zero) for value in values)
+    for length in others:
+        longest = add("Where", add("Less", longest, length), length, longest)
+    return longest
 
 
 def _gather_in_body(body: ir.Graph, varying: Sequence[ir.Value], fresh_name: FreshName) -> None:

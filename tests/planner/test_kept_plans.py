@@ -13,8 +13,8 @@ KEPT = ROOT / "tests/kept_plans"
 
 @pytest.mark.skipif("avx2" not in supported_targets(), reason="the plans are kept for AVX2")
 def test_they_are_as_kept(tmp_path):
-    subprocess.run([sys.executable, ROOT / "tests/keep_plans.py", tmp_path], check=True)
+    subprocess.run([sys.executable, ROOT / "tests/support/keep_plans.py", tmp_path], check=True)
     assert sorted(p.name for p in tmp_path.iterdir()) == sorted(p.name for p in KEPT.iterdir())
     for path in sorted(tmp_path.iterdir()):
-        advice = f"{path.name} differs. If that is meant, run `python tests/keep_plans.py`"
+        advice = f"{path.name} differs. If that is meant, run `python tests/support/keep_plans.py`"
         assert path.read_text() == (KEPT / path.name).read_text(), advice

@@ -16,7 +16,7 @@ ENOUGH_TO_JUDGE = 30  # graphs of a family, of which some must then be compiled
 def parse(arguments):
     legend = "\n".join(f"{name:>11}: {meaning}" for name, meaning in OUTCOMES.items())
     parser = argparse.ArgumentParser(
-        "python tests/random_graphs",
+        "python tests/support/random_graphs",
         description=__doc__,
         epilog=f"outcomes:\n{legend}",
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -76,7 +76,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_table_of_ops_is_current():
-    assert ops_table.PAGE.read_text() == ops_table.current_page(), "run python tests/ops_table.py"
+    assert ops_table.PAGE.read_text() == ops_table.current_page(), (
+        "run python tests/support/ops_table.py"
+    )
 
 
 def test_the_files_that_the_architecture_names_exist():

@@ -1,14 +1,13 @@
 """The typed form of a program: storing it, reading it back and printing it."""
 
 import doctest
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import ort_recurrent.program
 import pytest
 
-from helpers import assert_close
+from helpers import ROOT, assert_close
 from ort_recurrent.compiler.graph.nodes import Declined, all_nodes, attributes_of
 from ort_recurrent.compiler.program.builder import Builder
 from ort_recurrent.compiler.program.decoding import decode, is_program
@@ -38,7 +37,7 @@ def test_the_example_in_the_docstring():
 
 
 def test_stored_programs_survive_reading_and_writing():
-    models = [ir.load(path) for path in Path(__file__).parent.glob("stored/v1/**/*.onnx")]
+    models = [ir.load(path) for path in ROOT.glob("tests/stored/v1/**/*.onnx")]
     nodes = [node for model in models for node in all_nodes(model.graph) if is_program(node)]
     assert nodes
     for node in nodes:

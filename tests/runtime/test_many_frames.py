@@ -12,10 +12,19 @@ import pytest
 import ort_recurrent
 from frame_models import frame_model
 from graphs import ops_in
-from helpers import ROOT, SHARED, enabled, load_arrays, needs_shared, options, resident_bytes, stock
+from helpers import (
+    ROOT,
+    SHARED,
+    assert_same,
+    enabled,
+    load_arrays,
+    needs_shared,
+    options,
+    resident_bytes,
+    stock,
+)
 from ort_recurrent import Stream, StreamPool
 from ort_recurrent.cli import main
-from test_clips import assert_same
 
 PER_FRAME = sorted(path.parent.name for path in SHARED.glob("models/*/stream.npz"))
 

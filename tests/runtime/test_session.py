@@ -5,7 +5,6 @@ import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,19 +13,18 @@ import pytest
 
 import oracle
 import ort_recurrent
-from graphs import Graph, ops_in
+from graphs import ops_in
 from helpers import (
+    ROOT,
     assert_close,
     declare,
     make_model,
     options,
-    random_tensors,
     standard_model,
     stock,
 )
+from lstm_session import FEEDS, MODEL, TENSORS, through_extensions
 
-TENSORS = random_tensors(np.random.default_rng(0), "LSTM", 3, 2, 4, 5)
-MODEL, FEEDS = standard_model("LSTM", TENSORS, hidden_size=5)
 EXPECTED = oracle.run("LSTM", TENSORS, {})
 
 
@@ -222,13 +220,6 @@ def test_our_own_ops_attributes_are_checked(name, expected):
         ort_recurrent.InferenceSession(model)
 
 
-def through_extensions():
-    g = Graph()
-    x, _ = g.NegPos(g.input("X", TENSORS["X"]), domain="ai.onnx.contrib", outputs=2)
-    model = g.model(g.LSTM(x, *(TENSORS[name] for name in "WRB"), hidden_size=5))
-    return model, oracle.run("LSTM", TENSORS | {"X": np.minimum(TENSORS["X"], 0)}, {})[:1]
-
-
 def test_an_extensions_op_feeds_an_lstm(tmp_path):
     library = pytest.importorskip("onnxruntime_extensions").get_library_path()
     model, expected = through_extensions()
@@ -269,9 +260,7 @@ def test_weights_that_have_no_effect_say_so(gpu_build):
 
 def test_a_rewritten_model_streams_without_onnx(tmp_path):
     path = tmp_path / "frames.onnx"
-    onnx.save(
-        ort_recurrent.make_streamable(Path(__file__).parents[1] / "examples/tagger.onnx"), path
-    )
+    onnx.save(ort_recurrent.make_streamable(ROOT / "examples/tagger.onnx"), path)
     script = """
 import importlib, pkgutil, sys
 sys.modules["onnx"] = sys.modules["onnx_ir"] = None  # importing them now fails

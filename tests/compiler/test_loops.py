@@ -8,29 +8,7 @@ import pytest
 import ort_recurrent
 from graphs import Graph, check_rewrite, gru_step, ops_in
 from helpers import assert_close, enabled, options
-
-
-def smooth(g, h, x):
-    return g.Add(g.Mul(h, 0.5), g.Sin(x))
-
-
-def start(steps=6):
-    g = Graph()
-    return g, g.input("x", g.random(steps, 2, 3)), g.input("h", g.random(2, 3))
-
-
-def lifted(model, *feed_sets):
-    ops = check_rewrite(model, *feed_sets)
-    assert not {"Loop", "Scan"} & set(ops), ort_recurrent.explain(model)
-    return ops
-
-
-def declined(model, feeds, reason):
-    assert "Loop" in check_rewrite(model, feeds)
-    (decision,) = (each for each in ort_recurrent.explain(model) if each.op == "Loop")
-    assert (decision.node, decision.becomes) == ("loop", None)
-    assert reason in decision.reason
-
+from loop_checks import declined, lifted, smooth, start
 
 INDICES = {
     "forwards": lambda b, i, steps: i,

@@ -88,6 +88,6 @@ def test_a_family_that_is_never_compiled_fails(capsys):
 
 
 def test_the_command():
-    command = [sys.executable, ROOT / "tests/random_graphs", "--count=3", "--family=frames"]
+    command = [sys.executable, ROOT / "tests/support/random_graphs", "--count=3", "--family=frames"]
     finished = subprocess.run([*command, "--jobs=2"], capture_output=True, text=True, check=True)
     assert "0 of 3 graphs failed" in finished.stdout

@@ -14,17 +14,18 @@ from ort_recurrent import _core
 from ort_recurrent._core import supported_targets
 
 KERNEL_TESTS = [
-    "test_standard_ops.py",
-    "test_non_finite.py",
-    "test_kernels.py",
-    "test_small_weights.py",
-    "test_smaller_layers.py::test_convolutions",
-    "test_smaller_models.py::test_sums_with_a_larger_matrix_are_exact",
-    "test_smaller_models.py::test_every_level_and_tie",
-    "test_smaller_models.py::test_a_float16_state_is_rounded_in_each_step_and_nowhere_else",
-    "test_tensor_iterator.py",
-    "test_compiled_ops.py",
-    "test_stored_models.py::test_a_stored_model_gives_its_stored_outputs",
+    "kernels/test_standard_ops.py",
+    "kernels/test_non_finite.py",
+    "kernels/test_kernels.py",
+    "kernels/test_small_weights.py",
+    "compiler/test_smaller_layers.py::test_convolutions",
+    "compiler/test_smaller_models.py::test_sums_with_a_larger_matrix_are_exact",
+    "compiler/test_smaller_models.py::test_every_level_and_tie",
+    "compiler/test_smaller_models.py::test_a_float16_state_is_rounded_in_each_step_and_nowhere_else",
+    "planner/test_tensor_iterator.py",
+    "compiler/test_compiled_ops.py",
+    "kernels/test_stored_models.py::test_a_stored_model_gives_its_stored_outputs",
+    "kernels/test_targets.py::test_the_target_is_the_one_asked_for_or_the_fastest",
 ]
 
 
@@ -35,9 +36,8 @@ def test_the_target_is_the_one_asked_for_or_the_fastest():
 
 @pytest.mark.parametrize("target", supported_targets()[:-1])
 def test_kernels_on(target):
-    tests = [*KERNEL_TESTS, "test_targets.py::test_the_target_is_the_one_asked_for_or_the_fastest"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests],
+        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *KERNEL_TESTS],
         cwd=ROOT / "tests",
         env=os.environ | {"ORT_RECURRENT_TARGET": target},
         capture_output=True,

@@ -6,7 +6,7 @@ import pytest
 import ort_recurrent
 from graphs import Graph, ops_in
 from random_graphs.oracle import saved_by_ort
-from test_streamable_windows import check_streams
+from streamed_layers import check_streams
 
 
 def recogniser(g, image):

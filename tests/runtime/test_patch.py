@@ -12,9 +12,9 @@ import oracle
 import ort_recurrent
 from graphs import ops_in
 from helpers import ROOT, assert_close, assert_identical, options
+from lstm_session import FEEDS, through_extensions
 from ort_recurrent.runtime.session_options import config_entry
 from starts import Lstm, is_rewritten, negation, output_of, python
-from test_session import FEEDS, through_extensions
 
 LSTM = Lstm()
 DATA = LSTM.model.SerializeToString()

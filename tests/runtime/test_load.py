@@ -2,7 +2,6 @@
 
 import ctypes
 import multiprocessing
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +11,13 @@ import pytest
 import ort_recurrent
 from helpers import (
     ROOT,
-    SANITIZED,
     assert_close,
     assert_identical,
     enabled,
+    measures_memory,
     random_tensors,
     resident_bytes,
     standard_model,
-)
-
-measures_memory = pytest.mark.skipif(
-    sys.platform != "linux" or SANITIZED, reason="needs /proc and the usual allocator"
 )
 
 

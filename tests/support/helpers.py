@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -13,7 +14,7 @@ from onnx import helper, numpy_helper
 import ort_recurrent
 from ort_recurrent.base.signatures import INPUTS
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 STANDARD_INPUTS = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"]
@@ -239,3 +240,14 @@ def check_case(folder, open_session, tolerance=None):
     wanted = [expected[output.name] for output in session.get_outputs()]
     tolerance = 2e-3 if folder.name.startswith("fp16") else tolerance
     assert_close(run(session, feeds), wanted, tolerance)
+
+
+measures_memory = pytest.mark.skipif(
+    sys.platform != "linux" or SANITIZED, reason="needs /proc and the usual allocator"
+)
+
+
+def assert_same(actual, expected, tolerance=0):
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, tolerance, tolerance, strict=True)

@@ -12,9 +12,8 @@ import pytest
 import ort_recurrent
 from frame_models import ByHand, frame_at, frame_model, random_frames
 from graphs import ops_in
-from helpers import ROOT, enabled, options, rewritten, stock
+from helpers import ROOT, assert_same, enabled, options, rewritten, stock
 from ort_recurrent import Stream, StreamPool
-from test_clips import assert_same
 
 
 def row_of(outputs, row):

@@ -3,10 +3,9 @@
 import onnx
 import pytest
 
-from helpers import SHARED, needs_shared
+from helpers import SHARED, measures_memory, needs_shared
 from large_models import LARGE_MODELS
 from start_probe import measure_start
-from test_load import measures_memory
 
 pytestmark = measures_memory
 # The model with the fewest weights for its nodes, and that for which stock holds least.

@@ -12,11 +12,9 @@ import pytest
 import ort_recurrent
 from graphs import Graph, branch, check_rewrite, gru_step, ops_in
 from helpers import assert_close, enabled
+from loop_checks import BOOL, FLOAT, FOREVER, INT, declined, lifted, smooth, start
 from ort_recurrent.compiler.graph.model_files import nodes_in
-from test_loops import declined, lifted, smooth, start
 
-FLOAT, INT, BOOL = np.float32, np.int64, np.bool_
-FOREVER = 2**63 - 1
 STOPS = (0, 3, 5, 99)  # of six steps: the first, one between, the last and never
 
 

@@ -10,14 +10,8 @@ import pytest
 import ort_recurrent
 from frame_models import ByHand, frame_at, frame_model, random_frames
 from graphs import Graph, ops_in
-from helpers import ROOT, declare, enabled, make_model, options, rewritten, stock
+from helpers import ROOT, assert_same, declare, enabled, make_model, options, rewritten, stock
 from ort_recurrent import Stream
-
-
-def assert_same(actual, expected, tolerance=0):
-    assert actual.keys() == expected.keys()
-    for name, value in expected.items():
-        np.testing.assert_allclose(actual[name], value, tolerance, tolerance, strict=True)
 
 
 def part(frames, start, end):

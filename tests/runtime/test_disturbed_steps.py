@@ -13,11 +13,10 @@ import pytest
 
 import ort_recurrent
 from frame_models import frame_at, frame_model, random_frames
-from helpers import rewritten, stock
+from helpers import assert_same, rewritten, stock
 from ort_recurrent import Stream, StreamPool
 from ort_recurrent.runtime.streams import repeated
 from state_models import draw, parsed, sampler
-from test_clips import assert_same
 
 MODEL = frame_model(2)
 FRAMES = random_frames(MODEL, 3)

@@ -10,7 +10,7 @@ import numpy as np
 
 import ort_recurrent
 from random_graphs.oracle import run_by_name, stepped
-from test_streamable_windows import streamed
+from streamed_layers import streamed
 
 
 def transformed(case, model):

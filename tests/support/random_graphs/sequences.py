@@ -6,7 +6,7 @@ from random_graphs.case import Case
 from random_graphs.cells import add_cell
 from random_graphs.forms import finished
 from random_graphs.layers import activation
-from test_streamable_windows import RandomLayers
+from streamed_layers import RandomLayers
 
 PLANES, BANDS = 32, 2  # with this many channels, ORT keeps a 2-D convolution
 

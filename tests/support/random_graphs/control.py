@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from graphs import Graph, gru_step
+from graphs import Graph, branch, gru_step
+from loop_checks import BOOL, FLOAT, FOREVER, INT
 from random_graphs.case import Case
-from test_exits import BOOL, FLOAT, FOREVER, INT, branch
 
 WIDTH = 4
 TYPES = [FLOAT, INT, BOOL]  # of a state: a row of floats, a count and a flag

@@ -1,7 +1,7 @@
 """Writes the programs and plans of the test models as text, for one fixed machine.
 
-    python tests/keep_plans.py                   # renews tests/kept_plans/
-    python tests/keep_plans.py OUT FOLDER...     # other models, each with its inputs.npz
+    python tests/support/keep_plans.py                   # renews tests/kept_plans/
+    python tests/support/keep_plans.py OUT FOLDER...     # other models, each with its inputs.npz
 
 A change that should alter no program or plan must leave these files as they are.
 """
@@ -29,7 +29,7 @@ from random_graphs.checking import draw
 from random_graphs.families import FAMILIES
 from random_graphs.transforms import transformed
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 SEEDS = range(2)
 
 

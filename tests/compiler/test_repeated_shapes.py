@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ort_recurrent
+from graphs import Graph
 from helpers import enabled, rewritten, stock
 from state_models import draw, parsed
 
@@ -43,3 +44,30 @@ def test_the_repeated_step_runs_wherever_the_single_one_does(given, made, middle
         y, h = open_session(repeat(model)).run(None, {"x": x, "h_in": before})
         np.testing.assert_allclose(y, np.stack(expected), atol=1e-5, strict=True)
         np.testing.assert_allclose(h, after, atol=1e-5, strict=True)
+
+
+def with_a_loop_that_stays():
+    g = Graph()
+    xs, gain = g.input("xs", g.random(3, 4), [None, 4]), g.input("gain", g.random(4), [4])
+
+    def step(b, i):
+        return True, b.Sinh(b.Mul(b.Gather(xs, i), gain))
+
+    model = g.model(*g.loop(step, g.length(xs), []))
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+    return g, model
+
+
+def test_a_step_whose_own_loop_takes_no_steps():
+    g, model = with_a_loop_that_stays()
+    session = enabled(ort_recurrent.over_streams(model, {}))
+    (y,) = session.run(None, {"xs": g.random(2, 0, 4), "gain": g.random(2, 4)})
+    assert y.shape[:2] == (2, 0)
+
+
+@pytest.mark.parametrize("counts", [(2, 3), (3, 2)])
+def test_inputs_with_different_numbers_of_streams_are_an_error(counts):
+    g, model = with_a_loop_that_stays()
+    session = enabled(ort_recurrent.over_streams(model, {}))
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"xs": g.random(counts[0], 5, 4), "gain": g.random(counts[1], 4)})

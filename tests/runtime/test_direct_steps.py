@@ -12,10 +12,9 @@ import pytest
 import ort_recurrent
 from frame_models import ByHand, frame_at, frame_model, random_frames
 from graphs import Graph, gru_step
-from helpers import enabled, options, rewritten, stock
+from helpers import assert_same, enabled, options, rewritten, stock
 from ort_recurrent import Stream
 from ort_recurrent.runtime.streams import bound
-from test_clips import assert_same
 
 
 @pytest.fixture
