@@ -7,12 +7,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
 
 import ops_table
 from helpers import ROOT, SHARED, needs_shared
+from ort_recurrent._core import supported_targets
 from ort_recurrent.cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -81,8 +83,22 @@ def test_the_table_of_ops_is_current():
     )
 
 
-def test_the_files_that_the_architecture_names_exist():
-    named = re.findall(r"`([\w/]+\.(?:py|cc|h))`", (ROOT / "docs/architecture.md").read_text())
+@pytest.mark.skipif("avx2" not in supported_targets(), reason="its plans are for AVX2")
+@pytest.mark.usefixtures("beside_a_model")
+def test_the_listings_in_the_architecture_are_what_its_command_prints():
+    page = (ROOT / "docs/architecture.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    command = re.search(r"```sh\n(.*?)```", page, re.S)[1]
+    printed = subprocess.check_output(command, shell=True, text=True)
+    listings = re.findall(r"```text\n(.*?)```", page, re.S)
+    assert len(listings) == 3
+    for listing in listings:
+        assert textwrap.indent(listing, "  ") in printed
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_the_files_that_the_architecture_names_exist(page):
+    named = re.findall(r"`([\w/-]+\.(?:py|cc|h))`", (ROOT / "docs" / page).read_text())
     folders = "benchmarks", "csrc", "pyext", "tests"
     files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.*")]
     assert named
