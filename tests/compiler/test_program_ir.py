@@ -4,9 +4,9 @@ import doctest
 
 import numpy as np
 import onnx_ir as ir
-import ort_recurrent.program
 import pytest
 
+import ort_recurrent.compiler.program
 from helpers import ROOT, assert_close
 from ort_recurrent.compiler.graph.nodes import Declined, all_nodes, attributes_of
 from ort_recurrent.compiler.program.builder import Builder
@@ -32,7 +32,7 @@ def node_of(inputs, attributes, outputs=1):
 
 
 def test_the_example_in_the_docstring():
-    failed, attempted = doctest.testmod(ort_recurrent.program)
+    failed, attempted = doctest.testmod(ort_recurrent.compiler.program)
     assert attempted and not failed
 
 
