@@ -12,7 +12,7 @@ import ort_recurrent
 from graphs import gru_step, ops_in
 from helpers import SHARED, assert_close, enabled, load_arrays, needs_shared, stock
 from node_cases import ORT_ERRORS
-from ort_recurrent import Stream, make_streamable
+from ort_recurrent import Stream, StreamPool, make_streamable
 from ort_recurrent.cli import main
 from ort_recurrent.compiler.ops.table import RECORDS, Op
 from streamed_layers import END, Layers, RandomLayers, check_streams, streamed, timing_of
@@ -118,6 +118,22 @@ def test_look_ahead_makes_outputs_late(name):
     g, (body, delay) = Layers(), LATE[name]
     streamable = check_streams(g.model(body(g, g.signal())), g.feeds, (1, 2, 3))
     assert [output["delay"] for output in timing_of(streamable)["outputs"].values()] == [delay]
+
+
+def test_windows_that_do_not_overlap_stream_without_state():
+    g = Layers()
+    model = g.model(g.conv(g.conv(g.signal(), 2, strides=[2]), 2, strides=[2]))
+    session = ort_recurrent.InferenceSession(make_streamable(model))
+    (whole,) = stock(model).run(None, g.feeds)
+    chunks = np.stack(np.split(g.feeds["x"], 6, axis=2))
+    stream, pool = Stream(session), StreamPool(session)
+    callers = [pool.open() for _ in chunks]
+    stepped = [stream.step({"x": chunk}).popitem()[1] for chunk in chunks]
+    assert stream.state == {} and stream.flush() == {}
+    clip = Stream(session).run({"x": chunks}).popitem()[1]
+    pooled = [pool.step(callers, {"x": chunks}).popitem()[1] for _ in range(3)]
+    for parts in (stepped, clip, *pooled):
+        assert_close([np.concatenate(parts, axis=2)], [whole])
 
 
 @pytest.fixture(scope="module")

@@ -90,7 +90,9 @@ def state_names(
     """Return the inputs that must be state, if a step has only ``inputs``."""
     left_out = [name for name in model.required if name not in inputs]
     names = list(dict.fromkeys([*(pairs or {}), *given, *left_out]))
-    if not names and pairs is None:
+    # `make_streamable` gives no state to a model whose windows do not overlap.
+    needs_no_state = model.timing is not None and not model.recorded
+    if not names and pairs is None and not needs_no_state:
         raise ValueError(
             "the step gives every input, so there is no state to keep. Leave out the inputs that "
             "are state, give the model some with make_streamable, or pass state={} to keep none"
