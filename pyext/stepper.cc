@@ -36,7 +36,7 @@ void Copy(py::array& to, const py::array& from) {
   std::memmove(to.mutable_data(), from.data(), size_t(to.nbytes()));
 }
 
-// A null object if the elementwise lacks the key.
+// Returns a null object if the mapping lacks the key.
 py::object Find(py::handle elementwise, const py::str& key) {
   if (!PyDict_CheckExact(elementwise.ptr()))
     return elementwise.contains(key) ? elementwise[key] : py::object();

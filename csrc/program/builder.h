@@ -17,40 +17,40 @@ class Builder {
   // ---- Arrays
   size_t Add(Array array);
   View Allocate(const Ints& shape, const Order& order, DataType type = DataType::kFloat32);
-  // Memory that outlives the plan and ends in padding.
+  // Wraps memory, which must outlive the plan and end in padding.
   View Constant(const void* data, const Ints& shape, DataType type = DataType::kFloat32);
-  // A copy, which the plan keeps.
+  // Copies the data into the plan.
   View Literal(const void* data, const Ints& shape, DataType type);
   View Scalar(float value) { return Literal(&value, {}, DataType::kFloat32); }
   DataType TypeOf(const Value& value) const { return work.ArrayOf(value.pieces[0].view).type; }
   Changes ChangesOf(const View& view) const { return work.ArrayOf(view).changes; }
 
   // ---- Tasks
-  // All of an array's writers must come before any of its readers.
+  // Appends a task. All of an array's writers must come before any of its readers.
   void Emit(Task task);
   void Copy(const Value& from, const View& to, Stage stage = Stage::kChunk);
   View Copied(const Value& value, const Order& order);
   View Converted(const View& view, DataType type);
-  // The value in one piece, as it then stays.
+  // Joins the value's pieces into one view, which the value keeps from then on.
   View Whole(Value& value);
-  // The view, or a copy that is contiguous along `axis`.
+  // Returns the view if it is contiguous along `axis`, or else a copy that is.
   View WithContiguous(const View& view, size_t axis);
-  // Broadcasts the operands. The result lies as the largest does.
+  // Broadcasts the operands. The result gets the layout of the largest.
   View EmitElementwise(Operation operation, std::vector<View> operands, DataType type);
   View Apply(const std::string& name, std::vector<View> operands, float alpha = 0, float beta = 0);
 
-  // The array that guards look at for this condition, which is one float.
+  // Returns the flag, an array of one float, that guards test for this condition.
   size_t FlagOf(const View& condition);
 
   // ---- Values that never change
   // Runs the tasks so far that compute such values, and leaves constants in their place. One that
   // fails is left for the call, which may never take its branch.
   void FoldConstants();
-  // The same after a pass has moved or dropped tasks.
+  // Does the same for all tasks, after a pass has moved or dropped some.
   void FoldAllConstants();
   // Computes the view now, and returns true, if it follows from constants alone.
   bool TryToKnow(const View& view);
-  // The values, in plain order. Throws unless they never change.
+  // Returns the values in row-major order. Throws unless they are constant.
   template <class T>
   std::vector<T> Known(Value& value);
 
@@ -82,7 +82,7 @@ std::vector<T> Builder::Known(Value& value) {
   return {data, data + CountOf(value.shape)};
 }
 
-// Null if there is none of that name.
+// These return the kernel of that name, or null.
 const kernels::ElementwiseKernel* FindElementwise(const std::string& name);
 const kernels::ReductionKernel* FindReduction(const std::string& name);
 

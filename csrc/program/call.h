@@ -1,13 +1,13 @@
-// One call of a program. It is one round, or a few: a round runs one plan, over chunks of equal
-// length. Another takes the steps that are left over, or follows a step that changed a state's
-// shape or a keyed input.
+// Runs one call of a program, in one or more rounds. A round runs one plan over chunks of equal
+// length. A further round takes the steps that are left over, or follows a step that changed a
+// state's shape or a keyed input (one whose values the plan is specialised on).
 #pragma once
 
 #include "program/plan/cache.h"
 
 namespace ort_recurrent::program {
 
-// What the calls of a node share.
+// The calls of a node share this.
 struct CallMemory {
   PlanCache plans;
   PoolSize pool_size{};
@@ -23,7 +23,7 @@ class Call {
   void Run();
 
  private:
-  // A port that moves on with the steps. All is in bytes.
+  // A port whose address advances with the steps. All sizes are in bytes.
   struct MovingPort {
     size_t slot;
     uintptr_t start, stride;

@@ -1,4 +1,4 @@
-// Which entries of an arithmetic progression fall on an axis.
+// Finds the entries of an arithmetic progression that fall on an axis.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ constexpr int64_t FloorDiv(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
-// The i below `count` for which start + i * step is in [0, size). `step` is not 0.
+// Returns the i below `count` for which start + i * step is in [0, size). `step` is not 0.
 inline IndexRange IndicesInside(int64_t start, int64_t step, int64_t count, int64_t size) {
   if (step < 0) return IndicesInside(size - 1 - start, -step, count, size);
   const int64_t begin = std::clamp<int64_t>(-FloorDiv(start, step), 0, count);

@@ -1,4 +1,4 @@
-// A TensorIterator's port maps and body, read from its attributes. Everything that does not depend
+// Reads a TensorIterator's port maps and body from its attributes. Everything that does not depend
 // on shapes is checked here, at load; the planner checks the rest before any step runs.
 // docs/program-format.md describes the attributes.
 #pragma once
@@ -23,7 +23,7 @@ struct Opcode {
   bool may_omit_operands = false;
   // Packs the instruction's constants and drops the operands that it has consumed; or null.
   void (*load)(Instruction&, const Attributes& own, std::span<const Tensor> constants) = nullptr;
-  // For one whose first operand may rule others out: whether this one is needed. Or null.
+  // Returns whether an operand is needed, if the first operand may rule others out; or null.
   bool (*needs)(Lowering&, size_t operand) = nullptr;
 };
 
@@ -38,13 +38,13 @@ struct Instruction {
   std::shared_ptr<const void> packed{};  // what `load` made, for `lower`
 };
 
-// Bools, float16 and the 8-bit levels of quantised values are held as floats.
+// Bools, float16 and 8-bit quantised values are held as floats.
 constexpr DataType StorageOf(DataType type) {
   return type == DataType::kInt32 || type == DataType::kInt64 ? DataType::kInt64
                                                               : DataType::kFloat32;
 }
 
-// What programs take, give and cast to.
+// Returns whether programs can take, give and cast to this type.
 constexpr bool IsProgramType(DataType type) {
   return type == DataType::kFloat32 || type == DataType::kInt32 || type == DataType::kInt64 ||
          type == DataType::kBool || type == DataType::kFloat16 || type == DataType::kInt8 ||

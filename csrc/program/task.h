@@ -1,5 +1,5 @@
-// A program's work as data: tasks on views of arrays. Instructions lower to it, the passes in plan/
-// rearrange it, and run/ turns it into calls.
+// Describes a program's work as data: tasks on views of arrays. Instructions lower to it, the
+// passes in plan/ rearrange it, and run/ turns it into kernel calls.
 //
 // A task is a small operation inside loops. Its operands all start with the same `loop_axes`, whose
 // iterations are independent, and go on with axes of their own. A matrix product, for one, loops
@@ -178,7 +178,7 @@ struct Work {
 // Puts the loops that the task runs itself in its result's order, and merges those that allow it.
 void MergeLoops(Task& task);
 
-// All that the passes know of a kind of task. What is left at its default is safe.
+// Traits are all that the passes know of a kind of task. Every default is safe.
 struct Traits {
   const char* name;
   double cycles_per_iteration;
@@ -207,7 +207,7 @@ bool ReadsPastEnd(const Task& task, size_t operand);
 // These are for one iteration of the shared loops.
 double Iterations(const Task& task);
 double EstimatedCycles(const Task& task);
-// Of the matrices that the task holds, which are not among its operands.
+// Returns the size of the packed matrices that the task holds, which are not among its operands.
 size_t PackedBytes(const Task& task);
 bool IsProduct(const Task& task);
 

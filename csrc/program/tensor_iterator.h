@@ -1,4 +1,4 @@
-// The TensorIterator op: a program, and what its calls remember.
+// Implements the TensorIterator op: it holds a program, and the plans that its calls have made.
 #pragma once
 
 #include "program/call.h"
@@ -14,17 +14,17 @@ class TensorIterator {
   // The inputs that Run takes, in its order.
   const std::vector<size_t>& run_time_inputs() const { return program_.run_time_inputs; }
 
-  // Safe to call from many threads. Overwrites entries of `inputs`.
+  // Runs the program, and overwrites entries of `inputs`. Safe to call from many threads.
   void Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const;
 
   // Records its plans, and those of its inner loops. Call it before the first run.
   void TraceInto(Trace& trace, const std::string& inner_loop = {}) const;
 
-  // For a call on one thread, with weights that come from L3.
+  // Estimates the cycles of a call on one thread, with weights that come from L3.
   double RoughCycles(std::span<const Tensor> inputs) const;
 
-  // For a loop inside a program, whose results must have shapes that no value decides. The first
-  // throws if that is not so. The second needs no data.
+  // A loop inside a program must have results whose shapes depend on no value. CheckNestable throws
+  // if that is not so. FixedOutputs returns those types and shapes, and reads no data.
   void CheckNestable() const;
   std::vector<std::pair<DataType, Ints>> FixedOutputs(std::span<const Tensor> inputs) const;
 

@@ -1,5 +1,5 @@
-// A record of the plans that a node makes, and of the time that their tasks take. It is what
-// `inspect --plan` and `bench` show. A node has one only if its session asks.
+// Records the plans that a node makes, and the time that their tasks take, for `inspect --plan` and
+// `bench`. A node has a trace only if its session asks.
 #pragma once
 
 #include <atomic>
@@ -39,7 +39,8 @@ class Trace {
   // Safe to call from many threads. The record lives as long as the trace.
   PlanRecord& AddPlan(std::string inner_loop, std::string request, size_t threads);
 
-  // One line of JSON for each plan. The node's name is in hexadecimal, as it may be any bytes.
+  // Returns a line of JSON for each plan. The node's name is in hexadecimal, as it may be any
+  // bytes.
   std::string JsonLines(const std::string& node) const;
 
  private:

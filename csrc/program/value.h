@@ -1,5 +1,6 @@
-// A register at plan time: a tensor that is tiled by views. Concat and Pad only list their pieces,
-// so a slice of the result reads the sources, and whoever needs it whole can choose its layout.
+// Represents a register at plan time, as a tensor that is tiled by views. Concat and Pad only list
+// their pieces, so a slice of the result reads the sources, and whoever needs it whole can choose
+// its layout.
 #pragma once
 
 #include "program/view.h"
@@ -13,11 +14,11 @@ struct Value {
   };
 
   Value(const View& view) : shape(view.dims), pieces{{Ints(view.rank()), view}} {}
-  // The shapes must agree on every other axis.
+  // Concatenates values, whose shapes must agree on every other axis.
   static Value Joined(std::span<const Value> values, size_t axis);
 
   size_t rank() const { return shape.size(); }
-  // The piece with the most to read.
+  // Returns the piece with the most elements to read.
   const View& Largest() const;
 
   Value Narrowed(size_t axis, int64_t start, int64_t count, int64_t step = 1) const;
@@ -31,7 +32,7 @@ struct Value {
   std::vector<Piece> pieces;  // at least one
 };
 
-// The piece's place in a view of the whole value.
+// Returns the piece's place in a view of the whole value.
 View PlaceOf(const Value::Piece& piece, View whole);
 
 }  // namespace ort_recurrent::program

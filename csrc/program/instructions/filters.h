@@ -1,4 +1,4 @@
-// A convolution's weights, checked and packed when the model loads.
+// Checks and packs a convolution's weights when the model loads.
 #pragma once
 
 #include "base/memory.h"

@@ -1,5 +1,5 @@
-// Arithmetic on int64 that is defined for every pair of values, and the glue that makes a scalar
-// function a task's operation.
+// Defines int64 arithmetic for every pair of values, and wraps a scalar function as a task's
+// operation.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,7 @@ inline int64_t Divisor(int64_t b) {
   return b;
 }
 
-// The lowest integer over -1 would trap.
+// Dividing the lowest integer by -1 would trap.
 inline int64_t Div(int64_t a, int64_t b) { return b == -1 ? Neg(a) : a / Divisor(b); }
 inline int64_t FlooredDiv(int64_t a, int64_t b) {
   return b == -1 ? Neg(a) : FloorDiv(a, Divisor(b));

@@ -1,4 +1,4 @@
-// One instruction on its way to tasks. Each family of instructions is a file in this folder, with a
+// Lowers one instruction to tasks. Each family of instructions is a file in this folder, with a
 // function that finds its opcodes by name.
 #pragma once
 
@@ -18,12 +18,12 @@ class Lowering {
   bool Has(size_t operand) const {
     return operand < operand_count() && instruction.operands[operand] >= 0;
   }
-  // Only a branch that may never run can be left without a value, when its shapes do not fit.
+  // Whether the operand has a value. Only an untaken branch whose shapes do not fit lacks one.
   bool IsLowered(size_t operand) const {
     return registers_[size_t(instruction.operands[operand])].has_value();
   }
   Value& Operand(size_t operand) const;
-  // The same, once it is checked to be float32.
+  // Returns the operand, or throws unless it is float32.
   Value& FloatOperand(size_t operand) const;
   View Whole(size_t operand) const { return builder.Whole(Operand(operand)); }
   View WholeFloats(size_t operand) const { return builder.Whole(FloatOperand(operand)); }
@@ -48,10 +48,10 @@ class Lowering {
   size_t defined_ = 0;
 };
 
-// Throws if there is none of that name.
+// Returns the opcode of that name, or throws.
 Opcode FindOpcode(const std::string& name);
 
-// The families.
+// Each of these looks for the name in one family of instructions.
 std::optional<Opcode> ElementwiseOpcode(const std::string& name);
 std::optional<Opcode> ShapeOpcode(const std::string& name);
 std::optional<Opcode> JoinOpcode(const std::string& name);
@@ -70,23 +70,23 @@ std::optional<Opcode> FindIn(std::span<const Opcode> opcodes, const std::string&
 // For instructions that take any number of operands.
 inline constexpr size_t kManyOperands = kMaxInstructions;
 
-// The value of an operand that must be a constant input, or absent if it is left out.
+// Returns an operand that must be a constant input, or an absent tensor if it is left out.
 Tensor ConstantOperand(const Instruction& instruction, size_t operand,
                        std::span<const Tensor> constants);
 
-// In ascending order.
+// Returns the axes as indices, in ascending order.
 Order DistinctAxes(Dims shape, Dims axes);
 
 // ---- What several families build on
 
 // Converts as the Cast instruction does.
 View CastTo(Builder& builder, const View& view, DataType type);
-// With `before` and `after` copies of one value, `fill`, around an axis.
+// Pads an axis with `before` and `after` copies of one value, `fill`.
 Value PadWith(const Value& value, size_t axis, int64_t before, int64_t after, const View& fill);
-// The result keeps the axes, with size 1.
+// Reduces x over the axes, which the result keeps with size 1.
 View Reduce(Builder& builder, const std::string& reduction, View x, const Order& axes,
             bool averages);
-// Its rows have room for whole panels.
+// Returns x * matrix + bias. The rows of the result are padded to whole panels.
 View MultiplyByMatrix(Builder& builder, const View& x, const Matrix<float>& matrix,
                       const std::vector<float>& bias);
 

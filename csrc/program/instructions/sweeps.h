@@ -1,4 +1,4 @@
-// The geometry of a window along one axis, for convolutions and pooling.
+// Works out where a window reads along one axis, for convolutions and pooling.
 #pragma once
 
 #include "program/instructions/lowering.h"
@@ -6,7 +6,7 @@
 namespace ort_recurrent::program {
 
 struct WindowAxis {
-  // From integer `first` on: stride, dilation, before and after.
+  // Reads stride, dilation, before and after from the instruction's integers, from `first` on.
   static WindowAxis Read(const Lowering& l, size_t first, int64_t taps);
 
   int64_t reach() const { return (taps - 1) * dilation + 1; }
@@ -16,8 +16,8 @@ struct WindowAxis {
   int64_t taps = 1, stride = 1, dilation = 1, before = 0, after = 0;
 };
 
-// Evenly spaced results that use the same evenly spaced taps. Result j with tap k reads the input
-// at in_start + j * in_step + k * in_tap_step.
+// A sweep is a run of evenly spaced results that use the same evenly spaced taps. Result j with tap
+// k reads the input at in_start + j * in_step + k * in_tap_step.
 struct Sweep {
   int64_t out_start, out_step, count;
   int64_t tap_start, tap_step, taps;
@@ -30,25 +30,25 @@ struct Sweep {
   }
 };
 
-// Throws if there is no room for one window.
+// Returns the window's sweep over an axis. Throws if there is no room for one window.
 Sweep SweepOf(const WindowAxis& window, int64_t size);
-// One for each phase of the stride. `out_size` becomes that of the result.
+// Returns a transposed convolution's sweeps, one for each phase of the stride. Sets `out_size`.
 std::vector<Sweep> TransposedSweeps(const WindowAxis& window, int64_t size, int64_t& out_size);
 
-// Without the outer taps that never read in [0, size).
+// Drops the outer taps that never read in [0, size).
 Sweep WithoutIdleTaps(const Sweep& sweep, int64_t size);
-// In parts whose taps all read in [0, size).
+// Splits a sweep into parts whose taps all read in [0, size).
 std::vector<Sweep> SplitAtBorders(const Sweep& sweep, int64_t size);
 
 // Images are [N, C, H, W]. One with a single axis of positions gets an H of 1.
 inline constexpr size_t kChannels = 1, kHeight = 2, kWidth = 3;
 inline const Order kChannelsFirst = {0, 1, 2, 3}, kChannelsLast = {0, 2, 3, 1};
 
-// [N, C, H, W, taps of H, taps of W].
+// Returns the image's windows as [N, C, H, W, taps of H, taps of W].
 View WindowsOn(const View& image, const Sweep& down, const Sweep& across);
 View ResultsOf(const View& image, const Sweep& down, const Sweep& across);
 
-// For an op that keeps channels apart: whether its lanes had better run along them than along W.
+// Returns whether an op that keeps channels apart should vectorise over them and not over W.
 bool PrefersChannelLanes(const Value& image, int64_t in_step, int64_t out_step, int64_t width);
 
 }  // namespace ort_recurrent::program

@@ -1,4 +1,4 @@
-// Which tasks touch each array.
+// Lists the tasks that read or write each array.
 #pragma once
 
 #include "program/task.h"
@@ -10,7 +10,7 @@ struct Access {
   bool writes;
 };
 
-// By array, each in the order of the tasks.
+// Returns each array's accesses, in the order of the tasks.
 inline std::vector<std::vector<Access>> AccessesOf(const Work& work) {
   std::vector<std::vector<Access>> accesses(work.arrays.size());
   for (size_t t = 0; t < work.tasks.size(); ++t) {

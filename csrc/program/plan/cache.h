@@ -1,4 +1,4 @@
-// The plans that a node has used lately.
+// Keeps the plans that a node has used lately.
 #pragma once
 
 #include "base/mutex.h"
@@ -10,10 +10,10 @@ class PlanCache {
  public:
   explicit PlanCache(const Program& program) : program_(program) {}
 
-  // Safe to call from many threads. With `any_length`, a plan that was made for another number of
-  // steps will do.
+  // Finds or makes a plan, from any thread. With `any_length`, a plan that was made for another
+  // number of steps will do.
   std::shared_ptr<const Plan> Find(const PlanRequest& request, bool any_length);
-  // Likewise, for EstimatePlan.
+  // Does the same for the result of EstimatePlan.
   std::shared_ptr<const Summary> Estimate(std::span<const Tensor> inputs, int64_t steps,
                                           int64_t first_step = 0, bool any_length = false);
 

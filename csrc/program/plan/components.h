@@ -1,4 +1,4 @@
-// The cycles of a directed graph.
+// Finds the strongly connected components of a directed graph.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@ namespace ort_recurrent::program {
 // For each node, the nodes that its edges lead to.
 using Graph = std::vector<std::vector<size_t>>;
 
-// The strongly connected components, each ascending. Every edge between two leads forwards, and
+// Returns the components, each with its nodes ascending. Every edge between two leads forwards, and
 // where that leaves a choice, the one whose last node is lowest comes first.
 std::vector<std::vector<size_t>> OrderedComponents(const Graph& graph);
 

@@ -1,5 +1,5 @@
-// Tasks that can share an outer loop. Each gives up one of its own loops, which is cut into the
-// same number of units. They may share it if no unit needs what another writes.
+// Finds tasks whose loops can be fused. One loop of each task is cut into the same number of tiles,
+// here called units. The tasks may share that loop if no unit needs what another writes.
 //
 // A product over 60 x 96 rows and an activation over 368,640 elements share 5,760 units: of one
 // row, and of 64 elements.
@@ -29,16 +29,16 @@ class Group {
   // Adds a task that comes before all of the members, if that leaves at least `least_units`.
   bool TryAdding(Member member, int64_t least_units);
 
-  // Empty if the units overlap in the array.
+  // Returns the group's footprint in an array, or nothing if the units overlap there.
   std::optional<Footprint> FootprintIn(size_t array) const;
   size_t AccessCount(size_t array) const {
     return uses_.contains(array) ? uses_.at(array).size() : 0;
   }
-  // Iterations of the member's loop in a unit.
+  // Returns how many iterations of the member's loop make one unit.
   int64_t ShareOf(const Member& member) const { return CountOf(member) / units_; }
 
   int64_t units() const { return units_; }
-  // The last first.
+  // The members are in reverse order of their tasks.
   const std::vector<Member>& members() const { return members_; }
 
  private:

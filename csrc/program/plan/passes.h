@@ -1,4 +1,4 @@
-// The planner's passes, in their order. Each is a file in this folder, which explains it.
+// Declares the planner's passes, in their order. Each is a file in this folder, which explains it.
 #pragma once
 
 #include "program/builder.h"
@@ -6,7 +6,7 @@
 
 namespace ort_recurrent::program {
 
-// One step's tasks, with the copies that take values to and from the ports.
+// Emits one step's tasks, with the copies that take values to and from the ports.
 Summary LowerProgram(const Program& program, const PlanRequest& request, Builder& builder);
 
 void RemoveDeadTasks(Work& work);
@@ -17,7 +17,7 @@ void FuseEpilogues(Work& work);
 void HoistInvariants(Work& work);
 // Makes Stage::kChunk run `steps` steps.
 void BatchSteps(Work& work, int64_t steps);
-// For work that has been through BatchSteps.
+// Returns the best number of steps in a chunk, for work that has been through BatchSteps.
 int64_t BestChunkSteps(const Work& work);
 void RemoveCopies(Work& work);
 // Makes each guard a shared loop.

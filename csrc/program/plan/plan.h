@@ -1,5 +1,5 @@
-// A program worked out for one set of shapes and one length of chunk. Immutable, and shared by
-// concurrent calls.
+// Makes plans. A plan is a program specialised for one set of shapes and one length of chunk. It is
+// immutable, so concurrent calls share it.
 #pragma once
 
 #include "program/program.h"
@@ -15,7 +15,7 @@ struct PlanRequest {
   int64_t first_step = 0;  // of those that the plan is for
 };
 
-// What a call must know before it can choose its chunks.
+// A summary holds what a call must know before it can choose its chunks.
 struct Summary {
   std::vector<Ints> output_shapes;  // for a concatenated one, of one step's part
   std::vector<Ints> state_shapes;   // after a step
@@ -30,8 +30,8 @@ struct Summary {
   double weight_bytes = 0;
 };
 
-// Its ports are the run-time inputs, the outputs, where each state is carried to, and a bool for
-// continue_while.
+// A plan's ports are the run-time inputs, the outputs, where each state is carried to, and a bool
+// for continue_while.
 struct Plan {
   Summary summary;
   Routine routine;
@@ -41,7 +41,8 @@ struct Plan {
 // `chunk_steps` nor `threads`.
 Summary EstimatePlan(const Program& program, const PlanRequest& request);
 
-// `record` may be null. If not, it must outlive the plan, whose tasks add their times to it.
+// Runs the passes. `record` may be null. If not, it must outlive the plan, whose tasks add their
+// times to it.
 Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* record);
 
 }  // namespace ort_recurrent::program

@@ -1,4 +1,4 @@
-// A plan as text for people. docs/architecture.md explains how to read it.
+// Prints a plan as text. docs/architecture.md explains how to read it.
 #pragma once
 
 #include <string>
@@ -7,10 +7,10 @@
 
 namespace ort_recurrent::program {
 
-// The sizes that a plan was made for, in one line.
+// Returns the sizes that a plan was made for, in one line.
 std::string RequestText(const PlanRequest& request);
 
-// A line for each stage, shared loop and task.
+// Returns a line for each stage, shared loop and task.
 std::string WorkText(const Work& work, const Program& program);
 
 std::string ArenasText(const Arenas& arenas);

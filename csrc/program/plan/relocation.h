@@ -1,4 +1,4 @@
-// The map from a dense array to the place that a copy pairs it with.
+// Maps views of a dense array to the place that it is copied to or from, so that the copy can go.
 //
 // Say the array is [3][4], and it goes to the columns 2 to 5 of a [3][10] one. An index is then two
 // digits, which count to 4 and to 3, and at the other place they are worth 1 and 10. Any view of

@@ -1,4 +1,4 @@
-// Finding the tasks of one stage.
+// Finds the tasks of one stage.
 #pragma once
 
 #include <algorithm>

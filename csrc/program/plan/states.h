@@ -1,4 +1,4 @@
-// How a loop keeps its states, so that as little as possible has to run step by step.
+// Lays out a loop's states so that as little as possible has to run step by step.
 //
 // Exporters pack the states of many layers into one tensor, which would tie all of the layers into
 // one cycle. So a state is kept in parts, as its next value was joined from them.
@@ -15,7 +15,7 @@
 
 namespace ort_recurrent::program {
 
-// A box within a state.
+// A part is a rectangular region of a state.
 struct StatePart {
   enum Kind : uint8_t { kInPlace, kDelay, kShiftingDelay };
 
@@ -33,7 +33,7 @@ class State {
   // With no parts, it is kept whole.
   State(Builder& builder, const View& initial, std::vector<StatePart> parts);
 
-  // What a step sees.
+  // Returns the state's value at the start of a step.
   const Value& current() const { return current_; }
   // Ends the step. Returns where the final value is after the last one.
   Value Replace(Builder& builder, const Value& next);

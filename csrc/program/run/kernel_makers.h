@@ -1,5 +1,5 @@
-// For each operation, the kernel that runs it. A maker takes from the nest the loops that its
-// kernel runs itself, and the KernelCall runs the rest around it.
+// Makes the kernel for each kind of operation. A maker takes from the task's loop nest the loops
+// that its kernel runs itself, and the KernelCall runs the rest around it.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ struct Nest {
     }
   }
 
-  // The innermost that suits. Where there is none, these give a loop of one iteration.
+  // Takes the innermost loop that suits. If none does, these return a loop of one iteration.
   template <class Suits>
   Loop Take(Suits suits) {
     const auto found = std::find_if(loops.rbegin(), loops.rend(), suits);

@@ -1,4 +1,4 @@
-// Planned work in the form that runs: calls with every size and offset worked out.
+// Turns planned work into a routine: a list of kernel calls with every size and offset worked out.
 #pragma once
 
 #include <array>
@@ -15,7 +15,7 @@ struct Routine;
 // An address is a base, which a call of the node or a loop sets, and an offset.
 enum Slot : size_t { kAbsolute, kSharedArena, kPrivateArena, kFirstPort };
 
-// What a running kernel sees. Each worker has its own.
+// Each worker passes its own context to the kernels that it runs.
 struct RunContext {
   const Routine& routine;
   uintptr_t* bases;
@@ -33,7 +33,7 @@ struct KernelCall {
     size_t slot;
     uintptr_t offset;  // it wraps, so it may be negative
   };
-  // One that the kernel does not run itself. The strides are in bytes.
+  // A loop around the kernel. The strides are in bytes.
   struct Loop {
     int64_t count;
     std::array<uintptr_t, kMaxOperands> strides;
@@ -47,7 +47,7 @@ struct KernelCall {
 
 void RunCalls(const std::vector<KernelCall>& calls, RunContext& context);
 
-// In bytes.
+// The sizes of a plan's scratch memory, in bytes.
 struct Arenas {
   size_t shared = 0;
   size_t each_worker = 0;
@@ -79,7 +79,7 @@ struct Routine {
   size_t ContextBytes() const { return BasesBytes() + RoundUp(workspace_bytes, kCacheLine); }
 };
 
-// If there is a `record`, each task adds the time that it takes to its entry there.
+// Makes the routine. If there is a `record`, each task adds its time to its entry there.
 Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads, PlanRecord* record);
 
 // Runs a task at once. All of its arrays must be constants.

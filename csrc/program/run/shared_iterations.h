@@ -1,4 +1,4 @@
-// The iterations of a loop, shared among workers.
+// Shares the iterations of a loop among workers.
 #pragma once
 
 #include <exception>
