@@ -3,11 +3,14 @@
 import re
 
 import numpy as np
+from onnx import helper
 
 import ort_recurrent
 from graphs import Graph, branch
+from helpers import declare, make_model
 from internals import as_one_program
-from ort_recurrent.cli.measuring.plans import trace_plans
+from ort_recurrent.cli.measuring.plans import task_times, trace_plans
+from programs import program
 
 
 def planned(g, *results, threads=1):
@@ -190,6 +193,34 @@ def test_arrays_that_are_never_live_together_share_memory():
         return planned(g, y)
 
     assert 0 < scratch_bytes(chain(30)) == scratch_bytes(chain(4)) < 4 * 256 * 4
+
+
+def test_a_trace_is_of_the_plan_for_the_sessions_threads():
+    for rows in (1, 8192):  # the second is worth sharing, so it is planned again for one thread
+        g = Graph()
+        model = as_one_program(g.model(g.Tanh(g.input("x", g.random(rows, 64)))))
+        plans = [trace_plans(model, g.feeds, threads=1, calls=calls) for calls in (2, 10)]
+        few, many = ([row["runs"] for row in task_times(each, {})] for each in plans)
+        assert [plan.threads for (plan,) in plans] == [1, 1]
+        assert few == many and min(few) >= 1
+
+
+def test_a_trace_keeps_the_plans_of_both_the_first_step_and_the_rest():
+    node = helper.make_node(
+        "TensorIterator",
+        ["x", "starts"],
+        ["y"],
+        domain="ort_recurrent",
+        **program(("FirstStep", [1]), ("Neg", [0]), ("Choose", [2, 3, 0])),
+        input_types=[1, 9],
+        keyed_inputs=[1],
+        sliced_inputs=[0, 0, 0, -1, 1, 1, 0],
+        concatenated_outputs=[0, 4, 0, 1, 1],
+    )
+    feeds = {"x": np.ones((2, 3), np.float32), "starts": np.array(True)}
+    inputs = [declare(name, value.dtype) for name, value in feeds.items()]
+    first, rest = trace_plans(make_model([node], inputs, [declare("y", np.float32)], {}), feeds)
+    assert "Neg" in kinds(first.text) and "Neg" not in kinds(rest.text)
 
 
 def test_an_inner_loop_has_plans_of_its_own():

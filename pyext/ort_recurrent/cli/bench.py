@@ -155,7 +155,7 @@ def _measure(
         "largest_difference": difference,
         "recurrent_share": recurrent_share(stock_times, outcome.recurrent_nodes),
         "plugin_shares": shares(plugin_times),
-        "tasks": task_times(plans, traced_calls, outcome.origins),
+        "tasks": task_times(plans, outcome.origins),
         **placement_report(outcome),
     }
 

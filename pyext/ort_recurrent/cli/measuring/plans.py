@@ -1,9 +1,10 @@
-"""The plans that a model's programs run by, and the time that each of their tasks takes."""
+"""Runs a model with tracing on, to get its plans and the time that each task takes."""
 
 import json
 import tempfile
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class Plan:
     threads: int
     passes: dict[str, str]  # its text after each pass that was recorded
     tasks: list[Task]
+    calls: int = 1  # of the model, over which the tasks' runs and times were summed
 
     @property
     def title(self) -> str:
@@ -53,11 +55,7 @@ def trace_plans(
     calls: int = 2,
     every_pass: bool = False,
 ) -> list[Plan]:
-    """Run a rewritten model ``calls`` times, and return the plans that its nodes made.
-
-    A node learns the number of threads in its first call, and the plans that it then drops are
-    left out.
-    """
+    """Run a rewritten model ``calls`` times, and return the plans that its nodes settle on."""
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace")
         trace.touch()
@@ -73,8 +71,28 @@ def trace_plans(
         finally:
             del session  # a node writes its trace when it is destroyed
         plans = [_plan_from(json.loads(line)) for line in trace.read_bytes().splitlines()]
-    latest = {(plan.node, plan.inner_loop, plan.request): plan for plan in plans}
-    return sorted(latest.values(), key=lambda plan: (plan.node, plan.inner_loop))
+    variants = defaultdict(list)
+    for plan in sorted(plans, key=lambda plan: (plan.node, plan.inner_loop)):
+        variants[plan.node, plan.inner_loop, plan.request].append(plan)
+    return [plan for each in variants.values() for plan in _settled(each, threads, calls)]
+
+
+def _settled(variants: Sequence[Plan], threads: int, calls: int) -> list[Plan]:
+    """Of a node's plans for one request, return those for the session's threads, with their calls.
+
+    A node first plans for all cores, and learns the session's threads only by sharing work. So a
+    small plan is never replaced. Several may remain, as when the first step has its own branch.
+    """
+    counts = {plan.threads for plan in variants}
+    threads = threads or max(counts)
+    settled = max((count for count in counts if count <= threads), default=min(counts))
+    kept = [plan for plan in variants if plan.threads == settled]
+    served = max(round(calls * _cycles_run(kept) / _cycles_run(variants)), 1)
+    return [replace(plan, threads=min(settled, threads), calls=served) for plan in kept]
+
+
+def _cycles_run(plans: Sequence[Plan]) -> int:
+    return max(sum(task.estimated_cycles * task.runs for plan in plans for task in plan.tasks), 1)
 
 
 def _plan_from(record: Mapping[str, Any]) -> Plan:
@@ -89,9 +107,9 @@ def _plan_from(record: Mapping[str, Any]) -> Plan:
 
 
 def task_times(
-    plans: Sequence[Plan], calls: int, origins: Mapping[str, Sequence[Sequence[str]]]
+    plans: Sequence[Plan], origins: Mapping[str, Sequence[Sequence[str]]]
 ) -> list[dict[str, Any]]:
-    """Return what each task costs in one call, the dearest first. An inner loop is one task.
+    """Return what each task costs in one call, the slowest first. An inner loop is one task.
 
     ``origins`` has, for each instruction of each program, the nodes that it was compiled from.
     """
@@ -106,9 +124,9 @@ def task_times(
                     "task": f"t{number}",
                     "kind": task.kind,
                     "nodes": list(origins[plan.node][task.instruction]) if is_traced else [],
-                    "runs": task.runs / calls,
-                    "estimated_cycles": task.estimated_cycles * task.runs / calls,
-                    "microseconds": task.nanoseconds / calls / 1e3,
+                    "runs": task.runs / plan.calls,
+                    "estimated_cycles": task.estimated_cycles * task.runs / plan.calls,
+                    "microseconds": task.nanoseconds / plan.calls / 1e3,
                 }
             )
     total = sum(row["microseconds"] for row in rows) or 1
