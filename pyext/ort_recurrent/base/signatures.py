@@ -36,12 +36,6 @@ ATTRIBUTES = STANDARD_ATTRIBUTES | {
 PROGRAM_ATTRIBUTES = {
     *("format_version", "max_steps", "instructions", "operands", "integers", "floats"),
     *("sliced_inputs", "back_edges", "concatenated_outputs", "last_outputs", "state_outputs"),
-    *(
-        "input_types",
-        "output_types",
-        "keyed_inputs",
-        "empty_shapes",
-        "step_count",
-        "continue_while",
-    ),
+    *("input_types", "output_types", "keyed_inputs", "empty_shapes"),
+    *("step_count", "continue_while"),
 }

@@ -1,4 +1,4 @@
-"""The command `ort-recurrent`."""
+"""Parses the arguments of the command `ort-recurrent`, and runs the subcommand."""
 
 import argparse
 import math

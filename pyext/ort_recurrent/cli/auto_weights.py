@@ -1,4 +1,4 @@
-"""`--weights auto`: the fastest type for each layer that keeps the error within the tolerance.
+"""Chooses, for `--weights auto`, the fastest type for each layer that keeps the error in bounds.
 
 Fewer bytes count as faster, so nothing is timed and the choice does not depend on the load. Layers
 move to a type in groups, the largest first, and a group that errs too much is tried in halves.
@@ -23,7 +23,7 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class Choice:
-    """The fields are those of the JSON report."""
+    """The type that was chosen for one layer. The fields are those of the JSON report."""
 
     layer: str
     op: str
@@ -70,7 +70,7 @@ def choose_weights(
     tolerance: float,
     has_idle_branches: bool,
 ) -> tuple[onnx.ModelProto, list[Choice]]:
-    """``model`` has been rewritten, and is what comes back if no smaller type is close enough."""
+    """Return a rewritten model with the fastest types that are close enough, and the choices."""
     layers = summarize_layers(model, keep_float)
     if has_idle_branches:
         error = error_of(model)

@@ -32,8 +32,7 @@ def programs_in(proto: onnx.ModelProto) -> list[dict[str, str]]:
 def _plans_of(
     arguments: argparse.Namespace, original: onnx.ModelProto, rewritten: onnx.ModelProto
 ) -> list[Plan]:
-    session = UnchangedSession(rewritten)
-    feeds = first_inputs(arguments, original, session)[1]
+    _, feeds = first_inputs(arguments, original, UnchangedSession(rewritten))
     return trace_plans(rewritten, feeds, threads=arguments.threads, every_pass=arguments.each_pass)
 
 

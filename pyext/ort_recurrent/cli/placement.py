@@ -1,4 +1,4 @@
-"""Saying which of a model's other nodes were compiled, and which ORT still runs."""
+"""Reports which of a model's other nodes were compiled, and which ORT still runs."""
 
 import dataclasses
 from collections import Counter, defaultdict

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, *, owns_process: bool) -> int:
-    """Return the command's exit status, unless the command takes this process's place."""
+    """Run the command and return its exit status, unless it replaces this process."""
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         print("ort-recurrent: error: run needs a command, such as: python app.py", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Tables, JSON and progress. Text from a model is printed as text, never as markup or controls."""
+"""Prints text, tables and reports. Text from a model is escaped, so it cannot act as markup."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Finding the If branches that some inputs never reach.
+"""Finds the If branches that the given inputs never reach.
 
 A copy of the model gets one more output, with a count for each branch of how often it ran.
 """

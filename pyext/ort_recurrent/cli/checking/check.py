@@ -1,4 +1,4 @@
-"""Checking a rewritten model against the original, and saying what the check covered."""
+"""Checks a rewritten model against the original, and reports what the check covered."""
 
 import argparse
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from ort_recurrent.runtime.sessions.session import UnchangedSession
 
 @dataclass(frozen=True)
 class Check:
-    """The fields are those of the JSON report."""
+    """The result of a check. The fields are those of the JSON report."""
 
     inputs: dict[str, list[int]]
     error: float

@@ -1,4 +1,4 @@
-"""Calling a function in a process of its own, because ORT's kernels abort on some valid models."""
+"""Calls a function in a child process, because ORT's kernels abort on some valid models."""
 
 import os
 import pickle
@@ -31,7 +31,7 @@ def call_in_child(function: Callable[..., Result], *arguments: object) -> Result
 
 
 def answer_call() -> None:
-    """Be the child: read a call from standard input, and write its outcome to standard output."""
+    """Run in the child: read a call from standard input, and write its outcome to the output."""
     silence_libraries()
     function, arguments = pickle.load(sys.stdin.buffer)
     outcome: tuple[object, str | None]

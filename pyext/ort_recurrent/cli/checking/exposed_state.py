@@ -1,4 +1,4 @@
-"""Running a model whose hidden state `--streamable` has made into further inputs and outputs."""
+"""Runs a model whose hidden state `--streamable` has turned into inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from ort_recurrent.base.state_metadata import for_user, read_pairs
 from ort_recurrent.base.timing_metadata import ModelTiming, read_timing
-from ort_recurrent.cli.checking.frames import Outputs
+from ort_recurrent.cli.checking.frames import Outputs, metadata_in
 from ort_recurrent.runtime.streams.core import first_state
 from ort_recurrent.runtime.streams.model import Arrays, StreamModel
 from ort_recurrent.runtime.streams.source import metadata_of
@@ -18,7 +18,7 @@ _STRIDES_IN_A_CHECK = 16
 
 
 def timing_in(model: onnx.ModelProto) -> ModelTiming | None:
-    return read_timing({entry.key: entry.value for entry in model.metadata_props})
+    return read_timing(metadata_in(model))
 
 
 def sizes_for_a_check(timing: ModelTiming) -> list[tuple[str, int]]:

@@ -18,8 +18,8 @@ Outputs = dict[str, Any]
 _MOST_FRAMES = 200
 _FEWEST_FRAMES = 4
 _ELEMENTS_IN_ALL_FRAMES = 1 << 24
-_FRAMES_AT_ONE_LEVEL = 10
-_LEVELS = (0.5, 0.05, 1.0, 0.005, 0.2)
+_FRAMES_AT_ONE_AMPLITUDE = 10
+_AMPLITUDES = (0.5, 0.05, 1.0, 0.005, 0.2)
 
 
 def make_frames(
@@ -37,11 +37,11 @@ def make_frames(
         count = min(max(_ELEMENTS_IN_ALL_FRAMES // elements, _FEWEST_FRAMES), _MOST_FRAMES)
     frames, rng = [first], np.random.default_rng(0)
     for index in range(1, count):
-        level = _LEVELS[index // _FRAMES_AT_ONE_LEVEL % len(_LEVELS)]
+        amplitude = _AMPLITUDES[index // _FRAMES_AT_ONE_AMPLITUDE % len(_AMPLITUDES)]
         frame = given.frame(index)
         for name, value in first.items():
             if name not in frame and value.dtype.kind == "f":
-                noise = rng.normal(0, level, value.shape)
+                noise = rng.normal(0, amplitude, value.shape)
                 frame[name] = np.asarray(noise if (value < 0).any() else abs(noise), value.dtype)
         frames.append({k: v for k, v in (first | frame).items() if k not in pairs})
     return frames
@@ -101,13 +101,17 @@ def largest_error(actual: Any, expected: Any) -> float:
     return float(np.abs(a - e).max(initial=0) / np.abs(e).max(initial=1))
 
 
+def metadata_in(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
 def _unseeded(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     drawing = (node for node in nodes_in(model) if is_drawing(node.op_type, node.input))
     return [node for node in drawing if all(each.name != "seed" for each in node.attribute)]
 
 
 def seeded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return a copy with a seed on each node that draws, or the model itself if none lacks one.
+    """Return a copy with a seed on each random node, or the model itself if none lacks one.
 
     All get the same, since a rewrite may rename and reorder them. A new session then starts its
     draws from the beginning.

@@ -1,4 +1,4 @@
-"""Reading the user's inputs from an .npz file."""
+"""Reads the user's inputs from an .npz file."""
 
 import zipfile
 from collections.abc import Mapping
@@ -42,12 +42,12 @@ def _read(path: Path, ports: Mapping[str, ort.NodeArg]) -> Arrays:
 
 
 def read_inputs(path: Path, ports: Mapping[str, ort.NodeArg]) -> GivenInputs:
-    """An array with one more axis than its input holds consecutive frames."""
+    """Read an .npz file. An array with one more axis than its input holds consecutive frames."""
     arrays = _read(path, ports)
     stacked = {
         name: array for name, array in arrays.items() if array.ndim == len(ports[name].shape) + 1
     }
-    # ORT shows an input of unknown rank as a scalar, so only the others can tell of frames.
+    # ORT shows an input of unknown rank as a scalar, so only the others give a count of frames.
     counts = {len(array) for name, array in stacked.items() if ports[name].shape}
     if not counts:
         return GivenInputs(arrays)

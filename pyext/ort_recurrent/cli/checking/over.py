@@ -1,4 +1,4 @@
-"""`optimize --over`: the repeated model, and its check against the one that takes single steps."""
+"""Builds the model for `optimize --over`, and checks it against one that takes single steps."""
 
 import argparse
 
@@ -7,7 +7,7 @@ import onnx
 
 from ort_recurrent.base.state_metadata import output_names, read_pairs
 from ort_recurrent.cli.checking.exposed_state import exposed_pairs, zero_state
-from ort_recurrent.cli.checking.frames import largest_error, run_frames, seeded
+from ort_recurrent.cli.checking.frames import largest_error, metadata_in, run_frames, seeded
 from ort_recurrent.cli.checking.trial import Trial
 from ort_recurrent.compiler.repetition.over import over_frames, over_streams
 from ort_recurrent.runtime.sessions.session import UnchangedSession
@@ -31,8 +31,7 @@ def check_repeated(
     Over streams, each frame is a stream of its own, with the state that the frames before it left.
     """
     single, frames = UnchangedSession(seeded(step)), trial.frames
-    recorded = read_pairs({entry.key: entry.value for entry in repeated.metadata_props})
-    pairs = output_names(recorded)
+    pairs = output_names(read_pairs(metadata_in(repeated)))
     if arguments.streamable and (exposed := exposed_pairs(single, frames[0])):
         frames = [frames[0] | zero_state(single, exposed, frames[0]), *frames]
     frames = [frame | {name: frames[0][name] for name in arguments.shared} for frame in frames]

@@ -1,4 +1,4 @@
-"""Running the original model, in stock ONNX Runtime if it can, for the answers to compare with."""
+"""Runs the original model, in stock ONNX Runtime if possible, to get the reference outputs."""
 
 import argparse
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ from ort_recurrent.base.state_evidence import evidence_of_run
 from ort_recurrent.base.state_metadata import from_user, output_names, read_pairs
 from ort_recurrent.cli.checking.branches import Branch, unreached_branches
 from ort_recurrent.cli.checking.child_process import ChildError, call_in_child
-from ort_recurrent.cli.checking.frames import Outputs, make_frames, run_frames, seeded
+from ort_recurrent.cli.checking.frames import Outputs, make_frames, metadata_in, run_frames, seeded
 from ort_recurrent.cli.checking.given_inputs import GivenInputs, read_inputs
-from ort_recurrent.cli.checking.trial_inputs import compared_constants, input_ports, working_inputs
+from ort_recurrent.cli.checking.trial_inputs import compared_constants, working_inputs
 from ort_recurrent.compiler.graph.model_files import load_model, serialize
 from ort_recurrent.compiler.pipeline import evidence_in
 from ort_recurrent.runtime.session_options import extension_op_in, register_extensions
 from ort_recurrent.runtime.sessions.session import UnchangedSession
-from ort_recurrent.runtime.streams.model import Arrays
+from ort_recurrent.runtime.streams.model import Arrays, input_ports
 from ort_recurrent.runtime.streams.source import draws
 
 
@@ -103,7 +103,7 @@ def run_original(
     arguments: argparse.Namespace, rewritten: onnx.ModelProto, *, trace_branches: bool = False
 ) -> Trial:
     """Run the model that the command names. ``rewritten`` only tells which inputs are state."""
-    metadata = {entry.key: entry.value for entry in rewritten.metadata_props}
+    metadata = metadata_in(rewritten)
     try:
         return call_in_child(_run, arguments, metadata, trace_branches, True)
     except ChildError as error:

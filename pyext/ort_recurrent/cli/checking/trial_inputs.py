@@ -1,4 +1,4 @@
-"""Generating the inputs that the user did not give, by trying until the model accepts them."""
+"""Generates the inputs that the user did not give, trying sizes until the model accepts them."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ import onnxruntime as ort
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.cli.checking.frames import has_values
 from ort_recurrent.compiler.graph.model_files import graphs_in
-from ort_recurrent.runtime.streams.model import Arrays, dtype_of
+from ort_recurrent.runtime.streams.model import Arrays, dtype_of, input_ports
 
 _HINT = "supply inputs with --inputs FILE.npz, or size the free axes with --dim NAME=SIZE"
 
@@ -28,11 +28,6 @@ _MAX_INTEGER_CHOICES = 8
 Shapes = dict[str, list[int]]
 _COMPARISONS = ("Equal", "GreaterOrEqual", "LessOrEqual", "Greater", "Less")
 _KEEP_THE_VALUE = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-
-
-def input_ports(session: ort.InferenceSession) -> dict[str, ort.NodeArg]:
-    ports = (*session.get_inputs(), *session.get_overridable_initializers())
-    return {port.name: port for port in ports}
 
 
 def _free_axes(port: ort.NodeArg) -> dict[int, str]:
@@ -67,7 +62,7 @@ def _shape(port: ort.NodeArg, sizes: Mapping[str, int]) -> list[int]:
 
 
 def _shapes_to_try(ports: Sequence[ort.NodeArg], known: Mapping[str, int]) -> Iterator[Shapes]:
-    """Give each size to all open axes, and to each alone while the others have size 1."""
+    """Yield shapes with each trial size on all free axes, and on each alone with 1 on the rest."""
     names = [name for port in ports for name in reversed(_free_axes(port).values())]
     open_axes = [name for name in dict.fromkeys(names) if name not in known]
     open_axes = [name for name in open_axes if ":" in name or not _USUALLY_ONE.search(name)]
@@ -114,8 +109,10 @@ def _generate(port: ort.NodeArg, shape: list[int], integer: int, seed: int) -> A
 def _with_full_lengths(
     session: ort.InferenceSession, feeds: Arrays, settled: Collection[str]
 ) -> Arrays:
-    """A generated length of 1 would try one step only. So each integer that could be a length takes
-    the largest size of another input's axis that the model accepts."""
+    """Raise each integer that may be a sequence length to the largest axis size that still runs.
+
+    A generated length of 1 would test only one step.
+    """
     sizes = {size for value in feeds.values() if value.ndim > 1 for size in value.shape} - {0, 1}
     for name, value in feeds.items():
         has_one_for_each_row = value.size <= max(value.shape[:1] or [1])
@@ -179,7 +176,7 @@ def _numbers(tensor: onnx.TensorProto) -> list[int]:
 
 
 def compared_constants(model: onnx.ModelProto) -> dict[str, list[int]]:
-    """Return the constants by input name. They are only values to try, so scopes are ignored."""
+    """Return the integers that each input is compared with. As mere hints, they ignore scopes."""
     graphs = list(graphs_in(model.graph))
     constants = {tensor.name: _numbers(tensor) for graph in graphs for tensor in graph.initializer}
     origins = {port.name: port.name for port in model.graph.input}

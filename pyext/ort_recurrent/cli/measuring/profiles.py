@@ -1,4 +1,4 @@
-"""Where a session's time goes, by ORT's profiler. That overstates the time of tiny nodes."""
+"""Measures each node's time with ORT's profiler, which overstates the time of tiny nodes."""
 
 import json
 import tempfile

@@ -18,7 +18,7 @@ Call = Callable[[], Arrays]
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds for one call."""
+    """The time that one call takes, in seconds."""
 
     median: float
     p99: float
@@ -31,7 +31,7 @@ def time_in_turns(
     rounds: int = 9,
     pause: float = 0.0,
 ) -> dict[str, Timing]:
-    """Give each contender about ``seconds`` in all, over ``rounds`` turns.
+    """Time each contender for about ``seconds`` in all, over ``rounds`` turns.
 
     The median is that of the turns' medians. Thread pools spin for a while after their work, so
     with more than one thread each turn should wait ``pause`` for the last one's to stop.
@@ -41,7 +41,7 @@ def time_in_turns(
         for name, call in contenders.items():
             if pause:
                 time.sleep(pause)
-            _time_calls(call, seconds / rounds / 4, 1)  # takes back the caches
+            _time_calls(call, seconds / rounds / 4, 1)  # warms the CPU's caches again
             turns[name].append(_time_calls(call, seconds / rounds, 2))
     return {
         name: Timing(

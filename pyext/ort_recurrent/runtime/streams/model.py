@@ -45,6 +45,12 @@ def without_state(results: Mapping[str, Any], pairs: Mapping[str, str]) -> dict[
     return {name: value for name, value in results.items() if name not in pairs.values()}
 
 
+def input_ports(session: ort.InferenceSession) -> dict[str, ort.NodeArg]:
+    """Return the session's inputs by name, with the initializers that a run may override."""
+    ports = (*session.get_inputs(), *session.get_overridable_initializers())
+    return {port.name: port for port in ports}
+
+
 def dtype_of(port: ort.NodeArg) -> np.dtype[Any]:
     """Return a port's NumPy type. Raises ValueError if there is none, as for a sequence."""
     name = port.type.removeprefix("tensor(").removesuffix(")")
@@ -76,10 +82,7 @@ class StreamModel:
     def __init__(self, session: ort.InferenceSession) -> None:
         self.session = session
         self.required = [port.name for port in session.get_inputs()]
-        self.ports = {
-            port.name: port
-            for port in (*session.get_inputs(), *session.get_overridable_initializers())
-        }
+        self.ports = input_ports(session)
         self.optional = frozenset(self.ports.keys() - self.required)
         self.output_names = [port.name for port in session.get_outputs()]
         self.echoed_inputs = [name for name in self.output_names if name in self.ports]

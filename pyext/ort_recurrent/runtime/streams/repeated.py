@@ -17,13 +17,9 @@ from ort_recurrent.runtime.streams.model import Arrays, StreamModel, dtype_of, o
 if TYPE_CHECKING:
     import onnx
 
-_NOT_REWRITTEN = "the session is not a rewritten one from InferenceSession or patch()"
-
 
 class _StaysSlow(Exception):
     """Raised, with the reason, when the steps must run one at a time."""
-
-    pass
 
 
 class RepeatedSteps:
@@ -68,7 +64,7 @@ class RepeatedSteps:
             reraise_interrupt(error)
             raise _StaysSlow(report_bug(error)) from None
         if session is None:
-            raise _StaysSlow(_NOT_REWRITTEN)
+            raise _StaysSlow("the session is not a rewritten one from InferenceSession or patch()")
         return session
 
 
