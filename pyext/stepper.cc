@@ -37,10 +37,9 @@ void Copy(py::array& to, const py::array& from) {
 }
 
 // Returns a null object if the mapping lacks the key.
-py::object Find(py::handle elementwise, const py::str& key) {
-  if (!PyDict_CheckExact(elementwise.ptr()))
-    return elementwise.contains(key) ? elementwise[key] : py::object();
-  PyObject* const item = PyDict_GetItemWithError(elementwise.ptr(), key.ptr());
+py::object Find(py::handle mapping, const py::str& key) {
+  if (!PyDict_CheckExact(mapping.ptr())) return mapping.contains(key) ? mapping[key] : py::object();
+  PyObject* const item = PyDict_GetItemWithError(mapping.ptr(), key.ptr());
   if (!item && PyErr_Occurred()) throw py::error_already_set();
   return py::reinterpret_borrow<py::object>(item);
 }

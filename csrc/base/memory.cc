@@ -37,13 +37,12 @@ struct ScratchShelf {
 Buffer::Buffer(size_t bytes) : size_(bytes) {
 #if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
   if (bytes >= kHugePage) {
-    void* elementwise = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
-                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (elementwise == MAP_FAILED)
+    void* mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED)
       throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
-    data_ = {
-        reinterpret_cast<std::byte*>(RoundUp(reinterpret_cast<uintptr_t>(elementwise), kHugePage)),
-        {elementwise, bytes + kHugePage}};
+    data_ = {reinterpret_cast<std::byte*>(RoundUp(reinterpret_cast<uintptr_t>(mapping), kHugePage)),
+             {mapping, bytes + kHugePage}};
     madvise(data(), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
     return;
   }
@@ -54,7 +53,7 @@ Buffer::Buffer(size_t bytes) : size_(bytes) {
 
 void Buffer::Free::operator()(std::byte* data) const {
 #if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
-  if (elementwise) return void(munmap(elementwise, mapped_bytes));
+  if (mapping) return void(munmap(mapping, mapped_bytes));
 #endif
   ::operator delete(data, kAlignment);
 }
@@ -63,7 +62,7 @@ void Buffer::Discard([[maybe_unused]] size_t offset, [[maybe_unused]] size_t byt
 #if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
   const size_t page = size_t(getpagesize());
   const size_t start = RoundUp(offset, page), end = (offset + bytes) / page * page;
-  if (!data_.get_deleter().elementwise || start >= end) return;
+  if (!data_.get_deleter().mapping || start >= end) return;
   madvise(data(), size_, MADV_NOHUGEPAGE);  // or the system would fill the gaps in again
   madvise(data() + start, end - start, MADV_DONTNEED);
 #endif

@@ -25,7 +25,7 @@ class Buffer {
 
  private:
   struct Free {
-    void* elementwise;  // null for memory from the heap
+    void* mapping;  // null for memory from the heap
     size_t mapped_bytes;
     void operator()(std::byte* data) const;
   };
