@@ -10,6 +10,7 @@ import copy
 import itertools
 import logging
 import math
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -31,13 +32,18 @@ logging.getLogger(ir.serde.__name__).addFilter(escape_record)
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """Around a library's call: it raises errors of any type on a damaged model."""
+    """Raise Declined for a library's errors, which may be of any type on a damaged model."""
+    callers_own = sys.exception()
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:
-        reraise_interrupt(error)
+        # onnx_ir can fail while it wraps an error, which then survives only as a context.
+        link: BaseException | None = error
+        while link is not None and link is not callers_own:
+            reraise_interrupt(link)
+            link = link.__context__
         raise Declined(f"it is damaged ({type(error).__name__}: {error})") from None
 
 
