@@ -1,4 +1,4 @@
-"""Rewriting a model for a session, with as few copies of its weights as can be."""
+"""Rewrite a model for a session, copying its weights as little as possible."""
 
 import copy
 import gc
@@ -95,7 +95,7 @@ class SplitModel:
         return sorted({n.op_type for n in nodes if n.domain == DOMAIN or n.op_type in GATE_COUNT})
 
     def is_one_node(self) -> bool:
-        """Return whether running it is running one node of ours."""
+        """Return whether the model is one node of ours, apart from constants and copies."""
         idle = {("Constant", ""), ("Identity", "")}
         nodes = [node for node in self.proto.graph.node if (node.op_type, node.domain) not in idle]
         return [node.domain for node in nodes] == [DOMAIN]
@@ -104,7 +104,7 @@ class SplitModel:
         return self.weights.joined(self.proto)
 
     def serialized(self) -> bytes | None:
-        """Return None if the model is past protobuf's limit of 2 GB."""
+        """Return the model with its weights, or None if it is past protobuf's limit of 2 GB."""
         is_too_large = self.size() > onnx.checker.MAXIMUM_PROTOBUF
         data = None if is_too_large else serialize(self.joined())
         self.check_sources()

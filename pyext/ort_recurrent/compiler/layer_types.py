@@ -1,4 +1,4 @@
-"""Giving each layer of a rewritten model a type of its own."""
+"""List the layers of a rewritten model, and store each one's weights in a type of its own."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ def with_types(model: onnx.ModelProto, types: Mapping[LayerSummary, WeightType])
 
 
 def with_wrong_weights(model: onnx.ModelProto, summary: LayerSummary) -> onnx.ModelProto:
-    """Return a model whose outputs show whether the layer has run."""
+    """Spoil one layer's weights, so that the outputs show whether the layer has run."""
 
     def spoil(editor: Editor, layers: list[Layer]) -> None:
         layer = layers[summary.index]

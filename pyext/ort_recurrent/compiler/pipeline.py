@@ -88,8 +88,9 @@ def rewrite(
     in the nodes that ``keep_float`` names.
     """
     original = load_model(model)
-    outcome = _compile_and_log(original, Settings(weights, keep_float))
-    return outcome.model or copy.deepcopy(original)
+    return _compile_and_log(original, Settings(weights, keep_float)).model or copy.deepcopy(
+        original
+    )
 
 
 def explain(model: ModelLike, *, weights: WeightType | None = None) -> list[Decision]:
@@ -194,7 +195,7 @@ def _finish(
 ) -> Outcome:
     """Compile the layers, record the state and write the model. ``exposed`` is state just added."""
     graph, metadata, report = editor.model.graph, editor.model.metadata_props, editor.report
-    # Compiling the layers hides both of these.
+    # Read these now: once the layers are compiled, programs hide them.
     kept = {node.name for node in all_nodes(graph) if node not in editor.made}
     evidence = read_evidence(editor)
     assert evidence.flow is not None
@@ -233,7 +234,7 @@ def _recorded_pairs(metadata: Mapping[str, str]) -> dict[str, StatePair]:
 
 
 def serialized(editor: Editor, held: HeldWeights | None = None) -> onnx.ModelProto | None:
-    """Return the model, or None if nothing changed."""
+    """Serialize the model, or return None if nothing changed."""
     if not editor.changed:
         return None
     drop_stale_shapes(editor)
@@ -244,7 +245,7 @@ def serialized(editor: Editor, held: HeldWeights | None = None) -> onnx.ModelPro
 
 
 def _failure(original: onnx.ModelProto, error: Exception) -> Outcome:
-    """Return why the passes gave up. Rules do so only by Declined: all else is our bug."""
+    """Return the outcome of passes that gave up. Any error but Declined is our bug."""
     is_bug = not isinstance(error, Declined | RecursionError)
     why = "it is nested too deeply" if isinstance(error, RecursionError) else error
     reason = report_bug(error) if is_bug else f"the model could not be analysed: {why}"

@@ -89,7 +89,7 @@ def _later(
 
 
 def _directions_joined(facts: Facts, y: ir.Value, layout: str, sizes: Mapping[str, Int]) -> Option:
-    """Look past each direction being picked out of Y and the two joined on their features."""
+    """Return the Concat of Y's two directions on their features, if there is one, or else Y."""
     unchanged = layout, y
     results_of_readers = sum(len(node.outputs) for node in y.consumers())
     if results_of_readers != 2 or sizes["D"] != 2 or y.is_graph_output():
@@ -138,26 +138,18 @@ def _absorb_inputs(editor: Editor, node: ir.Node) -> None:
 
 
 def _absorb_outputs(editor: Editor, node: ir.Node) -> None:
-    recurrent = RecurrentNode.read(node)
+    recurrent, facts = RecurrentNode.read(node), editor.facts
     targets = dict(zip(recurrent.output_names, node.outputs, strict=True))
     if recurrent.directions == 2:
-        sizes = recurrent.output_sizes(editor.facts, "Y")
         recurrent.attributes["y_layout"], targets["Y"] = _directions_joined(
-            editor.facts, targets["Y"], recurrent.layout("y"), sizes
+            facts, targets["Y"], recurrent.layout("y"), recurrent.output_sizes(facts, "Y")
         )
     for of in dict.fromkeys(OUTPUT_LAYOUTS.values()):
-        options = {
-            name: list(
-                _later(
-                    editor.facts,
-                    value,
-                    recurrent.layout(of),
-                    recurrent.output_sizes(editor.facts, name),
-                )
-            )
-            for name, value in targets.items()
-            if OUTPUT_LAYOUTS[name] == of and is_used(value)
-        }
+        options = {}
+        for name, value in targets.items():
+            if OUTPUT_LAYOUTS[name] == of and is_used(value):
+                sizes = recurrent.output_sizes(facts, name)
+                options[name] = list(_later(facts, value, recurrent.layout(of), sizes))
         if options:
             recurrent.attributes[f"{of}_layout"], values = _furthest(options)
             targets |= values

@@ -25,6 +25,7 @@ from ort_recurrent.compiler.graph.geometry import slice_indices
 from ort_recurrent.compiler.graph.nodes import (
     Declined,
     attribute,
+    made_by,
     op_of,
     operand,
     operands,
@@ -39,7 +40,7 @@ from ort_recurrent.compiler.ops.table import RESHAPES
 
 @dataclass(eq=False)
 class Atom:
-    """Atoms are interned, so equal ones are identical."""
+    """A variable of a polynomial. Atoms are interned, so equal ones are identical."""
 
     serial: int = field(default_factory=itertools.count().__next__, init=False)
 
@@ -90,7 +91,7 @@ def add(terms: Iterable[tuple[Term, float]]) -> Poly:
 
 
 def _snapped(factor: float) -> float:
-    """6 * float32(1 / 6) is as near to one as float32 can say."""
+    """Round a factor to 1 or -1 if float32 cannot tell them apart, as in 6 * float32(1 / 6)."""
     return float(round(factor)) if abs(abs(factor) - 1) < 6e-8 else factor
 
 
@@ -129,7 +130,7 @@ def _is_ordinary(poly: Poly) -> bool:
 
 
 def _sum_without_cancelling(parts: list[Poly]) -> Poly | None:
-    """In floats, (x + y) - y is not x: y may be large enough to swallow it, or infinite."""
+    """Return the sum, or None if terms would cancel: in floats, (x + y) - y need not be x."""
     terms = [item for part in parts for item in part]
     added = {term for term, factor in terms if term and factor > 0}
     return None if any(term in added and factor < 0 for term, factor in terms) else add(terms)
@@ -148,14 +149,18 @@ def row_layout(shape: Shape, last: str) -> list[str]:
 
 
 class Algebra:
+    """Gives the meaning of a value when called with it.
+
+    ``leaves`` are not looked into, and mean the value that each maps to. ``masks`` hold one boolean
+    for each row, and are assumed to be true or false throughout.
+    """
+
     def __init__(
         self,
         facts: Facts,
         leaves: Mapping[ir.Value, ir.Value] | None = None,
         masks: Mapping[ir.Value, bool] | None = None,
     ) -> None:
-        """``leaves`` are not looked into, and mean the value that each maps to. ``masks`` hold one
-        boolean for each row, and are assumed to be true or false throughout."""
         self.facts = facts
         self.leaves = dict(leaves or {})
         self.masks = masks or {}
@@ -211,7 +216,7 @@ class Algebra:
         return {value for value, _ in self._meanings}
 
     def forget(self) -> None:
-        """Call after the graph has changed."""
+        """Clear the cached meanings, which a change to the graph makes stale."""
         self.value_of.clear()
         self._concats.clear()
         self._meanings.clear()
@@ -239,8 +244,7 @@ class Algebra:
         if not self.masks or self.width(value) != 1:
             return None
         while value not in self.masks:
-            node = value.producer()
-            if node is None or op_of(node) not in ("Cast", "Identity", *RESHAPES):
+            if (node := made_by(value, "Cast", "Identity", *RESHAPES)) is None:
                 return None
             value = operand(node)
         return self.masks[value]
@@ -251,16 +255,13 @@ class Algebra:
             return ONE if assumed else ZERO
         if value in self.projections:
             x, matrix, bias = self.projections[value]
-            part = self._atom(
-                (value, columns, x), Product(x, matrix[:, columns.start : columns.stop])
-            )
+            block = matrix[:, columns.start : columns.stop]
+            part = self._atom((value, columns, x), Product(x, block))
             return add([*part, *(ZERO if bias is None else self._vector(bias, columns))])
         if value in self.leaves or not columns:
             return None
-        if (
-            facts(value).size == self.width(value)
-            and (constant := facts.constant(value)) is not None
-        ):
+        is_one_row = facts(value).size == self.width(value)
+        if is_one_row and (constant := facts.constant(value)) is not None:
             return self._vector(constant, columns)
         if self.masks and facts(value).uniform == 0:
             return ZERO
@@ -309,14 +310,10 @@ class Algebra:
         return self._atom((function, argument), Activation(function, argument))
 
     def _clip(self, node: ir.Node, x: Poly) -> Poly | None:
-        def bound(index: int, name: str) -> float | None:
-            value = optional_input(node, index)
-            found: float | None = (
-                attribute(node, name) if value is None else self.facts(value).scalar
-            )
-            return found
-
-        low, high = bound(1, "min"), bound(2, "max")
+        low, high = (
+            attribute(node, name) if value is None else self.facts(value).scalar
+            for name, value in (("min", optional_input(node, 1)), ("max", optional_input(node, 2)))
+        )
         # Hard sigmoids are written as a clip from zero, and nothing else here is.
         if low != 0 or high is None or not 0 < high < 1e6:
             return None
@@ -329,13 +326,8 @@ class Algebra:
             return None
         transposed = attribute(node, "transB", 0)
         matrix = (matrix.T if transposed else matrix)[:, columns.start : columns.stop]
-        concat = self.facts.source(x).producer()
-        pieces = [x]
-        if (
-            concat is not None
-            and op_of(concat) == "Concat"
-            and args.axis_of(self.facts, concat) + 1 == self.facts(x).rank
-        ):
+        concat, pieces = made_by(self.facts.source(x), "Concat"), [x]
+        if concat is not None and args.axis_of(self.facts, concat) + 1 == self.facts(x).rank:
             pieces = operands(concat)
             self._note_concat(concat)
         ends = list(itertools.accumulate(map(self.width, pieces), initial=0))
@@ -344,9 +336,8 @@ class Algebra:
         terms: list[tuple[Term, float]] = []
         for piece, (start, stop) in zip(pieces, itertools.pairwise(ends), strict=True):
             key = piece, self.facts.source(weights), transposed, start, columns
-            terms += scaled(
-                self._atom(key, Product(piece, matrix[start:stop])), attribute(node, "alpha", 1.0)
-            )
+            part = self._atom(key, Product(piece, matrix[start:stop]))
+            terms += scaled(part, attribute(node, "alpha", 1.0))
         if (addend := optional_input(node, 2)) is not None:
             terms += scaled(self._broadcast(addend, columns), attribute(node, "beta", 1.0))
         return add(terms)
@@ -364,12 +355,9 @@ class Algebra:
             return shifted(x, ranges[value.index() or 0].start) if axis == last else None
         if op == "Slice":
             (axis, start, end, step), *others = args.slices(facts, node)
-            if (
-                others
-                or (axis, step) != (last, 1)
-                or not isinstance(start, int)
-                or not isinstance(end, int)
-            ):
+            if others or (axis, step) != (last, 1):
+                return None
+            if not isinstance(start, int) or not isinstance(end, int):
                 return None
             return shifted(x, slice_indices(self.width(x), start, end, 1).start)
         if op == "Concat":

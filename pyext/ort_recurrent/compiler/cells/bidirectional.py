@@ -25,7 +25,7 @@ def merge_directions(editor: Editor) -> None:
         recurrent = RecurrentNode.read(node)
         if recurrent.form == "Sequence" and recurrent.directions == 1:
             shared = [
-                (value := recurrent.value(name)) and editor.facts.source(value) for name in _SHARED
+                value and editor.facts.source(value) for value in map(recurrent.value, _SHARED)
             ]
             groups[node.graph, node.op_type, *shared][recurrent.direction].append(node)
     for group in groups.values():
@@ -45,17 +45,12 @@ def _merged_inputs(editor: Editor, node: ir.Node, pair: list[RecurrentNode]) -> 
         shapes = {recurrent.shape(facts, name) for recurrent in pair}
         if len(shapes) > 1 or None in shapes:
             raise Declined("the directions differ in size")
-        arrays = [
-            array for recurrent in pair if (array := recurrent.array(facts, name)) is not None
-        ]
+        first, second = (recurrent.array(facts, name) for recurrent in pair)
         if name in ("H0", "C0"):
-            parts = [
-                editor.add(node, "Unsqueeze", recurrent.inputs[name], axes=[0])
-                for recurrent in pair
-            ]
+            parts = [editor.add(node, "Unsqueeze", each.inputs[name], axes=[0]) for each in pair]
             inputs[name] = editor.add(node, "Concat", *parts, axis=0)
-        elif len(arrays) == 2 and arrays[0].dtype == arrays[1].dtype:
-            inputs[name] = np.concatenate(arrays)
+        elif first is not None and second is not None and first.dtype == second.dtype:
+            inputs[name] = np.concatenate([first, second])
         else:
             raise Declined("the weights are not constant")
     return inputs
@@ -72,9 +67,7 @@ def _merge(editor: Editor, forward: ir.Node, reverse: ir.Node) -> None:
     first, second = map(_settings, pair)
     if first != second or pair[0].inputs.keys() != pair[1].inputs.keys():
         raise Declined("the directions differ")
-    states = [
-        value for recurrent in pair for name in ("H0", "C0") if (value := recurrent.value(name))
-    ]
+    states = [value for each in pair for name in ("H0", "C0") if (value := each.value(name))]
     if states and not ancestors(states).isdisjoint((forward, reverse)):
         raise Declined("one direction starts from the other's result")
 
@@ -86,18 +79,15 @@ def _merge(editor: Editor, forward: ir.Node, reverse: ir.Node) -> None:
     joined = joined_on_features([forward.outputs[0], reverse.outputs[0]], first["y_layout"])
     if joined is not None:
         attributes["y_layout"] = _without_direction(first["y_layout"]).replace("H", "(DH)")
-    recurrent = RecurrentNode(
-        pair[0].kind, "Sequence", _merged_inputs(editor, forward, pair), attributes
-    )
-    outputs = editor.add_recurrent(forward, recurrent)
+    inputs = _merged_inputs(editor, forward, pair)
+    merged = RecurrentNode(pair[0].kind, "Sequence", inputs, attributes)
+    outputs = editor.add_recurrent(forward, merged)
     for index, new in enumerate(outputs.values()):
         if index == 0 and joined is not None:
             editor.replace(joined, new)
             continue
         for direction, node in enumerate((forward, reverse)):
             if is_used(node.outputs[index]):
-                editor.replace(
-                    node.outputs[index],
-                    editor.add(forward, "Gather", new, np.array(direction, np.int64)),
-                )
+                own = editor.add(forward, "Gather", new, np.array(direction, np.int64))
+                editor.replace(node.outputs[index], own)
     editor.succeed(outputs["Y"].producer(), forward, reverse)

@@ -31,9 +31,10 @@ def rewrite_flat_cells(editor: Editor) -> None:
 
 
 def replace_cells_in(editor: Editor, graph: ir.Graph, joins: bool = False) -> bool:
-    """Return whether any was found. With ``joins``, a cell's input may be a Concat.
+    """Replace the cells in one graph, and return whether there were any.
 
-    A loop does better without such a cell: it multiplies the pieces that need no state ahead.
+    With ``joins``, a cell's input may be a Concat. A loop does better without such a cell: it
+    multiplies the pieces that need no state ahead.
     """
     algebra, found = Algebra(editor.facts), False
     for node in list(graph):
@@ -68,14 +69,12 @@ def _replace(editor: Editor, algebra: Algebra, node: ir.Node, cell: Cell) -> Non
         pieces = algebra.joined([cell.x, *cell.more_x]) or []
         if not pieces:
             raise Declined("the pieces of the cell's input are not joined")
-        values["X"] = editor.add(
-            node, "Concat", *pieces, axis=len(args.shape_of(facts, pieces[0])) - 1
-        )
+        axis = len(args.shape_of(facts, pieces[0])) - 1
+        values["X"] = editor.add(node, "Concat", *pieces, axis=axis)
     widths = {"X": cell.weights["W"].shape[1], "H0": cell.weights["R"].shape[1]}
     for name, value in values.items():
-        if name != "Ho" and algebra.width(value) != widths.get(
-            name, cell.attributes["hidden_size"]
-        ):
+        width = widths.get(name, cell.attributes["hidden_size"])
+        if name != "Ho" and algebra.width(value) != width:
             raise Declined("an operand of the cell is broadcast along its rows")
     targets = {name: values.pop(name) for name in ("Ho", "Co") if name in values}
     states = [value for name, value in values.items() if name != "X"]
@@ -89,9 +88,8 @@ def _replace(editor: Editor, algebra: Algebra, node: ir.Node, cell: Cell) -> Non
 
     if "C0" in values and layout(values["C0"], "H") != layout(values["H0"], "H"):
         for name in ("H0", "C0"):
-            values[name] = editor.add(
-                node, "Reshape", values[name], np.array([-1, algebra.width(values[name])], np.int64)
-            )
+            shape = np.array([-1, algebra.width(values[name])], np.int64)
+            values[name] = editor.add(node, "Reshape", values[name], shape)
     if len({layout(value, "H") for value in targets.values()}) > 1:
         raise Declined("h and c differ in rank")
     attributes = cell.attributes | {
@@ -115,7 +113,7 @@ def _replace(editor: Editor, algebra: Algebra, node: ir.Node, cell: Cell) -> Non
 
 
 def _check_dataflow(node: ir.Node, inputs: list[ir.Value], c_next: ir.Value | None) -> None:
-    """Values of equal meaning may lie anywhere, but the op's must be ones that ``node`` follows."""
+    """Check that ``node`` is computed from these very values, and not others of equal meaning."""
     if c_next is not None and c_next.graph is not node.graph:
         raise Declined("the cell is split over two graphs")
     wanted = {*inputs, *([] if c_next is None else [c_next])}

@@ -22,7 +22,7 @@ def fold_node_reversals(editor: Editor) -> None:
 
 
 def _uncast(facts: Facts, lengths: ir.Value) -> ir.Value | tuple[int, ...]:
-    """ReverseSequence takes int64 and a standard node int32, so one has a Cast or a copy."""
+    """Return the lengths from before any Cast: ReverseSequence takes int64, and an LSTM int32."""
     if (constant := facts.constant(lengths)) is not None:
         return tuple(constant.reshape(-1).tolist())
     lengths = facts.source(lengths)
@@ -40,31 +40,22 @@ def _reverses(facts: Facts, node: ir.Node | None, layout: str, lengths: ir.Value
         return False
     if lengths is None or reversal.lengths is None:
         return lengths is reversal.lengths
-    return axes[1 - reversal.axis] == "N" and _uncast(facts, lengths) == _uncast(
-        facts, reversal.lengths
-    )
+    has_same_lengths = _uncast(facts, lengths) == _uncast(facts, reversal.lengths)
+    return axes[1 - reversal.axis] == "N" and has_same_lengths
 
 
 def _fold(editor: Editor, node: ir.Node) -> None:
     recurrent, facts = RecurrentNode.read(node), editor.facts
     x, lengths = recurrent.value("X"), recurrent.value("lengths")
-    if (
-        recurrent.form != "Sequence"
-        or recurrent.directions != 1
-        or "mask" in recurrent.inputs
-        or x is None
-    ):
+    is_one_way = recurrent.form == "Sequence" and recurrent.directions == 1
+    if not is_one_way or "mask" in recurrent.inputs or x is None:
         return
     before = x.producer()
     after, is_only_use = next(reader_chain(facts, node.outputs[0]), (None, False))
     if before is None or not _reverses(facts, before, recurrent.layout("x"), lengths):
         return
     targets = dict(zip(recurrent.output_names, node.outputs, strict=True))
-    if (
-        after is not None
-        and is_only_use
-        and _reverses(facts, after, recurrent.layout("y"), lengths)
-    ):
+    if after and is_only_use and _reverses(facts, after, recurrent.layout("y"), lengths):
         targets["Y"] = after.outputs[0]
     elif is_used(targets["Y"]) and lengths is not None:
         return

@@ -67,11 +67,7 @@ class _Affine:
 
 def _split(poly: Poly, factor: Atom) -> tuple[Poly, Poly]:
     """Return (a, b) such that poly = factor * a + b."""
-    inside = [
-        (tuple(a for a in term if a is not factor), f)
-        for term, f in poly
-        if term.count(factor) == 1
-    ]
+    inside = [(tuple(a for a in t if a is not factor), f) for t, f in poly if t.count(factor) == 1]
     return add(inside), add((term, f) for term, f in poly if term.count(factor) != 1)
 
 
@@ -138,7 +134,7 @@ class _Matcher:
         raise Declined("a gate is not an affine function of one input and the state")
 
     def input_pieces(self, gate: _Affine, h: Poly) -> list[Poly]:
-        """Several must be ones that the model joins itself, which proves that they can be."""
+        """Return a gate's operands other than h. If several, the model itself must join them."""
         pieces = [operand for operand in gate.matrices if operand != h]
         if len(pieces) != 1 and not (self.joins and pieces and self.algebra.joined(pieces)):
             raise Declined("a gate does not read one input")
@@ -149,7 +145,7 @@ class _Matcher:
         return None if value is None else moved_from(value)
 
     def _doubts(self, h: Poly, c: Poly | None) -> tuple[int, ...]:
-        """Return what speaks against h being the state, the weightiest first.
+        """Return a sort key that is lowest for the operand most likely to be the state.
 
         A state is given and not computed, is listed beside c, is named as an output is, and is not
         the first input.
@@ -303,32 +299,22 @@ class _Matcher:
         return np.zeros(len(gate.bias))
 
     def cell_op(self, h_next: Poly) -> Iterator[Cell]:
-        """The state may come from a cell op, which a standard node in a body has become."""
+        """Match a state that comes from a cell op, which a standard node in a body has become."""
         term, algebra = _only_term(h_next), self.algebra
         node = term[0].value.producer() if term and isinstance(term[0], Leaf) else None
         if node is None or not is_recurrent(node) or h_next != algebra(node.outputs[0]):
             return
         cell_op = RecurrentNode.read(node)
         x, h, c = (cell_op.value(name) for name in ("X", "H0", "C0"))
-        weights = {
-            name: cell_op.array(algebra.facts, name)
-            for name in cell_op.inputs.keys() - {"X", "H0", "C0"}
-        }
+        names = cell_op.inputs.keys() - {"X", "H0", "C0"}
+        weights = {name: cell_op.array(algebra.facts, name) for name in names}
         features_last = all(cell_op.layout(of)[-1] in "IH" for of in ("x", "state", "final_state"))
-        if (
-            cell_op.form != "Cell"
-            or x is None
-            or h is None
-            or not features_last
-            or (cell_op.kind == "LSTM" and c is None)
-        ):
+        lacks_c = cell_op.kind == "LSTM" and c is None
+        if cell_op.form != "Cell" or x is None or h is None or lacks_c or not features_last:
             return
         constants = {name: array for name, array in weights.items() if array is not None}
-        attributes = {
-            k: v
-            for k, v in cell_op.attributes.items()
-            if not k.endswith("_layout") and k != "direction"
-        }
+        attributes = {k: v for k, v in cell_op.attributes.items() if not k.endswith("_layout")}
+        attributes.pop("direction", None)
         if len(constants) == len(weights) and algebra(h) == self.previous:
             cell = Cell(cell_op.kind, algebra(x), algebra(h), constants, attributes)
             if c is not None:
@@ -350,16 +336,14 @@ def find_cells(
         return
     if matcher.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16):
         return
-    wide = np.float64 if matcher.dtype == ir.DataType.DOUBLE else np.float32
+    dtype = np.float64 if matcher.dtype == ir.DataType.DOUBLE else np.float32
     matches = [matcher.lstm, matcher.gru]
     if previous:
         matches.append(matcher.rnn)
     for match in matches:
         with contextlib.suppress(Declined):
             for cell in match(algebra(state)):
-                cell.weights = {
-                    name: array.astype(wide, copy=False) for name, array in cell.weights.items()
-                }
+                cell.weights = {k: v.astype(dtype, copy=False) for k, v in cell.weights.items()}
                 yield cell
     if previous:
         with contextlib.suppress(Declined):

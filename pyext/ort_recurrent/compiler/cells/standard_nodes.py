@@ -102,15 +102,12 @@ def _merged_bias(bias: Array, linear_before_reset: bool) -> Array:
 
 
 def _convert_weights(editor: Editor, recurrent: RecurrentNode) -> None:
-    names = (
-        name for name in ("W", "R", "B", "P", "W_scale", "R_scale") if name in recurrent.inputs
-    )
+    names = [k for k in ("W", "R", "B", "P", "W_scale", "R_scale") if k in recurrent.inputs]
     arrays: dict[str, Array | None] = {name: recurrent.array(editor.facts, name) for name in names}
     constants = {name: array for name, array in arrays.items() if array is not None}
     if "B" in constants:
-        constants["B"] = _merged_bias(
-            constants["B"], bool(recurrent.attributes.get("linear_before_reset"))
-        )
+        linear_before_reset = bool(recurrent.attributes.get("linear_before_reset"))
+        constants["B"] = _merged_bias(constants["B"], linear_before_reset)
     elif "B" in arrays:
         recurrent.attributes["split_bias"] = 1
     if recurrent.kind == "LSTM" and len(constants) < len(arrays):
@@ -142,9 +139,8 @@ def _replace(editor: Editor, node: ir.Node, standard: RecurrentNode, decision: D
     decision.sizes = standard.summary(editor.facts)
     if len(node.outputs) > len(standard.output_names):
         raise Declined("it is not valid: it has too many outputs")
-    recurrent = RecurrentNode(
-        standard.kind, "Sequence", dict(standard.inputs), _attributes(standard)
-    )
+    attributes = _attributes(standard)
+    recurrent = RecurrentNode(standard.kind, "Sequence", dict(standard.inputs), attributes)
     _convert_weights(editor, recurrent)
     drop_needless_inputs(editor, recurrent)
     outputs = editor.add_recurrent(node, _as_cell(editor, recurrent) or recurrent)
@@ -154,9 +150,8 @@ def _replace(editor: Editor, node: ir.Node, standard: RecurrentNode, decision: D
         if not is_used(old[name]):
             continue
         if name not in outputs:
-            outputs[name] = editor.add(
-                node, "Unsqueeze", outputs["Ho"], axes=[recurrent.layout("y").index("T")]
-            )
+            time = recurrent.layout("y").index("T")
+            outputs[name] = editor.add(node, "Unsqueeze", outputs["Ho"], axes=[time])
         editor.replace(old[name], outputs[name])
     editor.succeed(new, node, decision=decision)
 
@@ -172,27 +167,26 @@ def rewrite_quantized_lstms(editor: Editor) -> None:
                     "our int8 rounds differently, so it takes over only with weights='int8'"
                 )
             named = zip(INPUTS["LSTM"], node.inputs, strict=False)
-            standard = RecurrentNode(
-                "LSTM", "", {k: v for k, v in named if v is not None}, attributes_of(node)
-            )
+            inputs = {name: value for name, value in named if value is not None}
+            standard = RecurrentNode("LSTM", "", dict(inputs), attributes_of(node))
             for name, index, scale_index in (("W", 1, 8), ("R", 2, 10)):
-                levels, scales = _quantized_matrix(editor, node, index, scale_index)
-                standard.inputs |= {name: levels, f"{name}_scale": scales}
+                integers, scales = _quantized_matrix(editor, node, index, scale_index)
+                standard.inputs |= {name: integers, f"{name}_scale": scales}
             _replace(editor, node, standard, decision)
 
 
 def _quantized_matrix(editor: Editor, node: ir.Node, index: int, scale: int) -> tuple[Array, Array]:
-    """Return [D, 4H, inputs] levels and [D, 4H] scales, from ORT's transposed, offset ones."""
+    """Convert ORT's transposed, offset weights to [D, 4H, inputs] int8 and [D, 4H] scales."""
     stored, scales, zeros = (
         editor.facts.constant(optional_input(node, i)) for i in (index, scale, scale + 1)
     )
     if stored is None or scales is None or zeros is None or stored.ndim != 3:
         raise Declined("its weights are not constant")
-    levels = stored.transpose(0, 2, 1).astype(np.int32) - zeros.reshape(len(stored), -1, 1)
-    scales = np.broadcast_to(scales.reshape(len(stored), -1), levels.shape[:2])
-    if np.abs(levels).max(initial=0) <= 127:
-        return levels.astype(np.int8), scales
-    small, new_scales = shrink(levels * scales[..., None], "int8", label(node))
+    integers = stored.transpose(0, 2, 1).astype(np.int32) - zeros.reshape(len(stored), -1, 1)
+    scales = np.broadcast_to(scales.reshape(len(stored), -1), integers.shape[:2])
+    if np.abs(integers).max(initial=0) <= 127:
+        return integers.astype(np.int8), scales
+    small, new_scales = shrink(integers * scales[..., None], "int8", label(node))
     assert new_scales is not None
     return small, new_scales
 

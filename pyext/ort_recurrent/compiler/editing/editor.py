@@ -76,7 +76,7 @@ class Editor:
         return name
 
     def constant(self, graph: ir.Graph, array: Array, hint: str = "constant") -> ir.Value:
-        """Return an initializer of ``graph``; equal arrays share one, as shared weights did."""
+        """Return an initializer of ``graph`` that holds the array. Equal arrays share one."""
         array = np.asarray(array, order="C")
         data = array.reshape(-1).view(np.uint8)
         key = graph, array.dtype.name, array.shape, zlib.crc32(data.data)
@@ -148,7 +148,7 @@ class Editor:
         self._is_tidy = False
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Give ``new`` the readers of ``old`` and, if it can take it, the name."""
+        """Replace ``old`` by ``new`` everywhere, and pass on its name where that is possible."""
         self.note_change()
         producer, graph = old.producer(), old.graph
         assert producer is not None and graph is not None
@@ -200,7 +200,7 @@ class Editor:
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[None]:
-        """Remove afterwards all that the block adds. Its facts stay, for a query to report."""
+        """Undo the nodes and constants that the block adds, but keep their facts."""
         nodes, constants = len(self._new_nodes), len(self._new_constants)
         try:
             yield

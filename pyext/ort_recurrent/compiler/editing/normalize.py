@@ -69,7 +69,7 @@ def _densify(model: onnx.ModelProto) -> None:
 
 
 def _check_inlined_size(model: ir.Model) -> None:
-    """Functions that each call the next twice would make a small file into a huge graph."""
+    """Decline a model whose functions would inline to a huge graph, as a small file can."""
     counts: dict[object, int] = {}
 
     def count(body: ir.Graph | ir.Function) -> int:
@@ -83,7 +83,7 @@ def _check_inlined_size(model: ir.Model) -> None:
 
 
 def _rename_shadowing_values(main: ir.Graph) -> None:
-    """A pass may make a body read any outer value, which a name of the body's must not capture."""
+    """Rename inner values that hide outer ones, since a pass may make a body read any of those."""
     taken = {value.name for graph in all_graphs(main) for value in values_in(graph)}
     serial = itertools.count(1)
 

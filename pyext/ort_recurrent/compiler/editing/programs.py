@@ -17,7 +17,7 @@ _PROGRAM = "ort_recurrent.program"
 def add_program(
     editor: Editor, before: ir.Node, program: Program, shapes: Sequence[Shape | None]
 ) -> ir.Node:
-    """Add a node that runs the program, and keeps it. Its outputs have these shapes."""
+    """Add a node that runs the program, with outputs of these shapes. It keeps the program."""
     inputs, attributes = encode(program)
     node = editor.add_node(
         before, op_type(program), inputs, attributes, outputs=len(shapes), domain=DOMAIN

@@ -65,7 +65,7 @@ class Report:
         self.why_left |= dict.fromkeys(nodes, reason)
 
     def replaced(self, new: ir.Node, old: Iterable[ir.Node], decision: Decision | None) -> None:
-        """Update what ``decision``, and the decisions behind the old nodes, have led to."""
+        """Record the new op as what ``decision``, and those of the old nodes, have become."""
         decisions = [each for node in old for each in self._decisions_of.pop(node, [])]
         self._decisions_of[new] = decisions + ([decision] if decision else [])
         # A cell that goes on into a program has still become that cell.

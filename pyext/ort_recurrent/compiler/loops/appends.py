@@ -20,7 +20,7 @@ class Append:
 
 
 class AppendTrace:
-    """All that a state passes through in a step. Raises Declined if it does more than grow.
+    """Traces a state through one step. Raises Declined if it does more than grow.
 
     ``is_append`` tells the nodes that add their second input to their first. ``may_enter`` tells
     the inner loops that the state may go through.

@@ -48,7 +48,7 @@ def runs_in_batches(node: ir.Node) -> bool:
 
 
 def batching_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Yield each such Loop, with the nodes in it and those that collect its results."""
+    """Yield each Loop over batches, with its nodes and those that collect its results."""
     for loop in filter(runs_in_batches, all_nodes(graph)):
         yield loop
         yield from attribute(loop, "body")
@@ -59,7 +59,7 @@ def batching_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 def add_in_batches(
     editor: Editor, before: ir.Node, program: Program, shapes: Sequence[Shape | None]
 ) -> tuple[ir.Node, list[ir.Value]]:
-    """Return the program's node, and the outer values that stand for its outputs.
+    """Add the program inside a Loop. Return its node, and the outer values for its outputs.
 
     It must have a `step_count`, and concatenate its outputs forwards on axis 0.
     """

@@ -39,7 +39,7 @@ from ort_recurrent.compiler.graph.nodes import (
     subgraphs,
 )
 from ort_recurrent.compiler.loops.emit import emit_compiled, emit_if_one_cell
-from ort_recurrent.compiler.loops.lift_chain import Step, chain_recurrence, products_by_weights
+from ort_recurrent.compiler.loops.lift_chain import Twins, chain_recurrence, products_by_weights
 
 _CHAIN = "unrolled chain"
 _READS_SIZES = ("ConstantOfShape", "Expand", "Flatten", "Reshape", "Shape")
@@ -50,7 +50,7 @@ def rewrite_chains(editor: Editor) -> None:
         _Chains(editor, graph).rewrite_all()
 
 
-def _producers(steps: list[Step], values: Collection[ir.Value]) -> set[ir.Node]:
+def _producers(steps: list[Twins], values: Collection[ir.Value]) -> set[ir.Node]:
     """Return the nodes that make the twins of ``values``, in any of the steps."""
     twins = [step[value] for step in steps for value in values if value in step]
     return {node for twin in twins if (node := twin.producer()) is not None}
@@ -173,7 +173,7 @@ class _Chains:
                     record(value, hash((self._kind(value), parts)))
         return signatures
 
-    def _twins(self, before: list[ir.Value], last: list[ir.Value]) -> Step:
+    def _twins(self, before: list[ir.Value], last: list[ir.Value]) -> Twins:
         """Return the values of the last step that follow from the one before, with their twins."""
         # The whole rest of the model follows too, so look only as far as twins keep turning up.
         most = 128
@@ -194,10 +194,10 @@ class _Chains:
 
     def _pair_last_steps(
         self, before: list[ir.Value], last: list[ir.Value], stride: int
-    ) -> tuple[Step, set[ir.Value]]:
+    ) -> tuple[Twins, set[ir.Value]]:
         """Return the last step's values with their twins in the one before, and its old states."""
         pending = self._twins(before, last)
-        step: Step = {}
+        step: Twins = {}
         made_by_earlier_step: set[ir.Value] = set()
         states: set[ir.Value] = set()
         while pending:
@@ -272,17 +272,17 @@ class _Chains:
             self.order.pop(node, None)
 
     def _check_is_worth_it(self, step: list[ir.Node]) -> None:
-        """Layers that share their weights look like a decoder too, and may be large."""
+        """Decline a large step: layers that share their weights look like a decoder too."""
         for node, reason in better_in_ort(self.facts, step, runs_per_frame=True).items():
             raise Declined(f"{describe(node)} stays: {reason}")
         if not has_few_weights(self.facts, step):
             raise Declined("each step has so many weights that ORT loses little between its nodes")
 
     def _matching_steps(
-        self, body: list[ir.Value], previous: Step, updates: Step, stride: int
-    ) -> list[Step]:
+        self, body: list[ir.Value], previous: Twins, updates: Twins, stride: int
+    ) -> list[Twins]:
         """Return the steps that are all the same graph, last first."""
-        steps: list[Step] = [{value: value for value in previous}]
+        steps: list[Twins] = [{value: value for value in previous}]
         while True:
             # A step's new states are the old ones of the step after it.
             following = steps[-1]
@@ -291,16 +291,16 @@ class _Chains:
                 step = self._match_step(body, previous, seeds, stride * len(steps))
             except Declined:
                 return steps
-            moves_every_state = all(
-                old in step and step[old] is not following[old] for old in updates
-            )
-            if not moves_every_state or not self._has_like_shapes(step):
+            keeps_a_state = any(step.get(old) in (None, following[old]) for old in updates)
+            if keeps_a_state or not self._has_like_shapes(step):
                 return steps
             steps.append(step)
 
-    def _has_like_shapes(self, step: Step) -> bool:
-        """The body is compiled with the last step's shapes, so a step must have them too. Only a
-        free axis may differ, as in a first state that broadcasts, and only if nothing reads it."""
+    def _has_like_shapes(self, step: Twins) -> bool:
+        """Return whether a step has the last step's shapes, with which the body is compiled.
+
+        A free axis may differ, as in a first state that broadcasts, if nothing reads its size.
+        """
         reads_sizes = any(op_of(value.producer()) in _READS_SIZES for value in step)
         for last, twin in step.items():
             a, b = self.facts(last), self.facts(twin)
@@ -315,12 +315,12 @@ class _Chains:
         pick = self.picks.get(later)
         return pick is not None and self.picks.get(earlier) == (pick[0], pick[1] - shift)
 
-    def _match_step(self, body: list[ir.Value], varying: Step, seeds: Step, shift: int) -> Step:
+    def _match_step(self, body: list[ir.Value], varying: Twins, seeds: Twins, shift: int) -> Twins:
         """Return the step that computes ``seeds``, with whatever else of the body it has."""
         step = dict(seeds)
 
-        def twins_of_inputs(twin: ir.Value, value: ir.Value) -> Step:
-            """Raises Declined unless ``twin`` is made as ``value`` is, from twins of its inputs."""
+        def twins_of_inputs(twin: ir.Value, value: ir.Value) -> Twins:
+            """Return the twins of the value's inputs. Declines if ``twin`` is made otherwise."""
             node, differing = value.producer(), self._inputs_if_alike(twin, value, shift)
             if self._is_slice(value, twin, shift) or node is None:
                 return {}
@@ -328,9 +328,8 @@ class _Chains:
             if found.keys() != varying.keys() & set(reads(node)):
                 raise Declined("the steps are wired differently")
             for earlier, later in differing:
-                if found[later] is not earlier or not self._is_same(
-                    step.get(later, earlier), earlier
-                ):
+                known = step.get(later, earlier)
+                if found[later] is not earlier or not self._is_same(known, earlier):
                     raise Declined("the steps are wired differently")
             return found
 

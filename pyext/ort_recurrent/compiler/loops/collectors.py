@@ -42,12 +42,12 @@ class Collectors:
         self.facts, self.node, self.add = indices.facts, indices.node, indices.add
 
     def lift(self, state: State) -> bool:
-        """Return whether the state only collects, in which case ports have taken its place."""
+        """Replace the state by ports if it only collects, and return whether it does."""
         return self._lift_sequence(state) or self._lift_buffer(state) or self._lift_concat(state)
 
     def _only_collects(self, state: State, update: ir.Node, *harmless: ir.Node) -> bool:
         """Return whether the body only updates the collection and takes its shape."""
-        pending, others = [state.inner, update.outputs[0]], []
+        pending = [state.inner, update.outputs[0]]
         while pending:
             value = pending.pop()
             if value.is_graph_output() and value is not state.next:
@@ -56,8 +56,8 @@ class Collectors:
                 if self.facts.source(reader.outputs[0]) is self.facts.source(value):
                     pending.append(reader.outputs[0])
                 elif reader is not update and reader not in harmless and op_of(reader) != "Shape":
-                    others.append(reader)
-        return not others and list(graph_of(update).outputs).count(state.next) == 1
+                    return False
+        return list(graph_of(update).outputs).count(state.next) == 1
 
     def _update(self, state: State, op: str) -> ir.Node | None:
         """Return the ``op`` node, if any, that makes the state's next value from its last."""
@@ -70,12 +70,11 @@ class Collectors:
         insert = self._update(state, "SequenceInsert")
         if insert is None or state.final is None:
             return False
-        position = optional_input(insert, 2)
+        piece, position = operand(insert, 1), optional_input(insert, 2)
         at_front = position is not None and self.facts(position).scalar == 0
         seeds = listed_tensors(self.facts, state.initial)
-        at_back = position is None or self.facts(position).scalar == self.indices.iteration + len(
-            seeds
-        )
+        length = self.indices.iteration + len(seeds)
+        at_back = position is None or self.facts(position).scalar == length
         if not at_front and not at_back:
             raise Declined("it collects results in a sequence that does not grow at one end")
         readers = [n for n in state.final.consumers() if op_of(n) in _LIST_READS]
@@ -88,16 +87,12 @@ class Collectors:
         ):
             raise Declined("its sequence of results is used for more than joining or indexing")
         if readers:
-            self._read_from_stack(readers, seeds, operand(insert, 1), at_front)
+            self._read_from_stack(readers, seeds, piece, at_front)
         for join in joins:
             adds_axis = bool(attribute(join, "new_axis", 0))
-            axis = args.positive_axis(
-                attribute(join, "axis"),
-                len(args.shape_of(self.facts, operand(insert, 1))) + adds_axis,
-            )
-            port = ConcatenatedOutput(
-                operand(insert, 1), join.outputs[0], axis, at_front, adds_axis
-            )
+            rank = len(args.shape_of(self.facts, piece)) + adds_axis
+            axis = args.positive_axis(attribute(join, "axis"), rank)
+            port = ConcatenatedOutput(piece, join.outputs[0], axis, at_front, adds_axis)
             pieces = [self.add("Unsqueeze", s, axes=[axis]) if adds_axis else s for s in seeds]
             self._concatenate_after(pieces, port)
         return True
@@ -129,18 +124,15 @@ class Collectors:
         if pieces and is_used(port.result):
             whole, port.result = port.result, self.recurrence.placeholder(port.inner)
             joined = [port.result, *pieces] if port.reverse else [*pieces, port.result]
-            self.recurrence.replacements.append(
-                (whole, self.add("Concat", *joined, axis=port.axis))
-            )
+            new = self.add("Concat", *joined, axis=port.axis)
+            self.recurrence.replacements.append((whole, new))
         self.recurrence.concatenated.append(port)
 
     def _lift_buffer(self, state: State) -> bool:
         facts, scatter = self.facts, self._update(state, "ScatterND")
-        if (
-            scatter is None
-            or state.final is None
-            or attribute(scatter, "reduction", "none") != "none"
-        ):
+        if scatter is None or state.final is None:
+            return False
+        if attribute(scatter, "reduction", "none") != "none":
             return False
         axis, index, adds_axis = self._written_entry(operand(scatter, 1), state.initial)
         reverse = self.indices.runs_backwards(index, args.shape_of(facts, state.initial)[axis])
@@ -166,10 +158,8 @@ class Collectors:
         elif not self.indices.never_repeats(index):
             return False
         if reverse is not None and not self.recurrence.continue_while:
-            updates = operand(scatter, 2)
-            self.recurrence.concatenated.append(
-                ConcatenatedOutput(updates, state.final, axis, reverse, adds_axis)
-            )
+            port = ConcatenatedOutput(operand(scatter, 2), state.final, axis, reverse, adds_axis)
+            self.recurrence.concatenated.append(port)
         elif is_used(state.final):
             # Some entries stay as they were, so one ScatterND writes the steps' updates afterwards.
             ports = [
@@ -193,7 +183,7 @@ class Collectors:
             return 0, None, False
         # Reshapes keep the order of the rows' numbers.
         row = facts.source(operand(pairs))
-        while (move := row.producer()) and op_of(move) in RESHAPES:
+        while move := made_by(row, *RESHAPES):
             row = facts.source(operand(move))
         counts = made_by(row, "Range")
         is_every_row = counts is not None and args.count_of_range(facts, counts) == rows
@@ -212,7 +202,6 @@ class Collectors:
         if not isinstance(args.shape_of(facts, piece)[axis], int):
             raise Declined(f"the pieces of {state.inner.name!r} may differ in size")
         first = [state.initial] if args.shape_of(facts, state.initial)[axis] != 0 else []
-        self._concatenate_after(
-            first, ConcatenatedOutput(piece, state.final, axis, reverse, adds_axis=False)
-        )
+        port = ConcatenatedOutput(piece, state.final, axis, reverse, adds_axis=False)
+        self._concatenate_after(first, port)
         return True

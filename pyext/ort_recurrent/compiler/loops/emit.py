@@ -16,7 +16,7 @@ from ort_recurrent.compiler.ops import arguments as args
 
 
 def emit_if_one_cell(recurrence: Recurrence, decision: Decision) -> bool:
-    """Return whether the body was one cell, and so became a sequence op."""
+    """Replace the recurrence by a sequence op if its body is one cell. Return whether it is."""
     if recurrence.continue_while or recurrence.first_step_tests:
         return False
     _fold_ports(recurrence)
@@ -25,17 +25,14 @@ def emit_if_one_cell(recurrence: Recurrence, decision: Decision) -> bool:
     except Declined:
         return False
     decision.sizes = RecurrentNode.read(new).summary(recurrence.editor.facts)
-    _record(recurrence, new, decision)
+    recurrence.editor.succeed(new, recurrence.anchor, *recurrence.nodes, decision=decision)
     return True
 
 
 def emit_compiled(recurrence: Recurrence, decision: Decision) -> None:
     _fold_ports(recurrence)
     decision.sizes = _summary(recurrence)
-    _record(recurrence, emit_iterator(recurrence), decision)
-
-
-def _record(recurrence: Recurrence, new: ir.Node, decision: Decision) -> None:
+    new = emit_iterator(recurrence)
     recurrence.editor.succeed(new, recurrence.anchor, *recurrence.nodes, decision=decision)
 
 

@@ -31,7 +31,8 @@ def emit_iterator(recurrence: Recurrence) -> ir.Node:
     program = compiler.program
     stepped = _bind_slices(recurrence, compiler)
     for state in recurrence.states:
-        _check_state(recurrence, state)
+        if policy.state_grows(facts(state.inner).shape, facts(state.next).shape):
+            raise Declined(f"its state {state.inner.name!r} grows with each step")
         compiler.bind_input(state.inner, state.initial)
     _bind_first_step_tests(recurrence, compiler)
     # The registers of the prelude hold one step, under whatever name they are read.
@@ -150,12 +151,6 @@ def _bind_slices(recurrence: Recurrence, compiler: Compiler) -> set[ir.Value]:
         else:
             compiler.bind(port.inner, compiler.squeeze(compiler[port.outer], [port.axis]))
     return {*roots, *made}
-
-
-def _check_state(recurrence: Recurrence, state: State) -> None:
-    before, after = recurrence.editor.facts(state.inner), recurrence.editor.facts(state.next)
-    if policy.state_grows(before.shape, after.shape):
-        raise Declined(f"its state {state.inner.name!r} grows with each step")
 
 
 def _keeps_shapes(recurrence: Recurrence) -> bool:

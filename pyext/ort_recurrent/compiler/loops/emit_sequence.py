@@ -25,17 +25,13 @@ from ort_recurrent.compiler.ops import arguments as args
 
 
 def emit_sequence(recurrence: Recurrence) -> ir.Node:
-    """Return the new op, or raise Declined with the graph as good as it was."""
+    """Add the sequence op and return it. If it raises Declined, the graph computes as before."""
     facts, sliced = recurrence.editor.facts, recurrence.sliced_inputs
     ports = {(facts.source(p.outer), p.axis, p.reverse): p for p in reversed(sliced)}
     masks = [p for p in ports.values() if facts(p.inner).dtype == ir.DataType.BOOL]
     inputs = [p for p in ports.values() if facts(p.inner).dtype != ir.DataType.BOOL]
-    if (
-        len(inputs) != 1
-        or len(masks) > 1
-        or len(recurrence.concatenated) > 1
-        or len(recurrence.states) > 3
-    ):
+    has_cell_inputs = len(inputs) == 1 and len(masks) <= 1
+    if not has_cell_inputs or len(recurrence.concatenated) > 1 or len(recurrence.states) > 3:
         raise Declined("it has more ports than a cell")
     x, mask = inputs[0], masks[0] if masks else None
     leaves = {p.inner: ports[facts.source(p.outer), p.axis, p.reverse].inner for p in sliced}
@@ -63,21 +59,13 @@ def _undo_projection(recurrence: Recurrence, port: SlicedInput, algebra: Algebra
     if add := made_by(value, "Add"):
         value, other = sorted(operands(add), key=lambda v: facts(v).load is not None)
         bias = facts.constant(other)
-        if (
-            bias is None
-            or bias.size != width
-            or bias.shape[-1] != width
-            or bias.ndim > (facts(value).rank or 0)
-        ):
+        rank = facts(value).rank or 0
+        if bias is None or bias.size != width or bias.shape[-1] != width or bias.ndim > rank:
             raise Declined("its input is not a projection")
     matmul = made_by(value, "MatMul")
     matrix = None if matmul is None else facts.constant(operand(matmul, 1))
-    if (
-        matmul is None
-        or matrix is None
-        or matrix.shape[1:] != (width,)
-        or port.axis + 1 == facts(value).rank
-    ):
+    steps_along_features = port.axis + 1 == facts(value).rank
+    if matmul is None or matrix is None or matrix.shape[1:] != (width,) or steps_along_features:
         raise Declined("its input is not a projection")
     if add and len(value.uses()) > 1:
         raise Declined("its projected input is needed elsewhere")
@@ -218,9 +206,7 @@ def _emit(
 
     seen = [x.inner] + [state.initial for state in states.values()]
     unseen = [state.initial for state in extra]
-    unseen += [
-        v for v in live.visited() | dead.visited() if v.graph and v not in recurrence.varying
-    ]
+    unseen += [v for v in (live.visited() | dead.visited()) - recurrence.varying if v.graph]
     attributes.pop("broadcast_rows", None)
     if _broadcasts_rows(facts, seen, mask, unseen):
         attributes["broadcast_rows"] = 1

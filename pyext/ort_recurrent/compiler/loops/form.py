@@ -106,11 +106,9 @@ class Recurrence:
             steps = shape[self.sliced_inputs[0].axis] if shape else None
         elif self.step_count is not None:
             steps = facts(self.step_count).scalar
-        return (
-            steps
-            if steps is not None and is_size(steps) and not self.continue_while
-            else new_size()
-        )
+        if steps is None or not is_size(steps) or self.continue_while:
+            return new_size()
+        return steps
 
     def results(self) -> list[ir.Value]:
         """Return the inner values that each step must give."""
@@ -152,7 +150,7 @@ class Recurrence:
         return self._hoisted[value]
 
     def keep_fallible_work_inside(self) -> None:
-        """Count as the steps' own work what they all share, if it could fail without them."""
+        """Keep in the body the invariant nodes that could fail, if it may never run."""
         if self.takes_a_step or not subgraphs(self.anchor):
             return
         facts, (body,) = self.editor.facts, subgraphs(self.anchor)
@@ -200,9 +198,8 @@ class Recurrence:
             live += more
         self.states = [state for state in self.states if state in live]
         self.nodes = [node for node in self.nodes if node in nodes]
-        self.sliced_inputs = [
-            port for port in self.sliced_inputs if port.inner in read
-        ] or self.sliced_inputs[:1]
+        kept = [port for port in self.sliced_inputs if port.inner in read]
+        self.sliced_inputs = kept or self.sliced_inputs[:1]  # one must count the steps
 
     def commit(self, results: list[tuple[ir.Value, ir.Value]]) -> None:
         """Put the op's results, as (old, new) pairs, in the place of the loop's."""

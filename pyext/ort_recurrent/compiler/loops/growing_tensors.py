@@ -1,4 +1,4 @@
-"""Make a list of a tensor that a Loop lengthens only now and then. Such lists can be compiled.
+"""Turn a tensor that a Loop lengthens in only some steps into a list, which can be compiled.
 
     for t in range(T):                       pieces = [zeros]
         if word != blank:                    for t in range(T):
@@ -51,10 +51,8 @@ def _make_list(editor: Editor, loop: LoopNode, index: int) -> None:
     dtype, shape, axis = _piece(editor.facts, first, trace.appenders)
     seed = editor.add(node, "SequenceConstruct", np.zeros(shape, dtype.numpy()))
     join = editor.add_node(node, "ConcatFromSequence", [seed], {"axis": axis})
-    end = np.iinfo(np.int64).max
-    added = editor.add(
-        node, "Slice", join.outputs[0], starts=[shape[axis]], ends=[end], axes=[axis]
-    )
+    start, end = shape[axis], np.iinfo(np.int64).max
+    added = editor.add(node, "Slice", join.outputs[0], starts=[start], ends=[end], axes=[axis])
     editor.replace(final, editor.add(node, "Concat", first, added, axis=axis))
     join.replace_input_with(0, final)
     node.replace_input_with(loop.input_index(index), seed)

@@ -1,4 +1,4 @@
-"""Give the steps of an unrolled chain their ports."""
+"""Lift an unrolled chain to a `Recurrence`, and find the products that share weights."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -17,7 +17,7 @@ from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.record import Trait
 from ort_recurrent.compiler.ops.table import FLOAT_LAYERS, ops_with
 
-Step = dict[ir.Value, ir.Value]  # from each of the last step's values to its twin in another
+Twins = dict[ir.Value, ir.Value]  # from each of the last step's values to its twin in another
 _PRODUCTS = FLOAT_LAYERS | ops_with(Trait.CONTRACTION) | {"MatMulInteger"}
 # An exporter may store a copy for each step. This many elements tell different matrices apart.
 _SAMPLE = 64
@@ -28,7 +28,7 @@ def chain_recurrence(
     body: list[ir.Value],
     slices: dict[ir.Value, tuple[PickedAxis, int]],
     updates: dict[ir.Value, ir.Value],
-    steps: list[Step],
+    steps: list[Twins],
     inside: set[ir.Node],
     stride: int,
 ) -> Recurrence:
@@ -61,7 +61,7 @@ def chain_recurrence(
     finals: dict[ir.Value, ir.Value] = {}
     for value in (value for value in body if value in stateful):
         twins = [step.get(value) for step in steps]
-        wanted = _lift_concats(recurrence, value, twins, inside | _measures(recurrence, twins))
+        wanted = _lift_concats(recurrence, value, twins, inside | _fold_shapes(recurrence, twins))
         if value in updates.values() and len(steps) - 1 in wanted:
             wanted.remove(len(steps) - 1)
             finals[value] = value
@@ -75,16 +75,15 @@ def chain_recurrence(
     return recurrence
 
 
-def _measures(recurrence: Recurrence, twins: list[ir.Value | None]) -> set[ir.Node]:
+def _fold_shapes(recurrence: Recurrence, twins: list[ir.Value | None]) -> set[ir.Node]:
     """Put constants in the place of the Shape nodes that read fixed sizes, and return those."""
     editor, found = recurrence.editor, set()
     for node in (node for twin in twins if twin is not None for node in twin.consumers()):
         sizes = editor.facts.constant(node.outputs[0]) if op_of(node) == "Shape" else None
         if sizes is not None:
             found.add(node)
-            recurrence.replacements.append(
-                (node.outputs[0], editor.constant(graph_of(node), sizes))
-            )
+            constant = editor.constant(graph_of(node), sizes)
+            recurrence.replacements.append((node.outputs[0], constant))
     return found
 
 

@@ -35,7 +35,7 @@ from ort_recurrent.compiler.ops.arguments import positive_axis
 
 
 def simplify_lists(editor: Editor, node: ir.Node) -> tuple[ir.Node, Declined | None]:
-    """Return the loop or the node that has taken its place, and why a list makes it stay."""
+    """Simplify a Loop's lists. Return the new Loop, and why it must stay in ORT, if it must."""
     facts, loop, fault = editor.facts, LoopNode(node), None
     for inner in [state.inner for state in loop.states()]:
         # Dropping a list moves the states after it.
@@ -148,7 +148,7 @@ def _reissue_loop(
 
 
 class _Masker:
-    """Turns a list into *places*: all that may be appended, on a first axis, and a mask of it."""
+    """Replaces a list by *places*: a stack of all that may be appended, and a mask of what is."""
 
     def __init__(self, editor: Editor) -> None:
         self.editor, self.facts = editor, editor.facts

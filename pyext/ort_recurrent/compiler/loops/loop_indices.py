@@ -25,7 +25,7 @@ from ort_recurrent.compiler.graph.symbols import (
 
 
 class LoopIndices:
-    """``steps`` is the most steps that the loop takes, if that is known. New nodes go before it."""
+    """Computes a Loop's indices before it. ``steps`` is the most that it takes, if known."""
 
     def __init__(self, editor: Editor, node: ir.Node, steps: Int | None) -> None:
         self.editor, self.facts, self.node, self.steps = editor, editor.facts, node, steps
@@ -56,12 +56,11 @@ class LoopIndices:
             fact = self.facts(value)
             if fact.dtype in INTEGERS and fact.scalar == wanted:
                 scalar = self.scalar(value)
-                is_wide = fact.dtype == ir.DataType.INT64
-                return scalar if is_wide else self.add("Cast", scalar, to=int(ir.DataType.INT64))
+                is_int64 = fact.dtype == ir.DataType.INT64
+                return scalar if is_int64 else self.add("Cast", scalar, to=int(ir.DataType.INT64))
             if fact.shape is not None and wanted in fact.shape:
-                return self.add(
-                    "Gather", self.add("Shape", value), np.array(fact.shape.index(wanted), np.int64)
-                )
+                axis = np.array(fact.shape.index(wanted), np.int64)
+                return self.add("Gather", self.add("Shape", value), axis)
         raise Declined("its count of steps cannot be computed before it runs")
 
     def progression(self, index: Any) -> tuple[int, Int] | None:
@@ -113,8 +112,5 @@ class LoopIndices:
             zero = np.array(0, np.int64)
             steps = self.add("Size", self.add("Range", zero, steps, zero + 1))
         total = self.add("Mul", steps, np.array(self.counters[state.inner][1], np.int64))
-        return self.add(
-            "Add",
-            state.initial,
-            self.add("Cast", total, to=int(self.facts(state.initial).dtype or 0)),
-        )
+        total = self.add("Cast", total, to=int(self.facts(state.initial).dtype or 0))
+        return self.add("Add", state.initial, total)

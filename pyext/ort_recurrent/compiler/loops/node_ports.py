@@ -1,4 +1,4 @@
-"""Ask for the ports of a recurrence from outside, whatever kind of node it is.
+"""Describe the ports of a recurrence, whatever kind of node it is.
 
 `ports_of` answers for a standard node, a sequence or cell op, a TensorIterator, and a Loop or Scan
 that can be lifted. The ports are named as those of a program are, in program/ports.py.

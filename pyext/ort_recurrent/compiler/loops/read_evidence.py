@@ -1,4 +1,4 @@
-"""Reading from a graph the evidence that `find_state` decides from.
+"""Read from a graph the evidence that `find_state` decides from.
 
 A cell's state is followed through the nodes that only move values. With h, c = state[0], state[1]
 before an LSTM and new_state = stack(h2, c2) after it, both states start in `state` and reach

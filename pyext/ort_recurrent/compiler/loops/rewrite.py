@@ -1,8 +1,5 @@
 """Lift each Loop and Scan, into a sequence op if it is one cell and a TensorIterator if not."""
 
-import contextlib
-from collections.abc import Iterator
-
 import onnx_ir as ir
 
 from ort_recurrent.compiler.cells.flat_cells import replace_cells_in
@@ -35,7 +32,7 @@ def rewrite_loops(editor: Editor) -> None:
 
 
 def _visit(editor: Editor, graph: ir.Graph) -> bool:
-    """Return whether any loop was rewritten."""
+    """Rewrite a graph's loops, the innermost first. Return whether any was rewritten."""
     changed = False
     for node in list(graph):
         if node.graph is None:
@@ -55,22 +52,16 @@ def _visit(editor: Editor, graph: ir.Graph) -> bool:
             with editor.report.deciding(label(node), node.op_type) as decision:
                 if list_fault:
                     raise list_fault
-                with _blaming_the_cause(editor, node):
+                try:
                     _rewrite(editor, node, decision)
+                except UnknownRank as unknown:
+                    cause = _cause_of_unknown_rank(editor.facts, node, unknown.value)
+                    raise Declined(f"{cause}, so {unknown}" if cause else str(unknown)) from None
                 changed = True
     if changed and graph is not editor.model.graph:
         graph.sort()
         sweep(graph)
     return changed
-
-
-@contextlib.contextmanager
-def _blaming_the_cause(editor: Editor, loop: ir.Node) -> Iterator[None]:
-    try:
-        yield
-    except UnknownRank as unknown:
-        cause = cause_of_unknown_rank(editor.facts, loop, unknown.value)
-        raise Declined(f"{cause}, so {unknown}" if cause else str(unknown)) from None
 
 
 def _rewrite(editor: Editor, node: ir.Node, decision: Decision) -> None:
@@ -96,8 +87,8 @@ def _rewrite(editor: Editor, node: ir.Node, decision: Decision) -> None:
     emit_compiled(recurrence, decision)
 
 
-def cause_of_unknown_rank(facts: Facts, loop: ir.Node, value: ir.Value) -> str | None:
-    """Return a clause that names the input or the node, for a value that the loop sees."""
+def _cause_of_unknown_rank(facts: Facts, loop: ir.Node, value: ir.Value) -> str | None:
+    """Return a clause that names the input or node from which a value has its unknown rank."""
     (body,) = subgraphs(loop)
     # A Loop's body takes one input more than it gives before its states: the step's number.
     results = body.outputs if op_of(loop) == "Scan" else [None, *body.outputs]

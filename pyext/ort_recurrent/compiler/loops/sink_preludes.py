@@ -46,12 +46,6 @@ def _is_stepwise(facts: Facts, node: ir.Node, port: SlicedInput) -> bool:
     return not why_not_compiled(facts, [node])
 
 
-def _seen_whole(r: Recurrence) -> set[ir.Value]:
-    used = [value for node in r.nodes for value in reads(node)]
-    used += r.results() + [state.initial for state in r.states]
-    return set(map(r.editor.facts.source, used))
-
-
 def sink_preludes(r: Recurrence) -> tuple[list[ir.Value], list[ir.Node]]:
     """Return the roots, which are to be sliced as the recurrence's own inputs are, and the prelude.
 
@@ -66,7 +60,9 @@ def sink_preludes(r: Recurrence) -> tuple[list[ir.Value], list[ir.Node]]:
         return [], []
     if any((port.axis, port.reverse) != (first.axis, first.reverse) for port in r.sliced_inputs):
         return [], []
-    whole, sliced = _seen_whole(r), [port.outer for port in r.sliced_inputs]
+    used = [value for node in r.nodes for value in reads(node)]
+    used += r.results() + [state.initial for state in r.states]
+    whole, sliced = set(map(facts.source, used)), [port.outer for port in r.sliced_inputs]
 
     def stays(value: ir.Value) -> bool:
         node = value.producer()

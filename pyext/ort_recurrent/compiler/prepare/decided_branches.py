@@ -37,7 +37,7 @@ class _Inliner:
                     self.visit(inner)
 
     def _inline(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node]:
-        """Return the nodes that have moved out of the branch."""
+        """Replace an If by one of its branches, and return the nodes that have moved."""
         results = list(branch.outputs)
         moved = list(branch)
         constants = list(branch.initializers.values())

@@ -15,11 +15,11 @@ from ort_recurrent.compiler.graph.nodes import (
 from ort_recurrent.compiler.ops.table import COMPARISONS
 
 _ELEMENTWISE = (*COMPARISONS, "Add", "And", "Cast", "Div", "Identity", "Mul", "Neg", "Not", "Sub")
-_LONGEST_WAY = 8  # in casts and negations, from an If to the test of its result
+_MOST_CASTS = 8  # and negations, from an If to the test of its result
 
 
 def pin_scalar_bounds(editor: Editor) -> None:
-    """Let a Loop be counted by an input of the model that is declared as a scalar.
+    """Reshape to scalars the model's inputs that give a Loop its trip count or condition.
 
     ORT lets such an input have any shape. But a Loop fails unless its trip count and its condition
     have one element each, and then so has all that they are computed from. So these, and the loop's
@@ -92,7 +92,7 @@ def _make_scalar(editor: Editor, branch: ir.Graph, index: int) -> None:
 
 
 def _is_only_tested(value: ir.Value, exits: set[ir.Value], depth: int = 0) -> bool:
-    if depth > _LONGEST_WAY or (value.is_graph_output() and value not in exits):
+    if depth > _MOST_CASTS or (value.is_graph_output() and value not in exits):
         return False
     return all(
         _is_only_tested(reader.outputs[0], exits, depth + 1)

@@ -1,4 +1,4 @@
-"""Keep declared sizes that are not proved away from the nodes of the rewritten model.
+"""Drop the declared sizes that are not proved from the values of a rewritten model.
 
 ORT's optimiser trusts them. It would fold a Shape node of ours to a size that the exporter saw
 once, and carry that size through our ops to places that it never reached before. The sizes of

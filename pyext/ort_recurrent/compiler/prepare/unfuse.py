@@ -33,9 +33,8 @@ _CONV_LISTS = ("dilations", "kernel_shape", "pads", "strides")
 
 def unfuse(editor: Editor) -> None:
     # Some need ranks, which in a loop are known only once the others are spelled out.
-    if _unfuse_once(editor) and any(
-        node.domain == _DOMAIN for node in all_nodes(editor.model.graph)
-    ):
+    graph = editor.model.graph
+    if _unfuse_once(editor) and any(node.domain == _DOMAIN for node in all_nodes(graph)):
         editor.tidy()
         editor.facts.refresh()
         _unfuse_once(editor)
@@ -109,7 +108,7 @@ class _Fused:
                 value.name = ""
 
     def _current_wiring(self) -> list[object]:
-        """Describe the parts. What they read from outside may change, if it does so for all."""
+        """Return each part's attributes and inputs, with the fused node's inputs as positions."""
         inputs = [place and optional_input(*place) for place in self.places]
         return [
             (attributes_of(part), [inputs.index(v) if v in inputs else v for v in part.inputs])
@@ -256,8 +255,8 @@ def _scaled_product(
 
 def _dynamic_product(f: _Fused) -> ir.Value:
     quantize = f.add_node("DynamicQuantizeLinear", [f.input(0)], {}, outputs=3)
-    levels, scale, zero = quantize.outputs
-    product = _scaled_product(f, [levels, f.input(1), zero, f.optional(3)], (scale, f.input(2)))
+    quantized, scale, zero = quantize.outputs
+    product = _scaled_product(f, [quantized, f.input(1), zero, f.optional(3)], (scale, f.input(2)))
     return f.plus_input(product, 4)
 
 
@@ -283,8 +282,8 @@ def _quantized_gemm(f: _Fused) -> ir.Value:
     return f.add("QuantizeLinear", steps, np.array(1, np.float32), f.input(8))
 
 
-def _between_levels(f: _Fused) -> ir.Value:
-    """Each operand, and then the result, has a scale and a zero point."""
+def _qlinear(f: _Fused) -> ir.Value:
+    """Spell out a QLinear op: dequantise its operands, compute, and quantise the result."""
     op = f.node.op_type.removeprefix("QLinear")
     end = 6 if op in ("Add", "Mul") else 3
     values = [
@@ -312,5 +311,5 @@ _QUANTIZED_RULES = {
     "DynamicQuantizeMatMul": _dynamic_product,
     "MatMulIntegerToFloat": _integer_product,
     "QGemm": _quantized_gemm,
-    **{f"QLinear{op}": _between_levels for op in ("Add", "Mul", "Sigmoid", "LeakyRelu")},
+    **{f"QLinear{op}": _qlinear for op in ("Add", "Mul", "Sigmoid", "LeakyRelu")},
 }

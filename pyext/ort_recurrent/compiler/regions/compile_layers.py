@@ -41,7 +41,7 @@ from ort_recurrent.compiler.ops.compiler import compile_nodes, why_not_compiled
 from ort_recurrent.compiler.ops.table import FLOAT_LAYERS
 from ort_recurrent.compiler.program.ports import Program
 from ort_recurrent.compiler.regions.frame_state import possibly_carried
-from ort_recurrent.compiler.regions.partition import connected_parts, levels_of
+from ort_recurrent.compiler.regions.partition import connected_parts, group_by_depth
 
 
 def compile_layers(editor: Editor, has_state: bool) -> None:
@@ -123,22 +123,21 @@ class _GraphCompiler:
         for node in self.nodes:
             self._add_reader(node)
         self.remaining = set(self.nodes)
-        self.earlier: set[ir.Node] = set()  # than the level in hand, and so not fed by it
+        self.earlier: set[ir.Node] = set()  # than the group being compiled, which cannot feed them
 
     def compile(self) -> list[ir.Node]:
-        """Return the nodes that stay."""
+        """Replace regions by programs, and return the nodes that stay."""
         layers = [node for node in self.nodes if node not in self.known_in_advance]
         barriers = self._barriers(layers)
         self.report.why_left |= barriers
-        self.report.leave(
-            self.known_in_advance, "it works out a constant or a size for ORT's nodes"
-        )
+        for_sizes = "it works out a constant or a size for ORT's nodes"
+        self.report.leave(self.known_in_advance, for_sizes)
         self.earlier = set(layers)
         # Last first: only then is it known what the later programs really read.
-        for level in reversed(levels_of(self.nodes, set(layers) - barriers.keys(), barriers)):
-            self.earlier -= set(level)
-            self.report.leave(level, "there is too little around it to fuse it with")
-            parts = [level] if self.runs_per_frame else connected_parts(level)
+        for group in reversed(group_by_depth(self.nodes, set(layers) - barriers.keys(), barriers)):
+            self.earlier -= set(group)
+            self.report.leave(group, "there is too little around it to fuse it with")
+            parts = [group] if self.runs_per_frame else connected_parts(group)
             for part in reversed(parts):
                 region = [node for node in part if node in self.remaining]
                 if is_worth_a_program(region, self.runs_per_frame):
@@ -159,9 +158,8 @@ class _GraphCompiler:
                 barriers[node] = "it holds a recurrence over a whole sequence"
             # Such as the test of a sample rate, for an If that stays.
             for value in node.outputs:
-                if self.facts(value).rank is None and any(
-                    reader in barriers for reader in self.readers[value]
-                ):
+                feeds_barrier = any(reader in barriers for reader in self.readers[value])
+                if feeds_barrier and self.facts(value).rank is None:
                     barriers[node] = f"the rank of {value.name!r} is not known"
         return barriers
 
@@ -185,7 +183,7 @@ class _GraphCompiler:
                     pending.append(producer)
 
     def _results(self, region: list[ir.Node]) -> list[ir.Value]:
-        """Return what the rest of the graph needs. Of a value that it only measures, the sizes."""
+        """Return the values that other nodes need, or their sizes if only those are needed."""
         inside = set(region)
         results = []
         for value in (value for node in region for value in node.outputs):
@@ -252,7 +250,5 @@ class _GraphCompiler:
         products = (node for node in taken if op_of(node) in FLOAT_LAYERS)
         editor.made[new].update(map(label, products))
         editor.has_compiled_layers = True
-        ops = Counter(
-            node.op_type for node in taken if node.op_type not in ("Constant", "Identity")
-        )
+        ops = Counter(n.op_type for n in taken if n.op_type not in ("Constant", "Identity"))
         editor.report.compiled.insert(0, CompiledLayers(label(new), dict(ops)))

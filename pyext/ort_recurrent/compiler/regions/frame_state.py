@@ -1,4 +1,4 @@
-"""Telling that a model may run a frame at a time, although no cell or loop is found in it.
+"""Find signs that a model runs a frame at a time, although it has no cell or loop.
 
     y, s2 = f(x, s)
 

@@ -1,4 +1,4 @@
-"""Repeating a step that is not one program, by moving all its nodes into the body of a loop.
+"""Repeat a step that is not one program, by moving all its nodes into the body of a loop.
 
 That is right but no faster. The loop is a Scan, unless the rank of an output is not certain: ORT's
 Scan fails without it, and its Loop does not.

@@ -1,8 +1,8 @@
-"""Making a model run many times in one call, once for each entry of a new first axis.
+"""Make a model run many times in one call, once for each entry of a new first axis.
 
 If the model is one program, only its ports change: each input that varies is sliced, each output is
 concatenated, and each state gets a back edge. The planner then runs together whatever it can, so no
-op needs a rule for batches. Any other model goes inside a loop: see repetition_loop.py.
+op needs a rule for batches. Any other model goes inside a loop: see by_loop.py.
 """
 
 from collections import Counter
@@ -26,7 +26,6 @@ from ort_recurrent.compiler.program.encoding import encode, op_type
 from ort_recurrent.compiler.program.ports import (
     BackEdge,
     ConcatenatedOutput,
-    Output,
     Program,
     SlicedInput,
     StateOutput,
@@ -42,14 +41,17 @@ class Repetition:
 
 
 def repeated_program(model: onnx.ModelProto, repetition: Repetition) -> onnx.ModelProto:
-    """Return `repeat_by_ports` of a rewritten model."""
+    """Return a rewritten model, repeated as `repeat_by_ports` does it."""
     step = ir.serde.deserialize_model(model)
     repeat_by_ports(step, repetition)
     return ir.serde.serialize_model(step)
 
 
 def repeat_by_ports(model: ir.Model, repetition: Repetition) -> None:
-    """Raises Declined, with the model still one step, unless it is one program that runs once."""
+    """Repeat a model by changing the ports of its program.
+
+    Raises Declined, with the model still one step, unless it is one program that runs once.
+    """
     graph = model.graph
     _compile_bare_cells(model)
     node = _only_program(graph)
@@ -73,7 +75,12 @@ def repeat_by_ports(model: ir.Model, repetition: Repetition) -> None:
         if not dtype == state.type == following.type:  # between single steps, it is rounded
             following = Builder(program).cast(following, dtype)
         program.back_edges.append(BackEdge(state, following))
-    program.outputs = [_port_for(value, results, finals) for value in graph.outputs]
+    program.outputs = [
+        StateOutput(finals[value.name], type=value.dtype)
+        if value.name in finals
+        else ConcatenatedOutput(results[value.name], axis=0, type=value.dtype)
+        for value in graph.outputs
+    ]
 
     outputs = [outer_output(value, repetition) for value in graph.outputs]
     sources, attributes = encode(program)
@@ -88,7 +95,7 @@ def repeat_by_ports(model: ir.Model, repetition: Repetition) -> None:
 
 
 def _compile_bare_cells(model: ir.Model) -> None:
-    """A step that only moves values around its cells needs no program until it is repeated.
+    """Compile a step that has only cells and moves, since it needs a program to be repeated.
 
     Any other node would give other bits in a program than ORT gives in a single step.
     """
@@ -125,9 +132,8 @@ def _only_program(graph: ir.Graph) -> ir.Node:
         listed = ", ".join(f"{count} {op}" for op, count in counts) or "no nodes"
         raise Declined(f"the step is not one program, but {listed}; `inspect` says why")
     sources = {source for source in nodes[0].inputs if source is not None}
-    if len(sources) < len(nodes[0].inputs) or any(
-        op_of(v.producer()) == "Identity" for v in sources
-    ):
+    reads_a_copy = any(op_of(source.producer()) == "Identity" for source in sources)
+    if reads_a_copy or len(sources) < len(nodes[0].inputs):
         raise Declined("the step's program reads an input under two names")
     if any(value.is_graph_input() or value.is_initializer() for value in graph.outputs):
         raise Declined("an output of the step is one of its inputs or weights")
@@ -154,16 +160,6 @@ class _Registers:
         if value not in self._known:
             self._known[value] = self._builder.input(value, dtype, None)
         return self._known[value]
-
-
-def _port_for(
-    output: ir.Value,
-    results: Mapping[str | None, Register],
-    finals: Mapping[str | None, Register],
-) -> Output:
-    if output.name in finals:
-        return StateOutput(finals[output.name], type=output.dtype)
-    return ConcatenatedOutput(results[output.name], axis=0, type=output.dtype)
 
 
 def _with_axis(shape: ir.Shape | None, repetition: Repetition) -> ir.Shape | None:

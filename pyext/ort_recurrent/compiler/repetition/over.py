@@ -9,7 +9,6 @@ from ort_recurrent.base import state_metadata
 from ort_recurrent.base.find_state import find_state
 from ort_recurrent.base.messages import log_slow
 from ort_recurrent.base.precision import WeightType
-from ort_recurrent.base.state_evidence import Evidence
 from ort_recurrent.base.state_metadata import (
     StatePair,
     from_user,
@@ -46,7 +45,8 @@ def over_streams(
     step = _rewritten(original, weights, keep_float)
     pairs = _state_pairs(original, step, state, shared)
     varying = _varying_inputs(step, shared, pairs)
-    _record(step, {name: StatePair(pair.output, 0) for name, pair in pairs.items()})
+    by_stream = {name: StatePair(pair.output, 0) for name, pair in pairs.items()}
+    step.metadata_props[state_metadata.KEY] = write_pairs(by_stream)
     return _repeated(original, step, Repetition("streams", varying, carried={}))
 
 
@@ -73,7 +73,7 @@ def over_frames(
             "the model state with make_streamable, or pass state={} to carry none"
         )
     varying = [name for name in _varying_inputs(step, shared, pairs) if name not in pairs]
-    _record(step, pairs)
+    step.metadata_props[state_metadata.KEY] = write_pairs(pairs)
     return _repeated(original, step, Repetition("frames", varying, output_names(pairs)))
 
 
@@ -99,7 +99,10 @@ def _state_pairs(
         return {}
     inputs = _required_inputs(step)
     evidence = read_evidence(Editor(step))
-    given = _given_pairs(evidence, inputs, state or {})
+    given = from_user(state or {}, inputs, evidence.outputs, "state=")
+    for name, output in given.items():
+        if not evidence.inputs[name].could_take(evidence.outputs[output]):
+            raise ValueError(f"output {output!r} differs from input {name!r} in type or shape")
     recorded = read_pairs(step.metadata_props)
     known = {name: pair for name, pair in recorded.items() if pair.output not in given.values()}
     for name, output in given.items():
@@ -112,19 +115,8 @@ def _state_pairs(
         is_ours = name not in given and not names_match(name, pair.output)
         return name in inputs and not (is_ours and name in shared)
 
-    return {
-        name: pair for name, pair in find_state(evidence, known).items() if is_state(name, pair)
-    }
-
-
-def _given_pairs(
-    evidence: Evidence, inputs: Collection[str], state: Mapping[str, str]
-) -> dict[str, str]:
-    given = from_user(state, inputs, evidence.outputs, "state=")
-    for name, output in given.items():
-        if not evidence.inputs[name].could_take(evidence.outputs[output]):
-            raise ValueError(f"output {output!r} differs from input {name!r} in type or shape")
-    return given
+    pairs = find_state(evidence, known)
+    return {name: pair for name, pair in pairs.items() if is_state(name, pair)}
 
 
 def _varying_inputs(step: ir.Model, shared: Collection[str], pairs: Collection[str]) -> list[str]:
@@ -133,10 +125,6 @@ def _varying_inputs(step: ir.Model, shared: Collection[str], pairs: Collection[s
         if name not in inputs or name in pairs:
             raise ValueError(f"shared= names {name!r}, which is state or is not in {list(inputs)}")
     return [name for name in inputs if name not in shared]
-
-
-def _record(step: ir.Model, pairs: Mapping[str, StatePair]) -> None:
-    step.metadata_props[state_metadata.KEY] = write_pairs(pairs)
 
 
 def _repeated(original: onnx.ModelProto, step: ir.Model, repetition: Repetition) -> onnx.ModelProto:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ort_recurrent.base.timing_metadata import MAX_FRAMES, Flush, ModelTiming, OutputTiming
 from ort_recurrent.compiler.graph.fact import Array, Fact
-from ort_recurrent.compiler.graph.geometry import INT32_MAX
+from ort_recurrent.compiler.graph.geometry import INT32_MAX, with_size
 from ort_recurrent.compiler.graph.nodes import Declined, attributes_of, op_of, operand
 from ort_recurrent.compiler.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.compiler.ops import arguments as args
@@ -37,7 +37,7 @@ class WindowChunker:
         self.clock = Clock(states, *next(iter(self.inputs.items())), has_flush=strides > 0)
 
     def run(self) -> ModelTiming:
-        """Change all but the recurrences, which are then to be given their `masks`."""
+        """Rewrite every node for chunks but the recurrences, which must then be given `masks`."""
         plan = self.plan
         is_late = any(timing.delay for timing in plan.timings.values()) or self.flush_frames
         if is_late and not args.opset_has(self.facts.opset, "Range"):
@@ -88,7 +88,7 @@ class WindowChunker:
     def _with_histories(
         self, node: ir.Node, like: ir.Value, chunk: ir.Value, histories: Sequence[History]
     ) -> ir.Value:
-        """``chunk`` has the type and the axes of ``like``, which the plan knows."""
+        """Apply the histories to ``chunk``, which has the type and the axes of ``like``."""
         add, axis = self.editor.add, self.plan.frames[like].axis
         for history in histories:
             if history.fill is None:
@@ -113,11 +113,10 @@ class WindowChunker:
         self, node: ir.Node, like: ir.Value, count: int, own: ir.Value | None
     ) -> StateExposer.Opened:
         """Add a state that holds ``count`` frames of a value."""
-        shape = list(args.shape_of(self.facts, like))
-        shape[self.plan.frames[like].axis] = count
+        shape = with_size(args.shape_of(self.facts, like), self.plan.frames[like].axis, count)
         is_fixed = all(isinstance(size, int) for size in shape)
         batch_axis = 0 if is_fixed and has_trait(node, Trait.BATCH_FIRST) else None
-        return self.states.open(node, own, Fact(self.facts(like).dtype, tuple(shape)), batch_axis)
+        return self.states.open(node, own, Fact(self.facts(like).dtype, shape), batch_axis)
 
     def _scalar_like(self, value: ir.Value, number: float) -> Array:
         dtype = self.facts(value).dtype
@@ -150,12 +149,11 @@ class WindowChunker:
         return add(node, "Expand", last, add(node, "Shape", chunk))
 
     def _divide_by_share(self, node: ir.Node) -> None:
-        """An average now counts its padding. The same average of ones says how much was real."""
+        """Correct an average that now counts its padding: divide by the same average of ones."""
         editor, result = self.editor, node.outputs[0]
         ((value, feed),) = self.plan.feeds[node].items()
-        ones = editor.add(
-            node, "Expand", self._scalar_like(value, 1), editor.add(node, "Shape", value)
-        )
+        shape = editor.add(node, "Shape", value)
+        ones = editor.add(node, "Expand", self._scalar_like(value, 1), shape)
         ones = self._with_histories(node, value, ones, feed.histories[-1:])
         share = editor.add(node, "AveragePool", ones, **attributes_of(node))
         counted = editor.add(node, "AveragePool", operand(node), **attributes_of(node))
@@ -175,10 +173,8 @@ class WindowChunker:
         assert anchor is not None
         chunk = self._with_histories(anchor, value, value, histories)
         if timing.delay or timing.frames_to_flush:
-            start, end = self.clock.bounds(timing)
-            chunk = self.editor.add_node(
-                anchor, "Slice", [chunk, start, end, integer(axis)]
-            ).outputs[0]
+            inputs = [chunk, *self.clock.bounds(timing)]
+            chunk = self.editor.add(anchor, "Slice", *inputs, integer(axis))
         declared = list(value.shape or ())
         if chunk is not value:
             chunk.name, value.name = value.name, self.editor.fresh_name(f"{value.name}/whole")
@@ -188,7 +184,7 @@ class WindowChunker:
             chunk.shape = ir.Shape(declared) if declared else None
 
     def _require_whole_strides(self) -> None:
-        """Make any other chunk fail in every host: it looks up a 1 that is not there."""
+        """Make a chunk that is not whole strides fail in any host, by a Gather out of range."""
         add, anchor, stride = self.editor.add, self.graph[-1], self.plan.stride
         numeric = [v for v in self.inputs if v.dtype not in (ir.DataType.BOOL, ir.DataType.STRING)]
         if not numeric:
@@ -203,8 +199,8 @@ class WindowChunker:
         if is_float:
             checked = add(anchor, "Mul", frames, one.outputs[0])
         else:  # Mul takes few integer types, and fewer before opset 14
-            wide = add(anchor, "Cast", frames, to=int(ir.DataType.INT64))
-            product = add(anchor, "Mul", wide, one.outputs[0])
+            as_int64 = add(anchor, "Cast", frames, to=int(ir.DataType.INT64))
+            product = add(anchor, "Mul", as_int64, one.outputs[0])
             checked = add(anchor, "Cast", product, to=int(frames.dtype or 0))
         for node, index in readers:
             node.replace_input_with(index, checked)

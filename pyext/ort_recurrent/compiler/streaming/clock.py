@@ -17,13 +17,13 @@ def integer(value: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
 
 
 class Clock:
-    """`state_position` counts the input frames so far, and `state_ended` is true in a flush.
+    """Adds the states `state_position`, the input frames so far, and `state_ended`, for a flush.
 
     Neither is added until something needs it. Each number here is a vector of one element.
+    ``frames`` is an input of the model, with time on ``axis``.
     """
 
     def __init__(self, states: StateExposer, frames: ir.Value, axis: int, has_flush: bool) -> None:
-        """``frames`` is an input of the model, with time on ``axis``."""
         self._states, self._editor = states, states.editor
         self._frames, self._axis, self.has_flush = frames, axis, has_flush
         self._anchor = states.graph[0]

@@ -1,4 +1,4 @@
-"""When a value's frames are ready, if windows over time lie between it and the inputs.
+"""The delay and length of the frames of a value that lies after windows over time.
 
 Every chunk of a value has `rate` frames for each frame of the inputs' chunk, but they may be late.
 Here a convolution of 3 frames, with one of padding at each end, gets chunks of 3:
@@ -25,7 +25,10 @@ Fill = float | None
 
 @dataclass(frozen=True)
 class Length:
-    """For T input frames, which are whole strides: rate * T + offset, and at least `least`."""
+    """A number of frames: rate * T + offset, and at least `least`, for T input frames.
+
+    T is a whole number of strides.
+    """
 
     rate: Fraction = Fraction(1)
     offset: int = 0
@@ -50,7 +53,7 @@ class Length:
 
 @dataclass(frozen=True)
 class Border:
-    """Padding that is owed. The window that reads it takes it over, which saves a delay."""
+    """Padding that is not yet applied. The next window takes it over, which saves a delay."""
 
     before: int
     after: int
@@ -118,7 +121,7 @@ class Feed:
         self.delay_to(-self.timing.length.offset)
 
     def add_border(self) -> None:
-        """Make frames of the padding that is owed."""
+        """Apply the pending padding, as frames of their own."""
         if self.timing.border:
             self.slide(Window(axis=0, size=1), self.timing.border.fill)
 

@@ -45,28 +45,28 @@ class StateExposer:
     def expose(
         self, node: ir.Node, row_order: ir.Value | None = None, mask: ir.Value | None = None
     ) -> None:
-        """``row_order`` is the permutation, if any, that this chunk's rows went through.
+        """Make a recurrence's states into inputs and outputs of the model.
 
-        ``mask`` says of each step whether to take it.
+        ``row_order`` is the permutation, if any, that this chunk's rows went through. ``mask`` says
+        of each step whether to take it.
         """
-        if op_of(node) in ("Loop", "Scan") or is_program(node):
-            if row_order is not None:
-                raise Declined("its rows are sorted anew in each chunk")
-            if is_program(node):
-                self._expose_program(node, mask)
-            elif mask is None:
-                self._expose_loop(node)
-            else:
-                raise Declined("it stays a loop, so it cannot wait for frames that come late")
-        else:
+        if op_of(node) not in ("Loop", "Scan") and not is_program(node):
             self._expose_sequence(node, row_order, mask)
+        elif row_order is not None:
+            raise Declined("its rows are sorted anew in each chunk")
+        elif is_program(node):
+            self._expose_program(node, mask)
+        elif mask is None:
+            self._expose_loop(node)
+        else:
+            raise Declined("it stays a loop, so it cannot wait for frames that come late")
 
     def choose(self, node: ir.Node, condition: ir.Value, a: ir.Value, b: Operand) -> ir.Value:
         add, dtype = self.editor.add, self.facts(a).dtype
         if dtype is not None and dtype.is_integer() and dtype not in INTEGERS:
             # ORT has no Where for most other integers.
-            wide = (add(node, "Cast", each, to=int(ir.DataType.INT64)) for each in (a, b))
-            return add(node, "Cast", add(node, "Where", condition, *wide), to=int(dtype))
+            as_int64 = (add(node, "Cast", each, to=int(ir.DataType.INT64)) for each in (a, b))
+            return add(node, "Cast", add(node, "Where", condition, *as_int64), to=int(dtype))
         if dtype != ir.DataType.BOOL:
             return add(node, "Where", condition, a, b)
         # ORT has no Where for bools.
@@ -74,7 +74,7 @@ class StateExposer:
         return add(node, "Or", add(node, "And", condition, a), otherwise)
 
     def _name_of(self, dim: Expr) -> str | None:
-        """Rows may be a multiple of the batch, as they are in a model with sub-bands."""
+        """Name a size after an input's axis, or a multiple of one, as in a model with sub-bands."""
         for size, name in self.dim_names.items():
             if isinstance(size, Expr) and isinstance(times := exact_quotient(dim, size), int):
                 return name if times == 1 or name is None else f"{times}*{name}"
@@ -82,9 +82,8 @@ class StateExposer:
 
     def _declare(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
         dims = [dim if isinstance(dim, int) else self._name_of(dim) for dim in shape]
-        return ir.Value(
-            name=self.editor.fresh_name(name), type=ir.TensorType(dtype), shape=ir.Shape(dims)
-        )
+        name = self.editor.fresh_name(name)
+        return ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(dims))
 
     def add_input(self, name: str, fact: Fact) -> ir.Value:
         dtype, shape = fact.dtype, fact.shape
@@ -146,11 +145,8 @@ class StateExposer:
                 final = add(anchor, "Gather", final, inverse.outputs[1], axis=batch_axis)
             self.add_output(state, final, batch_axis)
             if flag is not None:
-                self.add_output(
-                    flag,
-                    add(anchor, "Expand", np.array(True), add(anchor, "Shape", final)),
-                    batch_axis,
-                )
+                started = add(anchor, "Expand", np.array(True), add(anchor, "Shape", final))
+                self.add_output(flag, started, batch_axis)
             # A caller may still leave out the model's own initial state, and have it start at zero.
             source = own and self.facts.source(own)
             if source and source.is_graph_input() and not source.is_initializer():
@@ -203,9 +199,9 @@ class StateExposer:
         for name, old in zip(own.output_names, node.outputs, strict=True):
             if is_used(old):
                 new = outputs[name]
-                self.editor.replace(
-                    old, new if name == "Y" else _relaid(self.editor, node, new, layout, old_layout)
-                )
+                if name != "Y":
+                    new = _relaid(self.editor, node, new, layout, old_layout)
+                self.editor.replace(old, new)
         for name, finish in finishes.items():
             finish(outputs[name])
         self.editor.succeed(outputs["Y"].producer(), node)
@@ -244,9 +240,8 @@ class StateExposer:
         assert ports is not None
         for state in ports.states:
             assert state.final is not None
-            start, finish = self.open(
-                node, state.initial, self._steady(state.initial, state.final), None
-            )
+            fact = self._steady(state.initial, state.final)
+            start, finish = self.open(node, state.initial, fact, None)
             node.replace_input_with(state.input_index, start)
             finish(state.final)
         self.editor.note_change()
@@ -271,9 +266,5 @@ def _relaid(editor: Editor, before: ir.Node, value: ir.Value, layout: str, wante
     order = sorted(range(len(letters)), key=lambda i: wanted.find(letters[i]))
     sizes = layouts.sizes_in(layout, editor.facts(value).shape)
     shape = [dim if isinstance(dim, int) else -1 for dim in layouts.shape_for(wanted, sizes)]
-    return editor.add(
-        before,
-        "Reshape",
-        editor.add(before, "Transpose", value, perm=order),
-        np.array(shape, np.int64),
-    )
+    moved = editor.add(before, "Transpose", value, perm=order)
+    return editor.add(before, "Reshape", moved, np.array(shape, np.int64))

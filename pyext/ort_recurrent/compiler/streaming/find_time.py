@@ -1,4 +1,4 @@
-"""Finding the axes of a model's inputs that may be time."""
+"""Find the axes of a model's inputs that may be time."""
 
 import onnx_ir as ir
 
@@ -8,6 +8,7 @@ from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph.nodes import Declined, describe, op_of
 from ort_recurrent.compiler.graph.symbols import Expr, Int
 from ort_recurrent.compiler.loops.node_ports import ports_of
+from ort_recurrent.compiler.ops.axes import Kept
 from ort_recurrent.compiler.ops.record import Trait, has_trait
 from ort_recurrent.compiler.ops.table import record_of
 from ort_recurrent.compiler.program.decoding import is_program
@@ -27,14 +28,13 @@ def step_counts(editor: Editor) -> dict[ir.Node, Int]:
                     "differently; with weights='int8' each step has its own"
                 )
             ports = ports_of(editor, node)
-            if is_program(node) and ports is not None and not ports.sliced_inputs:
-                raise Declined("its layers are compiled already; start from the original model")
             if ports is not None and ports.sliced_inputs:
                 if ports.steps is None:
-                    raise Declined(
-                        f"the rank of {ports.sliced_inputs[0].value.name!r} is not known"
-                    )
+                    name = ports.sliced_inputs[0].value.name
+                    raise Declined(f"the rank of {name!r} is not known")
                 counts[node] = ports.steps
+            elif is_program(node):
+                raise Declined("its layers are compiled already; start from the original model")
     return counts
 
 
@@ -51,9 +51,8 @@ def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list
             if isinstance(size, Expr):
                 name = getattr(value.shape and value.shape[axis], "value", None)
                 is_shared = name and list(value.shape or ()).count(ir.SymbolicDim(name)) == 1
-                axes[size] = (
-                    named.setdefault(str(name), (index, axis)) if is_shared else (index, axis)
-                )
+                place = index, axis
+                axes[size] = named.setdefault(str(name), place) if is_shared else place
     direct = list(dict.fromkeys(axes[size] for size in counts.values() if size in axes))
     sliding = [n for n in graph if not has_trait(n, Trait.PADS) and not has_trait(n, Trait.CUTS)]
     sizes = list(counts.values()) or [new for n in sliding for _, new in _windowed_sizes(facts, n)]
@@ -91,3 +90,14 @@ def _windowed_sizes(facts: Facts, node: ir.Node) -> list[tuple[Int, Int]]:
     except Declined:
         return []
     return [pair for axis, pair in enumerate(pairs) if axis in axes]
+
+
+def has_window_on_one_entry(facts: Facts, node: ir.Node) -> bool:
+    """Return whether a window lies on an axis of size one, which may be time."""
+    record = record_of(facts, node)
+    if has_trait(node, Trait.CUTS) or not node.outputs or record.result.load:
+        return False
+    uses = {axis: record.axes(0)[axis] for axis in record.window_axes()}
+    return any(
+        record.input_shape()[a] == 1 and not isinstance(use, Kept) for a, use in uses.items()
+    )

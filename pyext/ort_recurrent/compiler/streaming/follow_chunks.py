@@ -66,8 +66,9 @@ def blaming(node: ir.Node) -> Iterator[None]:
 
 
 class ChunkProof:
+    """Proves that chunks give what the whole does, or raises NotStreamable naming the node."""
+
     def __init__(self, editor: Editor, steps: Expr) -> None:
-        """Raises NotStreamable, naming the node, if chunks would not give what the whole does."""
         self.editor, self.facts, self.steps = editor, editor.facts, steps
         graph = editor.model.graph
         self.frames = {
@@ -87,14 +88,12 @@ class ChunkProof:
         self.recurrences: dict[ir.Node, ir.Value | None] = {}
         # Exporters run a first step only to take its shape, which is known without it.
         given = self._sizes_in(graph.inputs)
-        needed = ancestors(
-            graph.outputs,
-            lambda v: (
-                self.facts(v).fill is not None
-                and self._sizes_in([v]) <= given
-                and not v.is_graph_output()
-            ),
-        )
+
+        def is_known(value: ir.Value) -> bool:
+            is_filled = self.facts(value).fill is not None and not value.is_graph_output()
+            return is_filled and self._sizes_in([value]) <= given
+
+        needed = ancestors(graph.outputs, is_known)
         for node in list(graph):
             if self.plan.windows:
                 self.facts.add_node(node)  # again, now that the lengths before it have symbols
@@ -127,10 +126,8 @@ class ChunkProof:
         """Return whether the node takes only sizes from the value."""
         op, fact = op_of(node), self.facts(value)
         # Lifting a loop proves that it only counts with these.
-        sized = (
-            *("Reshape", "Expand", "Tile"),
-            *(("Slice", "Gather") if node.inputs[0] in self.frames else ()),
-        )
+        sized = ["Reshape", "Expand", "Tile"]
+        sized += ["Slice", "Gather"] if node.inputs[0] in self.frames else []
         is_sizes = op == "Loop" or (op in sized and value is not node.inputs[0])
         is_known = fact.symbolic is not None and not fact.is_opaque
         is_plain = value not in self.positional and value not in self.endings
@@ -153,16 +150,10 @@ class ChunkProof:
 
     def _sizes_in(self, values: Iterable[ir.Value]) -> set[Expr]:
         """Return the symbols in the values' shapes and known elements."""
-        numbers = (
-            number
-            for fact in map(self.facts, values)
-            for some in (
-                fact.shape,
-                [fact.fill],
-                None if fact.symbolic is None else fact.symbolic.flat,
-            )
-            for number in some or ()
-        )
+        numbers: list[object] = []
+        for fact in map(self.facts, values):
+            numbers += [*(fact.shape or ()), fact.fill]
+            numbers += [] if fact.symbolic is None else list(fact.symbolic.flat)
         return {size for n in numbers if isinstance(n, Expr) for size in self.facts.roots(n)}
 
     def _is_positional(self, value: ir.Value) -> bool:
@@ -248,18 +239,13 @@ class ChunkProof:
 
     def _takes_last_step(self, node: ir.Node, size: Expr) -> bool:
         op, source = op_of(node), node.inputs[0]
-        if (
-            op not in ("Gather", "Slice")
-            or source not in self.frames
-            or self.frames[source].merged_after is not None
-        ):
+        time = self.frames.get(source) if source else None
+        if op not in ("Gather", "Slice") or time is None or time.merged_after is not None:
             return False
-        axis, last = self.frames[source].axis, (-1, size - 1)
+        axis, last = time.axis, (-1, size - 1)
         if op == "Gather":
-            return (
-                args.axis_of(self.facts, node) == axis
-                and self.facts(operand(node, 1)).scalar in last
-            )
+            index = self.facts(operand(node, 1)).scalar
+            return args.axis_of(self.facts, node) == axis and index in last
         cuts = [cut[1:] for cut in args.slices(self.facts, node) if cut[0] == axis]
         return any(
             start in last and step == 1 and (end == size or is_past_any_end(end))
@@ -268,14 +254,9 @@ class ChunkProof:
 
     def _follow_rows(self, node: ir.Node, data: set[ir.Value]) -> None:
         orders = {self.row_orders[value] for value in data if value in self.row_orders}
-        if (
-            op_of(node) == "Gather"
-            and operand(node) in self.frames
-            and self.facts(operand(node, 1)).load is None
-        ):
-            picks_rows = (
-                self.facts(operand(node, 1)).rank == 1 and args.axis_of(self.facts, node) < 2
-            )
+        is_gather = op_of(node) == "Gather" and operand(node) in self.frames
+        if is_gather and (indices := self.facts(operand(node, 1))).load is None:
+            picks_rows = indices.rank == 1 and args.axis_of(self.facts, node) < 2
             orders.add(operand(node, 1) if picks_rows else node.outputs[0])
         if len(orders) > 1:
             # The rows may now be in any order. The result stands for that unknown order, under
@@ -285,7 +266,7 @@ class ChunkProof:
             self.row_orders |= dict.fromkeys(node.outputs, orders.pop())
 
     def _visit_within_frames(self, node: ir.Node, frames: set[ir.Value]) -> None:
-        """A recurrent op may run along another axis, with time among its rows."""
+        """Follow time through a recurrent op that steps along another axis, with time as rows."""
         own = RecurrentNode.read(node)
         x = own.value("X")
         if (
@@ -328,15 +309,12 @@ class ChunkProof:
             elif is_recurrent(node):
                 own = RecurrentNode.read(node)
                 earlier = own.layout("y").partition("T")[0].replace("(", "").replace(")", "")
-                self.frames[value] = TimeAxis(
-                    axis, product(layouts.shape_for(earlier, own.output_sizes(self.facts, "Y")))
-                )
+                shape = layouts.shape_for(earlier, own.output_sizes(self.facts, "Y"))
+                self.frames[value] = TimeAxis(axis, product(shape))
             else:
                 raise Declined("its steps are merged with another axis")
         self.endings.update(value for value in node.outputs if value not in self.frames)
-        order = next(
-            (self.row_orders[value] for value in stepped if value in self.row_orders), None
-        )
+        order = next((self.row_orders[v] for v in stepped if v in self.row_orders), None)
         if order is not None and not made_by(self.facts.source(order), "TopK"):
             raise Declined("its rows are chosen anew in each chunk")
         self.recurrences[node] = order

@@ -12,14 +12,14 @@ import onnx_ir as ir
 from ort_recurrent.base.timing_metadata import MAX_FRAMES
 from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph.fact import Fact
-from ort_recurrent.compiler.graph.nodes import Declined, op_of
-from ort_recurrent.compiler.graph.symbols import Expr
+from ort_recurrent.compiler.graph.geometry import with_size
+from ort_recurrent.compiler.graph.nodes import Declined, attribute, is_standard, op_of
+from ort_recurrent.compiler.graph.symbols import Expr, Int, new_size
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.axes import Spread, Window
 from ort_recurrent.compiler.ops.record import Trait, has_trait
-from ort_recurrent.compiler.ops.table import MOVES
-from ort_recurrent.compiler.streaming import read_windows
-from ort_recurrent.compiler.streaming.delays import Feed, Length, Timing
+from ort_recurrent.compiler.ops.table import MOVES, record_of
+from ort_recurrent.compiler.streaming.delays import Feed, Fill, Length, Timing
 from ort_recurrent.compiler.streaming.time_axis import TimeAxis
 
 
@@ -45,7 +45,7 @@ class TimingPlan:
         return math.lcm(*(length.rate.denominator for length in self.lengths.values()))
 
     def timing_of(self, value: ir.Value) -> Timing:
-        """Inputs, and what is only repeated over time, are never late."""
+        """Return a value's timing. Inputs, and what is only repeated over time, are never late."""
         return self.timings.get(value) or Timing(self.lengths[self.size_of(value)])
 
     def size_of(self, value: ir.Value) -> Expr:
@@ -58,18 +58,35 @@ class TimingPlan:
         """Return the window through which a node reads the frames, if it does."""
         if len(given) != 1:
             return None
-        axis = self.frames[given[0]].axis
-        return read_windows.window_over(self.facts, node, given[0], axis, self.lengths)
+        frames, axis = given[0], self.frames[given[0]].axis
+        size = args.shape_of(self.facts, frames)[axis]
+        if not isinstance(size, Expr) or size not in self.lengths or node.inputs.count(frames) != 1:
+            return None
+        own = self.lengths[size]
+
+        def shortfall(bound: Int, lowest: int) -> int | None:
+            for symbol, length in self.lengths.items():
+                more, has_same_rate = bound - symbol, length.rate == own.rate
+                if isinstance(more, int) and has_same_rate and length.shortest + more >= lowest:
+                    return max(own.offset - length.offset - more, 0)
+            return None
+
+        record = record_of(_with_whole_strides(self.facts, node, frames, axis, own), node)
+        try:
+            return record.window_along(node.inputs.index(frames), axis, shortfall)
+        except Declined:
+            return None  # the proof that it treats each step on its own will give the reason
 
     def add_window(self, node: ir.Node, value: ir.Value, window: Window) -> None:
-        feed, fill = Feed(self.timing_of(value)), read_windows.fill_of(self.facts, node, value)
+        feed, fill = Feed(self.timing_of(value)), _fill_of(self.facts, node, value)
         self.windows[node] = replace(window, before=0, after=0)
         if isinstance(window, Spread):
             self.windows[node] = feed.spread(window)
         elif has_trait(node, Trait.PADS):
             feed.pad(window.before, window.after, fill)
         else:
-            if read_windows.leaves_padding_uncounted(node, window):
+            is_padded_average = op_of(node) == "AveragePool" and (window.before or window.after)
+            if is_padded_average and not attribute(node, "count_include_pad"):
                 self.uncounted.append(node)
                 feed.add_border()
             feed.slide(window, fill)
@@ -81,9 +98,8 @@ class TimingPlan:
             raise Declined(f"it makes the model's stride more than {MAX_FRAMES} frames")
 
     def set_size(self, value: ir.Value, axis: int, size: Expr) -> None:
-        shape = list(args.shape_of(self.facts, value))
-        shape[axis] = size
-        self.facts.set(value, Fact(self.facts(value).dtype, tuple(shape)))
+        shape = with_size(args.shape_of(self.facts, value), axis, size)
+        self.facts.set(value, Fact(self.facts(value).dtype, shape))
 
     def _symbol_for(self, length: Length) -> Expr:
         for size, known in self.lengths.items():
@@ -118,7 +134,7 @@ class TimingPlan:
             return False
         border = self.timing_of(given[0]).border
         if op_of(node) == "Pad" and border:  # of other axes, and the corners must agree
-            return border.fill == read_windows.fill_of(self.facts, node, given[0])
+            return border.fill == _fill_of(self.facts, node, given[0])
         return all(v in self.frames and self.frames[v].merged_after is None for v in node.outputs)
 
     def add_result(self, value: ir.Value) -> None:
@@ -139,3 +155,21 @@ class TimingPlan:
             raise Declined("it must wait for frames that are merged with another axis")
         if value in self.reordered:
             raise Declined("it needs earlier frames, but its rows are chosen anew in each chunk")
+
+
+def _with_whole_strides(
+    facts: Facts, node: ir.Node, frames: ir.Value, axis: int, length: Length
+) -> Facts:
+    """Return facts in which the length is whole strides plus its offset, as `auto_pad` needs."""
+    strides = attribute(node, "strides") if is_standard(node) else None
+    if not strides or not 0 <= axis - 2 < len(strides):
+        return facts
+    size = new_size() * strides[axis - 2] + length.offset
+    supposed, shape = facts.supposing(), with_size(args.shape_of(facts, frames), axis, size)
+    supposed.set(frames, Fact(facts(frames).dtype, shape))
+    return supposed
+
+
+def _fill_of(facts: Facts, node: ir.Node, frames: ir.Value) -> Fill:
+    """Return the value that the node's padding has, or acts as."""
+    return record_of(facts, node).padding_value(node.inputs.index(frames))

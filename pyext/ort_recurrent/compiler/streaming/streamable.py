@@ -1,4 +1,4 @@
-"""Turning a whole-sequence model into one that runs in chunks."""
+"""Turn a whole-sequence model into one that runs in chunks."""
 
 import copy
 import json
@@ -19,14 +19,18 @@ from ort_recurrent.compiler.loops.node_ports import ports_of
 from ort_recurrent.compiler.pipeline import Restructured, compile_model
 from ort_recurrent.compiler.streaming.chunk_windows import WindowChunker
 from ort_recurrent.compiler.streaming.expose_state import StateExposer
-from ort_recurrent.compiler.streaming.find_time import InputAxis, candidates_for_time, step_counts
+from ort_recurrent.compiler.streaming.find_time import (
+    InputAxis,
+    candidates_for_time,
+    has_window_on_one_entry,
+    step_counts,
+)
 from ort_recurrent.compiler.streaming.follow_chunks import (
     ChunkProof,
     NotStreamable,
     blaming,
     check_goes_on,
 )
-from ort_recurrent.compiler.streaming.read_windows import has_window_on_one_entry
 
 
 def make_streamable(

@@ -1,4 +1,4 @@
-"""Proving that a node treats each step of a sequence on its own."""
+"""Prove that a node treats each step of a sequence on its own."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Which products belong to a model's front end: an STFT basis, a mel or a sinc filter bank.
+"""Find the products in a model's front end: an STFT basis, a mel or a sinc filter bank.
 
 A front end takes a quiet band out of a loud signal, so an error that is small beside the signal
 can be all that the band holds. The rule goes by what surrounds a product. The front end starts at
@@ -30,13 +30,13 @@ _PRODUCTS = FLOAT_LAYERS | ops_with(Trait.CONTRACTION | Trait.FOURIER) | {"Linea
 _BOUNDED = ops_with(Trait.BOUNDED).union(INPUTS)
 _ACTIVATIONS = ops_with(Trait.ACTIVATION) | _BOUNDED
 _NORMALIZATIONS = ops_with(Trait.NORMALIZES) | {"LayerNorm"}
-_MEASURES = ops_with(Trait.MAGNITUDE)
+_MAGNITUDES = ops_with(Trait.MAGNITUDE)
 
 _Tensor = ir.Value | Register
-_Edges = tuple[Sequence[_Tensor], Sequence[_Tensor]]  # from each of the first to all the second
+_Link = tuple[Sequence[_Tensor], Sequence[_Tensor]]  # from each of the first to all the second
 
 
-class _Step(NamedTuple):
+class _Edge(NamedTuple):
     """A node, an instruction, or the passing of a tensor into or out of a program or subgraph."""
 
     op: str
@@ -45,9 +45,9 @@ class _Step(NamedTuple):
     owner: ir.Node | Instruction | None = None
 
     @property
-    def measures(self) -> bool:
+    def takes_magnitude(self) -> bool:
         is_square = self.op in ("Mul", "MulAdd") and len(set(self.operands[:2])) == 1
-        return is_square or self.op in _MEASURES
+        return is_square or self.op in _MAGNITUDES
 
     @property
     def evens_out_loudness(self) -> bool:
@@ -58,32 +58,32 @@ class _Step(NamedTuple):
         return self.op == "Log" or self.op in _BOUNDED or self.op in _NORMALIZATIONS
 
 
-def _steps_of_program(node: ir.Node, program: Program) -> Iterator[_Step]:
+def _edges_of_program(node: ir.Node, program: Program) -> Iterator[_Edge]:
     for register in program.inputs():
         if isinstance(register.source, ir.Value):
-            yield _Step("Identity", [register.source], [register])
+            yield _Edge("Identity", [register.source], [register])
     for each in program.instructions:
-        yield _Step(each.operation.name, each.reads, each.results, each)
+        yield _Edge(each.operation.name, each.reads, each.results, each)
     for edge in program.back_edges:
-        yield _Step("Identity", [edge.next], [edge.state])
+        yield _Edge("Identity", [edge.next], [edge.state])
     for output, value in zip(program.outputs, node.outputs, strict=False):
-        yield _Step("Identity", [output.register], [value])
+        yield _Edge("Identity", [output.register], [value])
 
 
-def _steps(graph: ir.Graph, programs: Mapping[ir.Node, Program]) -> Iterator[_Step]:
+def _edges(graph: ir.Graph, programs: Mapping[ir.Node, Program]) -> Iterator[_Edge]:
     for node in all_nodes(graph):
         if node in programs:
-            yield from _steps_of_program(node, programs[node])
+            yield from _edges_of_program(node, programs[node])
         elif not subgraphs(node):
-            yield _Step(node.op_type, operands(node), node.outputs, node)
+            yield _Edge(node.op_type, operands(node), node.outputs, node)
         for inner in subgraphs(node):
-            yield _Step("Identity", operands(node), inner.inputs)
-            yield _Step("Identity", inner.outputs, node.outputs)
+            yield _Edge("Identity", operands(node), inner.inputs)
+            yield _Edge("Identity", inner.outputs, node.outputs)
 
 
-def _reachable(starts: Iterable[_Tensor], edges: Iterable[_Edges]) -> set[_Tensor]:
+def _reachable(starts: Iterable[_Tensor], links: Iterable[_Link]) -> set[_Tensor]:
     following: defaultdict[_Tensor, list[_Tensor]] = defaultdict(list)
-    for sources, targets in edges:
+    for sources, targets in links:
         for source in sources:
             following[source].extend(targets)
     found: set[_Tensor] = set()
@@ -98,22 +98,22 @@ def _reachable(starts: Iterable[_Tensor], edges: Iterable[_Edges]) -> set[_Tenso
 
 def front_end(graph: ir.Graph, programs: Mapping[ir.Node, Program]) -> set[ir.Node | Instruction]:
     """Return the nodes, and the instructions of the nodes' ``programs``, that meet the rule."""
-    steps = [step for step in _steps(graph, programs) if step.op not in ("Shape", "Size")]
+    edges = [edge for edge in _edges(graph, programs) if edge.op not in ("Shape", "Size")]
     after_activation = _reachable(
-        (result for step in steps if step.op in _ACTIVATIONS for result in step.results),
-        ((step.operands, step.results) for step in steps),
+        (result for edge in edges if edge.op in _ACTIVATIONS for result in edge.results),
+        ((edge.operands, edge.results) for edge in edges),
     )
     measured = _reachable(
-        (operand for step in steps if step.measures for operand in step.operands[:1]),
-        ((step.results, step.operands) for step in steps if step.op not in _ACTIVATIONS),
+        (operand for edge in edges if edge.takes_magnitude for operand in edge.operands[:1]),
+        ((edge.results, edge.operands) for edge in edges if edge.op not in _ACTIVATIONS),
     )
-    products = {result for step in steps if step.op in _PRODUCTS for result in step.results}
+    products = {result for edge in edges if edge.op in _PRODUCTS for result in edge.results}
     as_loud_as_the_signal = _reachable(
         (products & measured) - after_activation,
-        ((step.operands, step.results) for step in steps if not step.evens_out_loudness),
+        ((edge.operands, edge.results) for edge in edges if not edge.evens_out_loudness),
     )
     return {
-        step.owner
-        for step in steps
-        if step.owner is not None and not as_loud_as_the_signal.isdisjoint(step.results)
+        edge.owner
+        for edge in edges
+        if edge.owner is not None and not as_loud_as_the_signal.isdisjoint(edge.results)
     }

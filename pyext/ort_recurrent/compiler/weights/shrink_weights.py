@@ -107,7 +107,7 @@ def _shrink_recurrent(editor: Editor, layer: Layer, weights: WeightType) -> None
 
 
 def _shrink_program(program: Program, types: Mapping[Layer, WeightType]) -> bool:
-    """Return whether anything changed."""
+    """Store the layers of a program in their types, and return whether anything changed."""
     changed = False
     convolutions: dict[Instruction, dict[str, Array]] = {}
     for layer, weights in types.items():
@@ -152,6 +152,5 @@ def _take_from_ort(editor: Editor, product: ir.Node, weights: WeightType) -> Non
         editor.replace(result, new.outputs[0])
         editor.succeed(new, product)
         editor.has_compiled_layers = True
-        editor.report.compiled.append(
-            CompiledLayers(label(new), {node.op_type: 1 for node in nodes})
-        )
+        ops = {node.op_type: 1 for node in nodes}
+        editor.report.compiled.append(CompiledLayers(label(new), ops))

@@ -63,20 +63,14 @@ class Layer:
         return tuple(filter(self._repays, types))
 
     def _is_small_cell_in_step(self) -> bool:
-        is_in_step = self.program is not None and not self.program.is_loop
-        return (
-            is_in_step
-            and "R" in self.matrices
-            and self.matrices["R"].shape[-1] <= policy.SMALL_CELL
-        )
+        if self.program is None or self.program.is_loop or "R" not in self.matrices:
+            return False
+        return bool(self.matrices["R"].shape[-1] <= policy.SMALL_CELL)
 
     def _repays(self, weights: WeightType) -> bool:
         is_integer = weights in INTEGER_TYPES
-        if (
-            is_integer
-            and max(each.shape[-2] for each in self.matrices.values())
-            < policy.FEWEST_INTEGER_OUTPUTS
-        ):
+        outputs = max(each.shape[-2] for each in self.matrices.values())
+        if is_integer and outputs < policy.FEWEST_INTEGER_OUTPUTS:
             return False
         if self.node.domain != DOMAIN:
             return self.weight_count >= policy.FEWEST_WEIGHTS_ALONE
@@ -105,9 +99,8 @@ def layers_of_program(node: ir.Node, program: Program) -> Iterator[Layer]:
 
 
 def _dense_matrix(editor: Editor, node: ir.Node) -> Array | None:
-    if op_of(node) not in ("MatMul", "Gemm") or better_in_ort(
-        editor.facts, [node], runs_per_frame=False
-    ):
+    is_dense = op_of(node) in ("MatMul", "Gemm")
+    if not is_dense or better_in_ort(editor.facts, [node], runs_per_frame=False):
         return None
     matrix = editor.facts.constant(optional_input(node, 1))
     if matrix is None or matrix.ndim != 2 or matrix.dtype != np.float32:
@@ -116,7 +109,7 @@ def _dense_matrix(editor: Editor, node: ir.Node) -> Array | None:
 
 
 def find_layers(editor: Editor) -> list[Layer]:
-    """Return those with constant float weights. A model with none of our ops has no layers."""
+    """Return the layers with constant float weights, or none if the model has no op of ours."""
     nodes = list(all_nodes(editor.model.graph))
     if not any(node.domain == DOMAIN for node in nodes):
         return []
