@@ -71,3 +71,12 @@ def test_inputs_with_different_numbers_of_streams_are_an_error(counts):
     session = enabled(ort_recurrent.over_streams(model, {}))
     with pytest.raises(Exception, match="out of data bounds"):
         session.run(None, {"xs": g.random(counts[0], 5, 4), "gain": g.random(counts[1], 4)})
+
+
+@pytest.mark.parametrize("opset", [9, 10, 11])
+def test_streams_of_unknown_rank_are_repeated_in_an_old_opset(opset):
+    model = parsed("g (float[] x) => (float[] y) { y = Sinh(x) }")
+    model.opset_import[0].version = opset
+    x = draw(3, 4)
+    (y,) = enabled(ort_recurrent.over_streams(model)).run(None, {"x": x})
+    np.testing.assert_allclose(y, np.sinh(x), atol=1e-5, strict=True)

@@ -17,6 +17,7 @@ from ort_recurrent.compiler.program.decoding import is_program
 from ort_recurrent.compiler.repetition.by_ports import Repetition, declare_axis, named, outer_output
 
 _FIRST_OPSET_WITH_SCAN = 9
+_FIRST_OPSET_WITH_STATELESS_LOOP = 11
 
 FreshName = Callable[[str | None], str]
 
@@ -68,8 +69,12 @@ def repeat_by_loop(model: ir.Model, repetition: Repetition, outputs: Mapping[str
         graph.append(ir.node("Scan", given, attributes, outputs=loop_outputs, name=name))
     else:
         states, varying = given[: len(repetition.carried)], given[len(repetition.carried) :]
-        inputs = [_count_entries(graph, varying, fresh_name), None, *states]
+        count = _count_entries(graph, varying, fresh_name)
+        if not states and model.opset_imports[""] < _FIRST_OPSET_WITH_STATELESS_LOOP:
+            states = [count]
+            loop_outputs.insert(0, _add_unused_state(body, fresh_name))
         _gather_in_body(body, varying, fresh_name)
+        inputs = [count, None, *states]
         graph.append(ir.node("Loop", inputs, attributes, outputs=loop_outputs, name=name))
     declare_axis(model, repetition)
 
@@ -122,14 +127,23 @@ def _count_entries(graph: ir.Graph, values: Sequence[ir.Value], fresh_name: Fres
     return longest
 
 
+def _scalar(name: str, dtype: ir.DataType) -> ir.Value:
+    return ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape([]))
+
+
+def _add_unused_state(body: ir.Graph, fresh_name: FreshName) -> ir.Value:
+    """Make the body carry an integer as its first state. Return a value for the loop's output."""
+    inner, following, final = (_scalar(fresh_name("unused"), ir.DataType.INT64) for _ in range(3))
+    body.inputs.insert(0, inner)
+    body.append(ir.node("Identity", [inner], outputs=[following]))
+    body.outputs.insert(0, following)
+    return final
+
+
 def _gather_in_body(body: ir.Graph, varying: Sequence[ir.Value], fresh_name: FreshName) -> None:
     """Turn a Scan's body into a Loop's, which takes its own entry of each varying input."""
-
-    def scalar(hint: str, dtype: ir.DataType) -> ir.Value:
-        return ir.Value(name=fresh_name(hint), type=ir.TensorType(dtype), shape=ir.Shape([]))
-
-    index = scalar("index", ir.DataType.INT64)
-    goes_on, still_goes_on = (scalar("goes_on", ir.DataType.BOOL) for _ in range(2))
+    index = _scalar(fresh_name("index"), ir.DataType.INT64)
+    goes_on, still_goes_on = (_scalar(fresh_name("goes_on"), ir.DataType.BOOL) for _ in range(2))
     inputs = list(body.inputs)
     states, entries = inputs[: -len(varying)], inputs[-len(varying) :]
     body.inputs[:] = [index, goes_on, *states]
