@@ -125,9 +125,8 @@ def _as_cell(editor: Editor, recurrent: RecurrentNode) -> RecurrentNode | None:
         return None  # streaming works on the axis of time, even if it has one step
     if not all(isinstance(recurrent.inputs[name], np.ndarray) for name in weights):
         return None
-    attributes = {
-        k: v for k, v in recurrent.attributes.items() if k not in ("direction", "y_layout")
-    }
+    unwanted = "direction", "y_layout"
+    attributes = {k: v for k, v in recurrent.attributes.items() if k not in unwanted}
     attributes["x_layout"] = recurrent.layout("x").replace("T", "1")
     inputs = {k: v[0] if isinstance(v, np.ndarray) else v for k, v in recurrent.inputs.items()}
     return RecurrentNode(recurrent.kind, "Cell", inputs, attributes)

@@ -92,6 +92,10 @@ class Editor:
         self.facts.set(value, constant_fact(array))
         return value
 
+    def as_value(self, beside: ir.Node, given: ir.Value | Array) -> ir.Value:
+        """Return the operand, with an array made an initializer of the graph of ``beside``."""
+        return given if isinstance(given, ir.Value) else self.constant(graph_of(beside), given)
+
     def add_node(
         self,
         before: ir.Node,
@@ -102,15 +106,12 @@ class Editor:
         outputs: int = 1,
         domain: str = "",
     ) -> ir.Node:
-        graph = graph_of(before)
-        values = [
-            v if v is None or isinstance(v, ir.Value) else self.constant(graph, v) for v in inputs
-        ]
+        values = [None if each is None else self.as_value(before, each) for each in inputs]
         given = {k: v for k, v in (attributes or {}).items() if not (isinstance(v, list) and not v)}
         name = self.fresh_name(f"{label(before)}/{op}")
         results = [ir.Value(name=self.fresh_name(f"{name}:{i}")) for i in range(outputs)]
         node = ir.node(op, values, given, domain=domain, outputs=results, name=name)
-        graph.insert_before(before, node)
+        graph_of(before).insert_before(before, node)
         self._new_nodes.append(node)
         self.facts.add_node(node)
         return node

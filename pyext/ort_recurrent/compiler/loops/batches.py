@@ -18,7 +18,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.compiler import policy
-from ort_recurrent.compiler.editing.editor import Editor, graph_of
+from ort_recurrent.compiler.editing.editor import Editor
 from ort_recurrent.compiler.editing.programs import add_program, declare_result
 from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.nodes import (
@@ -140,11 +140,8 @@ class _BatchLoop:
         return value
 
     def _source(self, register: Register) -> ir.Value:
-        source = register.source
-        assert isinstance(source, ir.Value | np.ndarray)
-        if isinstance(source, ir.Value):
-            return source
-        return self.editor.constant(graph_of(self.before), source)
+        assert isinstance(register.source, ir.Value | np.ndarray)
+        return self.editor.as_value(self.before, register.source)
 
     def carry_state(self, state: Register) -> ir.Value:
         first = self._source(state)

@@ -25,9 +25,7 @@ from ort_recurrent.compiler.program.registers import BOOL, INT64, Register
 def emit_iterator(recurrence: Recurrence) -> ir.Node:
     recurrence.keep_fallible_work_inside()
     facts = recurrence.editor.facts
-    compiler = Compiler(
-        facts, recurrence.varying.__contains__, recurrence.outside_or_array, takes_steps=True
-    )
+    compiler = Compiler(facts, recurrence.varying.__contains__, recurrence.hoist, takes_steps=True)
     program = compiler.program
     stepped = _bind_slices(recurrence, compiler)
     for state in recurrence.states:

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ort_recurrent.compiler.editing.editor import Editor, graph_of
+from ort_recurrent.compiler.editing.editor import Editor
 from ort_recurrent.compiler.graph.fact import Array, Fact, FactSource
 from ort_recurrent.compiler.graph.loop_node import State
 from ort_recurrent.compiler.graph.nodes import (
@@ -122,14 +122,8 @@ class Recurrence:
             if not _is_repeatable(node) or not self.varying.isdisjoint(reads(node)):
                 self.varying.update(v for v in node.outputs if self.editor.facts(v).load is None)
 
-    def outside(self, value: ir.Value) -> ir.Value:
-        """Return an outer value for one that is the same in every step."""
-        found = self.outside_or_array(value)
-        if isinstance(found, ir.Value):
-            return found
-        return self.editor.constant(graph_of(self.anchor), found)
-
-    def outside_or_array(self, value: ir.Value) -> ir.Value | Array:
+    def hoist(self, value: ir.Value) -> ir.Value | Array:
+        """Return an outer value or a constant for a value that is the same in every step."""
         facts = self.editor.facts
         value = facts.source(value)
         if (constant := facts.constant(value)) is not None:
@@ -142,7 +136,7 @@ class Recurrence:
         if not self.takes_a_step and may_fail(facts, node):
             raise Declined(f"{describe(node)} could fail before a loop that takes no steps")
         if value not in self._hoisted:
-            inputs = [None if v is None else self.outside_or_array(v) for v in node.inputs]
+            inputs = [None if v is None else self.hoist(v) for v in node.inputs]
             copy = self.editor.add_node(
                 self.anchor, node.op_type, inputs, node.attributes, outputs=len(node.outputs)
             )

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.compiler.editing.editor import Editor, graph_of
+from ort_recurrent.compiler.editing.editor import Editor
 from ort_recurrent.compiler.facts.trip_count import (
     Steps,
     counted_steps,
@@ -111,7 +111,7 @@ class _LoopLifter:
     """Fills in `recurrence`. Without ``counted``, the loop's own count and conditions are used."""
 
     def __init__(self, editor: Editor, node: ir.Node, counted: Steps | None) -> None:
-        self.facts, self.node, self.loop = editor.facts, node, LoopNode(node)
+        self.editor, self.facts, self.node, self.loop = editor, editor.facts, node, LoopNode(node)
         self.steps = counted.most if counted else None
         self.indices = LoopIndices(editor, node, self.steps)
         loop, body = self.loop, self.loop.body
@@ -151,7 +151,7 @@ class _LoopLifter:
 
     def _count(self) -> ir.Value:
         """Return the most steps that the loop may take."""
-        editor, given, entry = self.recurrence.editor, self.loop.trip_count, self.loop.condition
+        given, entry = self.loop.trip_count, self.loop.condition
         count: ir.Value | Array = np.array(END, np.int64)
         if self.steps is not None:
             count = self.indices.integer(self.steps)
@@ -161,22 +161,21 @@ class _LoopLifter:
             if entry is not None and self.facts(entry).scalar is not True:
                 enters = self.indices.scalar(entry)
                 count = self.indices.add("Where", enters, count, np.array(0, np.int64))
-        return count if isinstance(count, ir.Value) else editor.constant(graph_of(self.node), count)
+        return self.editor.as_value(self.node, count)
 
     def _carry_step_number(self) -> None:
         recurrence, number = self.recurrence, self.loop.iteration
         if not is_used(number) or not recurrence.nodes:
             return
-        editor, zero = recurrence.editor, np.zeros([1] * (self.facts(number).rank or 0), np.int64)
+        editor, zero = self.editor, np.zeros([1] * (self.facts(number).rank or 0), np.int64)
         increment = editor.add_node(recurrence.nodes[0], "Add", [number, np.array(1, np.int64)])
         recurrence.nodes.insert(0, increment)
         recurrence.varying.update(increment.outputs)
-        first = editor.constant(graph_of(self.node), zero)
+        first = editor.as_value(self.node, zero)
         recurrence.states.append(State(first, number, increment.outputs[0], None))
 
     def _lift_first_step_tests(self, body: ir.Graph) -> None:
         """Find the Ifs that test for the first step, which then gets a plan of its own."""
-        editor = self.recurrence.editor
         conditions = [operand(node) for node in all_nodes(body) if op_of(node) == "If"]
         tests = {
             condition: first
@@ -184,7 +183,7 @@ class _LoopLifter:
             if (first := tests_first_step(self.facts, self.node, condition)) is not None
         }
         # Streams and some inner loops cannot plan the first step apart.
-        if tests and not editor.settings.for_streaming and not self._is_inner_loop():
+        if tests and not self.editor.settings.for_streaming and not self._is_inner_loop():
             self.recurrence.first_step_tests = tests
 
     def _count_varies(self) -> bool:
@@ -195,7 +194,7 @@ class _LoopLifter:
         return is_data and self._is_inner_loop()
 
     def _is_inner_loop(self) -> bool:
-        return self.node in nodes_in_loops(self.recurrence.editor.model.graph)
+        return self.node in nodes_in_loops(self.editor.model.graph)
 
     def _read_in_order(self, node: ir.Node) -> _Read | None:
         """Recognise a node that reads one entry, chosen by the step's number."""
@@ -229,7 +228,7 @@ class _LoopLifter:
         port = read.port
         if not read.visits_all and not self.plans_ahead:
             return
-        port.outer = self.recurrence.outside(port.outer)
+        port.outer = self.editor.as_value(self.node, self.recurrence.hoist(port.outer))
         if not read.visits_all:
             # This also fails, as the loop would, if the steps run past the end.
             indices = self.indices.in_every_step(*read.progression)

@@ -14,10 +14,83 @@ from ort_recurrent.compiler.graph.recurrent_node import RecurrentNode, is_recurr
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.record import Trait, has_trait
 from ort_recurrent.compiler.ops.table import record_of
-from ort_recurrent.compiler.streaming.clock import Clock, integer
 from ort_recurrent.compiler.streaming.delays import History, Timing
 from ort_recurrent.compiler.streaming.expose_state import StateExposer
 from ort_recurrent.compiler.streaming.follow_chunks import ChunkProof, blaming
+
+_NEVER = 1 << 60
+
+
+def _integer(value: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
+    return np.full((1,), value, np.int64)
+
+
+class _Clock:
+    """Adds the states `state_position`, the input frames so far, and `state_ended`, for a flush.
+
+    Neither is added until something needs it. Each number here is a vector of one element.
+    ``frames`` is an input of the model, with time on ``axis``.
+    """
+
+    def __init__(self, states: StateExposer, frames: ir.Value, axis: int, has_flush: bool) -> None:
+        self._states, self._editor = states, states.editor
+        self._frames, self._axis, self.has_flush = frames, axis, has_flush
+        self._anchor = states.graph[0]
+        self._masks: dict[Timing, ir.Value] = {}
+        self.position_name: str | None = None
+
+    def _add(self, op: str, *inputs: ir.Value | int, **attributes: int) -> ir.Value:
+        operands = (_integer(each) if isinstance(each, int) else each for each in inputs)
+        return self._editor.add(self._anchor, op, *operands, **attributes)
+
+    @functools.cached_property
+    def count(self) -> ir.Value:
+        """The input frames in this chunk."""
+        return self._add("Gather", self._add("Shape", self._frames), self._axis)
+
+    @functools.cached_property
+    def _position(self) -> ir.Value:
+        position = self._states.add_input("state_position", Fact(ir.DataType.INT64, (1,)))
+        self._states.add_output(position, self._add("Add", position, self.count), None)
+        self.position_name = position.name
+        return position
+
+    @functools.cached_property
+    def ended(self) -> ir.Value:
+        ended = self._states.add_input("state_ended", Fact(ir.DataType.BOOL, (1,)))
+        self._states.add_output(ended, self._add("Identity", ended), None)
+        return ended
+
+    def _at_rate(self, count: ir.Value, timing: Timing) -> ir.Value:
+        rate = timing.length.rate
+        if rate.denominator > 1:
+            count = self._add("Div", count, rate.denominator)
+        return self._add("Mul", count, rate.numerator) if rate.numerator > 1 else count
+
+    def _at_least(self, value: ir.Value, least: int) -> ir.Value:
+        return self._add("Where", self._add("Less", value, least), least, value)
+
+    def bounds(self, timing: Timing) -> tuple[ir.Value, ir.Value]:
+        """Return where in this chunk the sequence starts and ends. Either may be past its end."""
+        so_far = self._at_rate(self._position, timing)
+        first = self._add("Sub", timing.delay, so_far)
+        end = self._editor.constant(self._states.graph, _integer(_NEVER))
+        if self.has_flush:
+            length = self._add("Add", so_far, timing.length.offset)
+            last = self._add("Add", first, self._at_least(length, timing.length.least))
+            end = self._add("Where", self.ended, self._at_least(last, 0), end)
+        return self._at_least(first, 0), end
+
+    def within(self, timing: Timing) -> ir.Value:
+        """Return, for each frame of a chunk, whether it lies within the sequence."""
+        if timing not in self._masks:
+            count = self._editor.as_scalar(self._anchor, self._at_rate(self.count, timing))
+            zero, one = np.array(0, np.int64), np.array(1, np.int64)
+            frames = self._editor.add(self._anchor, "Range", zero, count, one)
+            start, end = self.bounds(timing)
+            has_started = self._add("Not", self._add("Less", frames, start))
+            self._masks[timing] = self._add("And", has_started, self._add("Less", frames, end))
+        return self._masks[timing]
 
 
 class WindowChunker:
@@ -34,7 +107,7 @@ class WindowChunker:
         if self.flush_frames > MAX_FRAMES:
             raise Declined(f"it looks more than {MAX_FRAMES} frames ahead")
         self.masks: dict[ir.Node, ir.Value | None] = {}  # the steps that each recurrence takes
-        self.clock = Clock(states, *next(iter(self.inputs.items())), has_flush=strides > 0)
+        self.clock = _Clock(states, *next(iter(self.inputs.items())), has_flush=strides > 0)
 
     def run(self) -> ModelTiming:
         """Rewrite every node for chunks but the recurrences, which must then be given `masks`."""
@@ -143,7 +216,7 @@ class WindowChunker:
         count = add(node, "ReduceSum", within)
         # After `earlier`, the last real frame is at start + count.
         place = add(node, "Add", self.clock.bounds(timing)[0], count)
-        place = add(node, "Where", add(node, "Less", count, integer(1)), integer(0), place)
+        place = add(node, "Where", add(node, "Less", count, _integer(1)), _integer(0), place)
         last = add(node, "Gather", add(node, "Concat", earlier, chunk, axis=axis), place, axis=axis)
         finish(add(node, "Identity", last))
         return add(node, "Expand", last, add(node, "Shape", chunk))
@@ -174,7 +247,7 @@ class WindowChunker:
         chunk = self._with_histories(anchor, value, value, histories)
         if timing.delay or timing.frames_to_flush:
             inputs = [chunk, *self.clock.bounds(timing)]
-            chunk = self.editor.add(anchor, "Slice", *inputs, integer(axis))
+            chunk = self.editor.add(anchor, "Slice", *inputs, _integer(axis))
         declared = list(value.shape or ())
         if chunk is not value:
             chunk.name, value.name = value.name, self.editor.fresh_name(f"{value.name}/whole")
@@ -191,9 +264,9 @@ class WindowChunker:
             raise Declined("it has a stride, and no input of frames holds numbers")
         frames, count = numeric[0], self.clock.count
         readers = [use for use in frames.uses() if op_of(use.node) != "Shape"]
-        whole = add(anchor, "Mul", add(anchor, "Div", count, integer(stride)), integer(stride))
+        whole = add(anchor, "Mul", add(anchor, "Div", count, _integer(stride)), _integer(stride))
         is_float = frames.dtype is not None and frames.dtype.is_floating_point()
-        table = self._scalar_like(frames, 1).reshape(1) if is_float else integer(1)
+        table = self._scalar_like(frames, 1).reshape(1) if is_float else _integer(1)
         one = self.editor.add_node(anchor, "Gather", [table, add(anchor, "Sub", count, whole)])
         one.name = self.editor.fresh_name(f"a chunk must be a multiple of {stride} frames")
         if is_float:

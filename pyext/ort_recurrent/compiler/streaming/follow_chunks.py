@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from ort_recurrent.compiler.editing.editor import Editor
+from ort_recurrent.compiler.editing.programs import program_of
 from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph import layouts
 from ort_recurrent.compiler.graph.geometry import is_past_any_end
@@ -36,7 +37,7 @@ from ort_recurrent.compiler.graph.symbols import Expr, product, sizes_in
 from ort_recurrent.compiler.loops.node_ports import Ports, ports_of
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.record import Trait, has_trait
-from ort_recurrent.compiler.program.decoding import decode, is_program
+from ort_recurrent.compiler.program.decoding import is_program
 from ort_recurrent.compiler.program.ports import ConcatenatedOutput
 from ort_recurrent.compiler.streaming.delays import Timing
 from ort_recurrent.compiler.streaming.follow_timing import TimingPlan
@@ -174,9 +175,8 @@ class ChunkProof:
                 f"it depends, through {positional[0].name!r}, on a step's position or on the length"
             )
         ports = ports_of(self.editor, node, self._measures)
-        if reads_ending and (
-            frames or (ports and ports.sliced_inputs) or any(map(self._spans_time, node.outputs))
-        ):
+        takes_steps = bool(frames or (ports and ports.sliced_inputs))
+        if reads_ending and (takes_steps or any(map(self._spans_time, node.outputs))):
             raise Declined("it reads how the sequence ends, so it looks ahead")
         if reads_ending:
             self.endings.update(node.outputs)
@@ -216,9 +216,8 @@ class ChunkProof:
 
     def _visit_without_frames(self, node: ir.Node, is_positional: bool) -> None:
         outputs = [self.facts(value) for value in node.outputs]
-        if all(fact.load for fact in outputs) or not any(
-            self._is_positional(value) or self._spans_time(value) for value in reads(node)
-        ):
+        reads_time = any(self._is_positional(v) or self._spans_time(v) for v in reads(node))
+        if not reads_time or all(fact.load for fact in outputs):
             return
         made = self._sizes_in(node.outputs)
         self.hidden_sizes |= made - self._sizes_in(reads(node))
@@ -287,19 +286,17 @@ class ChunkProof:
     def _visit_recurrence(
         self, node: ir.Node, ports: Ports, frames: set[ir.Value], size: Expr
     ) -> None:
-        stepped = {
-            p.value for p in ports.sliced_inputs if self.frames.get(p.value) == TimeAxis(p.axis)
-        }
-        if any(
-            p.value not in stepped and self.facts(p.value).fill is None for p in ports.sliced_inputs
-        ):
+        sliced = ports.sliced_inputs
+        stepped = {p.value for p in sliced if self.frames.get(p.value) == TimeAxis(p.axis)}
+        if any(p.value not in stepped and self.facts(p.value).fill is None for p in sliced):
             raise Declined("it steps through something other than the frames")
         if not stepped >= frames or not ports.whole.isdisjoint(self.frames):
             raise Declined("each step sees the whole sequence, so it looks ahead")
         self._check_steps(node, ports, size)
         if is_program(node) and self.plan.windows:
             # Its facts are still those from when it was made.
-            for output, value in zip(decode(node).outputs, node.outputs, strict=True):
+            program = program_of(self.editor, node)
+            for output, value in zip(program.outputs, node.outputs, strict=True):
                 if isinstance(output, ConcatenatedOutput) and output.adds_axis:
                     self.plan.set_size(value, output.axis, size)
         for value in (port.value for port in ports.concatenated):
