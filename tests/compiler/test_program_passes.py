@@ -353,6 +353,15 @@ def test_positions_that_are_sliced_away_are_not_computed(b, start, end):
     assert b.made_by("Max").result.shape[2] == halves[0].shape[1]
 
 
+def test_narrowed_instructions_still_name_their_nodes(b):
+    product = b.linear(b.x(9, 4), b.weights(3, 4))
+    y = b.elementwise("Tanh", product)
+    product.instruction.origins, y.instruction.origins = ("dense",), ("tanh",)
+    b.optimized(b.slice(y, 0, 1, 3))
+    assert b.made_by("Linear").origins == ("dense",)
+    assert b.made_by("Tanh").origins == ("tanh",)
+
+
 def test_what_any_reader_needs_is_computed(b):
     y = b.elementwise("Tanh", b.linear(b.x(9, 4), b.weights(3, 4)))
     b.optimized(b.slice(y, 0, 1, 3), b.slice(y, 0, 5, 7))

@@ -51,6 +51,7 @@ def skip_unread_parts(program: Program) -> None:
             instruction.replace_operands(replacements)
             program.instructions.append(instruction)
             continue
+        first_added = len(program.instructions)
         operands = list(map(part, instruction.reads, plan.operand_boxes))
         new = operands[0] if plan.operation is None else b.apply(plan.operation, *operands)
         if plan.operation is not None:
@@ -59,6 +60,8 @@ def skip_unread_parts(program: Program) -> None:
             sizes = enumerate(shape_of(result))
             b.is_in_branch = instruction.branch is not None
             b.declare(new, tuple(len(plan.made[a]) if a in plan.made else n for a, n in sizes))
+        for added in program.instructions[first_added:]:
+            added.origins = instruction.origins
         parts[result] = new, plan.made
         replacements[result] = new  # for those that read it whole, in which case it is whole
     program.replace_results(replacements)
