@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.compiler.facts.dead_ends import branch_for, decided_branch, required_condition
-from ort_recurrent.compiler.facts.trip_count import trip_count
+from ort_recurrent.compiler.facts.trip_count import given_count, trip_count
 from ort_recurrent.compiler.graph.fact import (
     INTEGERS,
     Fact,
@@ -144,8 +144,7 @@ def _loop(facts: FactFinder, node: ir.Node) -> list[Fact]:
     results = list(body.outputs[parts.next_index(0) :])
     mark = new_size()
     loop = facts.loops[node] = LoopFacts(new_size())
-    trips = None if parts.trip_count is None else facts(parts.trip_count).scalar
-    if isinstance(trips, int | Expr):
+    if (trips := given_count(facts, node)) is not None:
         facts.counts_below[loop.iteration] = trips
     fixed = _bind_unchanged(facts, outer, carried, results)
 
@@ -164,9 +163,8 @@ def _loop(facts: FactFinder, node: ir.Node) -> list[Fact]:
         run_body([fixed.get(i) or Fact(initial[i].dtype, shape) for i, shape in enumerate(shapes)])
         for i in integers:
             step, first = _increment(facts, carried[i], results[i]), initial[i]
-            if step and is_worth_keeping(
-                count := first.scalar + step * loop.iteration, first.dtype
-            ):
+            count = first.scalar + step * loop.iteration if step else None
+            if step and is_worth_keeping(count, first.dtype):
                 loop.counters[carried[i]] = first.scalar, step
                 value = object_array(count, (1,) * (first.rank or 0))
                 fixed[i] = Fact(first.dtype, first.shape, symbolic=value)
@@ -184,9 +182,8 @@ def _scan(facts: FactFinder, node: ir.Node) -> list[Fact]:
     states, sequences = operands(node)[:count], operands(node)[count:]
     steps: Int = new_size()
     parts = []
-    for value, axis in zip(
-        sequences, attribute(node, "scan_input_axes", [0] * len(sequences)), strict=True
-    ):
+    input_axes = attribute(node, "scan_input_axes", [0] * len(sequences))
+    for value, axis in zip(sequences, input_axes, strict=True):
         dtype, shape = facts(value).dtype, facts(value).shape
         if shape is not None:
             axis = args.positive_axis(axis, len(shape))

@@ -27,13 +27,7 @@ from ort_recurrent.compiler.graph.fact import (
     stored_fact,
 )
 from ort_recurrent.compiler.graph.geometry import broadcast
-from ort_recurrent.compiler.graph.nodes import (
-    Declined,
-    is_standard,
-    op_of,
-    operand,
-    subgraphs,
-)
+from ort_recurrent.compiler.graph.nodes import Declined, is_standard, op_of, operand, subgraphs
 from ort_recurrent.compiler.graph.recurrent_node import is_recurrent
 from ort_recurrent.compiler.graph.symbols import Expr, Int, new_integer, new_size, sizes_in
 from ort_recurrent.compiler.ops.record import RECORDS, Op, unknown_sizes

@@ -20,9 +20,10 @@ from ort_recurrent.compiler.graph.nodes import (
 )
 from ort_recurrent.compiler.graph.symbols import Int
 from ort_recurrent.compiler.ops import arguments as args
-from ort_recurrent.compiler.ops.table import MOVES
+from ort_recurrent.compiler.ops.record import Trait
+from ort_recurrent.compiler.ops.table import MOVES, ops_with
 
-MOVING_OPS = {*MOVES, "Cast", "ScatterElements", "ScatterND"}
+MOVING_OPS = MOVES | ops_with(Trait.PASSES_ON)
 
 
 def moved_from(value: ir.Value) -> ir.Value:
@@ -74,11 +75,8 @@ def joined_on_features(values: list[ir.Value], layout: str) -> ir.Value | None:
     if len(readers) != 1 or any(value.is_graph_output() for value in values):
         return None
     (concat,) = readers
-    if (
-        op_of(concat) != "Concat"
-        or list(concat.inputs) != values
-        or concat.graph is not values[0].graph
-    ):
+    joins_them = op_of(concat) == "Concat" and list(concat.inputs) == values
+    if not joins_them or concat.graph is not values[0].graph:
         return None
     axes = layouts.axes_of(layout)
     on_features = "H" in axes and axes.index("H") - attribute(concat, "axis") in (0, len(axes))
@@ -107,10 +105,8 @@ def _entries(facts: Facts, node: ir.Node) -> tuple[int, list[Int | None]]:
 
 def picks_of(facts: Facts, node: ir.Node) -> dict[ir.Value, tuple[PickedAxis, int]]:
     """Return the axis and the index for each of the node's outputs that is one entry."""
-    if (
-        op_of(node) not in ("Gather", "Slice", "Split")
-        or facts(node.outputs[0]).symbolic is not None
-    ):
+    picks = op_of(node) in ("Gather", "Slice", "Split")
+    if not picks or facts(node.outputs[0]).symbolic is not None:
         return {}
     try:
         axis, indices = _entries(facts, node)

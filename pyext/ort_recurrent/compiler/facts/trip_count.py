@@ -78,7 +78,7 @@ def _at_least(a: Int, b: Int) -> bool:
     return isinstance(difference, int) and difference >= 0
 
 
-def _given_count(facts: FactSource, node: ir.Node) -> Int | None:
+def given_count(facts: FactSource, node: ir.Node) -> Int | None:
     given = optional_input(node, 0)
     count = None if given is None else facts(given).scalar
     return count if isinstance(count, int | Expr) else None
@@ -86,7 +86,7 @@ def _given_count(facts: FactSource, node: ir.Node) -> Int | None:
 
 def counted_steps(facts: FactSource, node: ir.Node) -> Steps:
     """Return the steps that the trip count and the counters allow, or raise Declined."""
-    iteration, most = facts.loops[node].iteration, _given_count(facts, node)
+    iteration, most = facts.loops[node].iteration, given_count(facts, node)
     if optional_input(node, 0) is not None and most is None:
         raise Declined("its trip count is not known to be one integer")
     limits: list[Int] = [] if most is None or _at_least(most, _NO_LIMIT) else [most]
@@ -124,14 +124,11 @@ def _is_modest(count: Int) -> bool:
 
 def step_bounds(facts: FactSource, node: ir.Node) -> list[Int]:
     """Return numbers that the steps cannot exceed, unless there is only one step."""
-    iteration, most = facts.loops[node].iteration, _given_count(facts, node)
+    iteration, most = facts.loops[node].iteration, given_count(facts, node)
     implied = _implied_by(facts, attribute(node, "body").outputs[0])
     bounds = [] if most is None else [most]
     # Symbols that grow in each step that is not the last, with their least first values.
-    growing: list[tuple[Expr, Int]] = [
-        (iteration, 0),
-        *_growing_while_it_goes_on(facts, node, implied),
-    ]
+    growing = [(iteration, 0), *_growing_while_it_goes_on(facts, node, implied)]
     for margin in implied.margins:
         for symbol, first in growing:
             slope, rest = as_linear(margin, symbol) or (0, 0)
@@ -156,9 +153,8 @@ def _growing_while_it_goes_on(
             taken = [each for each in (True, False) if (condition, each) in implied.conditions]
             if not taken:
                 break
-            value = facts.source(
-                branch_for(choice, taken[0]).outputs[list(choice.outputs).index(value)]
-            )
+            index = list(choice.outputs).index(value)
+            value = facts.source(branch_for(choice, taken[0]).outputs[index])
         first, before, after = (facts(each).scalar for each in (given, inner, value))
         symbol, is_integer = facts(result).scalar, facts(inner).dtype in INTEGERS
         are_known = is_integer and isinstance(first, int) and isinstance(after, Expr)

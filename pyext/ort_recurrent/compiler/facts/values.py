@@ -22,12 +22,8 @@ _MAX_MADE_ELEMENTS = 1 << 24
 def _run_in_ort(facts: FactSource, node: ir.Node, arrays: list[Array], index: int) -> Array:
     """The runtime that would have computed the value is the best judge of it."""
     feeds = {value.name or "": array for value, array in zip(operands(node), arrays, strict=True)}
-    inputs = [
-        onnx.helper.make_tensor_value_info(
-            name, onnx.helper.np_dtype_to_tensor_dtype(a.dtype), None
-        )
-        for name, a in feeds.items()
-    ]
+    types = {name: onnx.helper.np_dtype_to_tensor_dtype(a.dtype) for name, a in feeds.items()}
+    inputs = [onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
     output = onnx.ValueInfoProto(name=node.outputs[index].name)
     graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "fold", inputs, [output])
     opsets = [onnx.helper.make_opsetid("", facts.opset)]

@@ -6,7 +6,7 @@ The records of ONNX ops and the instructions of programs both take their shapes 
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.nodes import Declined
@@ -14,6 +14,7 @@ from ort_recurrent.compiler.graph.symbols import Int, new_size
 
 END = 2**63 - 1  # as a slice's end: past the last element; -END is before the first
 INT32_MAX = 2**31 - 1
+_Size = TypeVar("_Size", int, Int)
 
 
 def with_size(shape: Shape, axis: int, *sizes: Int) -> Shape:
@@ -80,13 +81,13 @@ class Sweep(NamedTuple):
     before: int = 0
     after: int = 0
 
-    def reach(self, size: int) -> int:
+    def reach(self, size: _Size) -> _Size:
         """Return how many entries a kernel spans, from its first tap to its last."""
         return (size - 1) * self.dilation + 1
 
     def room(self, length: Int, size: Int) -> Int:
         """Return how far a kernel can move in the padded axis: below 0 if it does not fit."""
-        return length + self.before + self.after - (size - 1) * self.dilation - 1
+        return length + self.before + self.after - self.reach(size)
 
     def positions(self, length: Int, size: Int, padding: Padding = Padding.EXPLICIT) -> Int:
         """Return the length of a convolution's result."""
@@ -96,8 +97,7 @@ class Sweep(NamedTuple):
 
     def transposed_length(self, length: Int, size: Int) -> Int:
         """Return the length of a transposed convolution's result, from which the padding is cut."""
-        whole = (length - 1) * self.stride + (size - 1) * self.dilation + 1
-        return whole - self.before - self.after
+        return (length - 1) * self.stride + self.reach(size) - self.before - self.after
 
     def made_explicit(self, length: Int, size: int, padding: Padding) -> "Sweep | None":
         """Return the sweep with SAME padding as numbers, or None if they depend on the length."""

@@ -105,43 +105,28 @@ class RecurrentNode:
             )
         hidden = last("projection" if "projection" in self.inputs else "R")
         state = last("R") if "projection" in self.inputs else hidden
-        return {
-            "T": size("X", "T"),
-            "D": self.directions,
-            "N": rows,
-            "I": size("X", "I"),
-            "H": hidden,
-            "S": state,
-        }
+        steps, inputs = size("X", "T"), size("X", "I")
+        return {"T": steps, "D": self.directions, "N": rows, "I": inputs, "H": hidden, "S": state}
 
     def output_sizes(self, facts: FactSource, name: str) -> dict[str, Int]:
         sizes = self.sizes(facts)
         first = {"Ho": "H0", "Co": "C0"}.get(name, "")
         given = layouts.sizes_in(self.layout("state"), self.shape(facts, first)).get("N")
-        if (
-            self.form == "Sequence"
-            and self.attributes.get("broadcast_rows")
-            and first in self.inputs
-            and given != sizes["N"]
-        ):
+        broadcasts = self.form == "Sequence" and self.attributes.get("broadcast_rows")
+        if broadcasts and first in self.inputs and given != sizes["N"]:
             # With no steps, a state keeps the rows that it came with.
             sizes["N"] = facts.size_for((self.value(first), sizes["N"], sizes["T"]))
         return sizes | {"H": sizes["H" if name in ("C0", "Co") else "S"]}
 
     def output_facts(self, facts: FactSource) -> list[Fact]:
         x = self.value("X")
-        return [
-            Fact(
-                None if x is None else facts(x).dtype,
-                layouts.shape_for(
-                    self.layout(OUTPUT_LAYOUTS[name]), self.output_sizes(facts, name)
-                ),
-            )
-            for name in self.output_names
-        ]
+        dtype, found = None if x is None else facts(x).dtype, []
+        for name in self.output_names:
+            layout, sizes = self.layout(OUTPUT_LAYOUTS[name]), self.output_sizes(facts, name)
+            found.append(Fact(dtype, layouts.shape_for(layout, sizes)))
+        return found
 
     def summary(self, facts: FactSource) -> dict[str, int | None]:
         """Return the sizes that `explain` shows; None for one that is free."""
-        return {
-            k: v if isinstance(v, int) else None for k, v in self.sizes(facts).items() if k != "S"
-        }
+        sizes = self.sizes(facts)
+        return {k: v if isinstance(v, int) else None for k, v in sizes.items() if k != "S"}

@@ -89,8 +89,7 @@ def axis_of(facts: FactOf, node: ir.Node, default: int = 0) -> int:
 
 
 def permutation(facts: FactOf, node: ir.Node) -> list[int]:
-    order = attribute(node, "perm") or reversed(range(len(shape_of(facts, operand(node)))))
-    order = list(order)
+    order = list(attribute(node, "perm") or reversed(range(len(shape_of(facts, operand(node))))))
     if sorted(order) != list(range(facts(operand(node)).rank or len(order))):
         raise Declined(f"{describe(node)} has a wrong perm")
     return order
@@ -101,10 +100,8 @@ def slices(facts: FactOf, node: ir.Node) -> list[tuple[int, Int, Int, int]]:
     shape = shape_of(facts, operand(node))
     starts = symbolic_list(facts, node, "starts", 1) or []
     ends = symbolic_list(facts, node, "ends", 2) or []
-    axes = [
-        positive_axis(a, len(shape))
-        for a in fixed_list(facts, node, "axes", 3) or range(len(starts))
-    ]
+    listed = fixed_list(facts, node, "axes", 3) or range(len(starts))
+    axes = [positive_axis(axis, len(shape)) for axis in listed]
     steps = fixed_list(facts, node, "steps", 4) or [1] * len(starts)
     if len({len(set(axes)), len(axes), len(starts), len(ends), len(steps)}) > 1 or 0 in steps:
         raise Declined(f"{describe(node)} is not valid")
@@ -127,11 +124,8 @@ def split_ranges(facts: FactOf, node: ir.Node) -> tuple[int, list[range]]:
     axis, count = axis_of(facts, node), len(node.outputs)
     size = shape_of(facts, operand(node))[axis]
     sizes = fixed_list(facts, node, "split", 1)
-    if (
-        not sizes
-        and isinstance(size, int)
-        and (size % count == 0 or "num_outputs" in node.attributes)
-    ):
+    may_be_uneven = "num_outputs" in node.attributes
+    if not sizes and isinstance(size, int) and (may_be_uneven or size % count == 0):
         each = -(-size // count)
         sizes = [each] * (count - 1) + [size - each * (count - 1)]
     if not sizes or len(sizes) != count or min(sizes) < 0 or sum(sizes) != size:

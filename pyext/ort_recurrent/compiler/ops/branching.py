@@ -30,12 +30,8 @@ class If(Op):
         branch: ir.Graph = self.attribute("then_branch" if condition else "else_branch")
         return branch
 
-    def constant_condition(self) -> bool | None:
-        condition = self.fact().scalar
-        return condition if isinstance(condition, bool) else None
-
     def lower(self, b: Emitter) -> list[Register]:
-        if (constant := self.constant_condition()) is not None:
+        if isinstance(constant := self.fact().scalar, bool):
             return b.branch(self.graph(constant))
         try:
             condition = b.condition(self.input())

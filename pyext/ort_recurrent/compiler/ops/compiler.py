@@ -34,7 +34,6 @@ from ort_recurrent.compiler.program.registers import (
     BOOL,
     FLOAT,
     TENSOR_TYPES,
-    Instruction,
     Register,
     Source,
     as_held,
@@ -133,8 +132,8 @@ class Compiler(Emitter):
             for result, value in zip(results, node.outputs, strict=False):
                 if result in new and value in computed and value not in self._registers:
                     self.declare(result, self.facts(value).shape)
-            _check_limits(node, self.program.instructions[first:])
             for instruction in self.program.instructions[first:]:
+                check_instruction(instruction, describe(node))
                 instruction.origins = instruction.origins or (label(node),)
         except Declined as declined:
             self._registers |= {v: declined for v in computed if v not in self._registers}
@@ -259,14 +258,6 @@ class Compiler(Emitter):
         if value is None or math.prod(register.fixed_shape or ()) > MAX_KEYED_COUNT:
             return False
         return register.type == BOOL or (register.type != FLOAT and _is_only_matched(value))
-
-
-def _check_limits(node: ir.Node, instructions: Sequence[Instruction]) -> None:
-    try:
-        for instruction in instructions:
-            check_instruction(instruction)
-    except Declined as declined:
-        raise Declined(f"{describe(node)} {declined}") from None
 
 
 def _is_from_sizes(fact: Fact) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ort_recurrent.compiler.graph.fact import Array, Shape
-from ort_recurrent.compiler.graph.geometry import Padding, Sweep
+from ort_recurrent.compiler.graph.geometry import Padding, Sweep, reduced_shape
 from ort_recurrent.compiler.graph.nodes import Declined
 from ort_recurrent.compiler.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.compiler.ops.arithmetic import LARGEST_FLOAT
@@ -136,6 +136,7 @@ class Sliding(Op):
 
 
 class Convolution(Sliding):
+    keeps_rank = True
     weights_index = 1
 
     def weights_shape(self) -> Shape:
@@ -153,9 +154,6 @@ class Convolution(Sliding):
 
     def channels(self) -> Int:
         return self.weights_shape()[0]
-
-    def rank(self) -> int | None:
-        return self.fact().rank
 
 
 @describes("Conv", traits=Trait.CONVOLUTION | Trait.BATCH_FIRST)
@@ -326,7 +324,7 @@ class GlobalPooling(Op):
         return range(2, self.input_rank())
 
     def shape(self) -> Shape:
-        return self.input_shape()[:2] + (1,) * len(self.pooled())
+        return reduced_shape(self.input_shape(), self.pooled(), keepdims=True)
 
     def data_axes(self) -> list[AxisUse]:
         return kept_except(self.input_rank(), self.pooled())

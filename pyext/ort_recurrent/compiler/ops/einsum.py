@@ -137,12 +137,8 @@ def _contract(b: Emitter, left: Tensor, right: Tensor, needed: set[Label]) -> Te
     row_sizes, column_sizes = left.sizes(rows), right.sizes(columns)
     weights = matrices.float_constant
     is_grouped = len(batch) == 1 and left.sizes(batch) == right.sizes(batch) and bool(summed)
-    if (
-        weights is not None
-        and weights.size
-        and is_grouped
-        and len(weights) <= policy.MOST_SEPARATE_PRODUCTS
-    ):
+    most_groups = policy.MOST_SEPARATE_PRODUCTS
+    if is_grouped and weights is not None and weights.size and len(weights) <= most_groups:
         x = left.ordered(b, rows + batch + summed)
         x = b.reshape_to(x, (*row_sizes, *weights.shape[:2])) if len(summed) > 1 else x
         axis = len(rows)

@@ -7,17 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.nodes import Declined
-from ort_recurrent.compiler.graph.symbols import (
-    Expr,
-    Int,
-    Quotient,
-    exact_quotient,
-    ordered_terms,
-)
+from ort_recurrent.compiler.graph.symbols import Expr, Int, Quotient, exact_quotient, ordered_terms
 from ort_recurrent.compiler.program.builder import Builder
 from ort_recurrent.compiler.program.instructions.resizing import Size, SizeOf, SizesIn
-from ort_recurrent.compiler.program.registers import Register, Shape
+from ort_recurrent.compiler.program.registers import Register
 
 
 def shape_in(register: Register) -> Shape:

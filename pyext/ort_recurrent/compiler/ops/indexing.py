@@ -106,7 +106,7 @@ def _overwritten(
     return b.gather(b.concat([whole, new], axis), sources, axis)
 
 
-@describes("ScatterND", traits=Trait.TAKES_POSITIONS)
+@describes("ScatterND", traits=Trait.TAKES_POSITIONS | Trait.PASSES_ON)
 class ScatterND(SameShape):
     """Exporters write `cache[:, :, a:b] = new` as this, with the index of every element."""
 
@@ -195,7 +195,7 @@ class Rearrangement(SameShape):
     keeps_type = True
 
 
-@describes("ScatterElements")
+@describes("ScatterElements", traits=Trait.PASSES_ON)
 class ScatterElements(Rearrangement):
     """PyTorch's newer exporter writes `cache[:, i] = new` as this."""
 

@@ -5,13 +5,12 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_recurrent.compiler.graph.fact import INTEGERS, Array
-from ort_recurrent.compiler.graph.nodes import made_by
 from ort_recurrent.compiler.graph.symbols import AllPositive, Expr, Int, bounds_of, is_size
 from ort_recurrent.compiler.ops.arithmetic import Binary
 from ort_recurrent.compiler.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.compiler.ops.emitter import Emitter
 from ort_recurrent.compiler.ops.quantization import sums_as_floats
-from ort_recurrent.compiler.ops.record import Trait, Types, describes, named_type
+from ort_recurrent.compiler.ops.record import Trait, Types, describes, has_trait, named_type
 from ort_recurrent.compiler.ops.wrapping import fits
 from ort_recurrent.compiler.program.registers import BOOL, FLOAT, Register
 
@@ -134,12 +133,13 @@ class CastLike(Unary):
         to = self.result.dtype
         if to is None:
             raise self.declined("casts to a type that is not known")
-        if to == FLOAT and made_by(self.facts.source(self.input()), "MatMulInteger", "ConvInteger"):
+        producer = self.facts.source(self.input()).producer()
+        if to == FLOAT and has_trait(producer, Trait.INTEGER_SUMS):
             return sums_as_floats(b, b[self.input()])
         return b.cast(b[self.input()], to)
 
 
-@describes("Cast", traits=Trait.INDEX_ARITHMETIC)
+@describes("Cast", traits=Trait.INDEX_ARITHMETIC | Trait.PASSES_ON)
 class Cast(CastLike):
     def types(self) -> Types:
         return [named_type(self.attribute("to"))]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ort_recurrent.compiler.graph.fact import Shape
-from ort_recurrent.compiler.graph.geometry import with_size
+from ort_recurrent.compiler.graph.geometry import reduced_shape, with_size
 from ort_recurrent.compiler.graph.symbols import Int
 from ort_recurrent.compiler.ops.axes import AxisUse, kept_except
 from ort_recurrent.compiler.ops.emitter import Emitter
@@ -78,9 +78,8 @@ class OverLastAxes(Normalization):
         return [self.fact(1).dtype, statistics, statistics]
 
     def shapes(self) -> list[Shape]:
-        shape, axes = self.shape(), self.normalized()
-        statistics = shape[: axes.start] + (1,) * len(axes)
-        return [shape, statistics, statistics]
+        statistics = reduced_shape(self.shape(), self.normalized(), keepdims=True)
+        return [self.shape(), statistics, statistics]
 
     def parameter(self, b: Emitter, index: int) -> Register:
         """ORT may read a scale or a bias with an entry for each normalised element as a list."""

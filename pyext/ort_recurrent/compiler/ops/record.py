@@ -55,6 +55,8 @@ class Trait(Flag):
     NORMALIZES = auto()  # its result does not grow with its input
     MAGNITUDE = auto()  # it may be how a front end measures a band: a power, a logarithm, a phase
 
+    # Data
+    PASSES_ON = auto()  # it is no Move, but its result is its data, converted or overwritten
     # Integers
     TAKES_POSITIONS = auto()  # its inputs, but for any data, are sizes or indices
     INDEX_ARITHMETIC = auto()  # exporters compute sizes and indices with it
@@ -76,6 +78,8 @@ class Op:
     newest_opset: ClassVar[int] = 28
     # Whether every output has the type of the first input.
     keeps_type: ClassVar[bool] = False
+    # Whether the first output has the rank of the first input, even where its sizes are unknown.
+    keeps_rank: ClassVar[bool] = False
     # Whether constant inputs make the outputs constants, which are computed when asked for.
     folds: ClassVar[bool] = False
     # Whether `lower` keeps a result of float16 or 8 bits within that type, though a float holds it.
@@ -104,7 +108,7 @@ class Op:
 
     def rank(self) -> int | None:
         """Return the rank of the first output. It is asked only if `shapes` cannot tell."""
-        return None
+        return self.fact().rank if self.keeps_rank else None
 
     # Values
 

@@ -39,6 +39,7 @@ _MAX_LISTED_PLACES = 1 << 16
 
 @describes("Resize", "Upsample")
 class Resize(Op):
+    keeps_rank = True
     keeps_type = True
     limits = (
         "`nearest` or `linear`, up by whole factors or from one fixed size to another in `sizes`; "
@@ -81,9 +82,6 @@ class Resize(Op):
 
     def shape(self) -> Shape:
         return tuple(new_size() if size is None else size for _, size in self.targets())
-
-    def rank(self) -> int | None:
-        return self.fact().rank
 
     def data_axes(self) -> list[AxisUse]:
         if self.alignment() not in (*_ALIGNMENTS, "align_corners"):

@@ -282,6 +282,7 @@ class Expand(Move):
 
 @describes("Tile", traits=Trait.TAKES_POSITIONS)
 class Tile(Op):
+    keeps_rank = True
     keeps_type = True
     folds = True
     limits = "counts that follow from constants and sizes"
@@ -294,9 +295,6 @@ class Tile(Op):
 
     def shape(self) -> Shape:
         return tuple(a * b for a, b in zip(self.input_shape(), self.repeats(), strict=True))
-
-    def rank(self) -> int | None:
-        return self.fact().rank
 
     def fill(self) -> Any:
         return self.fact().cheap_fill

@@ -34,6 +34,7 @@ from ort_recurrent.compiler.program.registers import FLOAT, Register
 
 @describes("Slice", traits=Trait.TAKES_POSITIONS | Trait.INDEX_ARITHMETIC | Trait.CUTS)
 class Slice(Move):
+    keeps_rank = True
     limits = "constant axes and steps; bounds from constants and sizes, or one entry to squeeze"
 
     def cuts(self) -> list[tuple[int, Int, Int, int]]:
@@ -59,9 +60,6 @@ class Slice(Move):
         if is_to_the_end and isinstance(start, int) and start < 0 and is_size(size + start):
             return -start
         return self.facts.size_for(("slice", size, start, end, step))
-
-    def rank(self) -> int | None:
-        return self.fact().rank
 
     def arrange(self, arrays: list[Array], index: int) -> Array:
         (x,) = arrays
@@ -274,6 +272,7 @@ class Concat(Move):
 
 @describes("Pad", traits=Trait.PADS)
 class Pad(Op):
+    keeps_rank = True
     keeps_type = True
     folds = True
     limits = "constant amounts, in any mode"
@@ -302,9 +301,6 @@ class Pad(Op):
             size = shape[axis] + before + after
             shape[axis] = size if is_size(size) else new_size()
         return tuple(shape)
-
-    def rank(self) -> int | None:
-        return self.fact().rank
 
     def changes_nothing(self) -> bool:
         return not self.borders()

@@ -42,7 +42,7 @@ def _spectrum(b: Emitter, x: Register, rank: int, window: Array, bins: int) -> R
     rows = fourier.roots_of_unity(np.outer(np.arange(bins), np.arange(n)), n) * window
     weights = np.stack([rows.real, rows.imag], axis=1).reshape(2 * bins, n)
     y = b.linear(x, weights.astype(np.float32))
-    return b.reshape(y, [*(SizeOf(y, axis) for axis in range(rank - 1)), bins, 2])
+    return b.reshape_last(y, rank - 1, bins, 2)
 
 
 def _repaired(
@@ -53,7 +53,7 @@ def _repaired(
     def in_rows(each: Register) -> Register:
         *frames, size, parts = shape_in(each)
         assert isinstance(size, int) and isinstance(parts, int)
-        return b.reshape(each, [*(SizeOf(each, axis) for axis in range(len(frames))), size * parts])
+        return b.reshape_last(each, len(frames), size * parts)
 
     rows = b.apply(repair, in_rows(y), in_rows(x), window.astype(np.float32))
     return b.reshape(rows, [SizeOf(y, axis) for axis in range(len(shape_in(y)))])
@@ -140,12 +140,7 @@ class DFT(Transform):
     def lower(self, b: Emitter) -> Register:
         shape, axis, n = self.input_shape(), self.along(), self.checked_length(self.length())
         rank, size, parts = len(shape), shape[axis], shape[-1]
-        if (
-            not isinstance(size, int)
-            or not size
-            or not isinstance(parts, int)
-            or parts not in (1, 2)
-        ):
+        if not (isinstance(size, int) and size and isinstance(parts, int) and parts in (1, 2)):
             raise self.declined("has an input whose sizes are not fixed")
         order = [*range(axis), *range(axis + 1, rank), axis]
         x = b.transpose(self.floats(b), order)  # [..., parts, size]

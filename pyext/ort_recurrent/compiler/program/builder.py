@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.base.interrupts import reraise_interrupt
+from ort_recurrent.compiler.graph.fact import Array, Shape
 from ort_recurrent.compiler.graph.geometry import END, Padding, Sweep
 from ort_recurrent.compiler.graph.nodes import Declined
 from ort_recurrent.compiler.graph.symbols import Int, could_be_equal, new_size
@@ -20,14 +21,12 @@ from ort_recurrent.compiler.program.instructions import (
 from ort_recurrent.compiler.program.instructions.control import Choose, Loop
 from ort_recurrent.compiler.program.instructions.elementwise import Cast, Elementwise
 from ort_recurrent.compiler.program.instructions.moves import Border, PadMode
-from ort_recurrent.compiler.program.instructions.resizing import Size
+from ort_recurrent.compiler.program.instructions.resizing import Size, SizeOf
 from ort_recurrent.compiler.program.ports import Program
 from ort_recurrent.compiler.program.registers import (
-    Array,
     Instruction,
     Operation,
     Register,
-    Shape,
     Source,
     register_type,
 )
@@ -160,6 +159,10 @@ class Builder:
         """Each size is a number (one may be -1), a `SizeOf` or a `SizesIn`."""
         pairs, operands = resizing.size_pairs(x, sizes)
         return self.apply(resizing.Reshape(pairs), *operands)
+
+    def reshape_last(self, x: Register, kept: int, *sizes: Size) -> Register:
+        """Keep the first ``kept`` axes, and reshape the rest to ``sizes``."""
+        return self.reshape(x, [*(SizeOf(x, axis) for axis in range(kept)), *sizes])
 
     def expand(self, x: Register, sizes: Sequence[Size]) -> Register:
         pairs, operands = resizing.size_pairs(x, sizes)

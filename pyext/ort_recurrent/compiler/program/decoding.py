@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ort_recurrent._core import MAX_NESTING
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.signatures import DOMAIN, FORMAT_VERSION, PROGRAM_OPS
+from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.graph.nodes import Declined, attributes_of, describe
 from ort_recurrent.compiler.graph.symbols import Int
 from ort_recurrent.compiler.program.builder import Builder
@@ -34,7 +35,6 @@ from ort_recurrent.compiler.program.ports import (
 from ort_recurrent.compiler.program.registers import (
     FLOAT,
     TENSOR_TYPES,
-    Array,
     Operation,
     Register,
     Source,
@@ -49,15 +49,9 @@ _CLASSES: dict[str, type[Operation]] = {
         *(moves.Concat, moves.Pad, moves.Window, moves.Gather),
         *(control.Choose, control.FirstStep, control.Fail, layers.IntegerLinear),
         *(resizing.Reshape, resizing.Expand, layers.LayerNorm, layers.MatMul, layers.Linear),
-        *(
-            layers.RepairProduct,
-            layers.RepairFourier,
-            convolutions.Conv,
-            convolutions.ConvTranspose,
-            searches.CumSum,
-            searches.Put,
-            searches.GatherElements,
-        ),
+        *(layers.RepairProduct, layers.RepairFourier),
+        *(convolutions.Conv, convolutions.ConvTranspose),
+        *(searches.CumSum, searches.Put, searches.GatherElements),
     )
 }
 _CLASSES |= {"Shape": moves.ShapeOf, "MaxPool": convolutions.Pool, "AveragePool": convolutions.Pool}

@@ -6,10 +6,11 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_recurrent.base.signatures import FORMAT_VERSION
+from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.program.instructions.control import Loop
 from ort_recurrent.compiler.program.instructions.layers import Recurrent
 from ort_recurrent.compiler.program.ports import ConcatenatedOutput, Program, StateOutput
-from ort_recurrent.compiler.program.registers import FLOAT, Array, Operation, Register
+from ort_recurrent.compiler.program.registers import FLOAT, Operation, Register
 
 Numbers = dict[Register, int]
 

@@ -27,18 +27,18 @@ from ort_recurrent.compiler.program.registers import Instruction, Register
 _PLAIN_TASKS = 32
 
 
-def check_instruction(instruction: Instruction) -> None:
-    """Raise Declined, with the end of a sentence about its node, if it is past a limit."""
+def check_instruction(instruction: Instruction, subject: str) -> None:
+    """Raise Declined, with a sentence about ``subject``, if the instruction is past a limit."""
     if any((result.rank or 0) > MAX_RANK for result in instruction.results):
-        raise Declined(f"needs a rank above {MAX_RANK}")
+        raise Declined(f"{subject} needs a rank above {MAX_RANK}")
     operation = instruction.operation
     if isinstance(operation, Convolution | Pool):
         settings = [*_kernel(instruction), *(n for sweep in operation.sweeps for n in sweep)]
         if max(map(abs, settings)) > MAX_WINDOW_SETTING:
-            raise Declined(f"has a window, stride or padding above {MAX_WINDOW_SETTING}")
+            raise Declined(f"{subject} has a window, stride or padding above {MAX_WINDOW_SETTING}")
     is_view = isinstance(operation, Pad | Window)
     if is_view and max(map(abs, operation.integers())) > MAX_EXTENT:
-        raise Declined(f"has a window or padding above {MAX_EXTENT}")
+        raise Declined(f"{subject} has a window or padding above {MAX_EXTENT}")
 
 
 def check_program(program: Program) -> None:
@@ -47,10 +47,7 @@ def check_program(program: Program) -> None:
     if len(instructions) > MAX_INSTRUCTIONS:
         raise Declined(f"it needs more than {MAX_INSTRUCTIONS} instructions")
     for instruction in instructions:
-        try:
-            check_instruction(instruction)
-        except Declined as declined:
-            raise Declined(f"it {declined}") from None
+        check_instruction(instruction, "it")
     if any((port.register.rank or 0) >= MAX_RANK for port in program.sliced_inputs):
         raise Declined(f"it steps through a tensor whose rank is above {MAX_RANK}")
     conditions = {each.reads[0] for each in instructions if isinstance(each.operation, Choose)}

@@ -9,12 +9,9 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from ort_recurrent.compiler.graph.symbols import Int
+from ort_recurrent.compiler.graph.fact import Array, Shape
 
-Array: TypeAlias = NDArray[Any]
-Shape: TypeAlias = tuple[Int, ...]
 # What feeds an input. A function is called only if the finished program still reads the input.
 Source: TypeAlias = ir.Value | Array | Callable[[], ir.Value | Array]
 
@@ -85,13 +82,13 @@ def shape_of(register: Register | None) -> Shape:
 class Operation:
     """What an instruction does. Each subclass names its integers and derives its result.
 
-    Unless a subclass says otherwise, its name is its class's, its integers are its fields, and its
-    result has the first operand's type.
+    Unless a subclass says otherwise, its integers are its fields, and its result has the first
+    operand's type. Its name is its class's, or its field `function` if it serves several.
     """
 
     @property
     def name(self) -> str:
-        return type(self).__name__
+        return getattr(self, "function", type(self).__name__)
 
     @property
     def result_count(self) -> int:
@@ -122,6 +119,12 @@ class Operation:
     def result_shape(self, operands: Operands) -> Shape:
         """Return it, or raise Declined, ValueError, IndexError or ZeroDivisionError."""
         raise UnknownShape
+
+
+@dataclass(frozen=True)
+class KeepsShape(Operation):
+    def result_shape(self, operands: Operands) -> Shape:
+        return shape_of(operands[0])
 
 
 def from_front(axis: int, rank: int) -> int:

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.symbols import new_size
 from ort_recurrent.compiler.program.ports import Program
 from ort_recurrent.compiler.program.registers import (
     BOOL,
     FLOAT,
     Instruction,
+    KeepsShape,
     Operands,
     Operation,
-    Shape,
     UnknownShape,
     shape_of,
 )
@@ -23,9 +24,7 @@ from ort_recurrent.compiler.program.registers import (
 
 @dataclass(frozen=True)
 class Choose(Operation):
-    @property
-    def can_fail(self) -> bool:
-        return True  # if it chooses a side whose shapes do not fit
+    can_fail = True  # if it chooses a side whose shapes do not fit
 
     def result_type(self, operands: Operands) -> ir.DataType:
         types = {register.type for register in operands[1:] if register}
@@ -50,11 +49,8 @@ class FirstStep(Operation):
 
 
 @dataclass(frozen=True)
-class Fail(Operation):
+class Fail(KeepsShape):
     """An error in place of its operand, whose own error, if it has one, comes first."""
-
-    def result_shape(self, operands: Operands) -> Shape:
-        return shape_of(operands[0])
 
 
 @dataclass(frozen=True)
@@ -62,14 +58,11 @@ class Loop(Operation):
     """Its operands feed `body.inputs()`, in order, and its results are the body's outputs."""
 
     body: Program
+    can_fail = True
 
     @property
     def result_count(self) -> int:
         return len(self.body.outputs)
-
-    @property
-    def can_fail(self) -> bool:
-        return True
 
     def integers(self) -> list[int]:
         return [self.result_count]

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
 
+from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.geometry import Padding, Sweep
 from ort_recurrent.compiler.graph.symbols import Int, exact_quotient, is_size, new_size
 from ort_recurrent.compiler.program.instructions.layers import FloatOperation
 from ort_recurrent.compiler.program.instructions.moves import groups_of
-from ort_recurrent.compiler.program.registers import Operands, Shape, shape_of
+from ort_recurrent.compiler.program.registers import Operands, shape_of
 
 
 class Divisor(IntEnum):
@@ -58,10 +59,6 @@ class Pool(FloatOperation):
     padding: Padding = Padding.EXPLICIT
     ceil_mode: bool = False
     divisor: Divisor = Divisor.INPUT
-
-    @property
-    def name(self) -> str:
-        return self.function
 
     def integers(self) -> list[int]:
         integers = [int(self.ceil_mode), int(self.divisor), int(self.padding)]

@@ -6,14 +6,15 @@ from typing import Self
 
 import onnx_ir as ir
 
+from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.geometry import broadcast
 from ort_recurrent.compiler.program.registers import (
     BOOL,
     FLOAT,
     INT64,
+    KeepsShape,
     Operands,
     Operation,
-    Shape,
     register_type,
     shape_of,
 )
@@ -33,10 +34,6 @@ class Elementwise(Operation):
     alpha: float = 0.0
     beta: float = 0.0
     parameters: tuple[int, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return self.function
 
     @property
     def can_fail(self) -> bool:
@@ -66,11 +63,8 @@ class Elementwise(Operation):
 
 
 @dataclass(frozen=True)
-class Cast(Operation):
+class Cast(KeepsShape):
     to: int  # an ONNX type; INT32 gives an int64 that has wrapped as int32 does
 
     def result_type(self, operands: Operands) -> ir.DataType:
         return register_type(ir.DataType(self.to))
-
-    def result_shape(self, operands: Operands) -> Shape:
-        return shape_of(operands[0])

@@ -6,14 +6,15 @@ from typing import Any, Self
 
 import onnx_ir as ir
 
+from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.geometry import broadcast, reduced_shape
 from ort_recurrent.compiler.program.instructions.moves import OverAxes
 from ort_recurrent.compiler.program.registers import (
     FLOAT,
     INT64,
+    KeepsShape,
     Operands,
     Operation,
-    Shape,
     shape_of,
 )
 
@@ -22,10 +23,6 @@ from ort_recurrent.compiler.program.registers import (
 class Reduce(OverAxes):
     function: str  # the instruction's name, such as ReduceSum
     keepdims: bool = True
-
-    @property
-    def name(self) -> str:
-        return self.function
 
     def integers(self) -> list[int]:
         return [int(self.keepdims), *self.axes]
@@ -50,7 +47,7 @@ class FloatOperation(Operation):
 
 
 @dataclass(frozen=True)
-class LayerNorm(OverAxes, FloatOperation):
+class LayerNorm(OverAxes, KeepsShape, FloatOperation):
     epsilon: float
 
     def integers(self) -> list[int]:
@@ -62,9 +59,6 @@ class LayerNorm(OverAxes, FloatOperation):
     @classmethod
     def decode(cls, name: str, integers: Sequence[int], alpha: float, beta: float) -> Self:
         return cls(tuple(integers), alpha)
-
-    def result_shape(self, operands: Operands) -> Shape:
-        return shape_of(operands[0])
 
 
 @dataclass(frozen=True)
@@ -117,11 +111,8 @@ class Recurrent(FloatOperation):
 
 
 @dataclass(frozen=True)
-class RepairProduct(FloatOperation):
+class RepairProduct(KeepsShape, FloatOperation):
     """An estimate of x @ weights.T, made right for each row of x that is not finite."""
-
-    def result_shape(self, operands: Operands) -> Shape:
-        return shape_of(operands[0])
 
 
 @dataclass(frozen=True)

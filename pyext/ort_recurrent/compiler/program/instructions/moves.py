@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import onnx_ir as ir
 
+from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.geometry import (
     END,
     Sweep,
@@ -21,7 +22,6 @@ from ort_recurrent.compiler.program.registers import (
     INT64,
     Operands,
     Operation,
-    Shape,
     from_front,
     shape_of,
 )
@@ -64,9 +64,7 @@ class OverAxes(Operation):
 
 @dataclass(frozen=True)
 class ShapeOf(Operation):
-    @property
-    def name(self) -> str:
-        return "Shape"
+    name = "Shape"
 
     def result_type(self, operands: Operands) -> ir.DataType:
         return INT64
@@ -187,9 +185,7 @@ class Window(AlongAxis, Move):
 
 @dataclass(frozen=True)
 class Gather(AlongAxis):
-    @property
-    def can_fail(self) -> bool:
-        return True
+    can_fail = True
 
     def result_shape(self, operands: Operands) -> Shape:
         return with_size(shape_of(operands[0]), self.axis, *shape_of(operands[1]))

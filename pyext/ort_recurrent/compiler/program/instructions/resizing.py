@@ -5,16 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.geometry import broadcast
-from ort_recurrent.compiler.graph.symbols import Int, exact_quotient, new_size
+from ort_recurrent.compiler.graph.symbols import Int, exact_quotient, new_size, product
 from ort_recurrent.compiler.program.instructions.moves import Move, groups_of
-from ort_recurrent.compiler.program.registers import (
-    Operands,
-    Register,
-    Shape,
-    UnknownShape,
-    shape_of,
-)
+from ort_recurrent.compiler.program.registers import Operands, Register, UnknownShape, shape_of
 
 
 class SizeOf(NamedTuple):
@@ -91,21 +86,14 @@ def _listed_sizes(register: Register | None) -> list[Int]:
     return [int(size) for size in register.constant.flat]
 
 
-def element_count(shape: Sequence[Int]) -> Int:
-    count: Int = 1
-    for size in shape:
-        count *= size
-    return count
-
-
 @dataclass(frozen=True)
 class Reshape(Resizing):
     def result_shape(self, operands: Operands) -> Shape:
         target, x = self.target(operands), operands[0]
         if -1 in target:
-            rest = element_count([size for size in target if size != -1])
+            rest = product([size for size in target if size != -1])
             has_shape = x is not None and x.shape is not None
-            left = exact_quotient(element_count(shape_of(x)), rest) if has_shape else None
+            left = exact_quotient(product(shape_of(x)), rest) if has_shape else None
             target[target.index(-1)] = new_size() if left is None else left
         return tuple(target)
 

@@ -6,9 +6,10 @@ from typing import Self
 
 import onnx_ir as ir
 
+from ort_recurrent.compiler.graph.fact import Shape
 from ort_recurrent.compiler.graph.geometry import with_size
 from ort_recurrent.compiler.program.instructions.moves import AlongAxis
-from ort_recurrent.compiler.program.registers import INT64, Operands, Shape, shape_of
+from ort_recurrent.compiler.program.registers import INT64, KeepsShape, Operands, shape_of
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,6 @@ class Search(AlongAxis):
     function: str  # ArgMax or ArgMin
     keepdims: bool = True
     select_last_index: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.function
 
     def integers(self) -> list[int]:
         return [self.axis, int(self.keepdims), int(self.select_last_index)]
@@ -37,28 +34,20 @@ class Search(AlongAxis):
 
 
 @dataclass(frozen=True)
-class CumSum(AlongAxis):
-    def result_shape(self, operands: Operands) -> Shape:
-        return shape_of(operands[0])
+class CumSum(AlongAxis, KeepsShape):
+    """The running sum along an axis."""
 
 
 @dataclass(frozen=True)
 class GatherElements(AlongAxis):
-    @property
-    def can_fail(self) -> bool:
-        return True
+    can_fail = True
 
     def result_shape(self, operands: Operands) -> Shape:
         return shape_of(operands[1])
 
 
 @dataclass(frozen=True)
-class Put(AlongAxis):
+class Put(AlongAxis, KeepsShape):
     """A copy of the first operand, with one entry replaced."""
 
-    @property
-    def can_fail(self) -> bool:
-        return True
-
-    def result_shape(self, operands: Operands) -> Shape:
-        return shape_of(operands[0])
+    can_fail = True

@@ -16,23 +16,26 @@ from ort_recurrent.compiler.program.passes.cleanup import (
     share_common_subexpressions,
 )
 from ort_recurrent.compiler.program.passes.constants import fold_constants
+from ort_recurrent.compiler.program.passes.filter_banks import fold_symmetric_filters
 from ort_recurrent.compiler.program.passes.fourier import factor_fourier_basis
-from ort_recurrent.compiler.program.passes.gathers import gather_by_view
 from ort_recurrent.compiler.program.passes.joined_inputs import split_joined_input
 from ort_recurrent.compiler.program.passes.layer_norm import (
     absorb_scale_and_bias,
     fuse_layer_norm,
     spell_out_exact_norm,
 )
-from ort_recurrent.compiler.program.passes.needless_moves import drop_identity, merge_moves
+from ort_recurrent.compiler.program.passes.needless_moves import (
+    drop_identity,
+    gather_by_view,
+    merge_moves,
+)
 from ort_recurrent.compiler.program.passes.rewriter import rewrite
 from ort_recurrent.compiler.program.passes.simpler_convolutions import (
     absorb_padding,
+    absorb_unfold,
     scale_channels,
     untranspose,
 )
-from ort_recurrent.compiler.program.passes.symmetric_filters import fold_symmetric_filters
-from ort_recurrent.compiler.program.passes.unfolds import absorb_unfold
 from ort_recurrent.compiler.program.passes.unread_parts import skip_unread_parts
 from ort_recurrent.compiler.program.ports import Program
 

@@ -40,7 +40,7 @@ def fuse_multiply_add(b: Rewriter, instruction: Instruction) -> Register | None:
     """Save a pass over memory. A MulAdd still rounds the product, so no bit changes."""
     for product, addend in either_order(instruction.result, "Add"):
         factors = operands_of(product, "Mul")
-        is_hoisted = b.stage(product) < b.stage(addend)
+        is_hoisted = b.changes(product) < b.changes(addend)
         if factors and product.type == FLOAT and b.has_one_reader(product) and not is_hoisted:
             return b.elementwise("MulAdd", *factors, addend)
     return None

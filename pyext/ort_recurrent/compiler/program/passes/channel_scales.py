@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ort_recurrent.compiler import policy
+from ort_recurrent.compiler.graph.fact import Array, Shape
 from ort_recurrent.compiler.program.instructions.convolutions import ConvTranspose
 from ort_recurrent.compiler.program.instructions.elementwise import Elementwise
 from ort_recurrent.compiler.program.instructions.layers import Linear
@@ -15,7 +16,7 @@ from ort_recurrent.compiler.program.passes.exactness import (
 )
 from ort_recurrent.compiler.program.passes.patterns import float_product
 from ort_recurrent.compiler.program.passes.rewriter import Rewriter
-from ort_recurrent.compiler.program.registers import Array, Instruction, Operation, Register, Shape
+from ort_recurrent.compiler.program.registers import Instruction, Operation, Register
 
 _ONE, _ZERO = np.ones((), np.float32), np.zeros((), np.float32)
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.compiler import policy
+from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.program.instructions import moves
 from ort_recurrent.compiler.program.instructions.elementwise import Elementwise
 from ort_recurrent.compiler.program.instructions.resizing import Reshape
 from ort_recurrent.compiler.program.passes.rewriter import Rewriter
-from ort_recurrent.compiler.program.registers import Array, Instruction, Register
+from ort_recurrent.compiler.program.registers import Instruction, Register
 
 _MAX_ELEMENTS = 1 << 16
 

@@ -11,12 +11,13 @@ rounds differently needs one of two things:
 
 import numpy as np
 
+from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.program.instructions.convolutions import ConvTranspose
 from ort_recurrent.compiler.program.instructions.layers import Recurrent
 from ort_recurrent.compiler.program.instructions.moves import Concat, Move, Pad
 from ort_recurrent.compiler.program.passes.patterns import float_product, operands_of
 from ort_recurrent.compiler.program.passes.rewriter import Rewriter
-from ort_recurrent.compiler.program.registers import FLOAT, Array, Instruction, Register
+from ort_recurrent.compiler.program.registers import FLOAT, Instruction, Register
 
 _SUMS = {"Add", "Affine", "Mul", "MulAdd", "Neg", "Sub"}
 _CONTINUOUS = {

@@ -19,13 +19,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ort_recurrent.compiler import policy
+from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.program.builder import Builder
 from ort_recurrent.compiler.program.instructions.layers import RepairProduct
-from ort_recurrent.compiler.program.instructions.resizing import SizeOf
 from ort_recurrent.compiler.program.passes.exactness import tolerates_rounding
 from ort_recurrent.compiler.program.passes.filter_banks import as_filter_bank
 from ort_recurrent.compiler.program.passes.rewriter import Rewriter
-from ort_recurrent.compiler.program.registers import Array, Instruction, Register, shape_of
+from ort_recurrent.compiler.program.registers import Instruction, Register, shape_of
 
 # Of the window's value at that tap. A stored weight is the rounded product of two rounded numbers.
 _TOLERANCE = 2.0**-22
@@ -63,7 +63,7 @@ def factor_fourier_basis(b: Rewriter, instruction: Instruction) -> Register | No
     estimate = padded_spectrum(b, frames, rank, basis)
     spectrum = b.apply(RepairProduct(), estimate, frames, signs.reshape(-1, n))
     if basis.is_interleaved:
-        return bank.result([_reshape(b, as_pairs(b, spectrum, rank, basis), rank, rows)])
+        return bank.result([b.reshape_last(as_pairs(b, spectrum, rank, basis), rank, rows)])
     starts = 0, basis.padded_bins
     return bank.result([b.slice(spectrum, rank, start, start + basis.bins) for start in starts])
 
@@ -79,21 +79,17 @@ def padded_spectrum(b: Builder, frames: Register, rank: int, basis: Basis) -> Re
     """Return [..., cosines and then sines] of the padded bins. ``rank`` axes count the frames."""
     n1 = _first_factor(len(basis.window))
     n2 = len(basis.window) // n1
-    samples = _swap_last_axes(b, _reshape(b, frames, rank, n1, n2), rank)
+    samples = _swap_last_axes(b, b.reshape_last(frames, rank, n1, n2), rank)
     y = b.matmul(b.unsqueeze(samples, [rank + 1]), _first_stage(basis.window, n1, n2))
     second_stage = _second_stage(n2, basis.padded_bins // n1, basis.sine_sign)
-    spectrum = b.matmul(second_stage, _reshape(b, y, rank, 2 * n2, n1))
-    return _reshape(b, spectrum, rank, 2 * basis.padded_bins)
+    spectrum = b.matmul(second_stage, b.reshape_last(y, rank, 2 * n2, n1))
+    return b.reshape_last(spectrum, rank, 2 * basis.padded_bins)
 
 
 def as_pairs(b: Builder, spectrum: Register, rank: int, basis: Basis) -> Register:
     """Return a `padded_spectrum` as [..., bins, 2]."""
-    halves = _reshape(b, spectrum, rank, 2, basis.padded_bins)
+    halves = b.reshape_last(spectrum, rank, 2, basis.padded_bins)
     return _swap_last_axes(b, b.slice(halves, rank + 1, 0, basis.bins), rank)
-
-
-def _reshape(b: Builder, x: Register, rank: int, *sizes: int) -> Register:
-    return b.reshape(x, [*(SizeOf(x, axis) for axis in range(rank)), *sizes])
 
 
 def _swap_last_axes(b: Builder, x: Register, rank: int) -> Register:

@@ -6,7 +6,7 @@ from ort_recurrent.compiler.program.instructions.layers import Linear
 from ort_recurrent.compiler.program.instructions.moves import Concat
 from ort_recurrent.compiler.program.passes.exactness import is_large_bias
 from ort_recurrent.compiler.program.passes.patterns import float_product, operands_of
-from ort_recurrent.compiler.program.passes.rewriter import Rewriter, Stage
+from ort_recurrent.compiler.program.passes.rewriter import Changes, Rewriter
 from ort_recurrent.compiler.program.registers import Instruction, Register
 
 
@@ -20,13 +20,13 @@ def split_joined_input(b: Rewriter, instruction: Instruction) -> Register | None
     widths = [p.shape[-1] for p in pieces if p.shape and isinstance(p.shape[-1], int)]
     if len(widths) < len(pieces) or 0 in widths or sum(widths) != product.values.shape[1]:
         return None
-    if len({max(b.stage(piece), Stage.CALL) for piece in pieces}) == 1:
+    if len({max(b.changes(piece), Changes.CALL) for piece in pieces}) == 1:
         return None
     bias = product.bias.constant if product.bias else None
     if bias is not None and is_large_bias(bias, product.values):
         return None  # it would round each part
     blocks = np.split(product.values, np.cumsum(widths)[:-1], axis=1)
-    parts = sorted(zip(pieces, blocks, strict=True), key=lambda part: b.stage(part[0]))
+    parts = sorted(zip(pieces, blocks, strict=True), key=lambda part: b.changes(part[0]))
     (first, first_block), *others = parts
     total = b.linear(first, first_block.copy(), product.bias)
     for piece, block in others:

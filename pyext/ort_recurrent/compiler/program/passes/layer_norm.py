@@ -74,7 +74,7 @@ def absorb_scale_and_bias(b: Rewriter, instruction: Instruction) -> Register | N
         if not norm or not isinstance(norm.operation, LayerNorm) or not b.has_one_reader(normal):
             continue
         x, scale, bias = map(norm.optional, range(3))
-        if bias or b.stage(other) > b.stage(normal):
+        if bias or b.changes(other) > b.changes(normal):
             continue
         if broadcasts_into(other.shape, normal.shape):
             if name == "Add":

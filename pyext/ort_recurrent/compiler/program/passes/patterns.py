@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.program.instructions.convolutions import Convolution
 from ort_recurrent.compiler.program.instructions.layers import Linear
-from ort_recurrent.compiler.program.registers import Array, Instruction, Register
+from ort_recurrent.compiler.program.registers import Instruction, Register
 
 
 def operands_of(register: Register, name: str) -> list[Register]:

@@ -13,8 +13,8 @@ from ort_recurrent.compiler.program.ports import Program
 from ort_recurrent.compiler.program.registers import Instruction, Operation, Register
 
 
-class Stage(IntEnum):
-    """How often the executor computes a value. No rule should move work to a later stage."""
+class Changes(IntEnum):
+    """How often a value changes. No rule should make work run more often than it did."""
 
     PLAN = 0  # from constants, keyed inputs and shapes
     CALL = 1
@@ -35,9 +35,9 @@ class Rewriter(Builder):
                 self._uses[operand].add((instruction.operation, position))
                 self._first_readers[operand].append(instruction)
         self._leaving = {*program.results(), *(edge.next for edge in program.back_edges)}
-        self._stages = dict.fromkeys(program.keyed_inputs, Stage.PLAN)
-        self._stages |= {port.register: Stage.CHUNK for port in program.sliced_inputs}
-        self._stages |= {edge.state: Stage.STEP for edge in program.back_edges}
+        self._changes = dict.fromkeys(program.keyed_inputs, Changes.PLAN)
+        self._changes |= {port.register: Changes.CHUNK for port in program.sliced_inputs}
+        self._changes |= {edge.state: Changes.STEP for edge in program.back_edges}
 
     def has_one_reader(self, register: Register) -> bool:
         return self._readers[register] == 1
@@ -57,18 +57,20 @@ class Rewriter(Builder):
         """Return whether such a result is an output or the next value of a state."""
         return register in self._leaving
 
-    def stage(self, register: Register) -> Stage:
-        return self._stages.get(register, Stage.CALL if register.constant is None else Stage.PLAN)
+    def changes(self, register: Register) -> Changes:
+        return self._changes.get(
+            register, Changes.CALL if register.constant is None else Changes.PLAN
+        )
 
     def add_instruction(self, operation: Operation, *operands: Operand | None) -> Instruction:
         instruction = super().add_instruction(operation, *operands)
         self._readers.update(instruction.reads)
-        self._set_stage(instruction)
+        self._note_changes(instruction)
         return instruction
 
     def keep(self, instruction: Instruction) -> None:
         self.program.instructions.append(instruction)
-        self._set_stage(instruction)
+        self._note_changes(instruction)
 
     def replace(self, instruction: Instruction, new: Register) -> list[Instruction]:
         """Count the instruction's readers as those of ``new``. Return it and all only it needed."""
@@ -82,14 +84,14 @@ class Rewriter(Builder):
                     unread.append(maker)
         return unread
 
-    def _set_stage(self, instruction: Instruction) -> None:
+    def _note_changes(self, instruction: Instruction) -> None:
         data = instruction.reads
         if isinstance(instruction.operation, ShapeOf | FirstStep):
             data = []
         elif isinstance(instruction.operation, Resizing):
             data = data[:1]
-        stage = max(map(self.stage, data), default=Stage.PLAN)
-        self._stages.update(dict.fromkeys(instruction.results, stage))
+        changes = max(map(self.changes, data), default=Changes.PLAN)
+        self._changes.update(dict.fromkeys(instruction.results, changes))
 
 
 # Returns a register with the value of the instruction's one result, or None to leave it.

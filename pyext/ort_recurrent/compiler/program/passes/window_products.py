@@ -9,13 +9,14 @@ import math
 import numpy as np
 
 from ort_recurrent.compiler import policy
+from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.graph.geometry import Sweep
 from ort_recurrent.compiler.graph.symbols import new_size
 from ort_recurrent.compiler.program.builder import Builder
 from ort_recurrent.compiler.program.instructions.convolutions import Conv
-from ort_recurrent.compiler.program.instructions.resizing import Size, SizeOf, SizesIn
+from ort_recurrent.compiler.program.instructions.resizing import SizesIn
 from ort_recurrent.compiler.program.passes.patterns import Product, float_product
-from ort_recurrent.compiler.program.registers import Array, Instruction, Register, shape_of
+from ort_recurrent.compiler.program.registers import Instruction, Register, shape_of
 
 
 def _explicit_sweeps(conv: Conv, kernel: tuple[int, ...]) -> list[Sweep] | None:
@@ -66,10 +67,6 @@ def window_matrix(instruction: Instruction) -> Array | None:
     return np.moveaxis(product.values, 1, -1).reshape(outputs, -1)
 
 
-def _merge_last_axes(b: Builder, x: Register, first: int, size: Size) -> Register:
-    return b.reshape(x, [*(SizeOf(x, axis) for axis in range(first)), size])
-
-
 def multiply_windows(
     b: Builder, instruction: Instruction, matrix: Array, scales: Array | None
 ) -> Register:
@@ -87,13 +84,13 @@ def multiply_windows(
 
     # Merging W and C makes them contiguous, if they were not, before the windows multiply them.
     width = b.slice(b.shape(x), 0, width_axis, width_axis + 1)
-    x = _merge_last_axes(b, x, width_axis, SizesIn(b.elementwise("Mul", width, channels)))
+    x = b.reshape_last(x, width_axis, SizesIn(b.elementwise("Mul", width, channels)))
     across = sweeps[-1]
     x = b.window(x, width_axis, across.reach(kernel[-1]) * channels, across.stride * channels)
     x = b.window(x, width_axis + 1, channels, across.dilation * channels)  # [N, H, W, taps, C]
     if len(kernel) == 2:
         x = b.window(x, 1, kernel[0], sweeps[0].stride, sweeps[0].dilation)
         x = b.transpose(x, [0, 1, 2, 5, 3, 4])
-    rows = _merge_last_axes(b, x, width_axis + 1, matrix.shape[1])
+    rows = b.reshape_last(x, width_axis + 1, matrix.shape[1])
     result = b.linear(rows, matrix, product.bias, scales)
     return b.transpose(result, [0, width_axis + 1, *range(1, width_axis + 1)])
