@@ -1,8 +1,8 @@
-"""What is worth doing: every threshold of profit in the graph pass, and the tests that apply them.
+"""The compiler's thresholds of profit, and the tests that apply them.
 
 None of them decides whether a result is right. They are plain numbers, so that a stored model does
-not depend on the machine that wrote it. A free size never counts as small. Limits on hostile input
-are not here, but beside the code that they protect.
+not depend on the machine that wrote it. A size that is free until run time is taken to be large.
+Limits on hostile input are not here, but beside the code that they protect.
 """
 
 import math
@@ -36,7 +36,7 @@ FREE_ROWS = 8  # what a free number of rows counts as
 # Up to either of these numbers of elements, a copy of a buffer costs less than a step in ORT.
 NARROW_ENTRY = 4
 SMALL_BUFFER = 1 << 13
-# Computing this many elementwise nodes in vain costs less than taking the steps one by one.
+# Both branches of an If are computed up to this many nodes, so that steps can still be batched.
 MOST_NODES_IN_VAIN = 4
 # A layer before a loop moves into it up to this size. A larger one wants more rows than a chunk.
 MOST_SUNK_WEIGHTS = 1 << 15

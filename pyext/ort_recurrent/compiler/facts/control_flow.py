@@ -1,4 +1,4 @@
-"""Facts inside and after If, Loop and Scan. Those of a carried value hold by induction."""
+"""Find the facts inside and after If, Loop and Scan. Those of a carried value hold by induction."""
 
 import contextlib
 from collections.abc import Callable

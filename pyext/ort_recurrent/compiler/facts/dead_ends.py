@@ -75,6 +75,6 @@ def _must_fail(facts: FactSource, node: ir.Node) -> bool:
 
 
 def _surely_runs(node: ir.Node) -> bool:
-    """ORT may drop a node whose results are not read, or only measured."""
+    """Return whether ORT must run the node. It may drop one that is unread, or only measured."""
     assert node.graph is not None
     return node in ancestors(node.graph.outputs, lambda v: bool(made_by(v, "Shape", "Size")))

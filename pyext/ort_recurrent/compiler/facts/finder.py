@@ -109,7 +109,7 @@ class Facts:
         self._facts[value] = fact
 
     def add_input(self, value: ir.Value, fact: Fact) -> None:
-        """Call after appending an input to the model."""
+        """Record the fact of an input that has just been appended to the model."""
         self._inputs.append(fact)
         self.set(value, fact)
 

@@ -50,7 +50,7 @@ def _fed_by_shape(facts: Facts, measure: ir.Node) -> set[ir.Node | None]:
 
 
 def reader_chain(facts: Facts, value: ir.Value) -> Iterator[tuple[ir.Node, bool]]:
-    """Yield the only node that reads the value's elements, then the only one that reads that's.
+    """Yield the chain of nodes after a value, while each is the only one to read the elements.
 
     Exporters also take such values' shapes, to give a later Reshape or ReverseSequence its sizes.
     With each node comes whether all such uses end in it or before: then nothing else needs the

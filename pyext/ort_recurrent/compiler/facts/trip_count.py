@@ -39,7 +39,7 @@ class _Implied(NamedTuple):
 
 
 def _implied_by(facts: FactSource, condition: ir.Value | None) -> _Implied:
-    """TorchScript writes `a and b` as `b if a else False`."""
+    """Return what must be so if the condition holds, following Not, And, Or and If."""
     margins: set[Int] = set()
     is_enough = True
     pending, seen = [] if condition is None else [(condition, True)], set()
@@ -56,6 +56,7 @@ def _implied_by(facts: FactSource, condition: ir.Value | None) -> _Implied:
         elif node := made_by(value, "And" if wanted else "Or"):
             pending += [(operand(node, 0), wanted), (operand(node, 1), wanted)]
         elif parts := _only_way_through_if(facts, value, wanted):
+            # TorchScript writes `a and b` as `b if a else False`.
             pending += parts
         else:
             is_enough = False

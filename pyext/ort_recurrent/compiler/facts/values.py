@@ -20,7 +20,7 @@ _MAX_MADE_ELEMENTS = 1 << 24
 
 
 def _run_in_ort(facts: FactSource, node: ir.Node, arrays: list[Array], index: int) -> Array:
-    """The runtime that would have computed the value is the best judge of it."""
+    """Compute one output of a node in ORT, so that it has the bits that it would at run time."""
     feeds = {value.name or "": array for value, array in zip(operands(node), arrays, strict=True)}
     types = {name: onnx.helper.np_dtype_to_tensor_dtype(a.dtype) for name, a in feeds.items()}
     inputs = [onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
@@ -55,7 +55,7 @@ def _fold(op: Op, index: int) -> Array | None:
 
 
 def _fits(elements: Array, dtype: ir.DataType) -> bool:
-    """Python's integers do not wrap round as the model's do."""
+    """Return whether the type holds these Python integers, which unlike the model's do not wrap."""
     if dtype not in INTEGERS:
         return True
     limits = np.iinfo(dtype.numpy())
@@ -63,7 +63,7 @@ def _fits(elements: Array, dtype: ir.DataType) -> bool:
 
 
 def _without_hashes(elements: Array, dtype: ir.DataType | None) -> Array | None:
-    """Return None if an element may wrap so often that its polynomial says nothing."""
+    """Return the elements, or None if one may wrap so often that its polynomial says nothing."""
     is_kept = all(is_worth_keeping(element, dtype) for element in elements.flat)
     numbers = np.array([each for each in elements.flat if isinstance(each, int)], object)
     return elements if is_kept and (dtype is None or _fits(numbers, dtype)) else None

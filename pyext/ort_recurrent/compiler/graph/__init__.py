@@ -1,1 +1,1 @@
-"""What every other layer builds on: nodes, symbols and model files."""
+"""What the rest of the compiler builds on: nodes, symbolic sizes, facts and model files."""

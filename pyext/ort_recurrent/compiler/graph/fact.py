@@ -78,7 +78,7 @@ class Fact:
 
     @property
     def cheap_fill(self) -> Any:
-        """Like `uniform`, but no large constant is computed to find out."""
+        """The value of every element, if that is known without computing a large constant."""
         return self.uniform if self.is_small else self.fill
 
 
@@ -90,7 +90,7 @@ class LoopFacts:
 
 
 class FactSource(Protocol):
-    """What a rule may ask. `analysis.facts.Facts` finds the answers, and explains each question."""
+    """The facts as a rule reads them. `facts.finder.Facts` provides and explains each method."""
 
     opset: int
     loops: dict[ir.Node, LoopFacts]

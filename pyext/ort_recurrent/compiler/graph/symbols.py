@@ -25,7 +25,7 @@ Monomial: TypeAlias = tuple[int | Quotient, ...]
 
 @dataclass(frozen=True)
 class Expr:
-    """Never a plain number. A symbol is positive if it is a size, and negative if any integer."""
+    """A polynomial with at least one symbol. Sizes have positive symbols, and others negative."""
 
     terms: frozenset[tuple[Monomial, int]]
 

@@ -1,4 +1,4 @@
-"""One record for each ONNX op, a family a file.
+"""One record for each ONNX op, with one family in each file.
 
 A record is a subclass of `record.Op`, and holds all that is known of its ops: how to read their
 arguments at each opset, the types, shapes and values of their results, what they do to each axis,

@@ -1,4 +1,4 @@
-"""Activations"""
+"""Records of the activation functions."""
 
 import math
 
@@ -22,7 +22,7 @@ PARAMETERS: dict[str, dict[str, float]] = {
 @describes("Relu", "Softplus", traits=Trait.ACTIVATION | Trait.IN_CELLS)
 @describes("Sigmoid", "Softsign", "Tanh", traits=Trait.BOUNDED | Trait.IN_CELLS)
 class Plain(FloatFunction):
-    """An instruction has the op's name."""
+    """An activation with no parameters."""
 
 
 @describes("Elu", "LeakyRelu", traits=Trait.ACTIVATION | Trait.IN_CELLS)
@@ -71,7 +71,7 @@ class Celu(Unary):
 
 
 class Gated(Unary):
-    """x times a function of x."""
+    """An activation that multiplies x by a function of x."""
 
     def gate(self, b: Emitter, x: Register) -> Register:
         raise NotImplementedError

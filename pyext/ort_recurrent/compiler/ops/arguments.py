@@ -1,6 +1,6 @@
 """Reading arguments, whichever opset put them in attributes or in inputs.
 
-A reader that only its op's record needs is with that record. These serve recognisers too.
+Both records and the passes that recognise patterns use these.
 """
 
 from collections.abc import Callable
@@ -21,9 +21,9 @@ from ort_recurrent.compiler.graph.symbols import Int, is_size
 
 FactOf = Callable[[ir.Value], Fact]
 
-# Of the ops that passes add: the opset that first has each, if that is not the first.
+# The opset that introduced each op that passes add, where that is not opset 1.
 _FIRST_OPSETS = {"Expand": 8, "Erf": 9, "Where": 9, "Range": 11, "DynamicQuantizeLinear": 11}
-# And the opset from which these attributes are inputs, in this order after the data.
+# The opset from which these attributes are inputs, in this order after the data.
 _LATER_INPUTS = {
     "Clip": (11, ("min", "max")),
     "Pad": (11, ("pads",)),

@@ -1,4 +1,4 @@
-"""Arithmetic"""
+"""Records of element-wise arithmetic."""
 
 import functools
 import operator
@@ -20,7 +20,7 @@ LARGEST_FLOAT = float(np.finfo(np.float32).max)
 @describes("Ceil", "Cos", "Exp", "Floor", "Reciprocal", "Round", "Sin")
 @describes("Erf", traits=Trait.BOUNDED)
 class FloatFunction(Unary):
-    """An instruction has the op's name."""
+    """A function of floats, computed by the instruction of the same name."""
 
     def lower(self, b: Emitter) -> Register:
         return b.elementwise(self.name, self.floats(b))
@@ -28,12 +28,12 @@ class FloatFunction(Unary):
 
 @describes("Acos", "Acosh", "Asin", "Asinh", "Atanh", "BitwiseNot", "Cosh", "Shrink", "Sinh", "Tan")
 class OtherFunction(Unary):
-    """No instruction computes these."""
+    """A function that no instruction computes, so that it stays with ORT."""
 
 
 @describes("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 class Bitwise(Elementwise):
-    """No instruction computes these."""
+    """An operation on bits, which stays with ORT."""
 
 
 @describes("Abs", traits=Trait.MAGNITUDE)
@@ -111,7 +111,7 @@ class Variadic(Binary):
     def lower(self, b: Emitter) -> Register:
         name = self.name if self.name in ("Min", "Max") else "Add"
         result = functools.reduce(functools.partial(b.elementwise, name), self.operands(b))
-        if self.name == "Mean":  # ORT does not divide either
+        if self.name == "Mean":  # ORT multiplies by the reciprocal too
             return b.elementwise("Mul", result, 1 / len(self.inputs))
         return result
 
@@ -155,6 +155,6 @@ class Clip(Unary):
 
 
 def as_scalar(op: Op, b: Emitter, index: int) -> Register:
-    """ORT takes a vector of one as a scalar, so it must add no axis."""
+    """Return an input without its axes, since ORT takes a vector of one as a scalar."""
     register, rank = b[op.input(index)], op.input_rank(index)
     return b.squeeze(register, range(rank)) if rank else register

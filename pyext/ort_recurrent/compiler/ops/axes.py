@@ -9,14 +9,14 @@ from ort_recurrent.compiler.graph.symbols import Int
 
 @dataclass(frozen=True)
 class Kept:
-    """Entry i along ``axis`` of each output needs only entry i, or one that is broadcast."""
+    """An axis that becomes ``axis``: each entry there needs only the same entry of the input."""
 
     axis: int
 
 
 @dataclass(frozen=True)
 class Merged:
-    """A reshape has made it part of ``axis``, with ``earlier`` entries of other axes before it."""
+    """An axis that a reshape makes part of ``axis``, after ``earlier`` entries of other axes."""
 
     axis: int
     earlier: Int
@@ -24,7 +24,7 @@ class Merged:
 
 @dataclass(frozen=True)
 class Window:
-    """Entry i along ``axis`` needs ``size`` entries, from i * stride - before on.
+    """A sliding window: entry i along ``axis`` needs ``size`` entries, from i * stride - before.
 
     ``before`` and ``after`` pad the input, or cut it if they are negative.
     """
@@ -51,7 +51,7 @@ class Spread(Window):
 
 @dataclass(frozen=True)
 class Mixed:
-    """Any entry of the outputs may need any entry."""
+    """An axis of which any entry may affect any entry of the outputs."""
 
 
 MIXED = Mixed()
@@ -59,16 +59,16 @@ AxisUse = Kept | Merged | Window | Mixed
 
 
 def kept_except(rank: int, mixed: Collection[int] = ()) -> list[AxisUse]:
-    """For an output with the input's axes."""
+    """Return the uses for an output that has the input's axes, and mixes some of them."""
     return [MIXED if axis in mixed else Kept(axis) for axis in range(rank)]
 
 
 def kept_without(rank: int, removed: Collection[int]) -> list[AxisUse]:
-    """For an output that lacks some of the input's axes."""
+    """Return the uses for an output that lacks some of the input's axes."""
     left = [axis for axis in range(rank) if axis not in removed]
     return [Kept(left.index(axis)) if axis in left else MIXED for axis in range(rank)]
 
 
 def broadcast_into(rank: int, output_rank: int) -> list[AxisUse]:
-    """For an input whose last axis lines up with the output's."""
+    """Return the uses for an input that is broadcast to the output's rank."""
     return [Kept(axis) if axis >= 0 else MIXED for axis in range(output_rank - rank, output_rank)]

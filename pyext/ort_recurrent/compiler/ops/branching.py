@@ -1,4 +1,4 @@
-"""Branches and inner loops"""
+"""Records of If, and of a program that runs as an inner loop."""
 
 import onnx_ir as ir
 
@@ -17,7 +17,7 @@ from ort_recurrent.compiler.program.registers import BOOL, FLOAT, Register, regi
 
 @describes("If")
 class If(Op):
-    """Its facts come from walking its branches, which `analysis.control_flow` does."""
+    """A branch, lowered to both sides and a Choose. `facts.control_flow` finds its facts."""
 
     limits = (
         "a condition that follows from sizes, from booleans that do not change in the program, or "
@@ -77,7 +77,7 @@ def note_steady_states(node: ir.Node) -> None:
 
 @describes(*(f"{DOMAIN}.{op}" for op in PROGRAM_OPS))
 class InnerLoop(Op):
-    """Loops are compiled from the inside out, so the outer one meets the inner as a program."""
+    """A loop that is already compiled, which the loop around it takes in as an instruction."""
 
     limits = (
         "only inside a loop. If the data count its steps, it must stack nothing, and its states "

@@ -43,7 +43,10 @@ _ELEMENTWISE = ops_of_kind(Elementwise) | {"Identity"}
 
 
 class Compiler(Emitter):
-    """Bind the ports, `lower` the nodes in order, add the outputs to `program`, then `finish`."""
+    """Lowers nodes into one program, and keeps track of the register that holds each value.
+
+    Bind the ports, `lower` the nodes in order, add the outputs to `program`, then `finish`.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class Compiler(Emitter):
         outside: Callable[[ir.Value], ir.Value | Array] = lambda value: value,
         takes_steps: bool = False,
     ) -> None:
-        """A value that is not inside is the same in every step, and ``outside`` supplies it."""
+        """Start a program. ``outside`` supplies values that are not inside, and so never change."""
         super().__init__()
         self.facts, self.takes_steps = facts, takes_steps
         self._is_inside, self._outside = is_inside, outside
@@ -103,7 +106,6 @@ class Compiler(Emitter):
             self.facts, self._places = saved
 
     def finish(self) -> Program:
-        """Return the optimised program."""
         program = optimize(self.program)
         check_program(program)
         return program
@@ -253,7 +255,7 @@ class Compiler(Emitter):
         return register
 
     def _can_be_keyed(self, register: Register) -> bool:
-        """Each value of a keyed input costs a plan, so it must have few."""
+        """Return whether an input takes so few values that each may have a plan of its own."""
         value = self._outside_values.get(register)
         if value is None or math.prod(register.fixed_shape or ()) > MAX_KEYED_COUNT:
             return False
@@ -261,12 +263,12 @@ class Compiler(Emitter):
 
 
 def _is_from_sizes(fact: Fact) -> bool:
-    """Such a value is never an input: it may come from the sizes of the program's results."""
+    """Return whether a value is shape arithmetic, which the program computes and never takes in."""
     return fact.symbolic is not None and not fact.is_opaque
 
 
 def _may_be_a_setting(value: ir.Value, fact: Fact) -> bool:
-    """Nothing is known of the rank of an input declared as a scalar, nor of tests on it."""
+    """Return whether a value may be an input declared as a scalar, or a test on one."""
     return fact.dtype == BOOL or (_is_declared_scalar(value) and fact.dtype in INTEGERS)
 
 

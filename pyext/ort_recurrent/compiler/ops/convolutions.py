@@ -1,4 +1,4 @@
-"""Convolutions and pools"""
+"""Records of convolutions and pools."""
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def _at_least_lowest(b: Emitter, x: Register) -> Register:
 
 
 class Sliding(Op):
-    """It moves a kernel along each axis but the first two of an input [N, C, ...]."""
+    """An op that slides a kernel along the spatial axes of an input [N, C, ...]."""
 
     def kernel(self) -> tuple[int, ...]:
         return tuple(self.attribute("kernel_shape", ()))
@@ -183,7 +183,7 @@ class Conv(Convolution):
         return weights, bias, groups
 
     def is_plain_product(self) -> bool:
-        """A kernel of one is a product over the channels. Linear's weights can be made smaller."""
+        """Return whether it is a product over the channels, best compiled as a Linear."""
         is_pointwise = all(map(self.is_pointwise, self.kernel(), self.sweeps()))
         suits_linear = set(self.lengths()) == {1} or len(self.lengths()) > 2
         return is_pointwise and suits_linear and self.attribute("group", 1) == 1
@@ -211,7 +211,7 @@ class ConvTranspose(Conv):
         return self.weights_shape()[1] * groups
 
     def sweeps(self) -> list[Sweep]:
-        """Return them with every kind of padding worked into what is cut from each end."""
+        """Return the sweeps, with every kind of padding turned into what is cut from each end."""
         sweeps = super().sweeps()
         extras = self.attribute("output_padding") or [0] * len(sweeps)
         if len(extras) != len(sweeps):

@@ -1,4 +1,4 @@
-"""Einsum, as transposes, sums and matrix products"""
+"""The record of Einsum, which is lowered to transposes, sums and matrix products."""
 
 import re
 from typing import NamedTuple
@@ -103,7 +103,7 @@ def _summed_down_to(b: Emitter, x: Tensor, needed: set[Label]) -> Tensor:
 
 
 def _stretched(b: Emitter, x: Tensor, other: Tensor, labels: list[Label]) -> Tensor:
-    """Einsum broadcasts the axes that it sums over, and a matrix product does not."""
+    """Broadcast x along the summed axes, as Einsum does and a matrix product does not."""
     if x.sizes(labels) == other.sizes(labels):
         return x
     sizes = [other.sizes([label])[0] if label in labels else 1 for label in x.labels]

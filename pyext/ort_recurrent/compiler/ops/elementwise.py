@@ -17,7 +17,7 @@ _LARGEST_EXACT_FLOAT = 2**24
 
 
 def _as_exact(element: Any) -> Any:
-    """Loops compare their counters as floats, which is exact for the integers that they reach."""
+    """Return an element as an integer, symbol or condition. Loops may count in whole floats."""
     if isinstance(element, float):
         is_exact = element.is_integer() and abs(element) <= _LARGEST_EXACT_FLOAT
         return int(element) if is_exact else None
@@ -25,7 +25,7 @@ def _as_exact(element: Any) -> Any:
 
 
 class Elementwise(Op):
-    """Its inputs broadcast to the shape of its output."""
+    """An op that computes each element on its own, from inputs that broadcast."""
 
     keeps_type = True
     folds = True
@@ -69,7 +69,7 @@ class Elementwise(Op):
 
 
 class Unary(Elementwise):
-    """Any further inputs are parameters, which do not broadcast."""
+    """An element-wise function of the first input. Other inputs are parameters."""
 
     def shape(self) -> Shape:
         return self.input_shape()

@@ -31,11 +31,11 @@ class Emitter(Builder, ABC):
 
     @abstractmethod
     def known(self, value: ir.Value) -> Register:
-        """Likewise, for a value that the planner must know: one from constants and shapes."""
+        """Return the register of a value that follows from constants and shapes, or decline."""
 
     @abstractmethod
     def condition(self, value: ir.Value) -> Register:
-        """Likewise, but the planner may also be told the inputs that it comes from."""
+        """Return the register of a condition, and specialise plans on the inputs behind it."""
 
     @abstractmethod
     def branch(self, graph: ir.Graph) -> list[Register]:

@@ -1,4 +1,4 @@
-"""Indexing"""
+"""Records of the ops that read or write entries by index."""
 
 import itertools
 import math
@@ -108,7 +108,7 @@ def _overwritten(
 
 @describes("ScatterND", traits=Trait.TAKES_POSITIONS | Trait.PASSES_ON)
 class ScatterND(SameShape):
-    """Exporters write `cache[:, :, a:b] = new` as this, with the index of every element."""
+    """A write at listed indices, which is how exporters write `cache[:, :, a:b] = new`."""
 
     keeps_type = True
     folds = True
@@ -197,7 +197,7 @@ class Rearrangement(SameShape):
 
 @describes("ScatterElements", traits=Trait.PASSES_ON)
 class ScatterElements(Rearrangement):
-    """PyTorch's newer exporter writes `cache[:, i] = new` as this."""
+    """A write along one axis, which is how PyTorch's newer exporter writes `cache[:, i] = new`."""
 
     limits = "constant and distinct indices of whole entries of a fixed axis; no `reduction`"
 

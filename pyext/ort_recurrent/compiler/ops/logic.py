@@ -1,4 +1,4 @@
-"""Logic and casts"""
+"""Records of comparisons, logic and casts."""
 
 from typing import Any
 

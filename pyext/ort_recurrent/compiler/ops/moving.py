@@ -10,7 +10,7 @@ from ort_recurrent.compiler.ops.record import Op
 
 
 class Move(Op):
-    """Each element of an output is an element of the data. It takes any type that registers do."""
+    """An op that only copies elements of its data, which may be of any type that registers hold."""
 
     keeps_type = True
     folds = True

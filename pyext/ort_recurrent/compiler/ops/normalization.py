@@ -1,4 +1,4 @@
-"""Normalisation"""
+"""Records of softmax and the normalisation layers."""
 
 import numpy as np
 
@@ -82,7 +82,7 @@ class OverLastAxes(Normalization):
         return [self.shape(), statistics, statistics]
 
     def parameter(self, b: Emitter, index: int) -> Register:
-        """ORT may read a scale or a bias with an entry for each normalised element as a list."""
+        """Return the scale or the bias, or decline if ORT might not broadcast it as we would."""
         x, shape, count = self.input_shape(), self.input_shape(index), len(self.normalized())
         is_aligned = shape[-count:] == x[-count:] or set(shape[:-count]) <= {1}
         clashes = any(
@@ -94,7 +94,7 @@ class OverLastAxes(Normalization):
         return self.floats(b, index)
 
     def data(self, b: Emitter) -> Register:
-        """Return the input. A free axis that its parameters do not fit must not broadcast."""
+        """Return the input, reshaped so that a free axis that does not fit the parameters fails."""
         x, shape = self.floats(b), list(self.input_shape())
         for index in range(1, len(self.inputs)):
             sizes = self.input_shape(index)[-len(shape) :]
@@ -132,7 +132,7 @@ class RMSNormalization(OverLastAxes):
 
 
 class PerChannel(Normalization):
-    """Its input is [N, C, ...], and its parameters are lists."""
+    """A normalisation of an input [N, C, ...], whose parameters are vectors."""
 
     def normalized(self) -> range:
         return range(1, self.input_rank())
@@ -145,7 +145,7 @@ class PerChannel(Normalization):
         return count
 
     def with_channels(self, b: Emitter, count: int) -> Register:
-        """Return the input. Another number of channels must be an error, and must not broadcast."""
+        """Return the input, reshaped so that another number of channels is an error."""
         x, shape = self.floats(b), self.input_shape()
         if isinstance(shape[1], int) and shape[1] != count:
             raise self.declined("is not valid: its parameters do not fit its channels")
@@ -214,4 +214,4 @@ class BatchNormalization(PerChannel):
 
 @describes("LRN", "MeanVarianceNormalization", "RotaryEmbedding")
 class OtherLayer(SameShape):
-    """Only its shape is known."""
+    """A layer of which only the shape is known."""

@@ -1,4 +1,4 @@
-"""Matrix products"""
+"""Records of matrix products on floats."""
 
 from ort_recurrent.compiler import policy
 from ort_recurrent.compiler.graph.fact import Shape
@@ -31,7 +31,7 @@ def multiply(b: Emitter, left: Register, right: Register) -> Register:
 
 
 def transposed(b: Emitter, x: Register, order: list[int]) -> Register:
-    """Transpose a constant now, so that `multiply` sees that it is one."""
+    """Transpose a register. A constant stays one, so that `multiply` can pack it."""
     if order == sorted(order):
         return x
     return b.transpose(x, order) if x.constant is None else b.constant(x.constant.transpose(order))
@@ -121,7 +121,7 @@ class Gemm(Op):
 
 @describes("com.microsoft.FusedMatMul")
 class FusedMatMul(Op):
-    """It is spelled out once its operands' ranks are known, which in a loop depend on this."""
+    """ORT's fused product, whose rank is needed in a loop before it can be spelled out."""
 
     keeps_type = True
 

@@ -1,6 +1,6 @@
-"""Quantisation
+"""Records of quantisation, and of products on 8-bit integers.
 
-A level of 8 bits is held as a float. Sums of products of levels are then exact below 2^24.
+A level, which is a quantised value, is held as a float. Sums of products are exact below 2^24.
 """
 
 import functools
@@ -43,7 +43,7 @@ def _quantized(
 
 
 def _steps_from(b: Emitter, levels: Register, zero: Register) -> Register:
-    """Return the levels less the zero point. As a rule, that has only just been added."""
+    """Return the levels less the zero point, undoing the Add if a Quantize has just made them."""
     if _is_zero(zero):
         return levels
     match operands_of(levels, "Add"):
@@ -131,7 +131,7 @@ class DynamicQuantizeLinear(SameShape):
 
 
 def _exact_parts(largest_terms: Array) -> list[range]:
-    """Divide the depth so that no sum can round. The argument is [depth, columns]."""
+    """Split the inner axis of a product so that no sum rounds, given [depth, columns] of bounds."""
     parts, start = [], 0
     while start < len(largest_terms):
         sums = np.cumsum(largest_terms[start:], axis=0).max(axis=1)
@@ -147,7 +147,7 @@ def _product_of_bytes(b: Emitter, levels: Register, zero: Register, weights: Arr
 
 
 def sums_as_floats(b: Emitter, sums: Register) -> Register:
-    """Convert the result of an integer product, which in one part was a float to begin with."""
+    """Return the sums of an integer product as floats, without a cast if they were floats."""
     if isinstance(sums.operation, Cast) and sums.instruction:
         return sums.instruction.reads[0]
     return b.cast(sums, FLOAT)

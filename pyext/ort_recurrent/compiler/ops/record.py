@@ -1,4 +1,4 @@
-"""The form of a record, and what holds for an op when its record does not say."""
+"""The base class of op records, whose methods give the safe answers, and the traits of ops."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -30,8 +30,8 @@ from ort_recurrent.compiler.program.registers import FLOAT, HALF, LEVELS, Regist
 Types = list[ir.DataType | None]
 Lowered = Register | Sequence[Register]
 MakeConstant = Callable[[Array], ir.Value]
-# For a symbolic length: how many entries it is short of an axis, if that is a number and the length
-# is never below the second argument.
+# Returns by how many entries a symbolic length is shorter than an axis. It returns None unless that
+# is a fixed number, and the length is never below the second argument.
 Shortfall = Callable[[Int, int], int | None]
 
 
@@ -134,7 +134,7 @@ class Op:
         """Return what becomes of each axis of the first input."""
         raise Declined("it is not known to treat each step on its own")
 
-    # Windows, for streaming. One that `data_axes` gives, and that has no padding, needs no more.
+    # Windows, for streaming. An op whose window has no padding needs only `data_axes`.
 
     def window_axes(self) -> Sequence[int]:
         """Return the first input's axes that may have a window, even one of an unknown place."""
@@ -163,7 +163,7 @@ class Op:
         return False
 
     def must_fail(self) -> bool:
-        """Return whether it is proved to fail on all of them."""
+        """Return whether the node is proved to fail on all inputs that fit the facts."""
         return False
 
     # Instructions
@@ -173,7 +173,7 @@ class Op:
         raise self.declined("is outside the set of ops that can be compiled")
 
     def why_slower(self, in_loop: bool) -> str | None:
-        """Return why `graph.policy` leaves the node to ORT, though `lower` may be able to do it."""
+        """Return why `policy` leaves the node to ORT, though `lower` may be able to do it."""
         return None
 
     # For rules to use
@@ -240,12 +240,12 @@ class Op:
         return register
 
     def wrapped(self, b: Emitter, result: Register) -> Register:
-        """Registers have 64 bits, so a result of int32 must be made to overflow as it would."""
+        """Make a result of int32 overflow as it would, though its register has 64 bits."""
         is_narrow = self.result.dtype == ir.DataType.INT32
         return b.cast(result, ir.DataType.INT32) if is_narrow else result
 
     def narrowed(self, b: Emitter, result: Register, dtype: ir.DataType | None) -> Register:
-        """Floats hold the smaller types too, so make a result what its own type would hold."""
+        """Round a result to its own type, if that is smaller than the float that holds it."""
         if dtype in LEVELS and not self.keeps_small_types:
             raise self.declined("is not compiled for integers of 8 bits")
         if dtype != HALF or self.keeps_small_types or result.operation == Cast(HALF):
@@ -261,7 +261,7 @@ class Op:
 
 
 class SameShape(Op):
-    """Its first output has the shape of its first input."""
+    """An op whose first output has the shape of its first input."""
 
     def shape(self) -> Shape:
         return self.input_shape()

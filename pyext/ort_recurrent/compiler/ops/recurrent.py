@@ -1,4 +1,4 @@
-"""Recurrent ops"""
+"""Records of LSTM, GRU and RNN, and of our own sequence and cell ops."""
 
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT, INPUTS
 from ort_recurrent.compiler.graph import layouts
@@ -13,7 +13,7 @@ _DATA = ("X", "H0", "C0")
 
 @describes(*GATE_COUNT)
 class Recurrent(Op):
-    """A standard node becomes one of our ops before anything is compiled."""
+    """A standard recurrent op. A pass turns it into one of ours before anything is compiled."""
 
     keeps_type = True
 

@@ -1,4 +1,4 @@
-"""Reductions"""
+"""Records of reductions, searches and running sums."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Resampling"""
+"""Records of Resize, Upsample and GridSample."""
 
 import math
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class Resize(Op):
 
     @property
     def is_old(self) -> bool:
-        """Before opset 11 there was no roi, and one way to align and to round."""
+        """Whether it has the form before opset 11: no roi, and one way to align and to round."""
         return self.name == "Upsample" or self.facts.opset < 11
 
     def alignment(self) -> str:

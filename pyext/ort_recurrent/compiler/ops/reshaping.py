@@ -1,4 +1,4 @@
-"""Changes of shape"""
+"""Records of the ops that reshape, transpose or repeat a tensor."""
 
 import contextlib
 from typing import Any
@@ -68,7 +68,7 @@ class Dropout(SameShape):
 
 
 class Reshaping(Move):
-    """It keeps the elements in their order."""
+    """An op that changes only the shape, and keeps the elements in their order."""
 
     def data_axes(self) -> list[AxisUse]:
         shape = self.input_shape()
@@ -148,7 +148,7 @@ class Reshape(Reshaping):
         return b.reshape(x, [SizesIn(target, zero_copies=not self.attribute("allowzero", 0))])
 
     def _sizes_with_a_gap(self, b: Emitter, x: Register) -> list[Size]:
-        """One size that is not known in advance can be left for the others to determine."""
+        """Return the result's sizes, with -1 for the one that is not known in advance."""
         sizes: list[Size] = []
         for size in self.result_shape():
             try:
@@ -315,7 +315,7 @@ class Tile(Op):
 
 
 class Blocks(Op):
-    """It moves square blocks of an image between its channels and its two other axes."""
+    """An op that moves square blocks of an image between its channels and its spatial axes."""
 
     keeps_type = True
 

@@ -1,4 +1,4 @@
-"""Sizes, and tensors made from them"""
+"""Records of the ops that measure a tensor, or make one from sizes."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from ort_recurrent.compiler.program.registers import FLOAT, INT64, Register, as_
 
 
 class Measure(Op):
-    """It reads the sizes of its input, and none of its elements."""
+    """An op that reads the sizes of its input, and none of its elements."""
 
     def types(self) -> Types:
         return [INT64]
@@ -88,7 +88,7 @@ class SequenceAt(Op):
 
 @describes("SequenceInsert", traits=Trait.TAKES_POSITIONS)
 class SequenceInsert(Op):
-    """`analysis.lists` follows what a sequence holds."""
+    """An op with only a trait here. `loops.lists` follows what a sequence holds."""
 
 
 @describes("ConstantOfShape", traits=Trait.TAKES_POSITIONS)
@@ -147,7 +147,7 @@ class Range(Op):
 
 @describes("Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike")
 class Like(SameShape):
-    """It makes a tensor of its input's shape."""
+    """An op that makes a tensor of its input's shape."""
 
 
 @describes("RandomNormal", "RandomUniform")

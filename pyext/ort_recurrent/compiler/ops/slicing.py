@@ -1,4 +1,4 @@
-"""Cutting and joining"""
+"""Records of Slice, Split, Concat and Pad."""
 
 import contextlib
 
@@ -129,7 +129,7 @@ class Slice(Move):
         return x
 
     def _picked_by_the_data(self, b: Emitter, x: Register) -> Register:
-        """JAX writes x[i] as x[i : i + 1] and a Squeeze, which fails unless that has one entry."""
+        """Lower x[i : i + 1] as a Gather, if a Squeeze follows. That is how JAX writes x[i]."""
         squeeze = sole_reader(self.node.outputs[0])
         if squeeze is None or op_of(squeeze) != "Squeeze":
             raise self.declined("has bounds that depend on the data")
@@ -207,7 +207,7 @@ class Split(Move):
 
 @describes("Concat", traits=Trait.INDEX_ARITHMETIC | Trait.PADS)
 class Concat(Move):
-    """ORT does not check the shape of an empty piece, so one that may be empty proves nothing."""
+    """A join. ORT does not check an empty piece, so one that may be empty proves no size."""
 
     def data(self) -> list[ir.Value]:
         return self.inputs

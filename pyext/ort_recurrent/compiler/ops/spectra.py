@@ -1,4 +1,4 @@
-"""Fourier transforms"""
+"""Records of the Fourier transforms, STFT and DFT."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Finding a node's record, and asking it what does not depend on the caller."""
+"""Find a node's record, and list the ops of a kind or with a trait."""
 
 import onnx_ir as ir
 

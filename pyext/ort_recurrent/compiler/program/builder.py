@@ -36,7 +36,7 @@ Operand = Register | Array | float
 
 
 class Builder:
-    """Each helper adds one instruction to `program`, and returns its result.
+    """Adds instructions to `program`. Each helper adds one, and returns its result.
 
     `apply` adds an operation that has no helper, such as a `Pool`. Shapes that do not fit are no
     error here: the result's shape is then unknown, and the executor reports the cause.
@@ -59,7 +59,7 @@ class Builder:
         return Register(register_type(type), sizes, source=source)
 
     def constant(self, value: Array | float, source: Source | None = None) -> Register:
-        """A Python float becomes float32, an int int64 and a bool bool. An array keeps its type.
+        """Return a constant. A Python float becomes float32, an int int64 and a bool bool.
 
         Give the ``source`` that already holds the array, if the node should read that.
         """
@@ -141,7 +141,7 @@ class Builder:
         end: int | Register = END,
         step: int = 1,
     ) -> Register:
-        """A bound that is a register must be a known one."""
+        """Slice one axis. A bound that is a register must be known to the planner."""
         if isinstance(start, Register) or isinstance(end, Register):
             return self.apply(moves.Slice(axis, 0, END, step), x, start, end)
         return self.apply(moves.Slice(axis, int(start), int(end), int(step)), x)
@@ -156,7 +156,7 @@ class Builder:
         return self.apply(moves.Unsqueeze(tuple(axes)), x)
 
     def reshape(self, x: Register, sizes: Sequence[Size]) -> Register:
-        """Each size is a number (one may be -1), a `SizeOf` or a `SizesIn`."""
+        """Reshape x. Each size is a number (one may be -1), a `SizeOf` or a `SizesIn`."""
         pairs, operands = resizing.size_pairs(x, sizes)
         return self.apply(resizing.Reshape(pairs), *operands)
 
@@ -178,7 +178,7 @@ class Builder:
         mode: PadMode = PadMode.CONSTANT,
         fill: Operand | None = None,
     ) -> Register:
-        """Each border is an axis, and the amounts before and after it."""
+        """Pad x. Each border is an axis, and the amounts before and after it."""
         return self.apply(moves.Pad(mode, tuple(map(Border._make, borders))), x, fill)
 
     def window(
@@ -198,7 +198,7 @@ class Builder:
     # Branches and inner loops
 
     def loop(self, body: Program, operands: Mapping[Register, Register]) -> list[Register]:
-        """``operands`` feeds each input of the body. The results' shapes are yet to be declared."""
+        """Add an inner loop, whose inputs ``operands`` feeds. Its results have no shapes yet."""
         results = self.add_instruction(Loop(body), *(operands[r] for r in body.inputs())).results
         for result, output in zip(results, body.outputs, strict=True):
             result.type = register_type(output.tensor_type)
@@ -215,7 +215,7 @@ class Builder:
     def search(
         self, name: str, x: Operand, axis: int, keepdims: bool = True, last: bool = False
     ) -> Register:
-        """ArgMax or ArgMin. Of equal values the first wins, unless ``last``."""
+        """Add an ArgMax or an ArgMin. Of equal values the first wins, unless ``last``."""
         return self.apply(searches.Search(axis, name, keepdims, last), x)
 
     def cumsum(self, x: Operand, axis: int) -> Register:
@@ -241,7 +241,7 @@ class Builder:
         bias: Operand | None = None,
         scales: Operand | None = None,
     ) -> Register:
-        """x @ weights.T + bias, with constant weights and bias. Integer weights have scales."""
+        """Add x @ weights.T + bias, for constant weights and bias. Integer weights have scales."""
         return self.apply(layers.Linear(), x, weights, bias, scales)
 
     def conv(

@@ -79,9 +79,9 @@ def decode(
     shape_of: Callable[[ir.Value], Sizes] = _declared_shape,
     constant_of: Callable[[ir.Value], Array | None] = _initializer,
 ) -> Program:
-    """The source of each input is the node's value. Raises Declined if the node is malformed.
+    """Return the program that a node holds, or raise Declined if it is malformed.
 
-    The two functions say what is known of those values; by default, what the model declares.
+    The two functions say what is known of the node's inputs; by default, what the model declares.
     """
     try:
         tensors = []
@@ -96,8 +96,6 @@ def decode(
 
 
 class _Tensor(NamedTuple):
-    """What feeds an input."""
-
     source: Source
     shape: Sizes
     constant: Array | None

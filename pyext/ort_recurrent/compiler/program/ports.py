@@ -10,7 +10,7 @@ from ort_recurrent.compiler.program.registers import Instruction, Register
 
 @dataclass(eq=False)
 class SlicedInput:
-    """Each step sees the next part of an input. (-1, 0, -1) walks the whole axis backwards."""
+    """An input that each step reads a part of. Start -1, end 0 and stride -1 go backwards."""
 
     register: Register
     axis: int
@@ -23,7 +23,7 @@ class SlicedInput:
 
 @dataclass(eq=False)
 class BackEdge:
-    """The input ``state`` is a first value, which ``next`` replaces after each step."""
+    """A state: the input ``state`` is its first value, which ``next`` replaces after each step."""
 
     state: Register
     next: Register

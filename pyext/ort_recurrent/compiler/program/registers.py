@@ -117,7 +117,7 @@ class Operation:
         return operands[0].type if operands[0] else FLOAT
 
     def result_shape(self, operands: Operands) -> Shape:
-        """Return it, or raise Declined, ValueError, IndexError or ZeroDivisionError."""
+        """Return the shape, or raise Declined, ValueError, IndexError or ZeroDivisionError."""
         raise UnknownShape
 
 
@@ -128,7 +128,7 @@ class KeepsShape(Operation):
 
 
 def from_front(axis: int, rank: int) -> int:
-    """An axis that is out of range stays so, for the executor to report."""
+    """Count an axis from the front. One that is out of range stays so, for the executor."""
     return axis + rank if -rank <= axis < 0 else axis
 
 

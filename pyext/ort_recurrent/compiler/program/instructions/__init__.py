@@ -1,1 +1,1 @@
-"""What instructions can do, a family a file."""
+"""The operations of instructions, with one family in each file."""

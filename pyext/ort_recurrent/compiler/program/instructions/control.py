@@ -39,7 +39,7 @@ class Choose(Operation):
 
 @dataclass(frozen=True)
 class FirstStep(Operation):
-    """True in a call's first step, provided that its operand says that the call starts the loop."""
+    """Tests whether this is a call's first step, and its operand says that it starts the loop."""
 
     def result_type(self, operands: Operands) -> ir.DataType:
         return BOOL
@@ -50,12 +50,12 @@ class FirstStep(Operation):
 
 @dataclass(frozen=True)
 class Fail(KeepsShape):
-    """An error in place of its operand, whose own error, if it has one, comes first."""
+    """Raises an error if it is planned. The operand's own error, if it has one, comes first."""
 
 
 @dataclass(frozen=True)
 class Loop(Operation):
-    """Its operands feed `body.inputs()`, in order, and its results are the body's outputs."""
+    """Runs an inner program. The operands feed `body.inputs()`, and the results are its outputs."""
 
     body: Program
     can_fail = True
@@ -68,7 +68,7 @@ class Loop(Operation):
         return [self.result_count]
 
     def __repr__(self) -> str:
-        """Operations are taken to be equal if their texts are."""
+        """Name the body, since instructions are shared if their operations have the same text."""
         return f"Loop({id(self.body)})"
 
 
@@ -82,7 +82,7 @@ def nested_instructions(program: Program) -> Iterator[Instruction]:
 
 @contextlib.contextmanager
 def changing_inner_constants(program: Program) -> Iterator[None]:
-    """Afterwards, give each Loop the operands for the constants that its body then reads."""
+    """Let the caller change constants in inner loops, and then update each Loop's operands."""
     loops = [
         (each, loop.body, dict(zip(loop.body.inputs(), each.operands, strict=True)))
         for each in nested_instructions(program)

@@ -19,7 +19,7 @@ from ort_recurrent.compiler.program.registers import (
     shape_of,
 )
 
-# Another one need not be listed: its lowering can give `Builder.elementwise` the type.
+# These give booleans. A lowering can instead tell `Builder.elementwise` the type.
 _PREDICATES = {
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"),
     *("And", "Or", "Xor", "Not", "IsNaN", "IsNonzero"),
@@ -28,7 +28,7 @@ _PREDICATES = {
 
 @dataclass(frozen=True)
 class Elementwise(Operation):
-    """Any instruction that no other class names."""
+    """An element-wise function. Any instruction that no other class names is read as one."""
 
     function: str
     alpha: float = 0.0

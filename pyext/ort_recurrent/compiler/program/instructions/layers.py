@@ -117,7 +117,7 @@ class RepairProduct(KeepsShape, FloatOperation):
 
 @dataclass(frozen=True)
 class RepairFourier(RepairProduct):
-    """Likewise for the Fourier transform of x times a window. Complex numbers are pairs."""
+    """The same repair, for the Fourier transform of x times a window. Complex numbers are pairs."""
 
     input_parts: int
     output_parts: int

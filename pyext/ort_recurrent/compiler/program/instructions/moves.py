@@ -35,7 +35,7 @@ def groups_of(integers: Sequence[int], width: int) -> list[tuple[int, ...]]:
 
 @dataclass(frozen=True)
 class Move(Operation):
-    """It copies elements from places that do not depend on the data, and computes nothing."""
+    """An operation that only copies elements, from places that do not depend on the data."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Slice(AlongAxis, Move):
     step: int = 1
 
     def indices(self, size: int) -> range:
-        """Return what it picks from an axis of that size, with ONNX's clamping."""
+        """Return the indices that it picks from an axis of that size, with ONNX's clamping."""
         return slice_indices(size, self.start, self.end, self.step)
 
     def result_shape(self, operands: Operands) -> Shape:

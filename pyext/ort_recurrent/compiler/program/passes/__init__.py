@@ -1,4 +1,4 @@
-"""Passes from program to program, a pass a file, and their order.
+"""The passes that optimise a program, and their order.
 
 A pass changes the program in place. It keeps every output to rounding, keeps exact what is exact
 (see `exactness`), gives each NaN and infinity where it was, and adds no weights without dropping
@@ -57,7 +57,7 @@ def optimize(program: Program) -> Program:
     # Before scales are folded in, which would hide what the weights are.
     rewrite(program, factor_fourier_basis, fold_symmetric_filters)
     rewrite(program, fold_channel_scales)
-    # After, so that each takes its scales and its bias along.
+    # After that folding, so that each takes its scales and its bias along.
     rewrite(program, scale_channels, split_joined_input)
     _simplify(program)
     rewrite(program, spell_out_exact_norm)

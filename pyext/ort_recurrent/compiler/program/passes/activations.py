@@ -15,7 +15,7 @@ def square_by_multiplying(b: Rewriter, instruction: Instruction) -> Register | N
 
 
 def fuse_prelu(b: Rewriter, instruction: Instruction) -> Register | None:
-    """Where(x > 0, x, slope * x), or the same with >=, < or <=."""
+    """Make a PRelu of Where(x > 0, x, slope * x), or of the same with >=, < or <=."""
     if instruction.operation.name != "Where" or instruction.result.type != FLOAT:
         return None
     condition, if_true, if_false = instruction.reads
@@ -37,7 +37,7 @@ def fuse_prelu(b: Rewriter, instruction: Instruction) -> Register | None:
 
 
 def fuse_multiply_add(b: Rewriter, instruction: Instruction) -> Register | None:
-    """Save a pass over memory. A MulAdd still rounds the product, so no bit changes."""
+    """Fuse a Mul into the Add that reads it. MulAdd still rounds the product, so no bit changes."""
     for product, addend in either_order(instruction.result, "Add"):
         factors = operands_of(product, "Mul")
         is_hoisted = b.changes(product) < b.changes(addend)

@@ -74,7 +74,7 @@ def _for_each_channel(values: Array, shape: Shape, axis: int) -> Array | None:
 
 
 def _fold(b: Rewriter, line: _Line, result: Register) -> Register | None:
-    """The new weights and bias are worked out in float32, as the line would be on each."""
+    """Return the product with the scale and shift folded into its weights and bias, in float32."""
     product, operation = float_product(line.x.instruction), line.x.operation
     assert product and operation and line.x.shape
     axis = -1 if isinstance(operation, Linear) else 1

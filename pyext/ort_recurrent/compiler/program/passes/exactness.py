@@ -117,7 +117,7 @@ def _is_step(instruction: Instruction) -> bool:
 
 
 def _squares(instruction: Instruction) -> bool:
-    """A magnitude has no sign to lose, and its Sqrt no negative number to meet."""
+    """Return whether it is x * x, whose sign cannot change with the last bits of x."""
     return instruction.operation.name == "Mul" and len(set(instruction.reads)) == 1
 
 

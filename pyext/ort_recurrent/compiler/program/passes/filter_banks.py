@@ -28,7 +28,7 @@ class FilterBank:
 
     @property
     def filters(self) -> Array:
-        """[filters, taps]"""
+        """The weights, as [filters, taps]."""
         return self.product.values.reshape(len(self.product.values), -1)
 
     def frames(self) -> Register:

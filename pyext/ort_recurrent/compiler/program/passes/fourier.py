@@ -27,7 +27,7 @@ from ort_recurrent.compiler.program.passes.filter_banks import as_filter_bank
 from ort_recurrent.compiler.program.passes.rewriter import Rewriter
 from ort_recurrent.compiler.program.registers import Instruction, Register, shape_of
 
-# Of the window's value at that tap. A stored weight is the rounded product of two rounded numbers.
+# Relative to the window at that tap: a stored weight is the rounded product of two rounded numbers.
 _TOLERANCE = 2.0**-22
 
 

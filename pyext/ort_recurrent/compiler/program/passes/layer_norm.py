@@ -87,7 +87,7 @@ def absorb_scale_and_bias(b: Rewriter, instruction: Instruction) -> Register | N
 
 
 def spell_out_exact_norm(b: Rewriter, instruction: Instruction) -> Register | None:
-    """A LayerNorm that the model holds must divide too, where a step would show the difference."""
+    """Spell out a LayerNorm with a true division, if a Floor or such would show the difference."""
     norm = instruction.operation
     if not isinstance(norm, LayerNorm):
         return None

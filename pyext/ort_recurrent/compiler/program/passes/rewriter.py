@@ -1,4 +1,4 @@
-"""What most passes share: one walk that offers each instruction to a rule."""
+"""The walk that most passes share, which offers each instruction to a list of rules."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from ort_recurrent.compiler.program.registers import Instruction, Operation, Reg
 class Changes(IntEnum):
     """How often a value changes. No rule should make work run more often than it did."""
 
-    PLAN = 0  # from constants, keyed inputs and shapes
+    PLAN = 0  # once a plan: from constants, keyed inputs and shapes
     CALL = 1
     CHUNK = 2  # from sliced inputs, for many steps at once
     STEP = 3  # from a state
@@ -54,7 +54,7 @@ class Rewriter(Builder):
         return self._first_readers[register]
 
     def leaves_program(self, register: Register) -> bool:
-        """Return whether such a result is an output or the next value of a state."""
+        """Return whether the register is an output or the next value of a state."""
         return register in self._leaving
 
     def changes(self, register: Register) -> Changes:
@@ -73,7 +73,7 @@ class Rewriter(Builder):
         self._note_changes(instruction)
 
     def replace(self, instruction: Instruction, new: Register) -> list[Instruction]:
-        """Count the instruction's readers as those of ``new``. Return it and all only it needed."""
+        """Give ``new`` the instruction's readers, and return the instructions that are now dead."""
         self._readers[new] += self._readers.pop(instruction.result, 0)
         unread = [instruction]
         for each in unread:  # which grows

@@ -12,7 +12,7 @@ from ort_recurrent.compiler.program.registers import Instruction, Register, shap
 
 
 def untranspose(b: Rewriter, instruction: Instruction) -> Register | None:
-    """With a stride of 1, a ConvTranspose is a Conv with its kernel reversed.
+    """Turn a ConvTranspose with a stride of 1 into a Conv with its kernel reversed.
 
     The Conv pads by what the other does not cut, so it never computes what is thrown away.
     """
@@ -36,7 +36,7 @@ def untranspose(b: Rewriter, instruction: Instruction) -> Register | None:
 
 
 def absorb_padding(b: Rewriter, instruction: Instruction) -> Register | None:
-    """A border of zeros on the swept axes becomes the Conv's own."""
+    """Fold a Pad of zeros on the spatial axes into the padding of the Conv that reads it."""
     conv = instruction.operation
     if not isinstance(conv, Conv) or conv.padding != Padding.EXPLICIT:
         return None
@@ -59,7 +59,7 @@ def absorb_padding(b: Rewriter, instruction: Instruction) -> Register | None:
 
 
 def scale_channels(b: Rewriter, instruction: Instruction) -> Register | None:
-    """A depthwise Conv with one tap only scales and shifts each channel."""
+    """Turn a depthwise Conv with one tap into a scale and a shift of each channel."""
     conv, product = instruction.operation, float_product(instruction)
     if not isinstance(conv, Conv) or not product or set(conv.sweeps) != {Sweep()}:
         return None

@@ -37,7 +37,7 @@ def _useful_share(sweep: Sweep, length: int, taps: int) -> float:
 
 
 def _product_of(instruction: Instruction, conv: Conv) -> Product | None:
-    """A stored program does not say what shapes follow a recurrent op, but a Conv needs these."""
+    """Return a Conv's operands, first filling in the shapes that are lost after a recurrent op."""
     x, weights = instruction.optional(0), instruction.optional(1)
     if x and weights and weights.shape and weights.rank == 2 + len(conv.sweeps) > 2:
         outputs, inputs = weights.shape[:2]
