@@ -31,6 +31,13 @@ def reduced_shape(shape: Shape, axes: Collection[int], keepdims: bool = False) -
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
+def unsqueezed_shape(shape: Shape, axes: Collection[int]) -> Shape:
+    """Return the shape with ones added, at ``axes`` of the result."""
+    for axis in sorted(axes):
+        shape = (*shape[:axis], 1, *shape[axis:])
+    return shape
+
+
 # Slices
 
 

@@ -155,6 +155,14 @@ class Convolution(Sliding):
     def channels(self) -> Int:
         return self.weights_shape()[0]
 
+    def checked_groups(self, weights: Array) -> int:
+        """Return the number of groups, or decline if the weights do not fit them or the kernel."""
+        groups: int = self.attribute("group", 1)
+        fits = weights.size and weights.shape[2:] == self.kernel()
+        if not fits or groups < 1 or len(weights) % groups:
+            raise self.declined("is not valid")
+        return groups
+
 
 @describes("Conv", traits=Trait.CONVOLUTION | Trait.BATCH_FIRST)
 class Conv(Convolution):
@@ -175,12 +183,9 @@ class Conv(Convolution):
         # Taps on padding are left out, and would have made a NaN of an infinity.
         if not np.isfinite(weights).all():
             raise self.declined("has weights that are not finite")
-        groups = self.attribute("group", 1)
-        fits = weights.size and weights.shape[2:] == self.kernel() and weights.dtype == np.float32
-        has_fit_bias = bias is None or bias.shape == (self.channels(),)
-        if not fits or not has_fit_bias or groups < 1 or len(weights) % groups:
+        if weights.dtype != np.float32 or (bias is not None and bias.shape != (self.channels(),)):
             raise self.declined("is not valid")
-        return weights, bias, groups
+        return weights, bias, self.checked_groups(weights)
 
     def is_plain_product(self) -> bool:
         """Return whether it is a product over the channels, best compiled as a Linear."""

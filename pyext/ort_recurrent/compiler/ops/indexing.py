@@ -7,7 +7,7 @@ import numpy as np
 
 from ort_recurrent.compiler import policy
 from ort_recurrent.compiler.graph.fact import INTEGERS, Array, Shape
-from ort_recurrent.compiler.graph.geometry import END, with_size
+from ort_recurrent.compiler.graph.geometry import with_size
 from ort_recurrent.compiler.graph.nodes import made_by
 from ort_recurrent.compiler.graph.symbols import Int, is_size, new_size, product
 from ort_recurrent.compiler.ops import arguments as args
@@ -52,18 +52,7 @@ class Gather(Move):
         return self.valid_indices() is not None
 
     def lower(self, b: Emitter) -> Register:
-        table, axis, indices = b[self.input()], self.axis(), self.fact(1)
-        if indices.rank == 0 and indices.constant is not None:
-            start = indices.scalar
-            end = END if start in (-1, END) else start + 1
-            # An index out of range leaves nothing for Squeeze, which then fails as Gather would.
-            return b.squeeze(b.slice(table, axis, start, end), [axis])
-        listed = self.valid_indices() if indices.rank == 1 else None
-        if listed is not None and listed.size:
-            steps = set(np.diff(listed).tolist()) or {1}
-            if len(steps) == 1 and (step := steps.pop()) > 0:
-                return b.slice(table, axis, int(listed[0]), int(listed[-1]) + 1, step)
-        return b.gather(table, b[self.input(1)], axis)
+        return b.gather(b[self.input()], b[self.input(1)], self.axis())
 
 
 def _from_the_front(op: Op, indices: Array, sizes: list[int]) -> Array:

@@ -209,13 +209,11 @@ class ConvInteger(Convolution):
         return TOO_LARGE if (self.fact(1).size or 0) > policy.MOST_QUANTIZED_WEIGHTS else None
 
     def lower(self, b: Emitter) -> Register:
-        weights, groups = self.fact(1).constant, self.attribute("group", 1)
+        weights = self.fact(1).constant
         zero = np.zeros((), int) if self.optional(3) is None else self.fact(3).constant
         if weights is None or zero is None or zero.size != 1:
             raise self.declined("does not have constant weights with one zero point")
-        fits = weights.size and weights.shape[2:] == self.kernel()
-        if not fits or groups < 1 or len(weights) % groups:
-            raise self.declined("is not valid")
+        groups = self.checked_groups(weights)
         for index in (0, 1):
             _range_of(self, self.fact(index).dtype)
         self.check_can_compile()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_recurrent.compiler.graph.fact import Array, Shape
-from ort_recurrent.compiler.graph.geometry import broadcasts_into, reduced_shape
+from ort_recurrent.compiler.graph.geometry import broadcasts_into, reduced_shape, unsqueezed_shape
 from ort_recurrent.compiler.graph.nodes import Declined
 from ort_recurrent.compiler.graph.symbols import (
     Expr,
@@ -204,10 +204,7 @@ class Unsqueeze(Reshaping):
         return sorted(args.positive_axis(axis, self.input_rank() + len(axes)) for axis in axes)
 
     def shape(self) -> Shape:
-        shape = list(self.input_shape())
-        for axis in self.added():
-            shape.insert(axis, 1)
-        return tuple(shape)
+        return unsqueezed_shape(self.input_shape(), self.added())
 
     def data_axes(self) -> list[AxisUse]:
         added = self.added()

@@ -15,6 +15,7 @@ from ort_recurrent.compiler.graph.geometry import (
     reduced_shape,
     slice_indices,
     slice_length,
+    unsqueezed_shape,
     with_size,
 )
 from ort_recurrent.compiler.graph.symbols import new_size
@@ -122,11 +123,9 @@ class Unsqueeze(OverAxes, Move):
         return super().for_rank(rank + len(self.axes))
 
     def result_shape(self, operands: Operands) -> Shape:
-        shape = list(shape_of(operands[0]))
+        shape = shape_of(operands[0])
         self.check_axes(len(shape) + len(self.axes))
-        for axis in sorted(self.axes):
-            shape.insert(axis, 1)
-        return tuple(shape)
+        return unsqueezed_shape(shape, self.axes)
 
 
 @dataclass(frozen=True)
