@@ -121,7 +121,7 @@ def rewrite(program: Program, *rules: Rule) -> bool:
         dropped = reversed(b.replace(instruction, new))
         origins = tuple(dict.fromkeys(name for each in dropped for name in each.origins))
         for added in program.instructions[first_added:]:
-            added.origins = origins
+            added.origins, added.branch = origins, instruction.branch
     program.replace_results(replacements)
     drop_dead_code(program)
     return bool(replacements)
