@@ -110,7 +110,7 @@ def damage(rng, model, feeds):
         port.type.CopyFrom(
             helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(feeds[name].dtype), None)
         )
-    elif what <= 2:
+    elif what <= 2 and model.graph.initializer:
         tensor = pick(model.graph.initializer)
         tensor.CopyFrom(
             numpy_helper.from_array(damaged_array(rng, numpy_helper.to_array(tensor)), tensor.name)

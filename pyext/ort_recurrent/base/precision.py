@@ -51,7 +51,7 @@ def shrink(
     import ml_dtypes  # slow to import, and a start from the cache does not need it
 
     with np.errstate(over="ignore"):
-        small = values.astype(np.float16 if weights == "float16" else ml_dtypes.bfloat16)
+        small = values.astype(getattr(ml_dtypes, weights, weights))
     overflow = np.isfinite(values) & ~np.isfinite(small)
     if overflow.any():
         raise PrecisionError(

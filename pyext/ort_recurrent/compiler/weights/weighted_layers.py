@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.base.precision import INTEGER_TYPES, WeightType
+from ort_recurrent.base.precision import INTEGER_TYPES, WEIGHT_TYPES, WeightType
 from ort_recurrent.base.signatures import DOMAIN, INPUTS, MATRICES
 from ort_recurrent.compiler import policy
 from ort_recurrent.compiler.editing.editor import Editor
@@ -24,7 +24,7 @@ from ort_recurrent.compiler.program.registers import Instruction
 from ort_recurrent.compiler.weights.front_ends import front_end
 
 OPERANDS = INPUTS | {"Linear": ("X", "W", "B", "W_scale")}
-_FLOATS = ("float32", "float16", "bfloat16")
+_FLOATS = set(WEIGHT_TYPES) - set(INTEGER_TYPES)
 
 
 @dataclass(eq=False)
