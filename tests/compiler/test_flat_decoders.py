@@ -197,3 +197,16 @@ def test_an_entry_that_is_sliced_out_by_the_data(index):
     else:
         with pytest.raises(Exception, match="out of range"):
             rewritten(model).run(None, g.feeds)
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_the_layers_beside_a_cell_stay_if_a_cache_grows(grows):
+    g = Graph()
+    x, h = (g.input(name, g.random(1, 8), [1, 8]) for name in "xh")
+    past = g.input("past", g.random(3, 8), [None if grows else 3, 8])
+    keys = g.Concat(past, g.MatMul(x, g.weights(8, 8)), axis=0)
+    attended = g.MatMul(g.Softmax(g.MatMul(x, g.Transpose(keys))), keys)
+    state = gru_step(g, attended, h, 8, 8)
+    model = g.model(g.Tanh(state), state, keys if grows else g.Slice(keys, [1], [4], [0]))
+    ops = check_rewrite(model, g.feeds)
+    assert {"GRUCell", "Softmax"} <= set(ops) if grows else ops == ["TensorIterator"]

@@ -49,7 +49,20 @@ def compile_layers(editor: Editor, has_state: bool) -> None:
         _compile_frame_without_cell(editor)
         return
     has_cell = any(RecurrentNode.read(node).form == "Cell" for node in editor.made_recurrent_ops())
-    _compile_graph(editor, editor.model.graph, runs_per_frame=has_state or has_cell)
+    graph = editor.model.graph
+    # The states that streaming adds grow only until their windows are full.
+    if has_cell and not editor.settings.for_streaming and (growing := _growing_state(editor)):
+        editor.report.leave(all_nodes(graph), f"the state {growing!r} grows with each frame")
+        return
+    _compile_graph(editor, graph, runs_per_frame=has_state or has_cell)
+
+
+def _growing_state(editor: Editor) -> str | None:
+    """Return the name of a state that gets longer with each frame, such as a cache of keys."""
+    evidence = read_evidence(editor)
+    assert evidence.flow is not None
+    carried = possibly_carried(editor.facts, editor.model.graph, evidence.flow)
+    return next((each.name for each in carried if each.grows), None)
 
 
 def _compile_frame_without_cell(editor: Editor) -> None:
