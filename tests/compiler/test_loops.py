@@ -318,3 +318,13 @@ def test_a_buffer_that_is_filled_batch_first(in_order):
     model = g.model(g.loop(step, g.length(x, 1), states, 0)[1])
     ops = check_rewrite(model, g.feeds, {"x": g.random(1, 2, 4)})
     assert ("Loop" not in ops) == in_order
+
+
+def test_no_steps_of_a_body_that_could_not_run_keep_the_known_sizes():
+    g = Graph()
+    x = g.input("x", g.random(0, 5), [None, None])
+    model = g.model(
+        *g.loop(lambda b, i: (True, b.Sin(b.Reshape(b.Gather(x, i), [2, 3]))), g.length(x), [])
+    )
+    assert "TensorIterator" in lifted(model, g.feeds, {"x": g.random(4, 6)})
+    assert enabled(ort_recurrent.rewrite(model)).run(None, g.feeds)[0].shape == (0, 2, 3)

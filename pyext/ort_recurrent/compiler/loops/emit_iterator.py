@@ -60,7 +60,11 @@ def emit_iterator(recurrence: Recurrence) -> ir.Node:
         output.type = facts(port.inner).dtype
         program.outputs.append(output)
         results.append(port.result)
-        shapes.append(_concatenated_shape(recurrence, port))
+        shapes.append(shape := _concatenated_shape(recurrence, port))
+        if shape is not None:  # as in ORT, a size that is not known is 0
+            sizes = [max(size, 0) if isinstance(size, int) else 0 for size in shape]
+            sizes[port.axis] = 0
+            output.empty_shape = tuple(sizes)
 
     editor, anchor, program = recurrence.editor, recurrence.anchor, compiler.finish()
     if recurrence.is_bounded:
