@@ -40,7 +40,7 @@ from ort_recurrent.compiler.loops.read_evidence import read_evidence
 from ort_recurrent.compiler.ops.compiler import compile_nodes, why_not_compiled
 from ort_recurrent.compiler.ops.table import FLOAT_LAYERS
 from ort_recurrent.compiler.program.ports import Program
-from ort_recurrent.compiler.regions.frame_state import possibly_carried
+from ort_recurrent.compiler.regions.frame_state import growing_cache, possibly_carried
 from ort_recurrent.compiler.regions.partition import connected_parts, group_by_depth
 
 
@@ -51,18 +51,14 @@ def compile_layers(editor: Editor, has_state: bool) -> None:
     has_cell = any(RecurrentNode.read(node).form == "Cell" for node in editor.made_recurrent_ops())
     graph = editor.model.graph
     # The states that streaming adds grow only until their windows are full.
-    if has_cell and not editor.settings.for_streaming and (growing := _growing_state(editor)):
-        editor.report.leave(all_nodes(graph), f"the state {growing!r} grows with each frame")
+    if (
+        has_cell
+        and not editor.settings.for_streaming
+        and (cache := growing_cache(editor.facts, graph))
+    ):
+        editor.report.leave(all_nodes(graph), f"the state {cache.name!r} grows with each frame")
         return
     _compile_graph(editor, graph, runs_per_frame=has_state or has_cell)
-
-
-def _growing_state(editor: Editor) -> str | None:
-    """Return the name of a state that gets longer with each frame, such as a cache of keys."""
-    evidence = read_evidence(editor)
-    assert evidence.flow is not None
-    carried = possibly_carried(editor.facts, editor.model.graph, evidence.flow)
-    return next((each.name for each in carried if each.grows), None)
 
 
 def _compile_frame_without_cell(editor: Editor) -> None:

@@ -51,6 +51,17 @@ def possibly_carried(facts: Facts, graph: ir.Graph, flow: Flow) -> Iterator[Carr
                 yield Carried(*names, grows=False)
 
 
+def growing_cache(facts: Facts, graph: ir.Graph) -> ir.Value | None:
+    """Return an input of a free length that an output extends, as `Concat(past, key)` does."""
+    for output in graph.outputs:
+        concat = made_by(_before_moves(output), "Concat")
+        for piece in operands(concat) if concat else ():
+            source, joined = _before_moves(piece), facts(_before_moves(output)).shape
+            if source.is_graph_input() and policy.state_grows(facts(piece).shape, joined):
+                return source
+    return None
+
+
 def _before_moves(value: ir.Value) -> ir.Value:
     while node := made_by(value, *_KEEP_EVERY_ELEMENT):
         value = operand(node)
