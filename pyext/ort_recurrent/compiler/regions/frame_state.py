@@ -54,9 +54,9 @@ def possibly_carried(facts: Facts, graph: ir.Graph, flow: Flow) -> Iterator[Carr
 def growing_cache(facts: Facts, graph: ir.Graph) -> ir.Value | None:
     """Return an input of a free length that an output extends, as `Concat(past, key)` does."""
     for output in graph.outputs:
-        concat = made_by(_before_moves(output), "Concat")
-        for piece in operands(concat) if concat else ():
-            source, joined = _before_moves(piece), facts(_before_moves(output)).shape
+        joined = facts(_before_moves(output)).shape
+        for piece in _pieces_of(output):
+            source = _before_moves(piece)
             if source.is_graph_input() and policy.state_grows(facts(piece).shape, joined):
                 return source
     return None
@@ -68,7 +68,12 @@ def _before_moves(value: ir.Value) -> ir.Value:
     return value
 
 
+def _pieces_of(output: ir.Value) -> list[ir.Value]:
+    """Return the values that a Concat joins into the output, or none if it is no join."""
+    concat = made_by(_before_moves(output), "Concat")
+    return list(operands(concat)) if concat else []
+
+
 def _extends(output: ir.Value, state: ir.Value) -> bool:
     """Return whether the output is all of the state, joined to something."""
-    concat = made_by(_before_moves(output), "Concat")
-    return concat is not None and state in map(_before_moves, operands(concat))
+    return state in map(_before_moves, _pieces_of(output))
