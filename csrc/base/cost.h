@@ -38,6 +38,16 @@ inline constexpr int64_t kBlocksPerWorker = 4;
 // It takes about this many small cells to fill the time that one spends waiting.
 inline constexpr size_t kSmallCellsPerWorker = 4;
 
+// ---- Planning again, for sizes that a plan serves already
+
+inline constexpr double kPlanningCyclesPerTask = 20000;
+// The factor by which sizes may differ from a plan's sample before its blocks suit them badly.
+inline constexpr double kFarFromSample = 2.5;
+// How many times as long as planning the calls must have taken: those of sizes so far away, and
+// those of one set of sizes, whose own plan can fold more constants.
+inline constexpr double kRunsPerPlanFarAway = 4;
+inline constexpr double kRunsPerExactPlan = 50;
+
 // ---- Rows of a product, which share each weight that it fetches
 
 // Enough to fill its register tiles, and to hide the fetching of weights from L2 or from beyond.

@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -74,8 +75,10 @@ Scratch::Scratch(size_t bytes) {
     if (buffer_) break;
   }
   if (!buffer_ || buffer_->size() < bytes) {
+    // Sizes that grow a little with each call must not cost fresh pages each time.
+    const size_t ample = buffer_ ? std::min(buffer_->size() / 2 * 3, kLargestKeptScratch) : 0;
     buffer_.reset();
-    buffer_ = std::make_unique<Buffer>(bytes);
+    buffer_ = std::make_unique<Buffer>(std::max(bytes, ample));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <set>
 
+#include "program/known_sizes.h"
 #include "program/run/routine.h"
 
 namespace ort_recurrent::program {
@@ -22,9 +23,9 @@ const Kernel* FindKernel(const Kernel* list, const std::string& name) {
 
 void MakeConstant(Array& array) {
   array.home = Array::kConstant;
-  array.owner = std::make_shared<const Buffer>(array.bytes() + kernels::kMaxVectorBytes);
+  array.owner = std::make_shared<const Buffer>(array.sample_bytes() + kernels::kMaxVectorBytes);
   array.data = array.owner->data();
-  std::memset(array.owner->data() + array.bytes(), 0, kernels::kMaxVectorBytes);
+  std::memset(array.owner->data() + array.sample_bytes(), 0, kernels::kMaxVectorBytes);
 }
 
 }  // namespace
@@ -42,24 +43,36 @@ size_t Builder::Add(Array array) {
   return work.arrays.size() - 1;
 }
 
-View Builder::Allocate(const Ints& shape, const Order& order, DataType type) {
+View Builder::Allocate(const Sizes& shape, const Order& order, DataType type) {
   Array array{.type = type, .count = CountOf(shape)};
   array.is_deferred =
-      array.count > (known_bytes_ > kMaxKnownBytes ? kAlwaysKnownCount : kMaxKnownCount);
+      !array.count.is_fixed() ||
+      array.count.sample() > (known_bytes_ > kMaxKnownBytes ? kAlwaysKnownCount : kMaxKnownCount);
   if (array.is_deferred) array.changes = Changes::kByCall;
   return View::Dense(Add(array), shape, order);
 }
 
-View Builder::Constant(const void* data, const Ints& shape, DataType type) {
+View Builder::Constant(const void* data, const Sizes& shape, DataType type) {
   const Array array{.home = Array::kConstant, .type = type, .count = CountOf(shape), .data = data};
   return View::Dense(Add(array), shape, PlainOrder(shape.size()));
 }
 
-View Builder::Literal(const void* data, const Ints& shape, DataType type) {
+View Builder::Literal(const void* data, const Sizes& shape, DataType type) {
+  Pinned(shape);
   const View view = Constant(nullptr, shape, type);
   Array& array = work.arrays.back();
   MakeConstant(array);
-  if (array.count) std::memcpy(array.owner->data(), data, array.bytes());
+  if (array.count != 0) std::memcpy(array.owner->data(), data, array.sample_bytes());
+  return view;
+}
+
+View Builder::LiteralSizes(SizeSpan values, const Sizes& shape) {
+  const View view = Literal(RealSizes()(values).data(), shape, DataType::kInt64);
+  Array& array = work.arrays.back();
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!values[i].is_fixed()) array.formulas[int64_t(i)] = values[i];
+  }
+  array.follows_sizes = !array.formulas.empty();
   return view;
 }
 
@@ -68,15 +81,21 @@ void Builder::Emit(Task task) {
   if (std::ranges::all_of(task.written(), is_empty)) return;
   if (work.tasks.size() == kMaxTasks) Fail("it needs more than the limit of ", kMaxTasks, " tasks");
   Changes changes = Changes::kNever;
-  bool is_from_constants = true;
+  bool is_from_constants = true, follows_sizes = false;
   for (const View& view : task.operands) {
     changes = std::max(changes, ChangesOf(view));
     is_from_constants &= ChangesOf(view) == Changes::kNever || work.ArrayOf(view).is_deferred;
+    follows_sizes |= work.ArrayOf(view).follows_sizes;
   }
+  const bool is_the_same_for_all_sizes = std::ranges::all_of(task.operands, &View::is_fixed) &&
+                                         (!follows_sizes || CanFollowSizes(task, work));
+  if (!is_the_same_for_all_sizes) changes = std::max(changes, Changes::kByCall);
   for (const View& view : task.written()) {
+    work.arrays[view.array].follows_sizes = follows_sizes && TypeOf(view) == DataType::kInt64;
     work.arrays[view.array].changes = changes;
     work.arrays[view.array].is_deferred = is_from_constants && changes == Changes::kByCall;
-    if (changes == Changes::kNever) known_bytes_ += size_t(view.count()) * SizeOf(TypeOf(view));
+    if (changes == Changes::kNever)
+      known_bytes_ += size_t(view.count().sample()) * SizeOf(TypeOf(view));
   }
   task.instruction = instruction;
   work.tasks.push_back(std::move(task));
@@ -117,13 +136,14 @@ View Builder::WithContiguous(const View& view, size_t axis) {
 }
 
 View Builder::EmitElementwise(Operation operation, std::vector<View> operands, DataType type) {
-  Ints shape;
+  Sizes shape;
   for (const View& operand : operands) shape = BroadcastShape(shape, operand.dims);
   for (View& operand : operands) operand = operand.Broadcast(shape);
   // What changes least often is the cheapest to rearrange.
   std::vector<View> by_weight = operands;
   std::ranges::stable_sort(by_weight, std::greater(), [&](const View& view) {
-    return std::pair(ChangesOf(view), view.DistinctCount());
+    const bool is_from_constants = work.ArrayOf(view).is_deferred;
+    return std::pair(is_from_constants ? Changes::kNever : ChangesOf(view), view.DistinctCount());
   });
   const Order order = MemoryOrder(by_weight);
   const View out = Allocate(shape, order, type);
@@ -149,7 +169,7 @@ View Builder::Apply(const std::string& name, std::vector<View> operands, float a
 
 size_t Builder::FlagOf(const View& condition) {
   const auto [found, is_new] =
-      flags_.try_emplace({condition.array, condition.offset}, work.arrays.size());
+      flags_.try_emplace({condition.array, condition.offset.Pinned()}, work.arrays.size());
   if (is_new) {
     // As a state, it has one place and is never dead.
     const size_t flag = Add({.home = Array::kState, .count = 1, .changes = Changes::kByStep});
@@ -172,6 +192,7 @@ bool Builder::TryFolding(const Task& task) {
     for (const View& view : task.operands) {
       if (work.ArrayOf(view).home == Array::kScratch) MakeConstant(work.arrays[view.array]);
     }
+    FollowSizes(task, work);
     RunOnConstants(task, work);
     return true;
   } catch (const std::invalid_argument& error) {
@@ -211,10 +232,12 @@ void Builder::Hasten(size_t array) {
     const auto is_wanted = [&](const View& view) { return wanted.contains(view.array); };
     if (std::ranges::none_of(task.written(), is_wanted)) continue;
     for (const View& view : task.operands) {
+      view.Pin();
       if (work.ArrayOf(view).is_deferred) wanted.insert(view.array);
     }
   }
   for (const size_t each : wanted) {
+    work.arrays[each].count.Pinned();
     work.arrays[each].changes = Changes::kNever;
     work.arrays[each].is_deferred = false;
   }
@@ -228,12 +251,25 @@ bool Builder::TryToKnow(const View& view) {
   return ChangesOf(view) == Changes::kNever;
 }
 
-const void* Builder::KnownData(const Value& value, DataType type) {
+const Array& Builder::KnownArray(const Value& value, DataType type) {
   if (TypeOf(value) != type)
     Fail("an operand must be ", ToString(type), ", but is ", ToString(TypeOf(value)));
   const View copy = Copied(value, PlainOrder(value.rank()));
   if (!TryToKnow(copy)) Fail("an operand must be known before the program runs");
-  return work.ArrayOf(copy).data;
+  return work.ArrayOf(copy);
+}
+
+std::vector<float> Builder::KnownFloats(const Value& value) {
+  const Array& array = KnownArray(value, DataType::kFloat32);
+  const float* const values = static_cast<const float*>(array.data);
+  return {values, values + array.count.Pinned()};
+}
+
+Sizes Builder::KnownIntegers(const Value& value) {
+  const Array& array = KnownArray(value, DataType::kInt64);
+  Sizes values;
+  for (int64_t i = 0; i < array.count; ++i) values.push_back(KnownSize(array, i));
+  return values;
 }
 
 }  // namespace ort_recurrent::program

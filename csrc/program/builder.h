@@ -16,11 +16,13 @@ class Builder {
 
   // ---- Arrays
   size_t Add(Array array);
-  View Allocate(const Ints& shape, const Order& order, DataType type = DataType::kFloat32);
+  View Allocate(const Sizes& shape, const Order& order, DataType type = DataType::kFloat32);
   // Wraps memory, which must outlive the plan and end in padding.
-  View Constant(const void* data, const Ints& shape, DataType type = DataType::kFloat32);
+  View Constant(const void* data, const Sizes& shape, DataType type = DataType::kFloat32);
   // Copies the data into the plan.
-  View Literal(const void* data, const Ints& shape, DataType type);
+  View Literal(const void* data, const Sizes& shape, DataType type);
+  // Returns a constant of int64, though its values may differ from call to call.
+  View LiteralSizes(SizeSpan values, const Sizes& shape);
   View Scalar(float value) { return Literal(&value, {}, DataType::kFloat32); }
   DataType TypeOf(const Value& value) const { return work.ArrayOf(value.pieces[0].view).type; }
   Changes ChangesOf(const View& view) const { return work.ArrayOf(view).changes; }
@@ -50,9 +52,9 @@ class Builder {
   void FoldAllConstants();
   // Computes the view now, and returns true, if it follows from constants alone.
   bool TryToKnow(const View& view);
-  // Returns the values in row-major order. Throws unless they are constant.
-  template <class T>
-  std::vector<T> Known(Value& value);
+  // These return the values in row-major order, and throw unless they are constant.
+  std::vector<float> KnownFloats(const Value& value);
+  Sizes KnownIntegers(const Value& value);
 
   // Whether the plan will run tasks for several steps at once.
   bool batches_steps;
@@ -64,7 +66,7 @@ class Builder {
   Work work;
 
  private:
-  const void* KnownData(const Value& value, DataType type);
+  const Array& KnownArray(const Value& value, DataType type);
   // Makes a deferred array, and all that it is computed from, values that never change.
   void Hasten(size_t array);
   bool TryFolding(const Task& task);
@@ -74,13 +76,6 @@ class Builder {
   size_t folded_tasks_ = 0;
   size_t known_bytes_ = 0;
 };
-
-template <class T>
-std::vector<T> Builder::Known(Value& value) {
-  const DataType type = std::is_integral_v<T> ? DataType::kInt64 : DataType::kFloat32;
-  const T* data = static_cast<const T*>(KnownData(value, type));
-  return {data, data + CountOf(value.shape)};
-}
 
 // These return the kernel of that name, or null.
 const kernels::ElementwiseKernel* FindElementwise(const std::string& name);

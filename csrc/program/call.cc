@@ -65,7 +65,7 @@ void Call::ShareRound(const Summary& summary, size_t steps, size_t chunks, size_
   // Rounding down keeps what is left over small, since the workers may not share that.
   const size_t chunk_steps =
       workers == 1 ? CeilDiv(steps, chunks) : std::max<size_t>(1, steps / RoundUp(chunks, workers));
-  std::shared_ptr<const Plan> plan = memory_.plans.Find(
+  std::shared_ptr<const BoundPlan> plan = memory_.plans.Find(
       {inputs_, steps_, int64_t(chunk_steps), 1, done_}, summary.fits_any_length);
   const Routine& routine = plan->routine;
   AllocateConcatenated(plan->summary);
@@ -89,7 +89,7 @@ int64_t Call::PlannedSteps() const {
   return program_.continue_while ? std::min<int64_t>(steps_, 2) : steps_;
 }
 
-std::shared_ptr<const Plan> Call::PlanFor(int64_t chunk_steps, bool any_length) const {
+std::shared_ptr<const BoundPlan> Call::PlanFor(int64_t chunk_steps, bool any_length) const {
   return memory_.plans.Find({inputs_, PlannedSteps(), chunk_steps, threads_, done_}, any_length);
 }
 
@@ -162,7 +162,8 @@ void Call::BindPorts(RunContext& context) {
 
 void Call::FindMovingPorts(const Summary& summary) {
   moving_.clear();
-  const auto add = [&](size_t port, const void* data, const Slices& slices, DataType type) {
+  const auto add = [&](size_t port, const void* data, const Slices<int64_t>& slices,
+                       DataType type) {
     moving_.push_back({kFirstPort + port, AddressOf(data) + uintptr_t(slices.offset) * SizeOf(type),
                        uintptr_t(slices.stride) * SizeOf(type)});
   };
@@ -192,7 +193,7 @@ void Call::RunChunk(const Routine& routine, int64_t first_step, RunContext& cont
 }
 
 // The states become the next round's inputs.
-void Call::Carry(const Plan& plan, RunContext& context) {
+void Call::Carry(const BoundPlan& plan, RunContext& context) {
   carried_.resize(program_.back_edges.size());
   for (size_t i = 0; i < carried_.size(); ++i) {
     Tensor& state = StateOf(i);
@@ -206,7 +207,7 @@ void Call::Carry(const Plan& plan, RunContext& context) {
   RunCalls(plan.routine.stages[size_t(Stage::kCarry)], context);
 }
 
-void Call::RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64_t chunks) {
+void Call::RunRound(std::shared_ptr<const BoundPlan> plan, int64_t chunk_steps, int64_t chunks) {
   const Summary& summary = plan->summary;
   const Routine& routine = plan->routine;
   const bool runs_once = steps_ == 1;  // then every output is computed in its place
@@ -254,8 +255,8 @@ void Call::RunNoSteps() {
     const OutputPort& port = program_.outputs[i];
     if (port.kind == OutputPort::kLast) Fail("output ", i, " has no last step to come from");
     if (port.kind == OutputPort::kConcatenated) {
-      Allocate(
-          i, estimate ? ConcatenatedShape(port, estimate->output_shapes[i], 0) : port.empty_shape);
+      Allocate(i, estimate ? ConcatenatedShape(port, estimate->output_shapes[i], int64_t{0})
+                           : port.empty_shape);
       continue;
     }
     const Tensor& state = StateOf(port.source);

@@ -30,7 +30,7 @@ class Call {
   };
 
   int64_t PlannedSteps() const;
-  std::shared_ptr<const Plan> PlanFor(int64_t chunk_steps, bool any_length) const;
+  std::shared_ptr<const BoundPlan> PlanFor(int64_t chunk_steps, bool any_length) const;
   Tensor& StateOf(size_t back_edge) const;
   bool IsConcatenated(size_t output) const {
     return program_.outputs[output].kind == OutputPort::kConcatenated;
@@ -46,8 +46,8 @@ class Call {
   void FindMovingPorts(const Summary& summary);
   void MoveTo(int64_t step, RunContext& context) const;
   void RunChunk(const Routine& routine, int64_t first_step, RunContext& context) const;
-  void Carry(const Plan& plan, RunContext& context);
-  void RunRound(std::shared_ptr<const Plan> plan, int64_t chunk_steps, int64_t chunks);
+  void Carry(const BoundPlan& plan, RunContext& context);
+  void RunRound(std::shared_ptr<const BoundPlan> plan, int64_t chunk_steps, int64_t chunks);
   // Steps that carry no state can run in any order, so each worker may take whole chunks. These
   // say how many workers that is worth, and run such a round.
   size_t WorkersForChunks(const Summary& summary, size_t steps) const;
@@ -66,7 +66,7 @@ class Call {
   uint8_t goes_on_ = 1;
   std::vector<void*> output_data_;
   std::vector<MovingPort> moving_;
-  std::shared_ptr<const Plan> previous_;  // it owns the shapes of the carried states
+  std::shared_ptr<const BoundPlan> previous_;  // it owns the shapes of the carried states
   std::vector<Buffer> carried_, saved_inputs_;
   // With an exit, concatenated outputs wait here until their length is known.
   std::vector<Buffer> held_;

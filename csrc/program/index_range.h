@@ -2,25 +2,30 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
+
+#include "program/size.h"
 
 namespace ort_recurrent::program {
 
 struct IndexRange {
-  int64_t begin, end;
+  Size begin, end;
 
-  int64_t count() const { return end - begin; }
+  Size count() const { return end - begin; }
 };
 
-constexpr int64_t FloorDiv(int64_t a, int64_t b) {
-  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+template <class Int>
+Int FloorDiv(const Int& a, const Int& b) {
+  if ((a < 0) == (b < 0)) return a / b;
+  return a % b == 0 ? a / b : a / b - 1;
 }
 
 // Returns the i below `count` for which start + i * step is in [0, size). `step` is not 0.
-inline IndexRange IndicesInside(int64_t start, int64_t step, int64_t count, int64_t size) {
+inline IndexRange IndicesInside(const Size& start, const Size& step, const Size& count,
+                                const Size& size) {
   if (step < 0) return IndicesInside(size - 1 - start, -step, count, size);
-  const int64_t begin = std::clamp<int64_t>(-FloorDiv(start, step), 0, count);
-  return {begin, std::clamp<int64_t>(FloorDiv(size - 1 - start, step) + 1, begin, count)};
+  const Size begin = start >= 0 ? 0 : std::min(DividedUp(-start, step), count);
+  if (start + (count - 1) * step < size) return {begin, count};
+  return {begin, start >= size ? begin : std::max(DividedUp(size - start, step), begin)};
 }
 
 }  // namespace ort_recurrent::program

@@ -16,38 +16,48 @@ int64_t CheckedSteps(const Program& program, int64_t steps) {
 
 }  // namespace
 
-Slices SlicesOf(const SlicedInput& port, Dims shape) {
+template <class Int>
+Slices<Int> SlicesOf(const SlicedInput& port, std::span<const Int> shape) {
   const size_t axis = AxisOf(shape, port.axis);
-  const int64_t size = shape[axis];
+  const Int size = shape[axis];
   CountOf(shape);
   if (size == 0) return {axis, 0, 0, 0};
-  const int64_t start = port.start < 0 ? port.start + size : port.start;
-  const int64_t end = port.end < 0 ? port.end + size : port.end;
-  const int64_t span = (port.stride < 0 ? start - end : end - start) + 1;
+  const Int start = port.start < 0 ? port.start + size : port.start;
+  const Int end = port.end < 0 ? port.end + size : port.end;
+  const Int span = (port.stride < 0 ? start - end : end - start) + 1;
   if (std::min(start, end) < 0 || std::max(start, end) >= size || span < port.part_size) {
     Fail("input ", port.input, " has ", size, " entries on axis ", port.axis,
          ", which hold no part of ", port.part_size, " from ", port.start, " to ", port.end);
   }
-  const int64_t steps = (span - port.part_size) / std::abs(port.stride) + 1;
+  const Int steps = (span - port.part_size) / std::abs(port.stride) + 1;
   // Going backwards, `start` is the first part's last entry.
-  const int64_t first = port.stride < 0 ? start - port.part_size + 1 : start;
-  const int64_t entry = CountOf(shape) ? CountOf(shape.subspan(axis + 1)) : 0;
+  const Int first = port.stride < 0 ? start - port.part_size + 1 : start;
+  const Int entry = CountOf(shape) != 0 ? CountOf(shape.subspan(axis + 1)) : 0;
   return {axis, steps, first * entry, steps > 1 ? port.stride * entry : 0};
 }
 
-Slices SlicesOf(const OutputPort& port, Dims part, int64_t steps) {
+template <class Int>
+Slices<Int> SlicesOf(const OutputPort& port, const std::vector<Int>& part, Int steps) {
   const size_t axis = AxisOf(part, port.axis);
-  const int64_t size = CountOf(part) ? CountOf(part.subspan(axis)) : 0;
-  CheckedProduct(size_t(size), size_t(steps));
-  return port.reversed ? Slices{axis, steps, (steps - 1) * size, -size}
-                       : Slices{axis, steps, 0, size};
+  const Int size = CountOf(part) != 0 ? CountOf(std::span(part).subspan(axis)) : 0;
+  CheckedCount(size, steps);
+  return port.reversed ? Slices<Int>{axis, steps, (steps - 1) * size, -size}
+                       : Slices<Int>{axis, steps, 0, size};
 }
 
-Ints ConcatenatedShape(const OutputPort& port, Ints part, int64_t steps) {
-  int64_t& size = part[AxisOf(part, port.axis)];
-  size = int64_t(CheckedProduct(size_t(size), size_t(steps)));
+template <class Int>
+std::vector<Int> ConcatenatedShape(const OutputPort& port, std::vector<Int> part, Int steps) {
+  Int& size = part[AxisOf(part, port.axis)];
+  size = CheckedCount(size, steps);
   return part;
 }
+
+template Slices<int64_t> SlicesOf(const SlicedInput&, Dims);
+template Slices<Size> SlicesOf(const SlicedInput&, SizeSpan);
+template Slices<int64_t> SlicesOf(const OutputPort&, const Ints&, int64_t);
+template Slices<Size> SlicesOf(const OutputPort&, const Sizes&, Size);
+template Ints ConcatenatedShape(const OutputPort&, Ints, int64_t);
+template Sizes ConcatenatedShape(const OutputPort&, Sizes, Size);
 
 Tensor KeyIn(const Program& program, size_t input, const Tensor& tensor, int64_t step) {
   const bool is_sliced = std::ranges::count(program.sliced, input, &SlicedInput::input);

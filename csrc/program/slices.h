@@ -6,18 +6,23 @@
 namespace ort_recurrent::program {
 
 // Step k's part starts offset + k * stride elements in.
+// The planner's integers are Sizes, and those of a call are int64_t.
+template <class Int>
 struct Slices {
   size_t axis;
-  int64_t steps;
-  int64_t offset, stride;
+  Int steps;
+  Int offset, stride;
 };
 
-Slices SlicesOf(const SlicedInput& port, Dims shape);
+template <class Int>
+Slices<Int> SlicesOf(const SlicedInput& port, std::span<const Int> shape);
 // Returns the slices of a concatenated output, whose parts have the shape `part`.
-Slices SlicesOf(const OutputPort& port, Dims part, int64_t steps);
+template <class Int>
+Slices<Int> SlicesOf(const OutputPort& port, const std::vector<Int>& part, Int steps);
 
 // Returns the shape of the whole of that output.
-Ints ConcatenatedShape(const OutputPort& port, Ints part, int64_t steps);
+template <class Int>
+std::vector<Int> ConcatenatedShape(const OutputPort& port, std::vector<Int> part, Int steps);
 
 // Returns the values that a keyed input has in a step. Throws if it has too many.
 Tensor KeyIn(const Program& program, size_t input, const Tensor& tensor, int64_t step);

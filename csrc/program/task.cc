@@ -9,8 +9,8 @@ namespace {
 
 double OwnCount(const Task& task, size_t operand) {
   double count = 1;
-  for (const int64_t dim : Dims(task.operands[operand].dims).subspan(task.loop_axes)) {
-    count *= double(dim);
+  for (const Size& dim : SizeSpan(task.operands[operand].dims).subspan(task.loop_axes)) {
+    count *= double(dim.sample());
   }
   return count;
 }
@@ -52,7 +52,7 @@ Traits Describe(const Contracting&, const Task& task) {
           .cycles_per_iteration = OwnCount(task, 1) * vectors / cost::kMultiplyAddsPerCycle,
           .can_fail = false,
           .takes_epilogue = true,
-          .overread_operands = task.operands[0].dims.back() % Lanes() ? 0b100u : 0,
+          .overread_operands = FillsVectors(task.operands[0].dims.back()) ? 0 : 0b100u,
           .weights_operand = 2};
 }
 
@@ -97,18 +97,20 @@ void MergeLoops(Task& task) {
   const size_t first = task.within.size();
   Order order = PlainOrder(task.operands[0].rank());
   order.resize(task.loop_axes);
+  const Sizes& strides = task.operands[0].strides;
   std::stable_sort(order.begin() + ptrdiff_t(first), order.end(), [&](size_t a, size_t b) {
-    return std::abs(task.operands[0].strides[a]) > std::abs(task.operands[0].strides[b]);
+    return std::abs(strides[a].sample()) > std::abs(strides[b].sample());
   });
   for (View& view : task.operands) view = view.Permuted(order);
 
   for (size_t axis = first; axis < task.loop_axes;) {
-    const int64_t count = task.operands[0].dims[axis];
+    const Size count = task.operands[0].dims[axis];
     const auto continues = [&](const View& view) {
       return view.strides[axis - 1] == view.strides[axis] * count;
     };
-    const bool merges = count > 1 && axis > first && std::ranges::all_of(task.operands, continues);
-    if (count != 1 && !merges) {
+    const bool merges =
+        count.sample() > 1 && axis > first && std::ranges::all_of(task.operands, continues);
+    if (!count.IsAlways(1) && !merges) {
       ++axis;
       continue;
     }
@@ -124,7 +126,7 @@ void MergeLoops(Task& task) {
 double Iterations(const Task& task) {
   double count = 1;
   for (size_t axis = task.within.size(); axis < task.loop_axes; ++axis) {
-    count *= double(task.operands[0].dims[axis]);
+    count *= double(task.operands[0].dims[axis].sample());
   }
   return count;
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <variant>
 
@@ -21,6 +22,10 @@ class TensorIterator;
 
 inline const kernels::ArrayKernels& ArrayKernels() { return *kernels::ThisCpu().target->arrays; }
 inline int64_t Lanes() { return int64_t(kernels::ThisCpu().target->f32.lanes); }
+// Whether so many floats are whole vectors in every call.
+inline bool FillsVectors(const Size& count) {
+  return count.is_fixed() && count.sample() % Lanes() == 0;
+}
 
 // How often an array's values change.
 enum class Changes : uint8_t { kNever, kByCall, kByStep };
@@ -29,24 +34,29 @@ struct Array {
   // All but ports end in padding, which a kernel may read.
   enum Home : uint8_t { kScratch, kState, kDelayLine, kPort, kConstant };
 
-  size_t bytes() const { return size_t(count) * SizeOf(type); }
+  Size bytes() const { return count * int64_t(SizeOf(type)); }
+  size_t sample_bytes() const { return size_t(count.sample()) * SizeOf(type); }
 
   Home home = kScratch;
   DataType type = DataType::kFloat32;
-  int64_t count = 0;
+  Size count = 0;
   Changes changes = Changes::kNever;
   // It follows from constants alone, but is computed in each call, unless the planner needs it.
   bool is_deferred = false;
-  int64_t step_stride = 0;  // from one step's values to the next's
-  int64_t remembered = 0;   // of a delay line: the elements at its end that the next chunk needs
+  Size step_stride = 0;  // from one step's values to the next's
+  Size remembered = 0;   // of a delay line: the elements at its end that the next chunk needs
   size_t port = 0;
   const void* data = nullptr;             // of a constant
   std::shared_ptr<const Buffer> owner{};  // of `data`, if that is the plan's
+  // Integers that are worked out from sizes are constants too. `data` has the sample's, and these
+  // are the entries that differ from call to call.
+  bool follows_sizes = false;
+  std::map<int64_t, Size> formulas{};
 
   // Scratch is reused in each iteration of this many loops around its tasks.
   size_t depth = 0;
   bool is_private = false;  // each worker has its own
-  size_t arena_offset = 0;  // in bytes
+  Size arena_offset = 0;    // in bytes
 };
 
 // The operations, each with its operands. Their own axes are in brackets.
@@ -68,18 +78,20 @@ struct ScalarWork {
   };
 
   void (*run)(kernels::Operands, Line);
+  // The same function of one or two integers that are sizes, or null.
+  Size (*on_sizes)(const Size&, const Size&) = nullptr;
 };
 
 // out, in [contiguous columns].
 struct RowReducing {
   const kernels::ReductionKernel* kernel;
-  float divisor = 1;
+  Size divisor = 1;
 };
 
 // out, x [taps, taps], and for a weighted sum also weights [taps, taps] and a bias.
 struct TapReducing {
   void (*run)(const kernels::Stencil&, kernels::Operands);
-  float divisor = 1;
+  Size divisor = 1;
 };
 
 // out [columns], a [terms...], b [terms..., columns] or [terms..., panels, lanes], and perhaps an
@@ -106,8 +118,9 @@ struct Recurring {
   // Null stands for the projected x.
   using Role = Strided Sequence<float>::*;
 
-  std::shared_ptr<const Sequence<float>> sequence;
+  std::shared_ptr<const Sequence<float>> sequence;  // of the sample
   std::vector<Role> roles;
+  Size steps;
 };
 
 // Another program. Its results and its inputs are packed into a few operands, each [elements].
@@ -161,7 +174,7 @@ struct Task {
 };
 
 struct SharedLoop {
-  int64_t count;
+  Size count;
   size_t workers = 1;
   size_t wanted = 1;             // workers that it is large enough for
   std::optional<Guard> guard{};  // then it has one iteration, or none
@@ -204,7 +217,7 @@ Traits TraitsOf(const Task& task);
 // Whether a kernel may read up to a vector past the operand's last element.
 bool ReadsPastEnd(const Task& task, size_t operand);
 
-// These are for one iteration of the shared loops.
+// These are for the sample, and for one iteration of the shared loops.
 double Iterations(const Task& task);
 double EstimatedCycles(const Task& task);
 // Returns the size of the packed matrices that the task holds, which are not among its operands.

@@ -15,7 +15,7 @@ Value Value::Joined(std::span<const Value> values, size_t axis) {
       piece.start[axis] += joined.shape[axis];
       joined.pieces.push_back(std::move(piece));
     }
-    joined.shape[axis] = int64_t(CheckedProduct(size_t(joined.shape[axis] + value.shape[axis]), 1));
+    joined.shape[axis] = CheckedCount(joined.shape[axis] + value.shape[axis], 1);
   }
   return joined;
 }
@@ -25,13 +25,13 @@ const View& Value::Largest() const {
   return std::ranges::max_element(pieces, {}, size)->view;
 }
 
-Value Value::Narrowed(size_t axis, int64_t start, int64_t count, int64_t step) const {
+Value Value::Narrowed(size_t axis, const Size& start, const Size& count, const Size& step) const {
   Value value = *this;
   value.shape[axis] = count;
-  if (CountOf(value.shape) == 0) return View{pieces[0].view.array, 0, value.shape, Ints(rank())};
+  if (CountOf(value.shape) == 0) return View{pieces[0].view.array, 0, value.shape, Sizes(rank())};
   value.pieces.clear();
   for (Piece piece : pieces) {
-    const int64_t first = start - piece.start[axis];
+    const Size first = start - piece.start[axis];
     const IndexRange inside = IndicesInside(first, step, count, piece.view.dims[axis]);
     if (inside.count() == 0) continue;
     piece.view = piece.view.Narrowed(axis, first + inside.begin * step, inside.count(), step);
@@ -72,7 +72,7 @@ Value Value::WithoutAxis(size_t axis) const {
   return value;
 }
 
-Value Value::Repeated(size_t axis, int64_t count) const {
+Value Value::Repeated(size_t axis, const Size& count) const {
   Value value = *this;
   value.shape[axis] = count;
   for (Piece& piece : value.pieces) piece.view = piece.view.WithoutAxis(axis).WithAxis(axis, count);

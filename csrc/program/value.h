@@ -9,11 +9,11 @@ namespace ort_recurrent::program {
 
 struct Value {
   struct Piece {
-    Ints start;
+    Sizes start;
     View view;
   };
 
-  Value(const View& view) : shape(view.dims), pieces{{Ints(view.rank()), view}} {}
+  Value(const View& view) : shape(view.dims), pieces{{Sizes(view.rank()), view}} {}
   // Concatenates values, whose shapes must agree on every other axis.
   static Value Joined(std::span<const Value> values, size_t axis);
 
@@ -21,14 +21,14 @@ struct Value {
   // Returns the piece with the most elements to read.
   const View& Largest() const;
 
-  Value Narrowed(size_t axis, int64_t start, int64_t count, int64_t step = 1) const;
+  Value Narrowed(size_t axis, const Size& start, const Size& count, const Size& step = 1) const;
   Value Permuted(const Order& order) const;
   Value WithAxis(size_t axis) const;
   Value WithoutAxis(size_t axis) const;
   // Repeats an axis of size 1.
-  Value Repeated(size_t axis, int64_t count) const;
+  Value Repeated(size_t axis, const Size& count) const;
 
-  Ints shape;
+  Sizes shape;
   std::vector<Piece> pieces;  // at least one
 };
 

@@ -5,17 +5,32 @@
 
 namespace ort_recurrent::program {
 
-int64_t CountOf(Dims dims) {
-  size_t count = 1;
-  for (const int64_t dim : dims) count = CheckedProduct(count, size_t(dim ? dim : 1));
-  return std::ranges::count(dims, 0) ? 0 : int64_t(count);
+namespace {
+
+template <class Int>
+Int CountElements(std::span<const Int> dims) {
+  Int count = 1;
+  bool is_empty = false;
+  for (const Int& dim : dims) {
+    if (dim == 0) {
+      is_empty = true;
+    } else {
+      count = CheckedCount(count, dim);
+    }
+  }
+  return is_empty ? 0 : count;
 }
 
-Ints BroadcastShape(const Ints& a, const Ints& b) {
-  Ints shape = a.size() < b.size() ? b : a;
-  const Ints& other = a.size() < b.size() ? a : b;
+}  // namespace
+
+int64_t CountOf(Dims dims) { return CountElements(dims); }
+Size CountOf(SizeSpan dims) { return CountElements(dims); }
+
+Sizes BroadcastShape(const Sizes& a, const Sizes& b) {
+  Sizes shape = a.size() < b.size() ? b : a;
+  const Sizes& other = a.size() < b.size() ? a : b;
   for (size_t i = 0; i < other.size(); ++i) {
-    int64_t& dim = shape[shape.size() - other.size() + i];
+    Size& dim = shape[shape.size() - other.size() + i];
     if (dim == 1) dim = other[i];
     if (other[i] != 1 && other[i] != dim) {
       Fail("shapes ", ToString(a), " and ", ToString(b), " do not broadcast");
@@ -24,22 +39,16 @@ Ints BroadcastShape(const Ints& a, const Ints& b) {
   return shape;
 }
 
-size_t AxisOf(Dims shape, int64_t axis) {
-  const int64_t rank = int64_t(shape.size());
-  if (axis < -rank || axis >= rank) Fail("shape ", ToString(shape), " has no axis ", axis);
-  return size_t(axis < 0 ? axis + rank : axis);
-}
-
 Order PlainOrder(size_t rank) {
   Order order(rank);
   std::iota(order.begin(), order.end(), 0);
   return order;
 }
 
-View View::Dense(size_t array, const Ints& shape, const Order& order) {
+View View::Dense(size_t array, const Sizes& shape, const Order& order) {
   CountOf(shape);
-  View view{array, 0, shape, Ints(shape.size())};
-  int64_t stride = 1;
+  View view{array, 0, shape, Sizes(shape.size())};
+  Size stride = 1;
   for (size_t i = order.size(); i-- > 0;) {
     view.strides[order[i]] = stride;
     stride *= shape[order[i]];
@@ -47,23 +56,31 @@ View View::Dense(size_t array, const Ints& shape, const Order& order) {
   return view;
 }
 
-int64_t View::DistinctCount(size_t first) const {
-  // Windows overlap, so there are no more than the span holds.
+Size View::DistinctCount() const {
+  Size count = 1;
+  for (size_t axis = 0; axis < rank(); ++axis) {
+    if (dims[axis] == 0) return 0;
+    if (Moves(axis)) count = CheckedCount(count, dims[axis]);
+  }
+  return count;
+}
+
+int64_t View::SampleReach(size_t first) const {
   double count = 1, span = 1;
   for (size_t axis = first; axis < rank(); ++axis) {
-    if (dims[axis] == 0) return 0;
-    if (!Moves(axis)) continue;
-    count *= double(dims[axis]);
-    span += double(dims[axis] - 1) * double(std::abs(strides[axis]));
+    if (dims[axis].sample() == 0) return 0;
+    if (!MovesInSample(axis)) continue;
+    count *= double(dims[axis].sample());
+    span += double(dims[axis].sample() - 1) * double(std::abs(strides[axis].sample()));
   }
   return int64_t(std::min(count, span));
 }
 
-View View::Narrowed(size_t axis, int64_t start, int64_t count, int64_t step) const {
+View View::Narrowed(size_t axis, const Size& start, const Size& count, const Size& step) const {
   View view = *this;
   view.dims[axis] = count;
-  if (count > 0) view.offset += start * strides[axis];
-  if (count > 1) view.strides[axis] *= step;
+  if (!count.IsAlways(0)) view.offset += start * strides[axis];
+  if (!step.IsAlways(1) && count > 1) view.strides[axis] *= step;
   return view;
 }
 
@@ -76,7 +93,7 @@ View View::Permuted(const Order& order) const {
   return view;
 }
 
-View View::WithAxis(size_t axis, int64_t size, int64_t stride) const {
+View View::WithAxis(size_t axis, const Size& size, const Size& stride) const {
   View view = *this;
   view.dims.insert(view.dims.begin() + ptrdiff_t(axis), size);
   view.strides.insert(view.strides.begin() + ptrdiff_t(axis), stride);
@@ -90,7 +107,7 @@ View View::WithoutAxis(size_t axis) const {
   return view;
 }
 
-View View::Broadcast(const Ints& shape) const {
+View View::Broadcast(const Sizes& shape) const {
   View view = *this;
   view.dims = shape;
   view.strides.assign(shape.size(), 0);
@@ -108,14 +125,14 @@ View View::WithoutRepeats() const {
   return view;
 }
 
-std::optional<View> View::Reshaped(const Ints& shape) const {
-  View view{array, offset, shape, Ints(shape.size(), 0)};
+std::optional<View> View::Reshaped(const Sizes& shape) const {
+  View view{array, offset, shape, Sizes(shape.size(), 0)};
   if (CountOf(shape) == 0) return view;
   // From the back, each new axis takes its share of a run of old axes that have no gaps.
   size_t old = rank();
-  int64_t run = 1, stride = 1;
+  Size run = 1, stride = 1;
   for (size_t axis = shape.size(); axis-- > 0;) {
-    while (run % shape[axis] != 0) {
+    while (run < shape[axis] || run % shape[axis] != 0) {
       if (dims[--old] == 1) continue;
       if (run == 1) stride = strides[old];
       if (strides[old] != stride * run) return std::nullopt;
@@ -132,7 +149,7 @@ Order MemoryOrder(std::span<const View> views) {
   const auto is_inside = [&](size_t a, size_t b) -> std::optional<bool> {
     for (const View& view : views) {
       if (!view.Moves(a) || !view.Moves(b)) continue;
-      const int64_t first = std::abs(view.strides[a]), second = std::abs(view.strides[b]);
+      const Size first = Abs(view.strides[a]), second = Abs(view.strides[b]);
       if (first != second) return first < second;
     }
     return std::nullopt;

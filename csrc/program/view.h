@@ -5,8 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "base/attributes.h"
-#include "base/tensor.h"
+#include "program/size.h"
 
 namespace ort_recurrent::program {
 
@@ -15,38 +14,52 @@ using Order = std::vector<size_t>;
 
 // Counts the elements. Throws if the product of the dimensions that are not zero is too large.
 int64_t CountOf(Dims dims);
-Ints BroadcastShape(const Ints& a, const Ints& b);
+Size CountOf(SizeSpan dims);
+Sizes BroadcastShape(const Sizes& a, const Sizes& b);
 // Returns the index of an axis that may count from the back.
-size_t AxisOf(Dims shape, int64_t axis);
+template <class Shape>
+size_t AxisOf(const Shape& shape, int64_t axis) {
+  const int64_t rank = int64_t(shape.size());
+  if (axis < -rank || axis >= rank) Fail("shape ", ToString(shape), " has no axis ", axis);
+  return size_t(axis < 0 ? axis + rank : axis);
+}
 Order PlainOrder(size_t rank);
 
 struct View {
   // Returns a view of a whole array, with no gaps.
-  static View Dense(size_t array, const Ints& shape, const Order& order);
+  static View Dense(size_t array, const Sizes& shape, const Order& order);
 
   size_t rank() const { return dims.size(); }
-  int64_t count() const { return CountOf(dims); }
-  // Counts the elements over the axes from `first` on, without the repeats of broadcasting.
-  int64_t DistinctCount(size_t first = 0) const;
+  Size count() const { return CountOf(dims); }
+  // Counts the elements without the repeats of broadcasting.
+  Size DistinctCount() const;
   // Whether a step along the axis reaches other elements.
   bool Moves(size_t axis) const { return dims[axis] > 1 && strides[axis] != 0; }
+  // These two are for estimates, and look only at the sample. The first counts the elements that
+  // the axes from `first` on reach, which is fewer where windows overlap.
+  int64_t SampleReach(size_t first = 0) const;
+  bool MovesInSample(size_t axis) const {
+    return dims[axis].sample() > 1 && strides[axis].sample() != 0;
+  }
+  bool is_fixed() const { return offset.is_fixed() && AreFixed(dims) && AreFixed(strides); }
+  void Pin() const { offset.Pinned(), Pinned(dims), Pinned(strides); }
 
-  View Narrowed(size_t axis, int64_t start, int64_t count, int64_t step = 1) const;
+  View Narrowed(size_t axis, const Size& start, const Size& count, const Size& step = 1) const;
   View Permuted(const Order& order) const;
-  View WithAxis(size_t axis, int64_t size = 1, int64_t stride = 0) const;
+  View WithAxis(size_t axis, const Size& size = 1, const Size& stride = 0) const;
   // Drops an axis, and keeps its first entry.
   View WithoutAxis(size_t axis) const;
-  View Broadcast(const Ints& shape) const;
+  View Broadcast(const Sizes& shape) const;
   // Gives size 1 to every axis that only repeats.
   View WithoutRepeats() const;
   // Reshapes without a copy, or returns nothing if the strides do not allow it.
-  std::optional<View> Reshaped(const Ints& shape) const;
+  std::optional<View> Reshaped(const Sizes& shape) const;
 
   bool operator==(const View&) const = default;
 
   size_t array = 0;
-  int64_t offset = 0;
-  Ints dims, strides;
+  Size offset = 0;
+  Sizes dims, strides;
 };
 
 // Returns the order in memory of the axes of views of one rank. Where they disagree the earlier

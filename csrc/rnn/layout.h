@@ -34,6 +34,10 @@ class Layout {
   const std::string& text() const { return text_; }
   size_t rank() const { return rank_; }
 
+  // What each letter stands for, and the tensor's axis that holds it.
+  std::span<const Axis> letters() const { return std::span(letters_).first(count_); }
+  size_t PositionOfLetter(size_t letter) const { return positions_[letter]; }
+
   // The tensor's axis that is exactly `axis`, or -1.
   int Position(Axis axis) const;
   // The size of `axis` in a tensor of this rank: 1 if the layout lacks it.

@@ -15,7 +15,7 @@ std::optional<size_t> ChosenOperand(Lowering& l) {
     l.builder.FlagOf(condition);  // before the tasks that it will guard
     return std::nullopt;
   }
-  return l.builder.Known<float>(l.Operand(0))[0] != 0 ? 1 : 2;
+  return l.builder.KnownFloats(l.Operand(0))[0] != 0 ? 1 : 2;
 }
 
 bool IsNeeded(Lowering& l, size_t operand) { return ChosenOperand(l).value_or(operand) == operand; }
@@ -52,7 +52,7 @@ void LowerChoose(Lowering& l) {
 
 // The planner knows the answer, so the first step and the later ones each have only their branch.
 void LowerFirstStep(Lowering& l) {
-  const std::vector<float> starts_loop = l.builder.Known<float>(l.Operand(0));
+  const std::vector<float> starts_loop = l.builder.KnownFloats(l.Operand(0));
   if (starts_loop.size() != 1) Fail("its operand must be one value, but has ", starts_loop.size());
   const bool is_first = starts_loop[0] != 0 && l.builder.is_first_step;
   l.builder.holds_for_one_step |= is_first;
@@ -109,17 +109,19 @@ class Packs {
 };
 
 View ViewOf(const Calling::Part& part, const std::vector<View>& operands) {
-  View view = View::Dense(operands[part.operand].array, part.shape, PlainOrder(part.shape.size()));
+  View view = View::Dense(operands[part.operand].array, {part.shape.begin(), part.shape.end()},
+                          PlainOrder(part.shape.size()));
   view.offset = part.offset;
   return view;
 }
 
 void LowerLoop(Lowering& l) {
   Calling call{&l.Packed<TensorIterator>(), {}, {}};
+  std::vector<Ints> shapes(l.operand_count());
   std::vector<Tensor> inputs;
   for (size_t i = 0; i < l.operand_count(); ++i) {
-    l.Whole(i);
-    inputs.push_back({l.builder.TypeOf(l.Operand(i)), nullptr, l.Operand(i).shape});
+    shapes[i] = Pinned(l.Whole(i).dims);
+    inputs.push_back({l.builder.TypeOf(l.Operand(i)), nullptr, shapes[i]});
   }
   std::vector<View> operands;
   Packs results(0);
@@ -135,7 +137,7 @@ void LowerLoop(Lowering& l) {
 
   Packs arguments(result_count);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    call.inputs.push_back(arguments.Add(inputs[i].type, l.Operand(i).shape,
+    call.inputs.push_back(arguments.Add(inputs[i].type, shapes[i],
                                         l.builder.ChangesOf(l.Whole(i)) == Changes::kByStep));
   }
   arguments.Allocate(l.builder, operands);

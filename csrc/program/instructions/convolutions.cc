@@ -28,7 +28,7 @@ class Convolution {
   View Lower() {
     by_channel_ = HasChannelLanes();
     const View out = builder_.Allocate(shape_, by_channel_ ? kChannelsLast : kChannelsFirst);
-    if (out.count()) {
+    if (out.count() != 0) {
       for (const size_t axis : {kHeight, kWidth}) MeetBorders(axis);
       const View in = Input();
       View weights = filters_.layout;
@@ -51,7 +51,7 @@ class Convolution {
  private:
   void ReadAxis(const Lowering& l, size_t axis, size_t first, int64_t taps) {
     WindowAxis window = WindowAxis::Read(l, first, taps);
-    const int64_t size = x_.shape[axis];
+    const Size size = x_.shape[axis];
     if (l.instruction.name == "ConvTranspose") {
       l.IntegerWithin(kPadding, 0, 0);
       sweeps_[axis] = TransposedSweeps(window, size, shape_[axis]);
@@ -70,27 +70,27 @@ class Convolution {
       return PrefersChannelLanes(x_, across.in_step, across.out_step, across.count);
     }
     if (across.in_step != 1 || across.out_step != 1 || filters_.outputs >= Lanes()) return true;
-    const int64_t vectors = (across.count + Lanes() - 1) / Lanes();
-    const double taps = double(across.taps * sweeps_[kHeight][0].taps);
+    const int64_t count = across.count.Pinned(), vectors = (count + Lanes() - 1) / Lanes();
+    const double taps = double((across.taps * sweeps_[kHeight][0].taps).Pinned());
     const double transposing =
-        x_.Largest().strides[kWidth] == 1 ? 0 : cost::kTransposingAnElement * double(across.count);
+        x_.Largest().strides[kWidth] == 1 ? 0 : cost::kTransposingAnElement * double(count);
     return double(filters_.outputs * vectors) * taps + transposing >
-           cost::kTapWithChannelLanes * double(across.count) * taps;
+           cost::kTapWithChannelLanes * double(count) * taps;
   }
 
   // Leaves sweeps that read only inside x_, by splitting them or by padding it.
   void MeetBorders(size_t axis) {
     std::vector<Sweep>& sweeps = sweeps_[axis];
-    const int64_t size = x_.shape[axis];
+    const Size size = x_.shape[axis];
     std::vector<Sweep> parts;
-    int64_t lowest = 0, highest = size - 1;
+    Size lowest = 0, highest = size - 1;
     for (const Sweep& sweep : sweeps) {
       for (const Sweep& part : SplitAtBorders(sweep, size)) parts.push_back(part);
       if (sweep.taps == 0) continue;
       lowest = std::min(lowest, sweep.lowest());
       highest = std::max(highest, sweep.highest());
     }
-    const int64_t border_rows = shape_[0] * shape_[kHeight + kWidth - axis];
+    const Size border_rows = shape_[0] * shape_[kHeight + kWidth - axis];
     const bool splits =
         (by_channel_ || axis != kWidth) && parts.size() <= kMaxBorderParts * sweeps.size() &&
         (border_rows >= cost::kRowsForBorders || shape_[axis] >= cost::kLengthForBorders);
@@ -113,7 +113,7 @@ class Convolution {
     const bool takes_any = by_channel_ && !filters_.is_depthwise();
     if (takes_any) return builder_.Whole(x_);
     const Order& order = by_channel_ ? kChannelsLast : kChannelsFirst;
-    const bool lacks_padding = !filters_.is_depthwise() && shape_[kWidth] % Lanes() &&
+    const bool lacks_padding = !filters_.is_depthwise() && !FillsVectors(shape_[kWidth]) &&
                                builder_.work.ArrayOf(x_.Largest()).home == Array::kPort;
     if (x_.pieces.size() > 1 || lacks_padding) return builder_.Copied(x_, order);
     return builder_.WithContiguous(x_.Largest(), order.back());
@@ -158,7 +158,7 @@ class Convolution {
   Builder& builder_;
   const Filters& filters_;
   Value x_;
-  Ints shape_;                    // of the result
+  Sizes shape_;                   // of the result
   std::vector<Sweep> sweeps_[4];  // by axis
   bool by_channel_ = true;
 };

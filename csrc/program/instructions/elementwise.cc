@@ -21,6 +21,24 @@ float Compare(int64_t a, int64_t b) {
   return Comparison()(a, b);
 }
 
+template <class Comparison>
+Function ComparisonOf(const char* name) {
+  return FunctionOf<Compare<Comparison>>(
+      name, [](const Size& a, const Size& b) { return Size(Comparison()(a, b)); });
+}
+
+// For a function that shapes are worked out with. `OnSizes` is the same where nothing wraps.
+template <auto kFunction, class OnSizes>
+Function ArithmeticOf(const char* name, OnSizes) {
+  return FunctionOf<kFunction>(name, [](const Size& a, const Size& b) {
+    if (!integers::IsModest(a) || !integers::IsModest(b))
+      return Size(kFunction(a.Pinned(), b.Pinned()));
+    return OnSizes()(a, b);
+  });
+}
+
+Size Divisor(const Size& b) { return b == 0 ? integers::Divisor(0) : b; }
+
 // Beyond 2^53 a double is always even, so the sign is worked out apart.
 float Pow(float base, int64_t exponent) {
   const float size = float(std::pow(double(std::fabs(base)), double(exponent)));
@@ -29,26 +47,28 @@ float Pow(float base, int64_t exponent) {
 
 const std::vector<Function>& IntegerFunctions() {
   static const std::vector<Function> functions = {
-      FunctionOf<integers::Add>("Add"),
-      FunctionOf<integers::Sub>("Sub"),
-      FunctionOf<integers::Mul>("Mul"),
-      FunctionOf<integers::Div>("Div"),
-      FunctionOf<integers::FlooredDiv>("FloorDiv"),
-      FunctionOf<integers::FMod>("FMod"),
-      FunctionOf<integers::Mod>("Mod"),
-      FunctionOf<integers::Min>("Min"),
-      FunctionOf<integers::Max>("Max"),
+      ArithmeticOf<integers::Add>("Add", std::plus<>()),
+      ArithmeticOf<integers::Sub>("Sub", std::minus<>()),
+      ArithmeticOf<integers::Mul>("Mul", std::multiplies<>()),
+      ArithmeticOf<integers::Div>("Div", [](Size a, Size b) { return a / Divisor(b); }),
+      ArithmeticOf<integers::FlooredDiv>("FloorDiv",
+                                         [](Size a, Size b) { return FloorDiv(a, Divisor(b)); }),
+      ArithmeticOf<integers::FMod>("FMod", [](Size a, Size b) { return a % Divisor(b); }),
+      ArithmeticOf<integers::Mod>("Mod",
+                                  [](Size a, Size b) { return a - FloorDiv(a, Divisor(b)) * b; }),
+      ArithmeticOf<integers::Min>("Min", [](Size a, Size b) { return std::min(a, b); }),
+      ArithmeticOf<integers::Max>("Max", [](Size a, Size b) { return std::max(a, b); }),
       FunctionOf<integers::Neg>("Neg"),
       FunctionOf<Abs>("Abs"),
       FunctionOf<Sign>("Sign"),
       FunctionOf<Clip>("Clip"),
       FunctionOf<Where>("Where"),
       FunctionOf<Pow>("Pow"),
-      FunctionOf<Compare<std::less<>>>("Less"),
-      FunctionOf<Compare<std::less_equal<>>>("LessOrEqual"),
-      FunctionOf<Compare<std::greater<>>>("Greater"),
-      FunctionOf<Compare<std::greater_equal<>>>("GreaterOrEqual"),
-      FunctionOf<Compare<std::equal_to<>>>("Equal"),
+      ComparisonOf<std::less<>>("Less"),
+      ComparisonOf<std::less_equal<>>("LessOrEqual"),
+      ComparisonOf<std::greater<>>("Greater"),
+      ComparisonOf<std::greater_equal<>>("GreaterOrEqual"),
+      ComparisonOf<std::equal_to<>>("Equal"),
   };
   return functions;
 }
@@ -65,7 +85,7 @@ bool LowerAsLeakyRelu(Lowering& l) {
   const View x = l.Whole(0), slope = l.Whole(1);
   const bool is_one_value = slope.count() == 1 && slope.rank() <= x.rank();
   if (!is_one_value || l.builder.ChangesOf(slope) != Changes::kNever) return false;
-  l.Define(l.builder.Apply("LeakyRelu", {x}, l.builder.Known<float>(l.Operand(1))[0]));
+  l.Define(l.builder.Apply("LeakyRelu", {x}, l.builder.KnownFloats(l.Operand(1))[0]));
   return true;
 }
 

@@ -32,16 +32,16 @@ Filters::Filters(const Tensor& weights, const Tensor& bias, int64_t group_count,
   if (bias) std::memcpy(biases.data(), bias.data, size_t(groups * outputs) * sizeof(float));
 
   const int64_t lanes = std::min(Lanes(), int64_t(std::bit_ceil(uint64_t(outputs))));
-  const Ints shape = {groups, height, width, inputs, (outputs + lanes - 1) / lanes, lanes};
+  const Sizes shape = {groups, height, width, inputs, (outputs + lanes - 1) / lanes, lanes};
   layout =
       View::Dense(0, shape, is_depthwise() ? Order{1, 2, 3, 4, 5, 0} : Order{0, 4, 1, 2, 3, 5});
-  count = layout.count();
+  count = layout.count().Pinned();
   const size_t bytes = size_t(count) * sizeof(float) + kernels::kMaxVectorBytes;
   Buffer packed(bytes);
   std::memset(packed.data(), 0, bytes);
 
   const float* from = static_cast<const float*>(weights.data);
-  const Ints& strides = layout.strides;
+  const Ints strides = Pinned(layout.strides);
   for (int64_t first = 0; first < weights.dims[0]; ++first) {
     for (int64_t second = 0; second < weights.dims[1]; ++second) {
       const int64_t group = first / (weights.dims[0] / groups),

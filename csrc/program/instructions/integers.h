@@ -30,6 +30,9 @@ inline int64_t FlooredDiv(int64_t a, int64_t b) {
 inline int64_t FMod(int64_t a, int64_t b) { return Sub(a, Mul(Div(a, b), b)); }
 inline int64_t Mod(int64_t a, int64_t b) { return Sub(a, Mul(FlooredDiv(a, b), b)); }
 
+// Arithmetic on two such sizes cannot wrap.
+inline bool IsModest(const Size& size) { return size > INT32_MIN && size < INT32_MAX; }
+
 // A function of one element of each operand.
 struct Function {
   const char* name;
@@ -53,8 +56,10 @@ Function Describe(const char* name, Result (*)(Arguments...)) {
 }
 
 template <auto kFunction>
-Function FunctionOf(const char* name) {
-  return Describe<kFunction>(name, kFunction);
+Function FunctionOf(const char* name, decltype(ScalarWork::on_sizes) on_sizes = nullptr) {
+  Function function = Describe<kFunction>(name, kFunction);
+  function.work.on_sizes = on_sizes;
+  return function;
 }
 
 }  // namespace ort_recurrent::program::integers

@@ -16,7 +16,7 @@ void LowerConcat(Lowering& l) {
   if (!std::ranges::all_of(values, is_empty)) std::erase_if(values, is_empty);
   const size_t axis = AxisOf(values[0].shape, l.Integer(0));
   for (const Value& value : values) {
-    Ints expected = values[0].shape;
+    Sizes expected = values[0].shape;
     if (value.rank() == expected.size()) expected[axis] = value.shape[axis];
     if (value.shape != expected) {
       Fail("shapes ", ToString(values[0].shape), " and ", ToString(value.shape), " do not join");
@@ -27,19 +27,19 @@ void LowerConcat(Lowering& l) {
 }
 
 // Returns x several times over, in one piece however many those are.
-Value Tiled(Builder& builder, const Value& x, size_t axis, int64_t times) {
+Value Tiled(Builder& builder, const Value& x, size_t axis, const Size& times) {
   if (times == 1) return x;
   const Value repeated = x.WithAxis(axis).Repeated(axis, times);
-  Ints shape = x.shape;
+  Sizes shape = x.shape;
   shape[axis] *= times;
   return *builder.Copied(repeated, PlainOrder(repeated.rank())).Reshaped(shape);
 }
 
 Value PadFromItself(Builder& builder, const Value& x, size_t axis, int64_t before, int64_t after,
                     int64_t mode) {
-  const int64_t size = x.shape[axis];
-  const int64_t most = size == 0 ? 0 : mode == kReflect ? size - 1 : INT64_MAX;
-  if (std::max(before, after) > most) {
+  const Size size = x.shape[axis];
+  const Size most = size == 0 ? 0 : mode == kReflect ? size - 1 : INT64_MAX;
+  if (most < std::max(before, after)) {
     Fail("axis ", axis, " of shape ", ToString(x.shape), " is too short to pad by ",
          std::max(before, after));
   }
@@ -78,7 +78,7 @@ void LowerPad(Lowering& l) {
     const int64_t before = l.IntegerWithin(i + 1, -kMaxExtent, kMaxExtent);
     const int64_t after = l.IntegerWithin(i + 2, -kMaxExtent, kMaxExtent);
     const int64_t cut = std::max<int64_t>(-before, 0);
-    const int64_t left = x.shape[axis] - cut + std::min<int64_t>(after, 0);
+    const Size left = x.shape[axis] - cut + std::min<int64_t>(after, 0);
     if (left < 0) Fail("it cuts more than axis ", axis, " of shape ", ToString(x.shape), " has");
     x = x.Narrowed(axis, cut, left);
     if (before <= 0 && after <= 0) continue;
@@ -101,9 +101,10 @@ constexpr Opcode kOpcodes[] = {
 
 }  // namespace
 
-Value PadWith(const Value& value, size_t axis, int64_t before, int64_t after, const View& fill) {
-  const auto border = [&](int64_t size) {
-    Ints shape = value.shape;
+Value PadWith(const Value& value, size_t axis, const Size& before, const Size& after,
+              const View& fill) {
+  const auto border = [&](const Size& size) {
+    Sizes shape = value.shape;
     shape[axis] = size;
     return Value(fill.Broadcast(shape));
   };

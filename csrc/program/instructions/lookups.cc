@@ -17,17 +17,25 @@ void CountAlongLine(kernels::Operands operands, ScalarWork::Line line) {
   }
 }
 
-void LowerRange(Lowering& l) {
-  const int64_t start = l.KnownInteger(0), limit = l.KnownInteger(1), delta = l.KnownInteger(2);
-  if (delta == 0) Fail("its delta is 0");
+Size CountInRange(const Size& from, const Size& to, int64_t delta) {
   const bool rises = delta > 0;
+  if (rises ? to <= from : to >= from) return 0;
+  if (integers::IsModest(from) && integers::IsModest(to) && integers::IsModest(delta))
+    return DividedUp(Abs(to - from), std::abs(delta));
+  const int64_t start = from.Pinned(), limit = to.Pinned();
   const uint64_t distance =
       uint64_t(rises ? integers::Sub(limit, start) : integers::Sub(start, limit));
   const uint64_t pace = uint64_t(rises ? delta : integers::Neg(delta));
-  const uint64_t count = (rises ? start < limit : start > limit) ? (distance - 1) / pace + 1 : 0;
-  const Ints shape = {int64_t(CheckedProduct(count, 1))};
+  return int64_t(CheckedProduct((distance - 1) / pace + 1, 1));
+}
+
+void LowerRange(Lowering& l) {
+  const Size start = l.KnownInteger(0);
+  const int64_t delta = l.KnownInteger(2).Pinned();
+  if (delta == 0) Fail("its delta is 0");
+  const Sizes shape = {CountInRange(start, l.KnownInteger(1), delta)};
   const View out = l.builder.Allocate(shape, {0}, DataType::kInt64);
-  const View first = l.builder.Literal(&start, {}, DataType::kInt64).Broadcast(shape);
+  const View first = l.builder.LiteralSizes({&start, 1}, {}).Broadcast(shape);
   const View step = l.builder.Literal(&delta, {}, DataType::kInt64);
   l.builder.Emit({ScalarWork{CountAlongLine}, {out, first, step}, 0});
   l.Define(out);

@@ -24,8 +24,8 @@ Value& Lowering::FloatOperand(size_t operand) const {
   return Operand(operand);
 }
 
-int64_t Lowering::KnownInteger(size_t operand) const {
-  const Ints values = KnownIntegers(operand);
+Size Lowering::KnownInteger(size_t operand) const {
+  const Sizes values = KnownIntegers(operand);
   if (values.size() != 1)
     Fail("operand ", operand, " must be one integer, but has ", values.size());
   return values[0];
@@ -75,7 +75,7 @@ Tensor ConstantOperand(const Instruction& instruction, size_t operand,
   return constants[input];
 }
 
-Order DistinctAxes(Dims shape, Dims axes) {
+Order DistinctAxes(SizeSpan shape, Dims axes) {
   Order order;
   for (const int64_t axis : axes) order.push_back(AxisOf(shape, axis));
   std::ranges::sort(order);

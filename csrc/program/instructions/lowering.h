@@ -27,8 +27,8 @@ class Lowering {
   Value& FloatOperand(size_t operand) const;
   View Whole(size_t operand) const { return builder.Whole(Operand(operand)); }
   View WholeFloats(size_t operand) const { return builder.Whole(FloatOperand(operand)); }
-  Ints KnownIntegers(size_t operand) const { return builder.Known<int64_t>(Operand(operand)); }
-  int64_t KnownInteger(size_t operand) const;
+  Sizes KnownIntegers(size_t operand) const { return builder.KnownIntegers(Operand(operand)); }
+  Size KnownInteger(size_t operand) const;
 
   int64_t Integer(size_t index) const;
   int64_t IntegerWithin(size_t index, int64_t least, int64_t most) const;
@@ -75,14 +75,15 @@ Tensor ConstantOperand(const Instruction& instruction, size_t operand,
                        std::span<const Tensor> constants);
 
 // Returns the axes as indices, in ascending order.
-Order DistinctAxes(Dims shape, Dims axes);
+Order DistinctAxes(SizeSpan shape, Dims axes);
 
 // ---- What several families build on
 
 // Converts as the Cast instruction does.
 View CastTo(Builder& builder, const View& view, DataType type);
 // Pads an axis with `before` and `after` copies of one value, `fill`.
-Value PadWith(const Value& value, size_t axis, int64_t before, int64_t after, const View& fill);
+Value PadWith(const Value& value, size_t axis, const Size& before, const Size& after,
+              const View& fill);
 // Reduces x over the axes, which the result keeps with size 1.
 View Reduce(Builder& builder, const std::string& reduction, View x, const Order& axes,
             bool averages);

@@ -11,23 +11,23 @@ enum : int64_t { kCountsInput, kCountsPadded, kCountsWindow };
 
 struct Part {
   Sweep sweep;
-  int64_t counted_taps;  // that an average divides by
+  Size counted_taps;  // that an average divides by
 };
 
-std::vector<Part> PartsOf(const Lowering& l, size_t first, int64_t size) {
+std::vector<Part> PartsOf(const Lowering& l, size_t first, const Size& size) {
   WindowAxis window = WindowAxis::Read(l, first + 1, l.Integer(first));
   window.ApplyPadding(l, kPadding, size);
   if (window.before < 0 || window.after < 0) Fail("its padding must not be negative");
-  const int64_t padded_size = window.before + size + window.after;
+  const Size padded_size = window.before + size + window.after;
   // ORT rounds towards zero, so an axis a little shorter than the window has one result, or none.
-  const int64_t lacking = window.reach() - padded_size;
+  const Size lacking = window.reach() - padded_size;
   if (lacking >= window.stride && lacking < 2 * window.stride) return {};
   // A last window may hang over the end, if it starts before the padding there.
   if (l.Integer(kCeilMode) || lacking > 0) window.after += window.stride - 1;
   Sweep sweep = SweepOf(window, size);
   if (l.Integer(kCeilMode) && sweep.count > 1 &&
       (sweep.count - 1) * window.stride >= window.before + size) {
-    --sweep.count;
+    sweep.count -= 1;
   }
 
   const int64_t counts = l.IntegerWithin(kCountsPadding, kCountsInput, kCountsWindow);
@@ -36,7 +36,7 @@ std::vector<Part> PartsOf(const Lowering& l, size_t first, int64_t size) {
   for (Sweep padded : SplitAtBorders(sweep, padded_size)) {
     padded.in_start -= window.before;
     for (const Sweep& inside : SplitAtBorders(padded, size)) {
-      const int64_t counted[] = {inside.taps, padded.taps, window.taps};
+      const Size counted[] = {inside.taps, padded.taps, window.taps};
       parts.push_back({inside, counted[counts]});
     }
   }
@@ -53,7 +53,7 @@ void LowerPool(Lowering& l) {
   const auto end_of = [](const std::vector<Part>& parts) {
     return parts.empty() ? 0 : parts.back().sweep.out_start + parts.back().sweep.count;
   };
-  const Ints shape = {x.shape[0], x.shape[kChannels], end_of(downs), end_of(acrosses)};
+  const Sizes shape = {x.shape[0], x.shape[kChannels], end_of(downs), end_of(acrosses)};
   if (downs.empty() || acrosses.empty()) {
     const View empty = l.builder.Allocate(shape, kChannelsFirst);
     return l.Define(rank == 3 ? empty.WithoutAxis(kHeight) : empty);
@@ -66,11 +66,10 @@ void LowerPool(Lowering& l) {
   const View out = l.builder.Allocate(shape, order);
   const bool averages = l.instruction.name == "AveragePool";
   TapReducing reduction{FindReduction(averages ? "ReduceSum" : "ReduceMax")->across_taps};
-  for (size_t i = 0; i < downs.size() && out.count(); ++i) {
+  for (size_t i = 0; i < downs.size() && out.count() != 0; ++i) {
     for (const Part& across : acrosses) {
       const Part& down = downs[i];
-      if (averages)
-        reduction.divisor = float(std::max<int64_t>(1, down.counted_taps * across.counted_taps));
+      if (averages) reduction.divisor = std::max<Size>(1, down.counted_taps * across.counted_taps);
       l.builder.Emit(
           {reduction,
            {ResultsOf(out, down.sweep, across.sweep), WindowsOn(in, down.sweep, across.sweep)},

@@ -14,7 +14,7 @@ struct Dense {
 };
 
 // Rows lie in memory as those of `a` do, each with contiguous columns.
-View AllocateProduct(Builder& builder, const View& a, int64_t columns) {
+View AllocateProduct(Builder& builder, const View& a, const Size& columns) {
   const View rows = a.WithoutAxis(a.rank() - 1);
   Order order = MemoryOrder({&rows, 1});
   order.push_back(rows.rank());
@@ -22,8 +22,8 @@ View AllocateProduct(Builder& builder, const View& a, int64_t columns) {
 }
 
 // The view for every iteration of `loops`.
-View Looped(const View& view, Dims loops) {
-  Ints shape(loops.begin(), loops.end());
+View Looped(const View& view, SizeSpan loops) {
+  Sizes shape(loops.begin(), loops.end());
   shape.insert(shape.end(), view.dims.begin(), view.dims.end());
   return view.Broadcast(shape);
 }
@@ -96,7 +96,7 @@ void LowerLinear(Lowering& l) {
     return l.Define(MultiplyByMatrix(l.builder, x, matrix, bias).Narrowed(loop_axes, 0, columns));
   }
   // A contraction takes x in any layout, and writes no more than the columns.
-  const Dims loops = Dims(x.dims).first(loop_axes);
+  const SizeSpan loops = SizeSpan(x.dims).first(loop_axes);
   View panels =
       l.builder.Constant(matrix.cached_panels(), {int64_t(matrix.bytes() / sizeof(float))});
   panels.dims = {depth, int64_t(matrix.panel_count()), Lanes()};
@@ -112,15 +112,16 @@ void LowerLinear(Lowering& l) {
 // b [..., depth, columns] as [..., depth, panels, lanes], each panel contiguous.
 View InPanels(Builder& builder, const View& b) {
   const size_t last = b.rank() - 1;
-  const int64_t lanes = Lanes(), whole = b.dims[last] / lanes, rest = b.dims[last] % lanes;
-  const auto panels = [&](int64_t first, int64_t count, int64_t width) {
+  const Size lanes = Lanes(), whole = b.dims[last] / lanes, rest = b.dims[last] % lanes;
+  const auto panels = [&](const Size& first, const Size& count, const Size& width) {
     return b.Narrowed(last, first * lanes, count, lanes).WithAxis(last + 1, width, b.strides[last]);
   };
   Order order = PlainOrder(b.rank() + 1);
   std::swap(order[last - 1], order[last]);
-  const View packed = builder.Allocate(panels(0, whole + (rest > 0), lanes).dims, order);
+  const View packed =
+      builder.Allocate(panels(0, DividedUp(b.dims[last], lanes), lanes).dims, order);
   builder.Copy(panels(0, whole, lanes), packed.Narrowed(last, 0, whole));
-  if (rest)
+  if (rest != 0)
     builder.Copy(panels(whole, 1, rest),
                  packed.Narrowed(last, whole, 1).Narrowed(last + 1, 0, rest));
   return packed;
@@ -128,9 +129,9 @@ View InPanels(Builder& builder, const View& b) {
 
 // Wide rows of b compete for a few sets of the cache, which matters if b is read again and again.
 bool RepaysPanels(const Builder& builder, const View& a, const View& b) {
-  const int64_t columns = b.dims.back(), depth = b.dims[b.rank() - 2];
+  const int64_t columns = b.dims.back().sample(), depth = b.dims[b.rank() - 2].sample();
   const bool is_reused =
-      a.dims[a.rank() - 2] >= cost::kRowsForPacking ||
+      a.dims[a.rank() - 2].sample() >= cost::kRowsForPacking ||
       (builder.ChangesOf(a) == Changes::kByStep && builder.ChangesOf(b) != Changes::kByStep);
   return is_reused && columns > 4 * Lanes() &&
          size_t(columns * depth) * sizeof(float) > cost::MatrixWorthPacking();
@@ -145,11 +146,11 @@ View MatMul(Builder& builder, View a, View b) {
     const View product = MatMul(builder, a, b.WithAxis(1));
     return product.WithoutAxis(product.rank() - 1);
   }
-  const int64_t depth = a.dims.back(), columns = b.dims.back();
+  const Size depth = a.dims.back(), columns = b.dims.back();
   if (b.dims[b.rank() - 2] != depth) {
     Fail("shapes ", ToString(a.dims), " and ", ToString(b.dims), " do not multiply");
   }
-  Ints loops =
+  Sizes loops =
       BroadcastShape({a.dims.begin(), a.dims.end() - 2}, {b.dims.begin(), b.dims.end() - 2});
   if (depth == 1) return builder.Apply("Mul", {a, b});
   // Too few columns for a vector: the lanes go along the depth instead.
@@ -164,11 +165,12 @@ View MatMul(Builder& builder, View a, View b) {
     b = InPanels(builder, b);
   } else {
     b = builder.WithContiguous(b, b.rank() - 1);
-    const bool lacks_padding = builder.work.ArrayOf(b).home == Array::kPort && columns % Lanes();
+    const bool lacks_padding =
+        builder.work.ArrayOf(b).home == Array::kPort && !FillsVectors(columns);
     if (lacks_padding) b = builder.Copied(b, PlainOrder(b.rank()));
   }
   loops.push_back(a.dims[a.rank() - 2]);
-  Ints a_shape = loops, b_shape = loops;
+  Sizes a_shape = loops, b_shape = loops;
   a_shape.push_back(depth);
   b_shape.insert(b_shape.end(), b.dims.begin() + ptrdiff_t(rows_axis), b.dims.end());
   a = a.Broadcast(a_shape);

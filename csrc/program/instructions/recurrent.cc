@@ -42,43 +42,81 @@ View InputOperand(const View& view, const Layout& layout) {
   View operand{view.array, view.offset, {}, {}};
   for (const Axis axis : kTaskAxes) {
     const int position = layout.Position(axis);
-    operand.dims.push_back(layout.SizeIn(view.dims, axis));
+    operand.dims.push_back(position < 0 ? 1 : view.dims[size_t(position)]);
     operand.strides.push_back(position < 0 ? 0 : view.strides[size_t(position)]);
   }
   return operand;
 }
 
-View OutputOperand(const View& view, const Layout& layout, const PerAxis& sizes) {
-  View operand{view.array, view.offset, {}, {}};
+// Defines a result in this layout, and returns it as an operand of the task.
+View DefineOutput(Lowering& l, const Layout& layout, const Sizes& sizes) {
+  Sizes by_letter, shape(layout.rank(), 1);
+  for (const Axis axis : layout.letters()) {
+    Size& merged = shape[layout.PositionOfLetter(by_letter.size())];
+    merged = CheckedCount(merged, by_letter.emplace_back(sizes[axis]));
+  }
+  const View out = l.builder.Allocate(by_letter, PlainOrder(by_letter.size()));
+  l.Define(View::Dense(out.array, shape, PlainOrder(shape.size())));
+  View operand{out.array, 0, {}, {}};
   for (const Axis axis : kTaskAxes) {
+    const size_t letter =
+        size_t(std::ranges::find(layout.letters(), axis) - layout.letters().begin());
+    const bool moves = letter < out.rank() && (axis == kFeatures || sizes[axis] != 1);
     operand.dims.push_back(sizes[axis]);
-    operand.strides.push_back(layout.Strides(sizes)[axis]);
+    operand.strides.push_back(moves ? out.strides[letter] : 0);
   }
   return operand;
+}
+
+// The layer checks only the sample's shapes. This narrows the class to those of which it would say
+// the same, and returns the steps and the rows.
+std::pair<Size, Size> StepsAndRows(Lowering& l, const Spec& spec) {
+  Size steps = 1, rows = 1;
+  for (const Input input : kDataInputs) {
+    if (input != kX && !l.Has(input)) continue;
+    const Layout& layout = input == kX ? spec.x_layout : spec.state_layout;
+    const Sizes& shape = l.FloatOperand(input).shape;
+    for (int axis = 0; axis < int(shape.size()); ++axis) {
+      const Size& size = shape[size_t(axis)];
+      const bool is_modest = size > 1 && size <= INT32_MAX;
+      if (is_modest && input == kX && axis == layout.Position(kSteps)) {
+        steps = size;
+      } else if (is_modest && axis == layout.Position(kRows) && (rows == 1 || rows == size)) {
+        rows = size;
+      } else {
+        size.Pinned();
+      }
+    }
+  }
+  return {steps, rows};
 }
 
 void Lower(Lowering& l) {
   const Layer& layer = l.Packed<Layer>();
   const Spec& spec = layer.spec();
+  auto [steps, rows] = StepsAndRows(l, spec);
   Inputs inputs;
+  Ints shapes[std::size(kDataInputs)];
   for (const Input input : kDataInputs) {
-    if (input == kX || l.Has(input))
-      inputs[input] = {DataType::kFloat32, nullptr, l.FloatOperand(input).shape};
+    if (input != kX && !l.Has(input)) continue;
+    shapes[input] = RealSizes()(l.Operand(input).shape);
+    inputs[input] = {DataType::kFloat32, nullptr, shapes[input]};
   }
-  Recurring recurring{std::make_shared<const Floats32>(layer.Describe(inputs)), {}};
+  Recurring recurring{std::make_shared<const Floats32>(layer.Describe(inputs)), {}, steps};
   const Floats32& sequence = *recurring.sequence;
+  if (sequence.steps == 0) recurring.steps = steps = 0;
+  if (sequence.rows == 0) rows = 0;
 
   std::vector<View> operands;
   const auto sizes = layer.OutputSizes(sequence);
   for (size_t i = 0; i < spec.op.output_count(); ++i) {
     const size_t which = i + (spec.op.form == OpForm::kCell);
     const Layout& layout = which == 0 ? spec.y_layout : spec.final_layout;
-    const Layout::Shape shape = layout.ShapeOf(sizes[which]);
-    const View out =
-        l.builder.Allocate({Dims(shape).begin(), Dims(shape).end()}, PlainOrder(shape.rank));
-    operands.push_back(OutputOperand(out, layout, sizes[which]));
+    Sizes own(sizes[which].begin(), sizes[which].end());
+    own[kRows] = rows;
+    if (which == 0) own[kSteps] = steps;
+    operands.push_back(DefineOutput(l, layout, own));
     recurring.roles.push_back(kOutputRoles[which]);
-    l.Define(out);
   }
   for (const Input input : kDataInputs) {
     if (!inputs[input]) continue;
@@ -91,8 +129,8 @@ void Lower(Lowering& l) {
       operand = MultiplyByMatrix(l.builder, operand, sequence.matrices.directions[0].input,
                                  sequence.vectors.directions[0].input_bias);
     }
-    Ints shape = operand.dims;
-    shape[0] = int64_t(sequence.rows);
+    Sizes shape = operand.dims;
+    shape[0] = rows;
     operands.push_back(operand.Broadcast(shape));
     recurring.roles.push_back(projects ? nullptr : kInputRoles[input]);
   }

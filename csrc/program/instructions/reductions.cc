@@ -27,8 +27,8 @@ ScalarWork IntegerReduction(const std::string& name) {
 // Neighbours in memory that one reduction can run through.
 struct Run {
   Order axes;
-  int64_t count = 1;
-  int64_t stride = 1;
+  Size count = 1;
+  Size stride = 1;
 };
 
 // The innermost of `axes` that are left to reduce.
@@ -89,7 +89,7 @@ void LowerLayerNorm(Lowering& l) {
 View Reduce(Builder& builder, const std::string& first_reduction, View x, const Order& axes,
             bool averages) {
   const DataType type = builder.TypeOf(x);
-  int64_t total = 1;
+  Size total = 1;
   for (const size_t axis : axes) total *= x.dims[axis];
   std::string reduction = first_reduction;
   for (bool is_last = false; !is_last;
@@ -102,7 +102,7 @@ View Reduce(Builder& builder, const std::string& first_reduction, View x, const 
 
     const View out = builder.Allocate(rest.dims, MemoryOrder({&x, 1}), type);
     const View in = rest.WithAxis(rest.rank(), run.count, run.stride);
-    const float divisor = averages && is_last ? float(std::max<int64_t>(total, 1)) : 1;
+    const Size divisor = averages && is_last ? std::max<Size>(total, 1) : 1;
     if (type == DataType::kInt64) {
       builder.Emit({IntegerReduction(reduction), {out, in}, out.rank()});
     } else if (run.stride == 1 && run.count > 1) {

@@ -98,8 +98,8 @@ void EmitRepair(Lowering& l, Repairing repairing) {
 }
 
 int64_t LastSize(const Lowering& l, size_t operand) {
-  const Ints& shape = l.Operand(operand).shape;
-  return shape[AxisOf(shape, -1)];
+  const Sizes& shape = l.Operand(operand).shape;
+  return shape[AxisOf(shape, -1)].Pinned();
 }
 
 void LowerRepairProduct(Lowering& l) {

@@ -7,22 +7,22 @@ namespace ort_recurrent::program {
 namespace {
 
 void LowerShape(Lowering& l) {
-  const Ints& shape = l.Operand(0).shape;
-  l.Define(l.builder.Literal(shape.data(), {int64_t(shape.size())}, DataType::kInt64));
+  const Sizes& shape = l.Operand(0).shape;
+  l.Define(l.builder.LiteralSizes(shape, {int64_t(shape.size())}));
 }
 
 void LowerSlice(Lowering& l) {
   const Value& x = l.Operand(0);
   const size_t axis = AxisOf(x.shape, l.Integer(0));
-  const int64_t size = x.shape[axis], step = std::clamp(l.Integer(3), -size - 1, size + 1);
+  const Size size = x.shape[axis], step = std::clamp<Size>(l.Integer(3), -size - 1, size + 1);
   if (step == 0) Fail("its step is 0");
-  const auto bound = [&](size_t which, int64_t low) {
-    const int64_t index = l.Has(which) ? l.KnownInteger(which) : l.Integer(which);
+  const auto bound = [&](size_t which, const Size& low) {
+    const Size index = l.Has(which) ? l.KnownInteger(which) : l.Integer(which);
     return std::max(low, std::min(index < 0 ? index + size : index, step < 0 ? size - 1 : size));
   };
-  const int64_t start = bound(1, 0), end = bound(2, step < 0 ? -1 : 0);
-  const int64_t count = size ? (end - start + step - (step < 0 ? -1 : 1)) / step : 0;
-  l.Define(x.Narrowed(axis, start, std::max<int64_t>(count, 0), step));
+  const Size start = bound(1, 0), end = bound(2, step < 0 ? -1 : 0);
+  const Size count = size != 0 ? (end - start + step - (step < 0 ? -1 : 1)) / step : 0;
+  l.Define(x.Narrowed(axis, start, std::max<Size>(count, 0), step));
 }
 
 void LowerTranspose(Lowering& l) {
@@ -45,27 +45,27 @@ void LowerUnsqueeze(Lowering& l) {
   Value x = l.Operand(0);
   const size_t rank = x.rank() + l.instruction.integers.size();
   if (rank > kMaxRank) Fail("its result is past the limit on rank");
-  Ints widened = x.shape;
+  Sizes widened = x.shape;
   widened.resize(rank, 1);
   for (const size_t axis : DistinctAxes(widened, l.instruction.integers)) x = x.WithAxis(axis);
   l.Define(x);
 }
 
-Ints TargetShape(const Lowering& l) {
+Sizes TargetShape(const Lowering& l) {
   constexpr int64_t kLiteral = -1, kValues = -2, kValuesOrOwnSizes = -3;
-  Ints shape;
+  Sizes shape;
   for (size_t i = 0; i < l.instruction.integers.size() && shape.size() <= kMaxRank; i += 2) {
     const int64_t kind = l.Integer(i), argument = l.Integer(i + 1);
     if (kind == kLiteral) {
       shape.push_back(argument);
     } else if (kind == kValues || kind == kValuesOrOwnSizes) {
-      const Ints& own = l.Operand(0).shape;
-      for (const int64_t size : l.KnownIntegers(size_t(argument))) {
+      const Sizes& own = l.Operand(0).shape;
+      for (const Size& size : l.KnownIntegers(size_t(argument))) {
         const bool copies = size == 0 && kind == kValuesOrOwnSizes;
         shape.push_back(copies ? own[AxisOf(own, int64_t(shape.size()))] : size);
       }
     } else {
-      const Ints& like = l.Operand(size_t(kind)).shape;
+      const Sizes& like = l.Operand(size_t(kind)).shape;
       shape.push_back(like[AxisOf(like, argument)]);
     }
   }
@@ -75,14 +75,14 @@ Ints TargetShape(const Lowering& l) {
 
 // The layout nearest to that of x's largest piece in which x can be viewed as `shape`. Axes that
 // merge must be neighbours, in their own order; such groups may lie in any order.
-Order OrderForReshape(const Value& x, const Ints& shape) {
+Order OrderForReshape(const Value& x, const Sizes& shape) {
   struct Group {
     Order axes;
     size_t inmost;  // of their present places
   };
   const Order present = MemoryOrder({&x.Largest(), 1});
   std::vector<Group> groups;
-  int64_t old_count = 1, new_count = 1;
+  Size old_count = 1, new_count = 1;
   for (size_t axis = 0, next = 0; axis < x.rank(); ++axis) {
     if (old_count == new_count) groups.push_back({{}, 0});
     groups.back().axes.push_back(axis);
@@ -97,7 +97,7 @@ Order OrderForReshape(const Value& x, const Ints& shape) {
   return order;
 }
 
-Value Reshaped(Builder& builder, const Value& x, const Ints& shape) {
+Value Reshaped(Builder& builder, const Value& x, const Sizes& shape) {
   if (x.pieces.size() == 1 || CountOf(shape) == 0) {
     if (const std::optional<View> view = x.pieces[0].view.Reshaped(shape)) return *view;
   }
@@ -105,7 +105,7 @@ Value Reshaped(Builder& builder, const Value& x, const Ints& shape) {
   for (size_t axis = x.rank(); axis-- > 0;) {
     if (x.shape[axis] == 1) squeezed = squeezed.WithoutAxis(axis);
   }
-  Ints sizes = shape;
+  Sizes sizes = shape;
   std::erase(sizes, 1);
   if (squeezed.shape != sizes) return *builder.Copied(x, OrderForReshape(x, shape)).Reshaped(shape);
   for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -115,13 +115,13 @@ Value Reshaped(Builder& builder, const Value& x, const Ints& shape) {
 }
 
 void LowerReshape(Lowering& l) {
-  Ints shape = TargetShape(l);
+  Sizes shape = TargetShape(l);
   const Value& x = l.Operand(0);
-  const int64_t count = CountOf(x.shape);
+  const Size count = CountOf(x.shape);
   if (const auto free = std::ranges::find(shape, -1); free != shape.end()) {
     *free = 1;
-    const int64_t rest = CountOf(shape);
-    *free = rest ? count / rest : 0;
+    const Size rest = CountOf(shape);
+    *free = rest != 0 ? count / rest : 0;
   }
   if (CountOf(shape) != count)
     Fail("shape ", ToString(x.shape), " cannot become ", ToString(shape));
@@ -130,18 +130,18 @@ void LowerReshape(Lowering& l) {
 
 // A view takes no memory, so reading one that could never be stored might go on for days. ORT
 // stores every result, and fails at once.
-void CheckFitsInMemory(const Ints& shape) {
+void CheckFitsInMemory(const Sizes& shape) {
   constexpr int64_t kSurelyFits = 1 << 24;
   try {
     // Untouched, this takes no pages. An element may be as small as a byte.
-    if (CountOf(shape) > kSurelyFits) Buffer(size_t(CountOf(shape)));
+    if (CountOf(shape) > kSurelyFits) Buffer(size_t(CountOf(shape).Pinned()));
   } catch (const std::runtime_error&) {
     Fail("shape ", ToString(shape), " does not fit in memory");
   }
 }
 
 void LowerExpand(Lowering& l) {
-  const Ints shape = BroadcastShape(l.Operand(0).shape, TargetShape(l));
+  const Sizes shape = BroadcastShape(l.Operand(0).shape, TargetShape(l));
   CheckFitsInMemory(shape);
   l.Define(l.Whole(0).Broadcast(shape));
 }
@@ -154,8 +154,8 @@ void LowerWindow(Lowering& l) {
   const int64_t dilation = l.IntegerWithin(3, 1, kMaxExtent), reach = (size - 1) * dilation + 1;
   if (reach > x.dims[axis])
     Fail("a window of ", reach, " does not fit axis ", axis, " of ", ToString(x.dims));
-  const int64_t tap_stride = size > 1 ? x.strides[axis] * dilation : 0;
-  const int64_t count = (x.dims[axis] - reach) / stride + 1;
+  const Size tap_stride = size > 1 ? x.strides[axis] * dilation : 0;
+  const Size count = (x.dims[axis] - reach) / stride + 1;
   l.Define(x.Narrowed(axis, 0, count, stride).WithAxis(x.rank(), size, tap_stride));
 }
 

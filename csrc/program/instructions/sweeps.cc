@@ -14,7 +14,7 @@ Sweep WithTaps(Sweep sweep, IndexRange taps) {
   return sweep;
 }
 
-IndexRange ResultsThatRead(const Sweep& sweep, int64_t tap, int64_t size) {
+IndexRange ResultsThatRead(const Sweep& sweep, const Size& tap, const Size& size) {
   return IndicesInside(sweep.in_start + tap * sweep.in_tap_step, sweep.in_step, sweep.count, size);
 }
 
@@ -28,18 +28,18 @@ WindowAxis WindowAxis::Read(const Lowering& l, size_t first, int64_t taps) {
           l.IntegerWithin(first + 3, -kMaxWindowSetting, kMaxWindowSetting)};
 }
 
-void WindowAxis::ApplyPadding(const Lowering& l, size_t index, int64_t size) {
+void WindowAxis::ApplyPadding(const Lowering& l, size_t index, const Size& size) {
   enum : int64_t { kAsGiven, kSameUpper, kSameLower };
   const int64_t padding = l.IntegerWithin(index, kAsGiven, kSameLower);
   if (padding == kAsGiven) return;
-  const int64_t count = (size + stride - 1) / stride;
-  const int64_t total = std::max<int64_t>(0, (count - 1) * stride + reach() - size);
+  const Size count = (size + stride - 1) / stride;
+  const Size total = std::max<Size>(0, (count - 1) * stride + reach() - size);
   before = (total + (padding == kSameLower)) / 2;
   after = total - before;
 }
 
-Sweep SweepOf(const WindowAxis& window, int64_t size) {
-  const int64_t room = size + window.before + window.after - window.reach();
+Sweep SweepOf(const WindowAxis& window, const Size& size) {
+  const Size room = size + window.before + window.after - window.reach();
   if (room < 0) Fail("a window of ", window.reach(), " does not fit an axis of size ", size);
   return {0,
           1,
@@ -52,20 +52,20 @@ Sweep SweepOf(const WindowAxis& window, int64_t size) {
           window.dilation};
 }
 
-std::vector<Sweep> TransposedSweeps(const WindowAxis& window, int64_t size, int64_t& out_size) {
+std::vector<Sweep> TransposedSweeps(const WindowAxis& window, const Size& size, Size& out_size) {
   const int64_t stride = window.stride;
-  out_size = int64_t(CheckedProduct(size_t(size), size_t(stride))) - stride + window.reach() -
-             window.before - window.after;
+  out_size = CheckedCount(size, stride) - stride + window.reach() - window.before - window.after;
   if (out_size < 1) Fail("an axis of size ", size, " leaves no result");
   // Input i with tap k adds to result i * stride + k * dilation - before.
   std::vector<Sweep> sweeps;
   const int64_t common = std::gcd(stride, window.dilation), tap_step = stride / common;
-  for (int64_t phase = 0; phase < std::min(stride, out_size); ++phase) {
-    const int64_t count = (out_size - phase + stride - 1) / stride;
+  for (int64_t phase = 0; phase < std::min<Size>(stride, out_size); ++phase) {
+    const Size count = (out_size - phase + stride - 1) / stride;
     sweeps.push_back({phase, stride, count, 0, tap_step, 0, 0, 1, -window.dilation / common});
   }
   for (int64_t tap = 0; tap < std::min(tap_step, window.taps); ++tap) {
-    const int64_t result = tap * window.dilation - window.before, whole = FloorDiv(result, stride);
+    const int64_t result = tap * window.dilation - window.before.Pinned(),
+                  whole = FloorDiv(result, stride);
     const size_t phase = size_t(result - whole * stride);
     if (phase >= sweeps.size()) continue;
     sweeps[phase].tap_start = tap;
@@ -75,19 +75,21 @@ std::vector<Sweep> TransposedSweeps(const WindowAxis& window, int64_t size, int6
   return sweeps;
 }
 
-Sweep WithoutIdleTaps(const Sweep& sweep, int64_t size) {
+Sweep WithoutIdleTaps(const Sweep& sweep, const Size& size) {
   IndexRange taps{0, sweep.taps};
-  const auto is_idle = [&](int64_t tap) { return ResultsThatRead(sweep, tap, size).count() == 0; };
-  while (taps.count() && is_idle(taps.begin)) ++taps.begin;
-  while (taps.count() && is_idle(taps.end - 1)) --taps.end;
+  const auto is_idle = [&](const Size& tap) {
+    return ResultsThatRead(sweep, tap, size).count() == 0;
+  };
+  while (taps.count() != 0 && is_idle(taps.begin)) taps.begin += 1;
+  while (taps.count() != 0 && is_idle(taps.end - 1)) taps.end -= 1;
   return WithTaps(sweep, taps);
 }
 
-std::vector<Sweep> SplitAtBorders(const Sweep& sweep, int64_t size) {
-  Ints cuts = {0, sweep.count};
+std::vector<Sweep> SplitAtBorders(const Sweep& sweep, const Size& size) {
+  Sizes cuts = {0, sweep.count};
   for (int64_t tap = 0; tap < sweep.taps; ++tap) {
     const IndexRange results = ResultsThatRead(sweep, tap, size);
-    if (results.count()) cuts.insert(cuts.end(), {results.begin, results.end});
+    if (results.count() != 0) cuts.insert(cuts.end(), {results.begin, results.end});
   }
   std::ranges::sort(cuts);
   cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
@@ -111,7 +113,7 @@ View WindowsOn(const View& image, const Sweep& down, const Sweep& across) {
     } else {
       windows = windows.Narrowed(axis, sweep.in_start, sweep.count, sweep.in_step);
     }
-    const int64_t tap_stride = sweep.taps > 1 ? image.strides[axis] * sweep.in_tap_step : 0;
+    const Size tap_stride = sweep.taps > 1 ? image.strides[axis] * sweep.in_tap_step : 0;
     windows = windows.WithAxis(windows.rank(), sweep.taps, tap_stride);
   }
   return windows;
@@ -122,11 +124,12 @@ View ResultsOf(const View& image, const Sweep& down, const Sweep& across) {
       .Narrowed(kWidth, across.out_start, across.count, across.out_step);
 }
 
-bool PrefersChannelLanes(const Value& image, int64_t in_step, int64_t out_step, int64_t width) {
-  const int64_t channels = image.shape[kChannels];
+bool PrefersChannelLanes(const Value& image, const Size& in_step, const Size& out_step,
+                         const Size& width) {
+  const Size channels = image.shape[kChannels];
   if (in_step != 1 || out_step != 1) return channels > 1;
-  if (image.Largest().strides[kChannels] == 1) return 2 * channels > std::min(width, Lanes());
-  return 2 * width <= std::min(channels, Lanes());
+  if (image.Largest().strides[kChannels] == 1) return 2 * channels > std::min<Size>(width, Lanes());
+  return 2 * width <= std::min<Size>(channels, Lanes());
 }
 
 }  // namespace ort_recurrent::program

@@ -38,7 +38,7 @@ struct Setting {
 // Whether the task is a product, and the iterations of this loop are rows with the same weights.
 bool SharesWeights(const Task& task, size_t axis) {
   const std::optional<size_t> weights = TraitsOf(task).weights_operand;
-  return weights ? !task.operands[*weights].Moves(axis) : IsProduct(task);
+  return weights ? !task.operands[*weights].MovesInSample(axis) : IsProduct(task);
 }
 
 class Blocker {
@@ -87,8 +87,8 @@ class Blocker {
   size_t Bytes(const Task& task, size_t axis, bool moving) const {
     size_t bytes = moving ? 0 : PackedBytes(task);
     for (const View& view : task.operands) {
-      if (view.Moves(axis) != moving) continue;
-      bytes += size_t(view.DistinctCount(task.within.size())) * SizeOf(work_.ArrayOf(view).type);
+      if (view.MovesInSample(axis) != moving) continue;
+      bytes += size_t(view.SampleReach(task.within.size())) * SizeOf(work_.ArrayOf(view).type);
     }
     return bytes;
   }
@@ -109,7 +109,8 @@ class Blocker {
     if (!SharesWeights(task, axis)) return 1;
     int64_t other_rows = 1;
     for (size_t other = task.within.size(); other < task.loop_axes; ++other) {
-      if (other != axis && SharesWeights(task, other)) other_rows *= task.operands[0].dims[other];
+      if (other != axis && SharesWeights(task, other))
+        other_rows *= task.operands[0].dims[other].sample();
     }
     const size_t weights = Bytes(task, axis, false);
     const int64_t rows = weights <= cost::WeightsInL1()   ? cost::kRowsForTiles
@@ -123,7 +124,7 @@ class Blocker {
     if (TraitsOf(task).makes_own_blocks) return false;
     if (!IsProduct(task)) return true;
     if (setting.cache == Cache::kInnerL2) return Bytes(task, axis, false) <= setting.room();
-    const size_t each = Bytes(task, axis, true) / size_t(task.operands[0].dims[axis]);
+    const size_t each = Bytes(task, axis, true) / size_t(task.operands[0].dims[axis].sample());
     const int64_t least = LeastIterations(task, axis);
     return least == 1 ||
            (Bytes(task, axis, false) <= setting.room() && each * size_t(least) <= setting.room());
@@ -162,7 +163,7 @@ class Blocker {
                                     const std::vector<bool>& is_taken, Setting setting) const {
     // An axis that is too short to divide would leave the work as large as it is.
     const auto merit = [&](const Group& group) {
-      return std::pair(ChooseBlocks(tasks, group, setting).units < group.units(),
+      return std::pair(ChooseBlocks(tasks, group, setting).units.sample() < group.units().sample(),
                        group.members().size());
     };
     std::optional<Group> best;
@@ -175,7 +176,7 @@ class Blocker {
   }
 
   struct Blocks {
-    int64_t units;  // in each
+    Size units;  // in each
     size_t workers = 1, wanted = 1;
     bool overflows = false;  // even one unit does not fit
   };
@@ -194,20 +195,20 @@ class Blocker {
     bool is_vectorized_along_units = false;
     for (const Group::Member& member : group.members()) {
       const Task& task = tasks[member.task];
-      const int64_t share = group.ShareOf(member);
+      const int64_t share = group.ShareOf(member).sample();
       const size_t bytes = Bytes(task, member.axis, true);
       needs.bytes = std::max(needs.bytes, bytes);
       needs.cycles += EstimatedCycles(task);
       needs.least = std::max(needs.least, (LeastIterations(task, member.axis) + share - 1) / share);
       const bool has_short_contiguous_units =
-          task.operands[0].strides[member.axis] == 1 && share < cost::kLongRow * Lanes();
+          task.operands[0].strides[member.axis].IsAlways(1) && share < cost::kLongRow * Lanes();
       if (!has_short_contiguous_units) continue;
       needs.multiple = std::lcm(needs.multiple, Lanes() / std::gcd(Lanes(), share));
       is_vectorized_along_units |= TraitsOf(task).vectorizes_loops && bytes > setting.room();
     }
     if (is_vectorized_along_units) {
       const int64_t vectors = setting.cache == Cache::kL2 ? 1 : cost::kLongRow;
-      needs.narrowest = std::min(vectors * needs.multiple, group.units());
+      needs.narrowest = std::min(vectors * needs.multiple, group.units().sample());
     }
     needs.least = std::max(needs.least, needs.narrowest);
     return needs;
@@ -217,17 +218,18 @@ class Blocker {
   // out. For 1,000 units of 1 KiB and a room of 300 KiB, that is 300 units, and then 4 blocks of
   // 250. Two workers get 8 blocks of 125, so that neither waits long for the other.
   Blocks ChooseBlocks(std::span<const Task> tasks, const Group& group, Setting setting) const {
-    const int64_t units = group.units();
+    const int64_t units = group.units().sample();
     const auto [bytes, cycles, least, multiple, narrowest] = NeedsOf(tasks, group, setting);
     // A task alone gains nothing from smaller blocks.
     const Task& last = tasks[group.members()[0].task];
     const bool is_alone = group.members().size() == 1;
     if (is_alone && (setting.cache != Cache::kL2 || TraitsOf(last).makes_own_blocks))
-      return {units};
+      return {group.units()};
 
     const int64_t fit = int64_t(double(units) * double(setting.room()) / double(bytes));
-    Blocks blocks{std::clamp<int64_t>(std::max(fit, least), 1, units)};
-    blocks.overflows = fit == 0 && blocks.units == 1;
+    const int64_t longest = std::clamp<int64_t>(std::max(fit, least), 1, units);
+    Blocks blocks{longest};
+    blocks.overflows = fit == 0 && longest == 1;
     if (MayUseThreads(setting)) {
       // Sharing is worth somewhat shorter blocks than the cache is.
       const int64_t most_workers = std::min(units / ((least + 3) / 4), int64_t(MostWorkers()));
@@ -236,28 +238,31 @@ class Blocker {
       blocks.workers = std::min(blocks.wanted, threads_);
     }
     const int64_t workers = int64_t(blocks.workers);
-    int64_t count = (units + blocks.units - 1) / blocks.units;
-    if (workers == 1) {
-      blocks.units = std::min(
-          units, int64_t(RoundUp(CeilDiv(size_t(units), size_t(count)), size_t(multiple))));
-      if (blocks.overflows) blocks.units = 1;
+    const Size& all = group.units();
+    Size count = DividedUp(all, longest);
+    if (workers == 1 && (all.is_fixed() || longest == units)) {
+      const int64_t even = RoundedUp(DividedUp(units, count.sample()), multiple).sample();
+      if (!blocks.overflows) blocks.units = even < units ? even : all;
       return blocks;
     }
-    count = std::max(count, std::min(workers * cost::kBlocksPerWorker, units / least));
-    // Rounding down keeps what is left over small, since one worker does that.
-    blocks.units =
-        std::max<int64_t>(narrowest, units / int64_t(RoundUp(size_t(count), blocks.workers)));
-    if (blocks.units > multiple) blocks.units -= blocks.units % multiple;
+    if (workers > 1) count = Greater(count, Lesser(workers * cost::kBlocksPerWorker, all / least));
+    // Rounding down keeps what is left over small, since that is not split or shared.
+    blocks.units = Greater(narrowest, all / RoundedUp(count, workers));
+    if (blocks.units.sample() > multiple)
+      blocks.units = Greater(multiple, blocks.units / multiple * multiple);
+    // A short block's length matters to the passes within it.
+    if (blocks.units.sample() < cost::kLongLoop) blocks.units = blocks.units.sample();
     return blocks;
   }
 
   void SplitGroup(std::span<const Task> tasks, const Group& group, Setting setting,
                   std::vector<Task>& out) {
     const Blocks blocks = ChooseBlocks(tasks, group, setting);
-    const int64_t count = group.units() / blocks.units, rest = group.units() % blocks.units;
+    const Size count = group.units() / blocks.units;
+    const Size rest = group.units() - count * blocks.units;
     std::optional<size_t> loop;
     Setting inside = setting;
-    if (count > 1 || blocks.wanted > 1) {
+    if (!count.IsAlways(1) || blocks.wanted > 1) {
       loop = work_.loops.size();
       work_.loops.push_back({count, blocks.workers, blocks.wanted});
       inside.is_on_worker = setting.is_on_worker || blocks.wanted > 1;
@@ -268,18 +273,20 @@ class Blocker {
     } else {
       Descend(std::move(body), inside, out);
     }
-    if (rest)
-      Descend(OneBlock(tasks, group, count * blocks.units, rest, std::nullopt, setting), setting,
-              out);
+    if (rest.IsAlways(0)) return;
+    body = OneBlock(tasks, group, count * blocks.units, rest, std::nullopt, setting);
+    if (rest.is_fixed()) return Descend(std::move(body), setting, out);
+    // It may be 0 or 1 or more, and to look into it would make a class of each.
+    std::ranges::move(body, std::back_inserter(out));
   }
 
   // The members over `units` from `first` on, and in each iteration of `loop` over the next as
   // many.
-  std::vector<Task> OneBlock(std::span<const Task> tasks, const Group& group, int64_t first,
-                             int64_t units, std::optional<size_t> loop, Setting setting) {
+  std::vector<Task> OneBlock(std::span<const Task> tasks, const Group& group, const Size& first,
+                             const Size& units, std::optional<size_t> loop, Setting setting) {
     struct Shrunk {
       size_t array;
-      int64_t low;
+      Size low;
     };
     const size_t depth = tasks[0].within.size();
     std::unordered_map<size_t, std::optional<Shrunk>> shrunk;
@@ -301,11 +308,11 @@ class Blocker {
     std::vector<Task> body;
     for (auto member = group.members().rbegin(); member != group.members().rend(); ++member) {
       Task& task = body.emplace_back(tasks[member->task]);
-      const int64_t share = group.ShareOf(*member);
+      const Size share = group.ShareOf(*member);
       for (View& view : task.operands) {
         if (!shrunk.contains(view.array)) shrunk[view.array] = shrink(view.array);
         const std::optional<Shrunk> own = shrunk[view.array];
-        const int64_t stride = own ? 0 : view.strides[member->axis] * share * units;
+        const Size stride = own ? 0 : view.strides[member->axis] * share * units;
         view = view.Narrowed(member->axis, own ? 0 : first * share, units * share);
         if (own) view.array = own->array, view.offset -= own->low;
         if (loop) view = view.WithAxis(depth, work_.loops[*loop].count, stride);

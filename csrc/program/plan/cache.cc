@@ -1,87 +1,148 @@
 #include "program/plan/cache.h"
 
 #include <algorithm>
-#include <cstring>
-#include <string_view>
+#include <cmath>
 
+#include "base/cost.h"
 #include "program/plan/print.h"
-#include "program/slices.h"
 
 namespace ort_recurrent::program {
 namespace {
 
-// A plan for each length of chunk, twice over.
-constexpr size_t kMaxPlans = 256;
-constexpr size_t kMaxBytes = size_t{32} << 20;
+constexpr size_t kMaxPlanBytes = size_t{16} << 20;
+// A size that is not bound yet is tried against each.
+constexpr size_t kMaxPlans = 128;
+// Binding again costs little.
+constexpr size_t kMaxBoundBytes = size_t{1} << 20;
 // However large they are: a summary, a plan and the plan for the last chunk.
 constexpr size_t kMinPlans = 3;
 
-}  // namespace
+struct Distance {
+  double growth = 1;  // of a step's work, from the sample to the call
+  double factor = 1;  // by which a chunk's work differs, either way
+};
 
-Ints PlanCache::KeyOf(const PlanRequest& request, bool any_length) const {
-  Ints key;
-  key.reserve(64);
-  key.insert(key.end(),
-             {int64_t(request.threads), request.chunk_steps, any_length ? -1 : request.steps,
-              program_.tests_first_step && request.first_step == 0});
-  for (size_t place = 0; place < request.inputs.size(); ++place) {
-    const Tensor& tensor = request.inputs[place];
-    const size_t input = program_.run_time_inputs[place];
-    key.insert(key.end(), {int64_t(tensor.type), int64_t(tensor.dims.size())});
-    key.insert(key.end(), tensor.dims.begin(), tensor.dims.end());
-    for (const SlicedInput& port : program_.sliced) {
-      if (any_length && port.input == input)
-        key[key.size() - tensor.dims.size() + AxisOf(tensor.dims, port.axis)] = -1;
-    }
-    if (!program_.inputs[input].is_keyed) continue;
-    const Tensor values = KeyIn(program_, input, tensor, request.first_step);
-    const size_t count = size_t(CountOf(values.dims));
-    key.resize(key.size() + count);
-    if (count) std::memcpy(&key[key.size() - count], values.data, count * SizeOf(values.type));
+Distance DistanceBetween(std::span<const double> sample, std::span<const double> call) {
+  Distance distance;
+  for (size_t i = 0; i < sample.size(); ++i) {
+    const double ratio = call[i] / sample[i], factor = std::max(ratio, 1 / ratio);
+    if (factor > distance.factor) distance = {ratio, factor};
   }
-  return key;
+  return distance;
 }
 
-template <class Make>
-std::shared_ptr<const Plan> PlanCache::Cached(const PlanRequest& request, bool any_length,
-                                              Make make) {
-  Ints key = KeyOf(request, any_length);
-  const size_t hash = std::hash<std::string_view>()(
-      {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)});
+template <class Int>
+double CyclesOfCall(const SummaryOf<Int>& summary, const PlanRequest& request) {
+  return summary.step_cycles * double(summary.is_steady ? request.steps - request.first_step : 1);
+}
+
+}  // namespace
+
+std::optional<PlanCache::Match> PlanCache::FindMatch(const PlanKey& key,
+                                                     const PlanRequest& request) {
+  const std::vector<double> volumes = VolumesOf(program_, request);
+  const std::lock_guard lock(mutex_);
+  std::optional<Match> match;
+  std::list<Kept>::iterator nearest;
+  double least_factor = INFINITY;
+  for (auto kept = plans_.begin(); kept != plans_.end(); ++kept) {
+    if (!kept->key.IsLike(key)) continue;
+    const bool is_exact = AreFixed(kept->numbers);
+    auto [growth, factor] = DistanceBetween(kept->volumes, volumes);
+    const auto [shorter, longer] = std::minmax(kept->chunk_steps, request.chunk_steps);
+    if (shorter) factor *= double(longer) / double(shorter);
+    if (is_exact ? kept->key != key : factor >= least_factor) continue;
+    std::optional<RealSizes> real = kept->plan->sizes.Bind(key.numbers);
+    if (!real || !std::ranges::equal(kept->numbers, key.numbers, {}, std::cref(*real))) continue;
+    match = {kept->plan, std::move(*real), growth, is_exact};
+    nearest = kept;
+    least_factor = factor;
+    if (is_exact) break;
+  }
+  if (!match) return std::nullopt;
+  plans_.splice(plans_.begin(), plans_, nearest);
+  if (least_factor <= cost::kFarFromSample) return match;
+  const Plan& plan = *match->plan;
+  nearest->cycles_far_away += CyclesOfCall(plan.outline, request) * match->growth;
+  if (nearest->cycles_far_away < cost::kRunsPerPlanFarAway * plan.planning_cycles) return match;
+  nearest->cycles_far_away = 0;
+  return std::nullopt;
+}
+
+PlanCache::Match PlanCache::Make(const PlanKey& key, const PlanRequest& request, bool exact) {
+  const auto plan = std::make_shared<Plan>();
+  Sizes numbers;
   {
     const std::lock_guard lock(mutex_);
-    for (Entry& entry : entries_) {
-      if (entry.hash != hash || entry.key != key) continue;
-      entry.last_use = ++uses_;
-      return entry.plan;
+    std::vector<const PlanKey*> others;
+    for (const Kept& kept : plans_) {
+      if (!exact && kept.key.IsLike(key)) others.push_back(&kept.key);
     }
+    numbers = FreeWhatVaries(key, others, plan->sizes);
   }
-  const auto plan = std::make_shared<const Plan>(make());
+  const PlanSizes sizes = SizesOf(program_, request, numbers);
+  if (request.chunk_steps == 0) {
+    EstimatePlan(program_, sizes, *plan);
+  } else {
+    if (trace_) plan->record = &trace_->AddPlan(inner_loop_, RequestText(sizes), request.threads);
+    MakePlan(program_, sizes, *plan);
+  }
+  plan->sizes.Close();
+
+  const bool is_exact = AreFixed(numbers);
   const std::lock_guard lock(mutex_);
-  entries_.push_back({hash, ++uses_, std::move(key), plan});
-  bytes_ += plan->routine.kept_bytes;
-  while (entries_.size() > kMaxPlans || (bytes_ > kMaxBytes && entries_.size() > kMinPlans)) {
-    const auto oldest = std::ranges::min_element(entries_, {}, &Entry::last_use);
-    bytes_ -= oldest->plan->routine.kept_bytes;
-    entries_.erase(oldest);
+  plans_.push_front({key, std::move(numbers), VolumesOf(program_, request), request.chunk_steps,
+                     plan, plan->Bytes()});
+  plan_bytes_ += plans_.front().bytes;
+  while (plans_.size() > kMaxPlans || (plan_bytes_ > kMaxPlanBytes && plans_.size() > kMinPlans)) {
+    plan_bytes_ -= plans_.back().bytes;
+    plans_.pop_back();
   }
+  return {plan, {}, 1, is_exact};
+}
+
+std::shared_ptr<const BoundPlan> PlanCache::KeepBound(PlanKey key, const Match& match) {
+  const auto plan = std::make_shared<const BoundPlan>(Bind(*match.plan, match.real, match.growth));
+  const size_t bytes = plan->routine.kept_bytes + sizeof(BoundPlan) + 32 * key.numbers.size();
+  const double cycles_until_exact =
+      match.is_exact ? INFINITY : cost::kRunsPerExactPlan * match.plan->planning_cycles;
+  const std::lock_guard lock(mutex_);
+  const auto drop = [&](std::list<Bound>::iterator old) {
+    bound_bytes_ -= old->bytes;
+    bound_by_hash_.erase(old->key.hash);
+    bound_.erase(old);
+  };
+  if (const auto old = bound_by_hash_.find(key.hash); old != bound_by_hash_.end())
+    drop(old->second);
+  bound_.push_front({std::move(key), plan, bytes, cycles_until_exact});
+  bound_by_hash_[bound_.front().key.hash] = bound_.begin();
+  bound_bytes_ += bytes;
+  while (bound_bytes_ > kMaxBoundBytes && bound_.size() > kMinPlans) drop(std::prev(bound_.end()));
   return plan;
 }
 
-std::shared_ptr<const Plan> PlanCache::Find(const PlanRequest& request, bool any_length) {
-  return Cached(request, any_length, [&] {
-    PlanRecord* const record =
-        trace_ ? &trace_->AddPlan(inner_loop_, RequestText(request), request.threads) : nullptr;
-    return MakePlan(program_, request, record);
-  });
+std::shared_ptr<const BoundPlan> PlanCache::Find(const PlanRequest& request, bool any_length) {
+  PlanKey key(program_, request, any_length);
+  bool keeps_coming = false;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto found = bound_by_hash_.find(key.hash);
+    if (found != bound_by_hash_.end() && found->second->key == key) {
+      bound_.splice(bound_.begin(), bound_, found->second);
+      Bound& bound = bound_.front();
+      bound.cycles_until_exact -= CyclesOfCall(bound.plan->summary, request);
+      if (bound.cycles_until_exact > 0) return bound.plan;
+      keeps_coming = true;
+    }
+  }
+  std::optional<Match> match = keeps_coming ? std::nullopt : FindMatch(key, request);
+  if (!match) match = Make(key, request, keeps_coming);
+  return KeepBound(std::move(key), *match);
 }
 
 std::shared_ptr<const Summary> PlanCache::Estimate(std::span<const Tensor> inputs, int64_t steps,
                                                    int64_t first_step, bool any_length) {
-  // No real plan has chunks of no steps, so the keys differ.
-  const PlanRequest request{inputs, steps, 0, 1, first_step};
-  const std::shared_ptr<const Plan> plan =
-      Cached(request, any_length, [&] { return Plan{EstimatePlan(program_, request), {}}; });
+  const std::shared_ptr<const BoundPlan> plan = Find({inputs, steps, 0, 1, first_step}, any_length);
   return {plan, &plan->summary};
 }
 

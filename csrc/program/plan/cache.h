@@ -1,8 +1,16 @@
-// Keeps the plans that a node has used lately.
+// Finds the plan for a call, and keeps those that a node has used lately.
+//
+// A node's first plan is for exact sizes. When other sizes come, the next plan leaves free those
+// that changed, and later calls only bind it. Planning again can pay in two cases, and is done once
+// the calls have taken some times as long as it would: for sizes far from the sample that a plan's
+// blocks were chosen for, and for one set of sizes that keeps coming.
 #pragma once
 
+#include <list>
+#include <unordered_map>
+
 #include "base/mutex.h"
-#include "program/plan/plan.h"
+#include "program/plan/key.h"
 
 namespace ort_recurrent::program {
 
@@ -12,7 +20,7 @@ class PlanCache {
 
   // Finds or makes a plan, from any thread. With `any_length`, a plan that was made for another
   // number of steps will do.
-  std::shared_ptr<const Plan> Find(const PlanRequest& request, bool any_length);
+  std::shared_ptr<const BoundPlan> Find(const PlanRequest& request, bool any_length);
   // Does the same for the result of EstimatePlan.
   std::shared_ptr<const Summary> Estimate(std::span<const Tensor> inputs, int64_t steps,
                                           int64_t first_step = 0, bool any_length = false);
@@ -21,25 +29,44 @@ class PlanCache {
   void TraceInto(Trace& trace, std::string inner_loop);
 
  private:
-  struct Entry {
-    size_t hash;
-    uint64_t last_use;
-    Ints key;
+  struct Kept {
+    PlanKey key;  // the sample's
+    Sizes numbers;
+    std::vector<double> volumes;
+    int64_t chunk_steps;
     std::shared_ptr<const Plan> plan;
+    size_t bytes;
+    double cycles_far_away = 0;  // spent on sizes that it suits badly
   };
 
-  Ints KeyOf(const PlanRequest& request, bool any_length) const;
-  // Calls `make` unless the plan is kept.
-  template <class Make>
-  std::shared_ptr<const Plan> Cached(const PlanRequest& request, bool any_length, Make make);
+  struct Bound {
+    PlanKey key;
+    std::shared_ptr<const BoundPlan> plan;
+    size_t bytes;
+    double cycles_until_exact;  // of running, before these sizes get a plan of their own
+  };
+
+  // A plan that is right for a request.
+  struct Match {
+    std::shared_ptr<const Plan> plan;
+    RealSizes real;
+    double growth = 1;
+    bool is_exact = false;
+  };
+
+  std::optional<Match> FindMatch(const PlanKey& key, const PlanRequest& request);
+  Match Make(const PlanKey& key, const PlanRequest& request, bool exact);
+  std::shared_ptr<const BoundPlan> KeepBound(PlanKey key, const Match& match);
 
   const Program& program_;
   Trace* trace_ = nullptr;
   std::string inner_loop_;
   ForkSafeMutex mutex_;
-  std::vector<Entry> entries_;
-  uint64_t uses_ = 0;
-  size_t bytes_ = 0;
+  // Both lists start with the last that was used.
+  std::list<Kept> plans_;
+  std::list<Bound> bound_;
+  std::unordered_map<size_t, std::list<Bound>::iterator> bound_by_hash_;
+  size_t plan_bytes_ = 0, bound_bytes_ = 0;
 };
 
 }  // namespace ort_recurrent::program

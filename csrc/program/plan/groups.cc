@@ -1,7 +1,6 @@
 #include "program/plan/groups.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 namespace ort_recurrent::program {
@@ -20,24 +19,24 @@ void Group::Add(Member member) {
 std::optional<Group::Footprint> Group::FootprintIn(size_t array) const {
   const size_t shared_axes = tasks_[0].within.size();
   const View* first = nullptr;
-  int64_t low = INT64_MAX, high = INT64_MIN, stride = 0;
+  Size low, high, stride;
   for (const Use& use : uses_.at(array)) {
     const View& view = tasks_[use.member.task].operands[use.operand];
-    const int64_t share = ShareOf(use.member), own_stride = view.strides[use.member.axis] * share;
-    if (!first) first = &view, stride = own_stride;
-    if (own_stride != stride || !std::ranges::equal(Dims(view.strides).first(shared_axes),
-                                                    Dims(first->strides).first(shared_axes))) {
+    const Size share = ShareOf(use.member), own_stride = view.strides[use.member.axis] * share;
+    if (!first) first = &view, stride = own_stride, low = high = view.offset;
+    if (own_stride != stride || !std::ranges::equal(SizeSpan(view.strides).first(shared_axes),
+                                                    SizeSpan(first->strides).first(shared_axes))) {
       return std::nullopt;
     }
-    int64_t least = view.offset, most = view.offset;
+    Size least = view.offset, most = view.offset;
     for (size_t axis = shared_axes; axis < view.rank(); ++axis) {
-      const int64_t count = axis == use.member.axis ? share : view.dims[axis];
+      const Size count = axis == use.member.axis ? share : view.dims[axis];
       if (count > 1) (view.strides[axis] < 0 ? least : most) += (count - 1) * view.strides[axis];
     }
     low = std::min(low, least);
     high = std::max(high, most);
   }
-  if (high - low >= std::abs(stride)) return std::nullopt;
+  if (high - low >= Abs(stride)) return std::nullopt;
   return Footprint{low, stride};
 }
 
@@ -51,8 +50,8 @@ bool Group::IsSafe(size_t array) const {
 
 bool Group::TryAdding(Member member, int64_t least_units) {
   // What is safe in small units is safe in any multiple of them, so only this task's arrays matter.
-  const int64_t units = std::gcd(units_, CountOf(member));
-  if (units < std::min(units_, least_units)) return false;
+  const Size units = CommonFactor(units_, CountOf(member));
+  if (units.sample() < std::min(units_.sample(), least_units)) return false;
   const std::vector<View>& operands = tasks_[member.task].operands;
   std::vector<size_t> shared;
   for (const View& view : operands) {
@@ -60,7 +59,7 @@ bool Group::TryAdding(Member member, int64_t least_units) {
   }
   if (shared.empty()) return false;
 
-  const int64_t old_units = std::exchange(units_, units);
+  const Size old_units = std::exchange(units_, units);
   Add(member);
   const auto is_safe = [&](size_t array) { return IsSafe(array); };
   const auto lines_up = [&](size_t array) { return FootprintIn(array).has_value(); };

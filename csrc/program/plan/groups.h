@@ -20,7 +20,7 @@ class Group {
 
   // The part of an array that the first unit touches. Each later unit is `stride` further on.
   struct Footprint {
-    int64_t low, stride;
+    Size low, stride;
   };
 
   // `tasks` are all within the same loops.
@@ -35,9 +35,9 @@ class Group {
     return uses_.contains(array) ? uses_.at(array).size() : 0;
   }
   // Returns how many iterations of the member's loop make one unit.
-  int64_t ShareOf(const Member& member) const { return CountOf(member) / units_; }
+  Size ShareOf(const Member& member) const { return CountOf(member) / units_; }
 
-  int64_t units() const { return units_; }
+  const Size& units() const { return units_; }
   // The members are in reverse order of their tasks.
   const std::vector<Member>& members() const { return members_; }
 
@@ -47,7 +47,7 @@ class Group {
     size_t operand;
   };
 
-  int64_t CountOf(const Member& member) const {
+  const Size& CountOf(const Member& member) const {
     return tasks_[member.task].operands[0].dims[member.axis];
   }
   void Add(Member member);
@@ -55,7 +55,7 @@ class Group {
 
   std::span<const Task> tasks_;
   std::vector<Member> members_;
-  int64_t units_;
+  Size units_;
   std::unordered_map<size_t, std::vector<Use>> uses_;  // by array
 };
 

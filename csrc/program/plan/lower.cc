@@ -20,14 +20,14 @@ using PartsOfStates = std::vector<std::vector<StatePart>>;
 
 class ProgramLowering {
  public:
-  ProgramLowering(const Program& program, const PlanRequest& request, Builder& builder)
+  ProgramLowering(const Program& program, const PlanSizes& request, Builder& builder)
       : program_(program),
         request_(request),
         builder_(builder),
         registers_(program.register_count) {}
 
-  Summary Lower(const PartsOfStates& parts) {
-    builder_.is_first_step = request_.first_step == 0;
+  Outline Lower(const PartsOfStates& parts) {
+    builder_.is_first_step = request_.is_first_step;
     for (const SlicedInput& port : program_.sliced) BindSlices(port);
     for (size_t i = 0; i < parts.size(); ++i) BindState(program_.back_edges[i], parts[i]);
     for (const BackEdge& edge : program_.back_edges) Require(edge.source);
@@ -55,25 +55,25 @@ class ProgramLowering {
   Stage LastStage() const { return RunsOnce() ? Stage::kChunk : Stage::kLast; }
   size_t OutputPortNumber(size_t output) const { return request_.inputs.size() + output; }
 
-  View Port(size_t port, DataType type, const Ints& shape) {
+  View Port(size_t port, DataType type, const Sizes& shape) {
     const Array array{
         .home = Array::kPort, .type = type, .changes = Changes::kByCall, .port = port};
     return View::Dense(builder_.Add(array), shape, PlainOrder(shape.size()));
   }
 
   // The first step's part of a port.
-  View PartOf(View whole, const Slices& slices, int64_t size) {
+  View PartOf(View whole, const Slices<Size>& slices, const Size& size) {
     Array& array = builder_.work.arrays[whole.array];
     array.changes = Changes::kByStep;
     array.step_stride = slices.stride;
-    if (CountOf(Dims(whole.dims).first(slices.axis)) > 1) summary_.fits_any_length = false;
+    if (CountOf(SizeSpan(whole.dims).first(slices.axis)) > 1) summary_.fits_any_length = false;
     whole.dims[slices.axis] = size;
     return whole;
   }
 
   View Input(size_t index) {
     const InputPort& input = program_.inputs[index];
-    const Tensor& tensor = input.kept ? input.kept : request_.inputs[input.place];
+    const Tensor& tensor = input.kept ? input.kept : request_.inputs[input.place].sample;
     if (tensor.dims.size() > kMaxRank) {
       Fail("input ", index, " has rank ", tensor.dims.size(), ", past the limit of ", kMaxRank);
     }
@@ -81,11 +81,14 @@ class ProgramLowering {
       Fail("input ", index, " must be float32, float16, int8, uint8, int32, int64 or bool, but is ",
            ToString(tensor.type));
     }
-    const Ints shape(tensor.dims.begin(), tensor.dims.end());
-    if (input.kept) return builder_.Constant(tensor.data, shape, tensor.type);
+    if (input.kept)
+      return builder_.Constant(tensor.data, {tensor.dims.begin(), tensor.dims.end()}, tensor.type);
+    const auto& [sample, shape, keyed_values] = request_.inputs[input.place];
     if (!input.is_keyed) return Port(input.place, tensor.type, shape);
-    const Tensor key = KeyIn(program_, index, tensor, request_.first_step);
-    return builder_.Literal(key.data, {key.dims.begin(), key.dims.end()}, key.type);
+    if (StorageOf(tensor.type) == DataType::kInt64)
+      return builder_.LiteralSizes(keyed_values, shape);
+    Pinned(keyed_values);
+    return builder_.Literal(sample.data, shape, sample.type);
   }
 
   View InRegisterType(size_t input, const View& view) {
@@ -98,7 +101,7 @@ class ProgramLowering {
       return;
     }
     const View whole = Input(port.input);
-    const Slices slices = SlicesOf(port, whole.dims);
+    const Slices<Size> slices = SlicesOf(port, SizeSpan(whole.dims));
     const View part = InRegisterType(port.input, PartOf(whole, slices, port.part_size));
     registers_[port.input] = port.keeps_axis ? part : part.WithoutAxis(slices.axis);
   }
@@ -200,7 +203,7 @@ class ProgramLowering {
     if (port.kind == OutputPort::kLast) return WriteWhole(output, value);
     if (port.adds_axis) value = value.WithAxis(AxisOf(value.WithAxis(0).shape, port.axis));
     summary_.output_shapes[output] = value.shape;
-    const Slices slices = SlicesOf(port, value.shape, request_.steps);
+    const Slices<Size> slices = SlicesOf(port, value.shape, request_.steps);
     const View whole = Port(OutputPortNumber(output), port.type,
                             ConcatenatedShape(port, value.shape, request_.steps));
     builder_.Copy(value, PartOf(whole, slices, value.shape[slices.axis]));
@@ -238,22 +241,22 @@ class ProgramLowering {
   }
 
   const Program& program_;
-  const PlanRequest& request_;
+  const PlanSizes& request_;
   Builder& builder_;
   Registers registers_;
   std::map<size_t, std::string> faults_;  // why a register has no value
   std::vector<State> states_;             // by back edge, unless there is one step
   std::vector<Value> nexts_;              // by back edge
-  Summary summary_;
+  Outline summary_;
 };
 
 }  // namespace
 
-Summary LowerProgram(const Program& program, const PlanRequest& request, Builder& builder) {
+Outline LowerProgram(const Program& program, const PlanSizes& request, Builder& builder) {
   PartsOfStates parts(program.back_edges.size());
   for (int trial = 0;; ++trial) {
     ProgramLowering lowering(program, request, builder);
-    Summary summary = lowering.Lower(parts);
+    Outline summary = lowering.Lower(parts);
     if (trial == kMaxTrials || !lowering.Improve(parts)) return summary;
     builder = Builder(builder.batches_steps);
   }

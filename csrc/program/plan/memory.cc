@@ -39,6 +39,62 @@ std::vector<Span> Lifetimes(const Work& work) {
   return lifetimes;
 }
 
+// The padding also keeps arrays of a round size from falling on the same sets of the cache.
+Size RoomFor(const Array& array) {
+  return RoundedUp(array.bytes(), kCacheLine) + kernels::kMaxVectorBytes;
+}
+
+// Arrays of fixed sizes come first, so they keep their places whatever the other sizes are. Each of
+// the others takes a shelf, which is as large as the largest array that is ever on it.
+class Arena {
+ public:
+  void Take(Array& array) {
+    const Size room = RoomFor(array);
+    if (!array.count.is_fixed()) return TakeShelf(array, room);
+    const std::optional<size_t> offset = fixed_.Take(size_t(room.sample()));
+    if (!offset) Fail("it needs more than ", kMaxSize, " bytes of scratch memory");
+    array.arena_offset = int64_t(*offset);
+  }
+
+  void Return(const Array& array) {
+    if (array.count.is_fixed())
+      return fixed_.Return(size_t(array.arena_offset.sample()), size_t(RoomFor(array).sample()));
+    for (Shelf& shelf : shelves_) shelf.is_free |= shelf.arrays.back() == &array;
+  }
+
+  // Places the shelves, and returns the size of the arena.
+  Size Finish() {
+    Size end = int64_t(fixed_.high_water());
+    for (const Shelf& shelf : shelves_) {
+      for (Array* const array : shelf.arrays) array->arena_offset = end;
+      end = CheckedCount(end + shelf.room, 1);
+    }
+    return end;
+  }
+
+ private:
+  struct Shelf {
+    Size room;
+    std::vector<Array*> arrays;
+    bool is_free;
+  };
+
+  void TakeShelf(Array& array, const Size& room) {
+    const auto misfit = [&](const Shelf& shelf) {
+      return shelf.is_free ? std::abs(shelf.room.sample() - room.sample()) : INT64_MAX;
+    };
+    const auto best = std::ranges::min_element(shelves_, {}, misfit);
+    if (best == shelves_.end() || !best->is_free)
+      return shelves_.push_back({room, {&array}, false});
+    best->room = Greater(best->room, room);
+    best->arrays.push_back(&array);
+    best->is_free = false;
+  }
+
+  FreeList fixed_{kMaxSize};
+  std::vector<Shelf> shelves_;
+};
+
 }  // namespace
 
 Arenas PlaceArrays(Work& work) {
@@ -51,24 +107,12 @@ Arenas PlaceArrays(Work& work) {
     born[lifetimes[a].first].push_back(a);
     dying[lifetimes[a].last].push_back(a);
   }
-  // The padding also keeps arrays of a round size from falling on the same sets of the cache.
-  const auto room = [](const Array& array) {
-    return RoundUp(array.bytes(), kCacheLine) + kernels::kMaxVectorBytes;
-  };
-  FreeList arenas[2] = {FreeList(kMaxSize), FreeList(kMaxSize)};  // shared, and private
+  Arena arenas[2];  // shared, and private
   for (size_t t = 0; t < work.tasks.size(); ++t) {
-    for (const size_t a : born[t]) {
-      Array& array = work.arrays[a];
-      const std::optional<size_t> offset = arenas[array.is_private].Take(room(array));
-      if (!offset) Fail("it needs more than ", kMaxSize, " bytes of scratch memory");
-      array.arena_offset = *offset;
-    }
-    for (const size_t a : dying[t]) {
-      const Array& array = work.arrays[a];
-      arenas[array.is_private].Return(array.arena_offset, room(array));
-    }
+    for (const size_t a : born[t]) arenas[work.arrays[a].is_private].Take(work.arrays[a]);
+    for (const size_t a : dying[t]) arenas[work.arrays[a].is_private].Return(work.arrays[a]);
   }
-  return {arenas[0].high_water(), arenas[1].high_water()};
+  return {arenas[0].Finish(), arenas[1].Finish()};
 }
 
 }  // namespace ort_recurrent::program

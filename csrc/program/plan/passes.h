@@ -7,7 +7,7 @@
 namespace ort_recurrent::program {
 
 // Emits one step's tasks, with the copies that take values to and from the ports.
-Summary LowerProgram(const Program& program, const PlanRequest& request, Builder& builder);
+Outline LowerProgram(const Program& program, const PlanSizes& request, Builder& builder);
 
 void RemoveDeadTasks(Work& work);
 // Returns whether any task is guarded.
@@ -16,7 +16,7 @@ void FuseEpilogues(Work& work);
 // Moves what is the same in every step to Stage::kFirst, and sorts the tasks by stage.
 void HoistInvariants(Work& work);
 // Makes Stage::kChunk run `steps` steps.
-void BatchSteps(Work& work, int64_t steps);
+void BatchSteps(Work& work, const Size& steps);
 // Returns the best number of steps in a chunk, for work that has been through BatchSteps.
 int64_t BestChunkSteps(const Work& work);
 void RemoveCopies(Work& work);

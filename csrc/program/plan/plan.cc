@@ -1,3 +1,5 @@
+#include "base/cost.h"
+#include "program/plan/accesses.h"
 #include "program/plan/passes.h"
 #include "program/plan/print.h"
 
@@ -31,34 +33,47 @@ struct Recorder {
   PlanRecord* record;
 };
 
+void EstimateCosts(const Work& work, Plan& plan) {
+  plan.planning_cycles = cost::kPlanningCyclesPerTask * double(work.tasks.size() + 1);
+  for (const Task& task : work.tasks) {
+    if (task.stage != Stage::kChunk) continue;
+    plan.outline.step_cycles += EstimatedCycles(task);
+    plan.outline.weight_bytes += double(PackedBytes(task));
+  }
+}
+
+// Keeps the work for binding, without the constants that no task reads any more.
+void KeepWork(Work work, Plan& plan) {
+  const auto accesses = AccessesOf(work);
+  for (size_t a = 0; a < work.arrays.size(); ++a) {
+    if (accesses[a].empty()) work.arrays[a].owner.reset();
+  }
+  plan.work = std::move(work);
+}
+
 }  // namespace
 
-Summary EstimatePlan(const Program& program, const PlanRequest& request) {
+void EstimatePlan(const Program& program, const PlanSizes& request, Plan& plan) {
   Builder builder(true);
-  Summary summary = LowerProgram(program, request, builder);
+  plan.outline = LowerProgram(program, request, builder);
   Work& work = builder.work;
   RemoveDeadTasks(work);
   const bool has_guards = SpreadGuards(work);
   FuseEpilogues(work);
   if (request.steps != 1) HoistInvariants(work);
-  for (const Task& task : work.tasks) {
-    if (task.stage != Stage::kChunk) continue;
-    summary.step_cycles += EstimatedCycles(task);
-    summary.weight_bytes += double(PackedBytes(task));
-  }
+  EstimateCosts(work, plan);
   // Nothing may run ahead of an exit or of a guard.
-  if (has_guards || program.continue_while) return summary;
+  if (has_guards || program.continue_while) return;
   BatchSteps(work, 2);
-  summary.best_chunk_steps = BestChunkSteps(work);
-  return summary;
+  plan.outline.best_chunk_steps = BestChunkSteps(work);
 }
 
-Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* record) {
+void MakePlan(const Program& program, const PlanSizes& request, Plan& plan) {
   Builder builder(request.chunk_steps != 1);
   Work& work = builder.work;
-  const Recorder recorder{program, work, record};
+  const Recorder recorder{program, work, plan.record};
 
-  Summary summary = LowerProgram(program, request, builder);
+  plan.outline = LowerProgram(program, request, builder);
   recorder.After("lowering");
   RemoveDeadTasks(work);
   recorder.After("dead tasks");
@@ -70,6 +85,7 @@ Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* re
   recorder.After("epilogues");
   if (request.steps != 1) HoistInvariants(work);
   recorder.After("invariants");
+  EstimateCosts(work, plan);
   if (request.chunk_steps > 1) BatchSteps(work, request.chunk_steps);
   recorder.After("segments");
   RemoveCopies(work);
@@ -78,12 +94,36 @@ Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* re
   recorder.After("branches");
   SplitIntoBlocks(work, request.threads);
   recorder.After("blocks");
-  const Arenas arenas = PlaceArrays(work);
-  recorder.Finish("memory", arenas);
+  plan.arenas = PlaceArrays(work);
+  recorder.Finish("memory", plan.arenas);
 
-  const size_t ports =
-      request.inputs.size() + program.outputs.size() + program.back_edges.size() + 1;
-  return {std::move(summary), Compile(work, arenas, ports, request.threads, record)};
+  plan.ports = request.inputs.size() + program.outputs.size() + program.back_edges.size() + 1;
+  plan.threads = request.threads;
+  KeepWork(std::move(work), plan);
+}
+
+size_t Plan::Bytes() const {
+  size_t bytes = sizeof(Plan) + sizes.bytes() + work.arrays.size() * sizeof(Array);
+  for (const Array& array : work.arrays) bytes += array.owner ? array.owner->size() : 0;
+  for (const Task& task : work.tasks) {
+    bytes += sizeof(Task);
+    for (const View& view : task.operands) bytes += sizeof(View) + 2 * view.rank() * sizeof(Size);
+  }
+  return bytes;
+}
+
+BoundPlan Bind(const Plan& plan, const RealSizes& real, double growth) {
+  const Outline& outline = plan.outline;
+  const auto bound = [&](const std::vector<Sizes>& shapes) {
+    std::vector<Ints> result;
+    result.reserve(shapes.size());
+    for (const Sizes& shape : shapes) result.push_back(real(shape));
+    return result;
+  };
+  return {{bound(outline.output_shapes), bound(outline.state_shapes), outline.is_steady,
+           outline.fits_any_length, outline.best_chunk_steps, outline.step_cycles * growth,
+           outline.weight_bytes},
+          Compile(plan.work, real, plan.arenas, plan.ports, plan.threads, plan.record)};
 }
 
 }  // namespace ort_recurrent::program

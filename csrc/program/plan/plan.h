@@ -1,5 +1,6 @@
-// Makes plans. A plan is a program specialised for one set of shapes and one length of chunk. It is
-// immutable, so concurrent calls share it.
+// Makes plans. A plan is a program specialised for a class of sizes, which may have just one
+// member. Binding it to the sizes of a call gives the kernel calls to make. Both forms are
+// immutable, so concurrent calls share them.
 #pragma once
 
 #include "program/program.h"
@@ -7,42 +8,75 @@
 
 namespace ort_recurrent::program {
 
+// What a call asks for.
 struct PlanRequest {
   std::span<const Tensor> inputs;  // the run-time ones
   int64_t steps;                   // of the whole call
-  int64_t chunk_steps;
+  int64_t chunk_steps;             // 0 asks only for a Summary
   size_t threads;
   int64_t first_step = 0;  // of those that the plan is for
 };
 
+// A request as the planner sees it, with formulas for the sizes that may vary.
+struct PlanSizes {
+  struct Input {
+    Tensor sample;  // of a keyed input, the part that this step sees
+    Sizes shape, keyed_values;
+  };
+
+  std::vector<Input> inputs;
+  Size steps, chunk_steps;
+  size_t threads;
+  bool is_first_step;
+};
+
 // A summary holds what a call must know before it can choose its chunks.
-struct Summary {
-  std::vector<Ints> output_shapes;  // for a concatenated one, of one step's part
-  std::vector<Ints> state_shapes;   // after a step
+template <class Int>
+struct SummaryOf {
+  std::vector<std::vector<Int>> output_shapes;  // for a concatenated one, of one step's part
+  std::vector<std::vector<Int>> state_shapes;   // after a step
   // False if a step changes a state's shape, or is told that it is the first. Then a plan serves
   // for one step only.
   bool is_steady = true;
   // False if some port's strides depend on the number of steps.
   bool fits_any_length = true;
   int64_t best_chunk_steps = 1;
-  // Rough counts, which only EstimatePlan gives.
+  // Rough counts.
   double step_cycles = 0;
   double weight_bytes = 0;
 };
+using Outline = SummaryOf<Size>;
+using Summary = SummaryOf<int64_t>;
 
-// A plan's ports are the run-time inputs, the outputs, where each state is carried to, and a bool
-// for continue_while.
+// Its ports are the run-time inputs, the outputs, where each state is carried to, and a bool for
+// continue_while.
 struct Plan {
+  // Roughly what it holds.
+  size_t Bytes() const;
+
+  SizeClass sizes;
+  Outline outline;
+  Work work;
+  Arenas arenas;
+  size_t ports = 0, threads = 1;
+  double planning_cycles = 0;
+  // If there is one, it must outlive the plan, whose tasks add their times to it.
+  PlanRecord* record = nullptr;
+};
+
+struct BoundPlan {
   Summary summary;
   Routine routine;
 };
 
-// Works out the shapes and the rough cost of a step, and the best length of chunk. It reads neither
-// `chunk_steps` nor `threads`.
-Summary EstimatePlan(const Program& program, const PlanRequest& request);
+// Works out the shapes and the rough cost of a step, and the best length of chunk. It leaves no
+// tasks, and reads neither `chunk_steps` nor `threads`.
+void EstimatePlan(const Program& program, const PlanSizes& request, Plan& plan);
 
-// Runs the passes. `record` may be null. If not, it must outlive the plan, whose tasks add their
-// times to it.
-Plan MakePlan(const Program& program, const PlanRequest& request, PlanRecord* record);
+// Runs the passes.
+void MakePlan(const Program& program, const PlanSizes& request, Plan& plan);
+
+// `growth` is how many times the sample's work a step has with these sizes.
+BoundPlan Bind(const Plan& plan, const RealSizes& real, double growth);
 
 }  // namespace ort_recurrent::program

@@ -11,6 +11,9 @@ namespace {
 constexpr const char* kStageTitles[] = {"once", "for each chunk", "between plans", "at the end"};
 constexpr const char* kHomeNames[] = {"tmp", "state", "line", "port", "const"};
 
+// A size that differs from call to call shows the sample's value, and a star.
+std::string SizeText(const Size& size) { return Join(size, size.is_fixed() ? "" : "*"); }
+
 class Printer {
  public:
   Printer(const Work& work, const Program& program) : work_(work), program_(program) {}
@@ -51,14 +54,16 @@ class Printer {
 
   std::string LoopText(const SharedLoop& loop) {
     if (loop.guard) return Join(GuardText(*loop.guard), ":");
-    if (loop.wanted == 1) return Join(loop.count, " times:");
-    return Join(loop.count, " times, on ", loop.workers, " of ", loop.wanted, " useful threads:");
+    if (loop.wanted == 1) return Join(SizeText(loop.count), " times:");
+    return Join(SizeText(loop.count), " times, on ", loop.workers, " of ", loop.wanted,
+                " useful threads:");
   }
 
   // Each axis is size:stride. A slash ends the shared loops, and a bar starts the own axes.
   std::string ViewText(const Task& task, const View& view) {
     std::string text = NameOf(view.array);
-    if (view.offset) text += Join(view.offset > 0 ? "+" : "", view.offset);
+    if (!view.offset.IsAlways(0))
+      text += Join(view.offset.sample() >= 0 ? "+" : "", SizeText(view.offset));
     const DataType type = work_.ArrayOf(view).type;
     if (type != DataType::kFloat32) text += Join(" ", ToString(type));
     text += "[";
@@ -66,7 +71,7 @@ class Printer {
       if (axis > 0) text += " ";
       if (axis > 0 && axis == task.within.size()) text += "/ ";
       if (axis == task.loop_axes) text += "| ";
-      text += Join(view.dims[axis], ":", view.strides[axis]);
+      text += Join(SizeText(view.dims[axis]), ":", SizeText(view.strides[axis]));
     }
     return text + "]";
   }
@@ -100,15 +105,21 @@ class Printer {
 
 }  // namespace
 
-std::string RequestText(const PlanRequest& request) {
-  std::string text = Join(request.steps, " step(s) in chunks of ", request.chunk_steps);
-  for (size_t port = 0; port < request.inputs.size(); ++port)
-    text += Join(", port", port, " ", ToString(request.inputs[port].dims));
+std::string RequestText(const PlanSizes& request) {
+  std::string text =
+      Join(SizeText(request.steps), " step(s) in chunks of ", SizeText(request.chunk_steps));
+  for (size_t port = 0; port < request.inputs.size(); ++port) {
+    std::string shape;
+    for (const Size& size : request.inputs[port].shape)
+      shape += Join(shape.empty() ? "" : ", ", SizeText(size));
+    text += Join(", port", port, " [", shape, "]");
+  }
   return text;
 }
 
 std::string ArenasText(const Arenas& arenas) {
-  return Join("scratch: ", arenas.shared, " bytes, and ", arenas.each_worker, " for each worker\n");
+  return Join("scratch: ", SizeText(arenas.shared), " bytes, and ", SizeText(arenas.each_worker),
+              " for each worker\n");
 }
 
 std::string WorkText(const Work& work, const Program& program) {

@@ -8,7 +8,7 @@
 namespace ort_recurrent::program {
 
 // Returns the sizes that a plan was made for, in one line.
-std::string RequestText(const PlanRequest& request);
+std::string RequestText(const PlanSizes& request);
 
 // Returns a line for each stage, shared loop and task.
 std::string WorkText(const Work& work, const Program& program);

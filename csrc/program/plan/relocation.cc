@@ -4,7 +4,8 @@
 
 namespace ort_recurrent::program {
 
-std::optional<Relocation> Relocation::Between(const View& own, int64_t count, const View& other) {
+std::optional<Relocation> Relocation::Between(const View& own, const Size& count,
+                                              const View& other) {
   View from = own, to = other;
   Order axes;
   for (size_t axis = 0; axis < own.rank(); ++axis) {
@@ -21,7 +22,7 @@ std::optional<Relocation> Relocation::Between(const View& own, int64_t count, co
   relocation.array_ = to.array;
   relocation.offset_ = to.offset;
   std::vector<Digit>& digits = relocation.digits_;
-  int64_t covered = 1;
+  Size covered = 1;
   for (const size_t axis : axes) {
     if (from.strides[axis] != covered) return std::nullopt;
     covered *= from.dims[axis];
@@ -35,24 +36,26 @@ std::optional<Relocation> Relocation::Between(const View& own, int64_t count, co
   return relocation;
 }
 
-Ints Relocation::DigitsOf(int64_t index) const {
-  Ints values;
+Sizes Relocation::DigitsOf(Size index) const {
+  Sizes values;
   for (const Digit& digit : digits_) {
-    values.push_back(index % digit.base);
-    index /= digit.base;
+    // Every index is in the array, so what is left is the last digit.
+    const Size higher = &digit == &digits_.back() || index < digit.base ? 0 : index / digit.base;
+    values.push_back(index - higher * digit.base);
+    index = higher;
   }
   return values;
 }
 
 std::optional<View> Relocation::Apply(const View& view) const {
-  View moved{array_, offset_, view.dims, Ints(view.rank())};
+  View moved{array_, offset_, view.dims, Sizes(view.rank())};
   if (std::ranges::count(view.dims, 0)) return moved;
-  Ints least = DigitsOf(view.offset), most = least;
+  Sizes least = DigitsOf(view.offset), most = least;
   for (size_t i = 0; i < digits_.size(); ++i) moved.offset += least[i] * digits_[i].worth;
   for (size_t axis = 0; axis < view.rank(); ++axis) {
     if (!view.Moves(axis)) continue;
     const int64_t sign = view.strides[axis] < 0 ? -1 : 1;
-    const Ints step = DigitsOf(sign * view.strides[axis]);
+    const Sizes step = DigitsOf(sign * view.strides[axis]);
     for (size_t i = 0; i < digits_.size(); ++i) {
       moved.strides[axis] += sign * step[i] * digits_[i].worth;
       (sign < 0 ? least : most)[i] += sign * step[i] * (view.dims[axis] - 1);

@@ -14,20 +14,20 @@ class Relocation {
  public:
   // Empty unless `own` is all `count` elements of its array, `other` has a place for each, and
   // neighbours stay neighbours in the innermost digit, as kernels expect.
-  static std::optional<Relocation> Between(const View& own, int64_t count, const View& other);
+  static std::optional<Relocation> Between(const View& own, const Size& count, const View& other);
 
   std::optional<View> Apply(const View& view) const;
 
  private:
   struct Digit {
-    int64_t base;
-    int64_t worth;  // at the other place
+    Size base;
+    Size worth;  // at the other place
   };
 
-  Ints DigitsOf(int64_t index) const;
+  Sizes DigitsOf(Size index) const;
 
   size_t array_;
-  int64_t offset_;
+  Size offset_;
   std::vector<Digit> digits_;  // the innermost first
 };
 

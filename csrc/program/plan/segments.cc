@@ -24,7 +24,7 @@ size_t BytesRead(const Work& work, const Task& task, bool by_step) {
   for (const View& view : task.operands) {
     const Array& array = work.ArrayOf(view);
     if ((array.changes == Changes::kByStep) == by_step) {
-      bytes += size_t(view.DistinctCount()) * SizeOf(array.type);
+      bytes += size_t(view.SampleReach()) * SizeOf(array.type);
     }
   }
   return bytes;
@@ -34,7 +34,7 @@ size_t BytesRead(const Work& work, const Task& task, bool by_step) {
 // has still more weights to read.
 bool KeepsTogether(const Work& work, const Task& task, const Array& array) {
   if (array.home == Array::kState) return true;
-  const bool is_bulky = array.home == Array::kScratch && array.bytes() >= cost::BulkyValue();
+  const bool is_bulky = array.home == Array::kScratch && array.sample_bytes() >= cost::BulkyValue();
   return is_bulky &&
          !(IsProduct(task) && BytesRead(work, task, false) > BytesRead(work, task, true));
 }
@@ -73,7 +73,7 @@ bool FeedsItself(const Work& work, const Task& task) {
          std::ranges::count(task.read(), task.operands[0].array, &View::array);
 }
 
-void ArrangeInSegments(Work& work, int64_t steps) {
+void ArrangeInSegments(Work& work, const Size& steps) {
   const std::span<Task> chunk = TasksOf(std::span(work.tasks), Stage::kChunk);
   const size_t first = size_t(chunk.data() - work.tasks.data());
   std::vector<Task> arranged;
@@ -100,13 +100,13 @@ void HoistInvariants(Work& work) {
   std::ranges::stable_sort(work.tasks, {}, &Task::stage);
 }
 
-void BatchSteps(Work& work, int64_t steps) {
+void BatchSteps(Work& work, const Size& steps) {
   ArrangeInSegments(work, steps);
   const auto accesses = AccessesOf(work);
   for (size_t a = 0; a < work.arrays.size(); ++a) {
     Array& array = work.arrays[a];
     if (array.home == Array::kDelayLine) {
-      array.count += int64_t(CheckedProduct(size_t(array.step_stride), size_t(steps)));
+      array.count += CheckedCount(array.step_stride, steps);
     }
     if (array.home != Array::kScratch || array.changes != Changes::kByStep || accesses[a].empty())
       continue;
@@ -115,12 +115,12 @@ void BatchSteps(Work& work, int64_t steps) {
       array.depth = 1;
     } else {
       array.step_stride = array.count;
-      array.count = int64_t(CheckedProduct(size_t(array.count), size_t(steps)));
+      array.count = CheckedCount(array.count, steps);
     }
   }
   for (Task& task : work.tasks) {
     for (View& view : task.operands) {
-      const int64_t stride = work.ArrayOf(view).step_stride;
+      const Size stride = work.ArrayOf(view).step_stride;
       if (task.stage == Stage::kChunk) view = view.WithAxis(0, steps, stride);
       if (task.stage > Stage::kChunk) view.offset += (steps - 1) * stride;
     }
@@ -137,7 +137,7 @@ int64_t BestChunkSteps(const Work& work) {
     const Array& array = work.arrays[a];
     if (array.home == Array::kPort || array.step_stride == 0) continue;
     const int64_t bytes =
-        std::min(array.step_stride, int64_t{1} << 32) * int64_t(SizeOf(array.type));
+        std::min(array.step_stride.sample(), int64_t{1} << 32) * int64_t(SizeOf(array.type));
     growth[accesses[a].front().task] += bytes;
     growth[accesses[a].back().task + 1] -= bytes;
   }

@@ -12,7 +12,7 @@ constexpr size_t kMaxParts = 256;
 
 using PartSet = std::bitset<kMaxParts>;
 
-Value BoxOf(Value value, const Ints& start, const Ints& shape) {
+Value BoxOf(Value value, const Sizes& start, const Sizes& shape) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     value = value.Narrowed(axis, start[axis], shape[axis]);
   }
@@ -21,7 +21,7 @@ Value BoxOf(Value value, const Ints& start, const Ints& shape) {
 
 bool Contains(const StatePart& outer, const StatePart& inner) {
   for (size_t axis = 0; axis < outer.shape.size(); ++axis) {
-    const int64_t start = inner.start[axis] - outer.start[axis];
+    const Size start = inner.start[axis] - outer.start[axis];
     if (start < 0 || start + inner.shape[axis] > outer.shape[axis]) return false;
   }
   return true;
@@ -31,7 +31,7 @@ bool Contains(const StatePart& outer, const StatePart& inner) {
 StatePart NewEntriesOf(StatePart part) {
   if (part.kind != StatePart::kShiftingDelay) return part;
   if (part.shift > 0) part.start[part.axis] += part.shape[part.axis] - part.shift;
-  part.shape[part.axis] = std::abs(part.shift);
+  part.shape[part.axis] = Abs(part.shift);
   return part;
 }
 
@@ -41,7 +41,7 @@ std::optional<StatePart> ShiftingPart(const Value::Piece& piece, const View& sta
   StatePart part{piece.start, piece.view.dims, {}, StatePart::kShiftingDelay};
   for (size_t axis = 0; axis < state.rank(); ++axis) {
     if (state.dims[axis] == 1) continue;
-    const int64_t source = piece.view.offset / state.strides[axis] % state.dims[axis];
+    const Size source = piece.view.offset / state.strides[axis] % state.dims[axis];
     const bool is_plain = part.shape[axis] == 1 || piece.view.strides[axis] == state.strides[axis];
     if (!is_plain || source + part.shape[axis] > state.dims[axis]) return std::nullopt;
     if (source == piece.start[axis]) continue;
@@ -50,8 +50,8 @@ std::optional<StatePart> ShiftingPart(const Value::Piece& piece, const View& sta
     part.shift = source - piece.start[axis];
   }
   if (part.shift == 0) return std::nullopt;
-  part.start[part.axis] += std::min<int64_t>(part.shift, 0);
-  part.shape[part.axis] += std::abs(part.shift);
+  part.start[part.axis] += std::min<Size>(part.shift, 0);
+  part.shape[part.axis] += Abs(part.shift);
   return part;
 }
 
@@ -67,7 +67,7 @@ std::vector<StatePart> PartsLike(const Value& next, const View& state) {
     const auto is_inside = [&](const StatePart& part) {
       return part.kind == StatePart::kInPlace && Contains(*line, part);
     };
-    int64_t filled = 0;
+    Size filled = 0;
     for (const StatePart& part : parts) filled += is_inside(part) ? CountOf(part.shape) : 0;
     if (filled != CountOf(line->shape)) continue;
     const StatePart entries = NewEntriesOf(*line);
@@ -83,7 +83,7 @@ std::vector<StatePart> PartsLike(const Value& next, const View& state) {
 
 // Its view is the one of the first step.
 View AllocateDelayLine(Builder& builder, const StatePart& part, DataType type) {
-  const int64_t count = CountOf(part.shape);
+  const Size count = CountOf(part.shape);
   const size_t array = builder.Add({.home = Array::kDelayLine,
                                     .type = type,
                                     .count = count,
@@ -92,7 +92,7 @@ View AllocateDelayLine(Builder& builder, const StatePart& part, DataType type) {
                                     .remembered = count});
   const View window = View::Dense(array, part.shape, part.order);
   if (part.shift >= 0) return window;
-  const int64_t length = part.shape[part.axis];
+  const Size length = part.shape[part.axis];
   return window.Narrowed(part.axis, length - 1, length, -1);
 }
 
@@ -100,7 +100,7 @@ View AllocateDelayLine(Builder& builder, const StatePart& part, DataType type) {
 
 State::State(Builder& builder, const View& initial, std::vector<StatePart> parts)
     : parts_(std::move(parts)), current_(initial) {
-  if (parts_.empty()) parts_ = {{Ints(initial.rank()), initial.dims, PlainOrder(initial.rank())}};
+  if (parts_.empty()) parts_ = {{Sizes(initial.rank()), initial.dims, PlainOrder(initial.rank())}};
   const DataType type = builder.TypeOf(initial);
   current_.pieces.clear();
   for (const StatePart& part : parts_) {

@@ -19,12 +19,12 @@ namespace ort_recurrent::program {
 struct StatePart {
   enum Kind : uint8_t { kInPlace, kDelay, kShiftingDelay };
 
-  Ints start, shape;
+  Sizes start, shape;
   Order order;  // in memory
   Kind kind = kInPlace;
   // With kShiftingDelay, entry i of this axis is next what entry i + shift is now.
   size_t axis = 0;
-  int64_t shift = 0;
+  Size shift = 0;
 };
 
 // One state, as it is being lowered.

@@ -1,7 +1,7 @@
 // From tasks to calls. A shared loop becomes one call, which moves some bases and runs its body.
 #include <algorithm>
 #include <chrono>
-#include <set>
+#include <cstring>
 
 #include "program/plan/stages.h"
 #include "program/run/kernel_makers.h"
@@ -30,9 +30,10 @@ struct LoopBody {
   std::vector<KernelCall> calls;
 };
 
-void RunOnWorkers(const SharedLoop& loop, const LoopBody& body, RunContext& context) {
-  SharedIterations iterations(loop.count, loop.workers);
-  iterations.Share(context.pool, context.pool_size, loop.wanted, [&](size_t worker) {
+void RunOnWorkers(int64_t count, size_t workers, size_t wanted, const LoopBody& body,
+                  RunContext& context) {
+  SharedIterations iterations(count, workers);
+  iterations.Share(context.pool, context.pool_size, wanted, [&](size_t worker) {
     RunContext own = context.routine.BeginWorker(context, worker);
     iterations.Take(worker, [&](int64_t iteration) { body.RunIteration(iteration, own); });
   });
@@ -50,22 +51,24 @@ KernelCall Timed(KernelCall call, TaskRecord& record) {
 
 class Compiler {
  public:
-  Compiler(const Work& work, Routine& routine, PlanRecord* record = nullptr)
-      : work_(work), routine_(routine), record_(record) {}
+  Compiler(const Work& work, const RealSizes& real, Routine& routine, PlanRecord* record = nullptr)
+      : work_(work), real_(real), routine_(routine), record_(record) {}
 
   std::vector<KernelCall> CompileAll(std::span<const Task> tasks, size_t threads, bool has_pool) {
     std::vector<KernelCall> calls;
+    calls.reserve(tasks.size());
     const size_t depth = open_loops_.size();
     while (!tasks.empty()) {
       size_t count = 1;
       if (tasks[0].within.size() == depth) {
-        calls.push_back(CompileTask(tasks[0], threads, has_pool));
+        if (!IsEmpty(tasks[0])) calls.push_back(CompileTask(tasks[0], threads, has_pool));
       } else {
         const size_t loop = tasks[0].within[depth];
         while (count < tasks.size() && tasks[count].within.size() > depth &&
                tasks[count].within[depth] == loop)
           ++count;
-        calls.push_back(CompileLoop(work_.loops[loop], tasks.first(count), threads, has_pool));
+        if (real_(work_.loops[loop].count) > 0)
+          calls.push_back(CompileLoop(work_.loops[loop], tasks.first(count), threads, has_pool));
       }
       tasks = tasks.subspan(count);
     }
@@ -73,6 +76,12 @@ class Compiler {
   }
 
  private:
+  // What is left over after some blocks may be nothing.
+  bool IsEmpty(const Task& task) const {
+    const SizeSpan loops = SizeSpan(task.operands[0].dims).first(task.loop_axes);
+    return std::ranges::any_of(loops, [&](const Size& count) { return real_(count) == 0; });
+  }
+
   KernelCall CompileLoop(const SharedLoop& loop, std::span<const Task> tasks, size_t threads,
                          bool has_pool) {
     const bool on_workers = loop.wanted > 1;
@@ -85,15 +94,20 @@ class Compiler {
                               kernels::Operands flag, RunContext& context) {
         if ((*static_cast<const float*>(flag[0]) != 0) == wanted) RunCalls(body.calls, context);
       };
-      return {run_if, 1, {{{kSharedArena, work_.arrays[loop.guard->flag].arena_offset}}}};
+      return {run_if,
+              1,
+              {{{kSharedArena, uintptr_t(real_(work_.arrays[loop.guard->flag].arena_offset))}}}};
     }
+    const int64_t count = real_(loop.count);
     if (on_workers) {
-      routine_.workers = std::max(routine_.workers, loop.workers);
-      return {[loop, body = std::move(body)](kernels::Operands, RunContext& context) {
-        RunOnWorkers(loop, body, context);
+      const size_t workers = std::min(loop.workers, size_t(count));
+      routine_.workers = std::max(routine_.workers, workers);
+      return {[count, workers, wanted = loop.wanted, body = std::move(body)](kernels::Operands,
+                                                                             RunContext& context) {
+        RunOnWorkers(count, workers, wanted, body, context);
       }};
     }
-    return {[count = loop.count, body = std::move(body)](kernels::Operands, RunContext& context) {
+    return {[count, body = std::move(body)](kernels::Operands, RunContext& context) {
       for (int64_t iteration = 0; iteration < count; ++iteration)
         body.RunIteration(iteration, context);
     }};
@@ -107,29 +121,45 @@ class Compiler {
     return routine_.slot_count++;
   }
 
+  // Returns a constant's address, and sees that it lasts as long as the routine.
+  const void* DataOf(size_t index) {
+    const Array& array = work_.arrays[index];
+    if (!array.formulas.empty() && !real_.is_sample()) return Bound(index);
+    if (array.owner) routine_.constants.push_back(array.owner);
+    return array.data;
+  }
+
+  const void* Bound(size_t index) {
+    const void*& data = bound_constants_[index];
+    if (data) return data;
+    const Array& array = work_.arrays[index];
+    const auto copy = std::make_shared<const Buffer>(array.owner->size());
+    std::memcpy(copy->data(), array.data, copy->size());
+    for (const auto& [place, size] : array.formulas)
+      reinterpret_cast<int64_t*>(copy->data())[place] = real_(size);
+    routine_.constants.push_back(copy);
+    return data = copy->data();
+  }
+
   KernelCall::Address AddressOf(const View& view) {
     const Array& array = work_.ArrayOf(view);
     const uintptr_t size = SizeOf(array.type);
     KernelCall::Address address{array.is_private ? kPrivateArena : kSharedArena,
-                                array.arena_offset};
+                                uintptr_t(real_(array.arena_offset))};
     if (array.home == Array::kPort) address = {kFirstPort + array.port, 0};
     if (array.home == Array::kConstant)
-      address = {kAbsolute, reinterpret_cast<uintptr_t>(array.data)};
-    if (array.owner && kept_.insert(view.array).second) {
-      routine_.constants.push_back(array.owner);
-      routine_.kept_bytes += array.owner->size();
-    }
-    address.offset += uintptr_t(view.offset) * size;
+      address = {kAbsolute, reinterpret_cast<uintptr_t>(DataOf(view.array))};
+    address.offset += uintptr_t(real_(view.offset)) * size;
     for (size_t axis = 0; axis < open_loops_.size(); ++axis) {
-      if (!view.Moves(axis)) continue;
-      address.slot =
-          CursorSlot(*open_loops_[axis], address.slot, uintptr_t(view.strides[axis]) * size);
+      const int64_t stride = real_(view.strides[axis]);
+      if (stride == 0 || real_(view.dims[axis]) <= 1) continue;
+      address.slot = CursorSlot(*open_loops_[axis], address.slot, uintptr_t(stride) * size);
     }
     return address;
   }
 
   KernelCall CompileTask(const Task& task, size_t threads, bool has_pool) {
-    KernelRequest request{task, work_, Nest(task), threads, has_pool, routine_};
+    KernelRequest request{task, work_, real_, Nest(task, real_), threads, has_pool, routine_};
     KernelCall call{
         std::visit([&](const auto& operation) { return MakeKernel(operation, request); },
                    task.operation),
@@ -148,36 +178,46 @@ class Compiler {
   }
 
   const Work& work_;
+  const RealSizes& real_;
   Routine& routine_;
   PlanRecord* const record_;
   std::vector<LoopBody*> open_loops_;
-  std::set<size_t> kept_;
+  std::map<size_t, const void*> bound_constants_;  // by array
 };
 
 }  // namespace
 
-Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads, PlanRecord* record) {
+Routine Compile(const Work& work, const RealSizes& real, const Arenas& arenas, size_t ports,
+                size_t threads, PlanRecord* record) {
   Routine routine;
-  routine.arenas = arenas;
+  routine.shared_bytes = size_t(real(arenas.shared));
+  routine.worker_bytes = size_t(real(arenas.each_worker));
   routine.slot_count += ports;
   for (const Array& array : work.arrays) {
     if (array.home != Array::kDelayLine) continue;
-    const size_t end = array.arena_offset + array.bytes();
+    const size_t start = size_t(real(array.arena_offset));
+    const size_t end = start + size_t(real(array.count)) * SizeOf(array.type);
     routine.delay_lines.push_back(
-        {array.arena_offset, end - size_t(array.remembered) * SizeOf(array.type), end});
+        {start, end - size_t(real(array.remembered)) * SizeOf(array.type), end});
   }
-  Compiler compiler(work, routine, record);
+  Compiler compiler(work, real, routine, record);
   for (size_t stage = 0; stage < kStageCount; ++stage) {
     const std::span<const Task> tasks = TasksOf(std::span(work.tasks), Stage(stage));
     routine.stages[stage] = compiler.CompileAll(tasks, threads, true);
   }
+  std::ranges::sort(routine.constants);
+  routine.constants.erase(std::unique(routine.constants.begin(), routine.constants.end()),
+                          routine.constants.end());
+  for (const auto& constant : routine.constants) routine.kept_bytes += constant->size();
   return routine;
 }
 
 void RunOnConstants(Task task, const Work& work) {
   MergeLoops(task);
   Routine routine;
-  const std::vector<KernelCall> calls = Compiler(work, routine).CompileAll({&task, 1}, 1, false);
+  const RealSizes sample;
+  const std::vector<KernelCall> calls =
+      Compiler(work, sample, routine).CompileAll({&task, 1}, 1, false);
   const Scratch scratch(routine.ScratchBytes());
   RunContext context = routine.Begin(scratch.data(), nullptr, nullptr, false);
   RunCalls(calls, context);

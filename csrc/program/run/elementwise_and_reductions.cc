@@ -35,16 +35,19 @@ Kernel MakeKernel(const Elementwise& elementwise, KernelRequest& request) {
 
 Kernel MakeKernel(const ScalarWork& work, KernelRequest& request) {
   const View &out = request.task.operands[0], &first = request.task.operands[1];
+  const RealSizes& real = request.real;
   ScalarWork::Line line{1, 0, 0};
-  if (first.rank() > request.task.loop_axes) line = {first.dims.back(), first.strides.back(), 0};
-  if (out.rank() > request.task.loop_axes) line.out_stride = out.strides.back();
+  if (first.rank() > request.task.loop_axes)
+    line = {real(first.dims.back()), real(first.strides.back()), 0};
+  if (out.rank() > request.task.loop_axes) line.out_stride = real(out.strides.back());
   return [run = work.run, line](kernels::Operands operands, RunContext&) { run(operands, line); };
 }
 
 Kernel MakeKernel(const Repairing& repairing, KernelRequest& request) {
   const View &out = request.task.operands[0], &x = request.task.operands[2];
-  return [compute = repairing.compute, count = size_t(out.dims.back()), samples = x.dims.back(),
-          stride = x.strides.back()](kernels::Operands operands, RunContext&) {
+  return [compute = repairing.compute, count = size_t(request.real(out.dims.back())),
+          samples = request.real(x.dims.back()),
+          stride = request.real(x.strides.back())](kernels::Operands operands, RunContext&) {
     const std::span result(static_cast<float*>(operands[0]), count);
     std::memmove(result.data(), operands[1], result.size_bytes());
     if (std::isfinite(result[0])) return;  // every sample goes into every result
@@ -58,9 +61,9 @@ Kernel MakeKernel(const Repairing& repairing, KernelRequest& request) {
 
 Kernel MakeKernel(const RowReducing& reducing, KernelRequest& request) {
   const Loop rows = request.nest.TakeRows();
-  const kernels::RowReduction reduction{size_t(rows.count),
-                                        size_t(request.task.operands[1].dims.back()),
-                                        rows.strides[0], rows.strides[1], reducing.divisor};
+  const kernels::RowReduction reduction{
+      size_t(rows.count), size_t(request.real(request.task.operands[1].dims.back())),
+      rows.strides[0], rows.strides[1], float(request.real(reducing.divisor))};
   return [reduction, run = reducing.kernel->along_rows](kernels::Operands operands, RunContext&) {
     run(reduction, operands);
   };
@@ -75,13 +78,15 @@ Kernel MakeKernel(const TapReducing& reducing, KernelRequest& request) {
   const Loop rows = request.nest.TakeRows();
   const auto taps = [&](size_t axis) {
     const View& x = task.operands[1];
-    const int64_t weight_stride = task.operands.size() > 2 ? task.operands[2].strides[axis] : 0;
-    return kernels::Stencil::Taps{size_t(x.dims[axis]), x.strides[axis], weight_stride};
+    const int64_t weight_stride =
+        task.operands.size() > 2 ? request.real(task.operands[2].strides[axis]) : 0;
+    return kernels::Stencil::Taps{size_t(request.real(x.dims[axis])), request.real(x.strides[axis]),
+                                  weight_stride};
   };
   kernels::Stencil stencil{
       size_t(rows.count),   size_t(columns.count),      rows.strides[0],
       rows.strides[1],      SpreadOf(rows, columns, 2), SpreadOf(rows, columns, 3),
-      taps(task.loop_axes), taps(task.loop_axes + 1),   reducing.divisor,
+      taps(task.loop_axes), taps(task.loop_axes + 1),   float(request.real(reducing.divisor)),
       task.epilogue};
   if (stencil.inner.count == 1) std::swap(stencil.inner, stencil.outer);
   return [stencil, run = reducing.run](kernels::Operands operands, RunContext&) {

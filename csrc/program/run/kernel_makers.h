@@ -15,11 +15,12 @@ struct Nest {
     std::array<int64_t, kMaxOperands> strides{};  // by operand
   };
 
-  explicit Nest(const Task& task) {
+  Nest(const Task& task, const RealSizes& real) {
+    loops.reserve(task.loop_axes - task.within.size());
     for (size_t axis = task.within.size(); axis < task.loop_axes; ++axis) {
-      Loop& loop = loops.emplace_back(Loop{task.operands[0].dims[axis]});
+      Loop& loop = loops.emplace_back(Loop{real(task.operands[0].dims[axis])});
       for (size_t i = 0; i < task.operands.size(); ++i)
-        loop.strides[i] = task.operands[i].strides[axis];
+        loop.strides[i] = real(task.operands[i].strides[axis]);
     }
   }
 
@@ -48,6 +49,7 @@ struct Nest {
 struct KernelRequest {
   const Task& task;
   const Work& work;
+  const RealSizes& real;
   Nest nest;
   size_t threads;
   bool has_pool;

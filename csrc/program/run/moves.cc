@@ -144,8 +144,8 @@ Kernel MakeKernel(const Gathering&, KernelRequest& request) {
     return loop.strides[0] == 1 && loop.strides[1] == 1 && loop.strides[2] == 0;
   });
   return [element, bytes = size_t(entry.count * element), picks = request.nest.TakeRows(),
-          size = table.dims.back(),
-          stride = table.strides.back()](kernels::Operands operands, RunContext&) {
+          size = request.real(table.dims.back()),
+          stride = request.real(table.strides.back())](kernels::Operands operands, RunContext&) {
     for (int64_t i = 0; i < picks.count; ++i) {
       const int64_t index = static_cast<const int64_t*>(operands[2])[i * picks.strides[2]];
       if (index < -size || index >= size)

@@ -48,7 +48,10 @@ template <class Entry, class Shift>
 void Repeat(std::vector<Entry>& list, int64_t count, Shift shifted) {
   const size_t size = list.size();
   list.resize(size * size_t(count));
-  for (size_t i = size; i < list.size(); ++i) list[i] = shifted(list[i % size], int64_t(i / size));
+  for (int64_t iteration = 1; iteration < count; ++iteration) {
+    for (size_t i = 0; i < size; ++i)
+      list[size_t(iteration) * size + i] = shifted(list[i], iteration);
+  }
 }
 
 // Takes loops from the nest for as long as they suit, and lists their rows.
@@ -69,14 +72,13 @@ std::vector<Contraction::Row> TakeRows(Nest& nest, Suits suits) {
   }
 }
 
-std::vector<Contraction::Term> TermsOf(const Task& task) {
+std::vector<Contraction::Term> TermsOf(const Task& task, const RealSizes& real) {
   const View &a = task.operands[1], &b = task.operands[2];
-  const int64_t depth = CountOf(Dims(a.dims).subspan(task.loop_axes));
-  std::vector<Contraction::Term> terms(depth ? 1 : 0);
+  std::vector<Contraction::Term> terms(1);
   for (size_t axis = a.rank(); axis-- > task.loop_axes;) {
-    Repeat(terms, a.dims[axis], [&](Contraction::Term term, int64_t iteration) {
-      return Contraction::Term{term.a + iteration * a.strides[axis],
-                               term.b + iteration * b.strides[axis]};
+    const int64_t a_stride = real(a.strides[axis]), b_stride = real(b.strides[axis]);
+    Repeat(terms, real(a.dims[axis]), [&](Contraction::Term term, int64_t iteration) {
+      return Contraction::Term{term.a + iteration * a_stride, term.b + iteration * b_stride};
     });
   }
   return terms;
@@ -92,10 +94,13 @@ Kernel MakeKernel(const Contracting&, KernelRequest& request) {
   const Task& task = request.task;
   const View& b = task.operands[2];
   const bool is_in_panels = b.rank() == task.operands[1].rank() + 2;
-  const auto addend = task.operands.size() == 3                ? Contraction::kNone
-                      : task.operands[3].Moves(task.loop_axes) ? Contraction::kByColumn
-                                                               : Contraction::kByRow;
-  int64_t columns = task.operands[0].dims.back();
+  const RealSizes& real = request.real;
+  int64_t columns = real(task.operands[0].dims.back());
+  Contraction::Addend addend = Contraction::kNone;
+  if (task.operands.size() > 3) {
+    const bool moves = columns > 1 && real(task.operands[3].strides.back()) != 0;
+    addend = moves ? Contraction::kByColumn : Contraction::kByRow;
+  }
   if (!is_in_panels && addend != Contraction::kByColumn) {
     // An image's next line may go on where this one ends.
     columns *= request.nest
@@ -107,13 +112,13 @@ Kernel MakeKernel(const Contracting&, KernelRequest& request) {
   }
   auto rows =
       TakeRows(request.nest, [](const Loop& loop, const auto&) { return loop.strides[2] == 0; });
-  auto terms = TermsOf(task);
+  auto terms = TermsOf(task, real);
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]) + terms.size() * sizeof(terms[0]);
 
-  const Contraction contraction{rows.data(),     rows.size(),
-                                terms.data(),    terms.size(),
-                                size_t(columns), is_in_panels ? b.strides[b.rank() - 2] : Lanes(),
-                                addend,          task.epilogue};
+  const Contraction contraction{
+      rows.data(),  rows.size(),     terms.data(),
+      terms.size(), size_t(columns), is_in_panels ? real(b.strides[b.rank() - 2]) : Lanes(),
+      addend,       task.epilogue};
   const PanelSplitter splitter(request, rows.size(), CeilDiv(size_t(columns), size_t(Lanes())),
                                terms.size());
   // The lists keep their addresses when they move.
@@ -161,10 +166,11 @@ Kernel MakeKernel(const Recurring& layer, KernelRequest& request) {
   const Loop rows = request.nest.TakeRows();
   Sequence<float> planned = *layer.sequence;
   planned.rows = size_t(rows.count);
+  planned.steps = size_t(request.real(layer.steps));
   for (size_t i = 0; i < task.operands.size(); ++i) {
-    const int64_t* own = &task.operands[i].strides[task.loop_axes];
+    const Ints own = request.real(SizeSpan(task.operands[i].strides).subspan(task.loop_axes));
     // Lowering has made the inputs' features contiguous, but a result lies as its layout says.
-    const int64_t by_feature = task.operands[i].dims.back() > 1 ? own[2] : 1;
+    const int64_t by_feature = task.operands[i].dims.back().sample() > 1 ? own[2] : 1;
     if (layer.roles[i]) {
       (planned.*layer.roles[i]).strides = {own[0], own[1], rows.strides[i], by_feature};
     }

@@ -43,7 +43,7 @@ void RunCalls(const std::vector<KernelCall>& calls, RunContext& context) {
 // Scratch holds the caller's context and the shared arena, then a context and an arena for each
 // worker.
 size_t Routine::ScratchBytes() const {
-  return ContextBytes() + arenas.shared + workers * (ContextBytes() + arenas.each_worker);
+  return ContextBytes() + shared_bytes + workers * (ContextBytes() + worker_bytes);
 }
 
 RunContext Routine::Begin(std::byte* scratch, ThreadPool* pool, PoolSize* pool_size,
@@ -52,7 +52,7 @@ RunContext Routine::Begin(std::byte* scratch, ThreadPool* pool, PoolSize* pool_s
   std::byte* const arena = scratch + ContextBytes();
   bases[kAbsolute] = 0;
   bases[kSharedArena] = reinterpret_cast<uintptr_t>(arena);
-  return {*this, bases, scratch + BasesBytes(), arena + arenas.shared, pool, pool_size, backwards};
+  return {*this, bases, scratch + BasesBytes(), arena + shared_bytes, pool, pool_size, backwards};
 }
 
 void Routine::RewindDelayLines(const RunContext& context) const {
@@ -64,7 +64,7 @@ void Routine::RewindDelayLines(const RunContext& context) const {
 }
 
 RunContext Routine::BeginWorker(const RunContext& caller, size_t worker) const {
-  std::byte* const own = caller.workers + worker * (ContextBytes() + arenas.each_worker);
+  std::byte* const own = caller.workers + worker * (ContextBytes() + worker_bytes);
   uintptr_t* const bases = reinterpret_cast<uintptr_t*>(own);
   std::copy_n(caller.bases, slot_count, bases);
   bases[kPrivateArena] = reinterpret_cast<uintptr_t>(own + ContextBytes());

@@ -49,8 +49,7 @@ void RunCalls(const std::vector<KernelCall>& calls, RunContext& context);
 
 // The sizes of a plan's scratch memory, in bytes.
 struct Arenas {
-  size_t shared = 0;
-  size_t each_worker = 0;
+  Size shared, each_worker;
 };
 
 struct Routine {
@@ -70,7 +69,7 @@ struct Routine {
   size_t slot_count = kFirstPort;
   size_t workspace_bytes = 0;
   size_t workers = 0;
-  Arenas arenas;
+  size_t shared_bytes = 0, worker_bytes = 0;  // of the arenas
   std::vector<std::shared_ptr<const Buffer>> constants;
   size_t kept_bytes = 0;  // roughly what it holds
 
@@ -80,7 +79,8 @@ struct Routine {
 };
 
 // Makes the routine. If there is a `record`, each task adds its time to its entry there.
-Routine Compile(const Work& work, Arenas arenas, size_t ports, size_t threads, PlanRecord* record);
+Routine Compile(const Work& work, const RealSizes& real, const Arenas& arenas, size_t ports,
+                size_t threads, PlanRecord* record);
 
 // Runs a task at once. All of its arrays must be constants.
 void RunOnConstants(Task task, const Work& work);
