@@ -9,6 +9,7 @@ import oracle
 from growing_models import GROWING_MODELS
 from helpers import resident_bytes
 from large_models import LARGE_MODELS
+from random_graphs.dice import Dice
 from start_probe import measure_start
 
-__all__ = ["GROWING_MODELS", "LARGE_MODELS", "measure_start", "oracle", "resident_bytes"]
+__all__ = ["GROWING_MODELS", "LARGE_MODELS", "Dice", "measure_start", "oracle", "resident_bytes"]

@@ -104,6 +104,20 @@ def gru_scan(width: int, steps: int = 50) -> Case:
     return scan(body, normal(1, width), {"x": normal(steps, 1, width)}, constants)
 
 
+def grid_samples(steps: int, channels: int = 4, side: int = 8) -> Case:
+    """A small picture that each step warps, and mixes with a new one."""
+    body = [
+        node("GridSample", "state grid", "warped", align_corners=1),
+        node("Add", "warped x", "sum"),
+        node("Tanh", "sum", "next"),
+    ]
+    sequences = {
+        "grid": normal(steps, 1, side, side, 2, scale=0.5),
+        "x": normal(steps, 1, channels, side, side),
+    }
+    return scan(body, normal(1, channels, side, side), sequences)
+
+
 def _lstm(
     name: str, source: str, shape: Shape, constants: dict[str, np.ndarray]
 ) -> list[onnx.NodeProto]:

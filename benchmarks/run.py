@@ -22,6 +22,8 @@ BENCHMARKS = [
     "loops",
     "decoders",
     "never_slower",
+    "generated_networks",
+    "found",
     "small_weights",
     "weight_types",
     "agreement",
@@ -39,7 +41,7 @@ def parse_arguments() -> tuple[list[str], Settings]:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; by default all")
-    add("--data", type=Path, default=ROOT.parent / "shared", help="holds models/ and cases/")
+    add("--data", type=Path, default=ROOT.parent / "shared", help="holds the models and cases")
     add("--cache", type=Path, default=platformdirs.user_cache_path("ort-recurrent-benchmarks"))
     add("--only", nargs="+", default=[], metavar="TEXT", help="rows whose names hold any of these")
     add("--threads", nargs="+", type=int, default=THREADS)

@@ -96,11 +96,15 @@ def agree(outputs: Sequence[Any], reference: Sequence[Any], tolerance: float) ->
     return True
 
 
+def pause_for(threads: int) -> float:
+    """Return the seconds to wait before a runtime's turn."""
+    return PAUSE_SECONDS if threads > 1 else 0
+
+
 def medians(
     calls: Mapping[str, Callable[[], object]], threads: int, seconds: float, rounds: int = 5
 ) -> dict[str, float]:
-    pause = PAUSE_SECONDS if threads > 1 else 0
-    timings = time_in_turns(calls, seconds=seconds, rounds=rounds, pause=pause)
+    timings = time_in_turns(calls, seconds=seconds, rounds=rounds, pause=pause_for(threads))
     return {name: timing.median for name, timing in timings.items()}
 
 

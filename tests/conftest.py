@@ -17,7 +17,7 @@ LONG = {
     "streamable_windows whole_models whole_programs",
     "kernels": "process targets",
     "planner": "executor random_programs",
-    "project": "benchmarks docs",
+    "project": "benchmarks docs networks",
     "runtime": "cache find_state interrupted_loads like_stock load many_frames random_draws "
     "side_effects start_memory",
 }

@@ -13,10 +13,13 @@ from helpers import ROOT, assert_close, stock
 
 sys.path.append(str(ROOT / "benchmarks"))
 import floor
+import found
 import generated
 import never_slower
 import report
 import runtimes
+from serving import serve
+from settings import Settings
 from static_copy import static_copy
 
 PLACE = r"(<!-- figures: cliffs -->)(.*?)(<!-- end -->)"
@@ -86,3 +89,22 @@ def test_a_static_copy_keeps_the_branch_that_is_taken(tmp_path, rate):
     copy = onnx.load(static_copy(model, feeds, tmp_path))
     assert "If" not in [node.op_type for node in copy.graph.node]
     assert_close(stock(copy).run(None, {"x": feeds["x"]}), stock(model).run(None, feeds))
+
+
+def test_the_loop_of_grid_samples_is_timed_without_any_data(tmp_path):
+    settings = Settings(tmp_path, tmp_path, None, ("grid-samples",), (1,), False, 0.01)
+    assert "| generated-grid-samples | 50 steps |" in found.run(settings)["found"]
+
+
+def test_requests_of_mixed_lengths_state_their_own_length():
+    requests = found.mixed_lengths({"text": np.arange(7)[None], "length": np.array([7])}, 50)
+    assert all(each["text"].shape == (1, *each["length"]) for each in requests)
+    assert len({each["text"].size for each in requests}) > 40
+
+
+def test_only_our_process_rewrites_the_model_that_it_serves(tmp_path):
+    requests = [{"features": np.ones((steps, 1, 16), np.float32)} for steps in (3, 5)]
+    for way in ("ORT", "ours"):
+        figures = serve(way, ROOT / "examples/tagger.onnx", requests, 1, tmp_path / way)
+        assert figures["time"] > 0 and min(figures["peak"], figures["held"]) > 2**20
+        assert (tmp_path / way).exists() == (way == "ours")

@@ -15,14 +15,14 @@ def measure_start(way, model, cache, sessions=1):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-def _status(name):
+def status_bytes(name):
     with open("/proc/self/status") as lines:
         return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{name}:"))
 
 
 def _held():
     ctypes.CDLL(None).malloc_trim(0)  # how much freed memory the heap keeps is a matter of chance
-    return _status("RssAnon")
+    return status_bytes("RssAnon")
 
 
 def _main(way, model, sessions):
@@ -43,7 +43,7 @@ def _main(way, model, sessions):
     if way == "patch":
         ort_recurrent.patch()
     held = [start()]
-    figures |= {"time": time.perf_counter() - began, "peak": _status("VmHWM")}
+    figures |= {"time": time.perf_counter() - began, "peak": status_bytes("VmHWM")}
     figures["one"] = _held() - before
     held += [start() for _ in range(int(sessions) - 1)]
     figures["all"] = _held() - before
