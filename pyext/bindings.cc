@@ -98,7 +98,6 @@ void BindLimits(py::module_& module) {
   module.attr("MAX_INSTRUCTIONS") = kMaxInstructions;
   module.attr("MAX_TASKS") = kMaxTasks;
   module.attr("MAX_PIECES") = kMaxPieces;
-  module.attr("MAX_BORDER_PARTS") = kMaxBorderParts;
   module.attr("MAX_RANK") = kMaxRank;
   module.attr("MAX_NESTING") = kMaxNesting;
   module.attr("MAX_GUARDS") = kMaxGuards;

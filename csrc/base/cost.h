@@ -76,14 +76,14 @@ inline constexpr int64_t kFloatsForMemcpy = 512;
 
 // ---- Convolutions
 
-// A border of its own reads the filters again, so it needs rows to share them, or a long axis
-// beside which it is nothing. Otherwise a padded copy of the input is cheaper.
-inline constexpr int64_t kRowsForBorders = 8;
-inline constexpr int64_t kLengthForBorders = 256;
-// In vector multiply-adds: to transpose one element of the input, and to apply one tap at one
-// position with the channels in the lanes. A change of layout is likely to cost the next task too.
-inline constexpr double kTransposingAnElement = 0.4;
-inline constexpr double kTapWithChannelLanes = 0.5;
+// In tenths of a vector multiply-add: to transpose one element of the input, and to apply one tap
+// to a vector of positions, or at one position with the channels in the lanes. A change of layout
+// is likely to cost the next task too.
+inline constexpr int64_t kTransposingAnElement = 4;
+inline constexpr int64_t kTapWithWidthLanes = 10;
+inline constexpr int64_t kTapWithChannelLanes = 5;
+// A picture with no more channels than this is read as it lies, and not transposed first.
+inline constexpr int64_t kFewChannels = 4;
 
 // ---- Shares of the caches, in bytes
 

@@ -11,8 +11,6 @@ inline constexpr size_t kMaxInstructions = 65536;
 inline constexpr size_t kMaxTasks = size_t{1} << 22;
 // A value in more pieces than this is copied into one: each slice looks at all of its pieces.
 inline constexpr size_t kMaxPieces = 64;
-// A convolution pads its input rather than split it at the borders into more parts than this.
-inline constexpr size_t kMaxBorderParts = 9;
 // As in NumPy.
 inline constexpr size_t kMaxRank = 64;
 // Of loops inside a program.

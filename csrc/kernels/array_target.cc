@@ -1,5 +1,6 @@
 // The kernels of programs for one instruction set. It is compiled as target.cc is.
 #include "kernels/contraction-inl.h"
+#include "kernels/depthwise-inl.h"
 #include "kernels/elementwise-inl.h"
 #include "kernels/reductions-inl.h"
 #include "kernels/transpose-inl.h"
@@ -15,6 +16,7 @@ constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     Transpose<Tag<float>>,
     ReverseRows<Tag<float>>,
     WeightedSum,
+    Depthwise,
     Contract,
 };
 

@@ -17,8 +17,9 @@ struct Spread {
 
 // An activation that is cheap enough to apply to sums on their way out of the registers.
 struct Epilogue {
-  enum Kind : uint8_t { kNone, kRelu, kLeaky } kind = kNone;
-  float slope = 0;
+  // kHardSwish is x * Clip(slope * x + shift).
+  enum Kind : uint8_t { kNone, kClip, kLeaky, kHardSwish } kind = kNone;
+  float slope = 0, shift = 0, low = 0, high = 0;
 };
 
 // An element-wise function.
@@ -76,11 +77,19 @@ struct ReductionKernel {
 struct Contraction {
   struct Row {
     ptrdiff_t out, a, addend;
+    uint64_t taps_outside;  // a bit for each
   };
   struct Term {
     ptrdiff_t a, b;
   };
   enum Addend : uint8_t { kNone, kByColumn, kByRow, kSumsSoFar };
+  // If the terms are a window's, each tap has as many. Where a row's tap lies outside the image, it
+  // reads zeros instead: for all of the tap's terms `together` if they are contiguous, or else 1.
+  struct Taps {
+    const float* zeros = nullptr;
+    size_t terms = 0, together = 0;
+  };
+  static constexpr int64_t kMostTaps = 64;
 
   const Row* rows;
   size_t row_count;
@@ -90,6 +99,7 @@ struct Contraction {
   ptrdiff_t panel_stride;  // in b, from one vector of columns to the next
   Addend addend;
   Epilogue epilogue;
+  Taps taps{};
 };
 
 // The vectors of columns that one call computes.
@@ -107,6 +117,8 @@ struct ArrayKernels {
   // Each row of the input, `in_stride` apart, is read backwards. It has a vector at least.
   void (*reverse)(const Transposition&, Operands);
   void (*weighted_sum)(const Stencil&, Operands);
+  // The same, if every row has the same weights, which differ by column.
+  void (*depthwise)(const Stencil&, Operands);
   void (*contract)(const Contraction&, Operands, Panels);
 };
 

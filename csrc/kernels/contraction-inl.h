@@ -1,17 +1,11 @@
 // Products whose rows and terms are listed by offset: convolutions, and matrices as they lie.
 #pragma once
 
-#include "kernels/arrays.h"
+#include "kernels/epilogue-inl.h"
 #include "kernels/product-inl.h"
 
 namespace ort_recurrent::kernels {
 namespace {
-
-HWY_INLINE Vec<float> WithEpilogue(Vec<float> x, Epilogue epilogue) {
-  const Vec<float> zero = hn::Zero(Tag<float>());
-  if (epilogue.kind == Epilogue::kRelu) return AtLeast(x, zero);
-  return hn::IfThenElse(hn::Lt(x, zero), hn::Mul(x, hn::Set(Tag<float>(), epilogue.slope)), x);
-}
 
 // Beyond this, the rows' addresses do not fit in registers.
 constexpr size_t kMaxTileHeight = 8;
@@ -22,6 +16,20 @@ constexpr size_t TallestTile(size_t width) {
   return spare < width ? 1 : Least(kMaxTileHeight, spare / width);
 }
 
+// Goes through the terms of a window, for a tile that has rows at an edge.
+struct TapWalk {
+  uint64_t tap;       // its bit
+  size_t terms_left;  // of that tap
+
+  // Returns how many terms from here on each row reads from one place, and moves past them.
+  HWY_INLINE size_t Take(const Contraction::Taps& taps, bool reads_zeros, size_t most) {
+    const size_t count = Least(Least(terms_left, reads_zeros ? taps.together : most), most);
+    terms_left -= count;
+    if (terms_left == 0) *this = {tap << 1, taps.terms};
+    return count;
+  }
+};
+
 // Tiles of one height, over some panels and a block of the depth.
 struct TileColumn {
   float* out;
@@ -31,6 +39,8 @@ struct TileColumn {
   size_t last_lanes;  // of the last panel
   Contraction::Addend addend_kind;
   Epilogue epilogue;
+  Contraction::Taps taps;
+  TapWalk first_tap;
 };
 
 template <size_t kRows, size_t kPanels>
@@ -48,21 +58,49 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
     };
     for_each_sum([&](Vec<float>& sum, size_t, size_t)
                      __attribute__((always_inline)) { sum = hn::Zero(d); });
-    const float* a[kRows];
+    uint64_t outside_for_any = 0, outside_for_all = ~uint64_t{0};
+    // Addresses, which may lie outside the image until a term is added.
+    uintptr_t a[kRows];
     ORT_RECURRENT_UNROLL
-    for (size_t r = 0; r < kRows; ++r) a[r] = t.a + rows[r].a;
-    for (const Contraction::Term* term = t.begin; term != t.end; ++term) {
-      Vec<float> b[kPanels];
-      ORT_RECURRENT_UNROLL
-      for (size_t s = 0; s < kPanels; ++s) {
-        b[s] = hn::LoadU(d, t.b + term->b + ptrdiff_t(s) * t.panel_stride);
-        if constexpr (kRows > 1) KeepInRegister(b[s]);
-      }
-      ORT_RECURRENT_UNROLL
-      for (size_t r = 0; r < kRows; ++r) {
-        const Vec<float> x = hn::Set(d, a[r][term->a]);
+    for (size_t r = 0; r < kRows; ++r) {
+      a[r] = reinterpret_cast<uintptr_t>(t.a) + uintptr_t(rows[r].a) * sizeof(float);
+      outside_for_any |= rows[r].taps_outside;
+      outside_for_all &= rows[r].taps_outside;
+    }
+    TapWalk walk = t.first_tap;
+    for (const Contraction::Term* term = t.begin; term != t.end;) {
+      const Contraction::Term* stop = t.end;
+      if (HWY_UNLIKELY(outside_for_any)) {
+        const uint64_t tap = walk.tap;
+        stop = term +
+               walk.Take(t.taps, tap & outside_for_any & ~outside_for_all, size_t(t.end - term));
+        if (tap & outside_for_all) {
+          term = stop;
+          continue;
+        }
+        const uintptr_t zeros =
+            reinterpret_cast<uintptr_t>(t.taps.zeros) - uintptr_t(term->a) * sizeof(float);
         ORT_RECURRENT_UNROLL
-        for (size_t s = 0; s < kPanels; ++s) sums[r][s] = hn::MulAdd(x, b[s], sums[r][s]);
+        for (size_t r = 0; r < kRows; ++r) {
+          const uintptr_t own =
+              reinterpret_cast<uintptr_t>(t.a) + uintptr_t(rows[r].a) * sizeof(float);
+          a[r] = rows[r].taps_outside & tap ? zeros : own;
+        }
+      }
+      for (; term != stop; ++term) {
+        Vec<float> b[kPanels];
+        ORT_RECURRENT_UNROLL
+        for (size_t s = 0; s < kPanels; ++s) {
+          b[s] = hn::LoadU(d, t.b + term->b + ptrdiff_t(s) * t.panel_stride);
+          if constexpr (kRows > 1) KeepInRegister(b[s]);
+        }
+        ORT_RECURRENT_UNROLL
+        for (size_t r = 0; r < kRows; ++r) {
+          const uintptr_t address = a[r] + uintptr_t(term->a) * sizeof(float);
+          const Vec<float> x = hn::Set(d, *reinterpret_cast<const float*>(address));
+          ORT_RECURRENT_UNROLL
+          for (size_t s = 0; s < kPanels; ++s) sums[r][s] = hn::MulAdd(x, b[s], sums[r][s]);
+        }
       }
     }
 
@@ -80,15 +118,10 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
         sum = hn::Add(sum, s + 1 < kPanels ? hn::LoadU(d, addend) : last(addend));
       });
     }
-    if (t.epilogue.kind == Epilogue::kRelu) {
-      for_each_sum([&](Vec<float>& sum, size_t, size_t) __attribute__((always_inline)) {
-        sum = WithEpilogue(sum, {Epilogue::kRelu});
-      });
-    } else if (t.epilogue.kind == Epilogue::kLeaky) {
-      for_each_sum([&](Vec<float>& sum, size_t, size_t) __attribute__((always_inline)) {
-        sum = WithEpilogue(sum, {Epilogue::kLeaky, t.epilogue.slope});
-      });
-    }
+    ApplyEpilogue(t.epilogue, [&](auto apply) __attribute__((always_inline)) {
+      for_each_sum([&](Vec<float>& sum, size_t, size_t)
+                       __attribute__((always_inline)) { sum = apply(sum); });
+    });
     float* out[kRows];
     ORT_RECURRENT_UNROLL
     for (size_t r = 0; r < kRows; ++r) out[r] = t.out + rows[r].out;
@@ -135,6 +168,8 @@ void Contract(const Contraction& c, Operands operands, Panels panels) {
   TileColumn column;
   column.a = static_cast<const float*>(operands[1]);
   column.panel_stride = c.panel_stride;
+  column.taps = c.taps;
+  column.first_tap = {};
   const float* addend = c.addend ? static_cast<const float*>(operands[3]) : nullptr;
   for (size_t row = 0, rows; row < c.row_count; row += rows) {
     rows = NextPiece(c.row_count - row, kRowsAtOnce);
@@ -152,6 +187,8 @@ void Contract(const Contraction& c, Operands operands, Panels panels) {
         const size_t end = Least(c.depth, begin + kDepthBlock);
         column.begin = c.terms + begin;
         column.end = c.terms + end;
+        if (const size_t each = c.taps.terms)
+          column.first_tap = {uint64_t{1} << begin / each, each - begin % each};
         column.addend_kind = begin ? Contraction::kSumsSoFar : c.addend;
         column.epilogue = end == c.depth ? c.epilogue : Epilogue{};
         ContractRows(column, c.rows + row, rows, width);

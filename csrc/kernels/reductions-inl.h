@@ -2,8 +2,8 @@
 // result without sharing them between results.
 #pragma once
 
-#include "kernels/contraction-inl.h"
 #include "kernels/elementwise-inl.h"
+#include "kernels/epilogue-inl.h"
 
 namespace ort_recurrent::kernels {
 namespace {
@@ -170,7 +170,9 @@ class StencilWalk {
     ORT_RECURRENT_UNROLL
     for (size_t i = 0; i < kCount; ++i) {
       if (s_.divisor != 1) totals[i] = hn::Div(totals[i], Splat<Floats>(s_.divisor));
-      if (s_.epilogue.kind != Epilogue::kNone) totals[i] = WithEpilogue(totals[i], s_.epilogue);
+      ApplyEpilogue(s_.epilogue, [&](auto apply) __attribute__((always_inline)) {
+        totals[i] = apply(totals[i]);
+      });
       lanes.Store(totals[i], static_cast<float*>(operands_[0]) + offset(i, s_.out_stride, false));
     }
   }

@@ -1,16 +1,15 @@
-// Finds the entries of an arithmetic progression that fall on an axis.
+// Finds the entries of an arithmetic progression that fall on an axis. `Int` is int64_t or Size.
 #pragma once
 
 #include <algorithm>
 
-#include "program/size.h"
-
 namespace ort_recurrent::program {
 
+template <class Int>
 struct IndexRange {
-  Size begin, end;
+  Int begin, end;
 
-  Size count() const { return end - begin; }
+  Int count() const { return end - begin; }
 };
 
 template <class Int>
@@ -20,12 +19,13 @@ Int FloorDiv(const Int& a, const Int& b) {
 }
 
 // Returns the i below `count` for which start + i * step is in [0, size). `step` is not 0.
-inline IndexRange IndicesInside(const Size& start, const Size& step, const Size& count,
-                                const Size& size) {
-  if (step < 0) return IndicesInside(size - 1 - start, -step, count, size);
-  const Size begin = start >= 0 ? 0 : std::min(DividedUp(-start, step), count);
+template <class Int>
+IndexRange<Int> IndicesInside(const Int& start, const Int& step, const Int& count,
+                              const Int& size) {
+  if (step < 0) return IndicesInside<Int>(size - 1 - start, -step, count, size);
+  const Int begin = start >= 0 ? 0 : std::min<Int>((step - 1 - start) / step, count);
   if (start + (count - 1) * step < size) return {begin, count};
-  return {begin, start >= size ? begin : std::max(DividedUp(size - start, step), begin)};
+  return {begin, start >= size ? begin : std::max<Int>((size - start + step - 1) / step, begin)};
 }
 
 }  // namespace ort_recurrent::program

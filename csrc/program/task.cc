@@ -1,6 +1,7 @@
 #include "program/task.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/cost.h"
 
@@ -43,6 +44,7 @@ Traits Describe(const TapReducing&, const Task& task) {
           .cycles_per_iteration = PassCycles(task),
           .can_fail = false,
           .takes_epilogue = true,
+          .vectorizes_loops = true,
           .overread_operands = 0b1100};
 }
 
@@ -54,6 +56,27 @@ Traits Describe(const Contracting&, const Task& task) {
           .takes_epilogue = true,
           .overread_operands = FillsVectors(task.operands[0].dims.back()) ? 0 : 0b100u,
           .weights_operand = 2};
+}
+
+Traits Describe(const Convolving& convolving, const Task& task) {
+  return {.name = "convolution",
+          .cycles_per_iteration = OwnCount(task, 2) /
+                                  double(task.operands[2].dims.back().sample()) /
+                                  cost::kMultiplyAddsPerCycle,
+          .can_fail = false,
+          .takes_epilogue = true,
+          .weights_operand = 2,
+          .windows = &convolving.windows};
+}
+
+Traits Describe(const WindowReducing& reducing, const Task& task) {
+  const auto& [down, across] = reducing.windows;
+  const double taps = double(down.taps.sample()) * double(across.taps.sample());
+  return {.name = "windows",
+          .cycles_per_iteration = std::ceil(OwnCount(task, 0) / double(Lanes())) * (taps + 2),
+          .can_fail = false,
+          .takes_epilogue = true,
+          .windows = &reducing.windows};
 }
 
 Traits Describe(const Multiplying& product, const Task&) {
@@ -138,6 +161,21 @@ Traits TraitsOf(const Task& task) {
 
 bool ReadsPastEnd(const Task& task, size_t operand) {
   return TraitsOf(task).overread_operands >> operand & 1;
+}
+
+bool ReadsOn(const Task& task, size_t operand, size_t axis) {
+  if (task.operands[operand].MovesInSample(axis)) return true;
+  return operand == 1 && task.operands.back().MovesInSample(axis) && TraitsOf(task).windows;
+}
+
+size_t BytesTouched(const Work& work, const Task& task, size_t operand) {
+  const View& view = task.operands[operand];
+  double count = double(view.SampleReach(task.within.size()));
+  if (const Windows* const windows = operand == 1 ? TraitsOf(task).windows : nullptr) {
+    count *= double(task.operands.back().SampleReach(task.within.size())) /
+             double(windows->down.count.sample()) / double(windows->across.count.sample());
+  }
+  return size_t(count) * SizeOf(work.ArrayOf(view).type);
 }
 
 double EstimatedCycles(const Task& task) {

@@ -98,6 +98,33 @@ struct TapReducing {
 // addend [columns].
 struct Contracting {};
 
+// How a window moves along an axis: at position j, its tap k reads start + j * step + k * tap_step.
+struct Slide {
+  Size count, taps;
+  Size start, step = 1, tap_step = 1;
+  // The padding whose taps an average counts.
+  Size counted_before = 0, counted_after = 0;
+};
+
+// Windows that may hang over the edges of an image. The taps there are left out, so it is one task
+// whatever the sizes are. Its first operands are out [channels] and the whole image [H, W,
+// channels]. The address of the last is the number of the position, counted line by line.
+struct Windows {
+  Slide down, across;
+};
+
+// A product on Windows, with weights [taps, taps, inputs, panels, lanes] and a bias [columns].
+struct Convolving {
+  Windows windows;
+};
+
+// A stencil on Windows. A weighted sum has weights [taps, taps, channels] and a bias [channels].
+struct WindowReducing {
+  Windows windows;
+  void (*run)(const kernels::Stencil&, kernels::Operands);
+  bool averages = false;
+};
+
 // out [whole panels], x [contiguous inputs].
 struct Multiplying {
   const Matrix<float>* matrix;
@@ -136,8 +163,9 @@ struct Calling {
   std::vector<Part> outputs, inputs;
 };
 
-using Operation = std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing,
-                               Contracting, Multiplying, Gathering, Repairing, Recurring, Calling>;
+using Operation =
+    std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing, Contracting,
+                 Convolving, WindowReducing, Multiplying, Gathering, Repairing, Recurring, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {
@@ -210,6 +238,8 @@ struct Traits {
   // A product has weights that its rows share: as an operand, or in matrices that it holds.
   std::optional<size_t> weights_operand{};
   size_t packed_bytes = 0;
+  // Its second operand is a whole image, of which each position reads a little.
+  const Windows* windows = nullptr;
 };
 
 Traits TraitsOf(const Task& task);
@@ -218,6 +248,10 @@ Traits TraitsOf(const Task& task);
 bool ReadsPastEnd(const Task& task, size_t operand);
 
 // These are for the sample, and for one iteration of the shared loops.
+// Whether a step along a loop reaches other elements of an operand, and how many bytes of it the
+// task touches.
+bool ReadsOn(const Task& task, size_t operand, size_t axis);
+size_t BytesTouched(const Work& work, const Task& task, size_t operand);
 double Iterations(const Task& task);
 double EstimatedCycles(const Task& task);
 // Returns the size of the packed matrices that the task holds, which are not among its operands.

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 MAX_INSTRUCTIONS: int
 MAX_TASKS: int
 MAX_PIECES: int
-MAX_BORDER_PARTS: int
 MAX_RANK: int
 MAX_NESTING: int
 MAX_GUARDS: int

@@ -1,5 +1,8 @@
 // Conv and ConvTranspose. Each is windows on the input times the filters, with no gathered copy. A
 // transposed one is a plain one for each phase of its stride, so it computes nothing to discard.
+#include <algorithm>
+#include <utility>
+
 #include "base/cost.h"
 #include "program/instructions/filters.h"
 #include "program/instructions/sweeps.h"
@@ -29,7 +32,7 @@ class Convolution {
     by_channel_ = HasChannelLanes();
     const View out = builder_.Allocate(shape_, by_channel_ ? kChannelsLast : kChannelsFirst);
     if (out.count() != 0) {
-      for (const size_t axis : {kHeight, kWidth}) MeetBorders(axis);
+      for (const size_t axis : {kHeight, kWidth}) PrepareAxis(axis);
       const View in = Input();
       View weights = filters_.layout;
       weights.array = builder_.Constant(filters_.values.get(), {filters_.count}).array;
@@ -37,9 +40,14 @@ class Convolution {
           builder_.Constant(filters_.biases.data(), {filters_.groups, filters_.outputs});
       for (const Sweep& down : sweeps_[kHeight]) {
         for (const Sweep& across : sweeps_[kWidth]) {
-          const View taps = weights.Narrowed(1, down.tap_start, down.taps, down.tap_step)
-                                .Narrowed(2, across.tap_start, across.taps, across.tap_step);
-          const View results = ResultsOf(out, down, across), windows = WindowsOn(in, down, across);
+          const View taps = weights.Narrowed(1, down.tap_start, down.slide.taps, down.tap_step)
+                                .Narrowed(2, across.tap_start, across.slide.taps, across.tap_step);
+          const View results = ResultsOf(out, down, across);
+          if (down.may_overhang || across.may_overhang) {
+            builder_.Emit(OverhangingTask({down.slide, across.slide}, results, in, taps, bias));
+            continue;
+          }
+          const View windows = WindowsOn(in, down, across);
           builder_.Emit(filters_.is_depthwise() ? DepthwiseTask(results, windows, taps, bias)
                                                 : ProductTask(results, windows, taps, bias));
         }
@@ -58,65 +66,73 @@ class Convolution {
     } else {
       window.ApplyPadding(l, kPadding, size);
       sweeps_[axis] = {SweepOf(window, size)};
-      shape_[axis] = sweeps_[axis][0].count;
+      shape_[axis] = sweeps_[axis][0].slide.count;
     }
-    for (Sweep& sweep : sweeps_[axis]) sweep = WithoutIdleTaps(sweep, size);
+    for (Sweep& sweep : sweeps_[axis]) {
+      if (sweep.slide.count == 1) sweep = WithInsideTaps(sweep, size);
+    }
   }
 
   // The lanes run along the output channels, unless those are too few and W can serve.
   bool HasChannelLanes() const {
     const Sweep& across = sweeps_[kWidth][0];
-    if (filters_.is_depthwise()) {
-      return PrefersChannelLanes(x_, across.in_step, across.out_step, across.count);
-    }
-    if (across.in_step != 1 || across.out_step != 1 || filters_.outputs >= Lanes()) return true;
-    const int64_t count = across.count.Pinned(), vectors = (count + Lanes() - 1) / Lanes();
-    const double taps = double((across.taps * sweeps_[kHeight][0].taps).Pinned());
-    const double transposing =
-        x_.Largest().strides[kWidth] == 1 ? 0 : cost::kTransposingAnElement * double(count);
-    return double(filters_.outputs * vectors) * taps + transposing >
-           cost::kTapWithChannelLanes * double(count) * taps;
+    if (filters_.is_depthwise()) return PrefersChannelLanes(x_, across);
+    if (across.slide.step != 1 || across.out_step != 1 || filters_.outputs >= Lanes()) return true;
+    const Size width = across.slide.count,
+               taps = across.slide.taps * sweeps_[kHeight][0].slide.taps;
+    const Size transposing =
+        x_.Largest().strides[kWidth] == 1 ? 0 : cost::kTransposingAnElement * width;
+    return cost::kTapWithWidthLanes * filters_.outputs * DividedUp(width, Lanes()) * taps +
+               transposing >
+           cost::kTapWithChannelLanes * width * taps;
   }
 
-  // Leaves sweeps that read only inside x_, by splitting them or by padding it.
-  void MeetBorders(size_t axis) {
+  // Pads the axis if the kernel cannot leave out taps, and cuts off what no window reads.
+  void PrepareAxis(size_t axis) {
     std::vector<Sweep>& sweeps = sweeps_[axis];
-    const Size size = x_.shape[axis];
-    std::vector<Sweep> parts;
-    Size lowest = 0, highest = size - 1;
-    for (const Sweep& sweep : sweeps) {
-      for (const Sweep& part : SplitAtBorders(sweep, size)) parts.push_back(part);
-      if (sweep.taps == 0) continue;
-      lowest = std::min(lowest, sweep.lowest());
-      highest = std::max(highest, sweep.highest());
-    }
-    const Size border_rows = shape_[0] * shape_[kHeight + kWidth - axis];
-    const bool splits =
-        (by_channel_ || axis != kWidth) && parts.size() <= kMaxBorderParts * sweeps.size() &&
-        (border_rows >= cost::kRowsForBorders || shape_[axis] >= cost::kLengthForBorders);
-    if (splits) {
-      sweeps = parts;
-    } else if (lowest < 0 || highest >= size) {
-      x_ = PadWith(x_, axis, -lowest, highest + 1 - size, builder_.Scalar(0));
-      for (Sweep& sweep : sweeps) sweep.in_start -= lowest;
+    const bool has_too_many_taps = !filters_.is_depthwise() && filters_.height * filters_.width >
+                                                                   kernels::Contraction::kMostTaps;
+    if (!by_channel_ || has_too_many_taps) {
+      Size before = 0, after = 0;
+      for (Sweep& sweep : sweeps) {
+        if (!std::exchange(sweep.may_overhang, false)) continue;
+        before = Greater(before, -sweep.lowest());
+        // A stride may leave the last entries unread, but how many must not matter.
+        after = Greater(after, sweep.highest() + sweep.slide.step - x_.shape[axis]);
+      }
+      if (before > 0 || after > 0) x_ = PadWith(x_, axis, before, after, builder_.Scalar(0));
+      for (Sweep& sweep : sweeps) sweep.slide.start += before;
     }
     // One window, as on a streaming model's cache, needs only the entries under its taps.
-    if (Sweep& only = sweeps[0]; sweeps.size() == 1 && only.count == 1 && only.taps > 0) {
-      x_ = x_.Narrowed(axis, only.in_start, only.taps, only.in_tap_step);
-      only.in_start = 0;
-      only.in_tap_step = 1;
+    if (Slide& only = sweeps[0].slide; sweeps.size() == 1 && only.count == 1 && only.taps > 0) {
+      x_ = x_.Narrowed(axis, only.start, only.taps, only.tap_step);
+      only.start = 0;
+      only.tap_step = 1;
     }
   }
 
   View Input() {
-    // A product broadcasts single values of its input, so it takes any layout.
-    const bool takes_any = by_channel_ && !filters_.is_depthwise();
-    if (takes_any) return builder_.Whole(x_);
+    // A product broadcasts single values of its input, so it takes any layout. But it uses a cache
+    // line better, and leaves out a tap sooner, if that tap's channels are together.
+    const bool overhangs = std::ranges::any_of(sweeps_[kHeight], &Sweep::may_overhang) ||
+                           std::ranges::any_of(sweeps_[kWidth], &Sweep::may_overhang);
+    const bool takes_any = !overhangs || filters_.inputs <= cost::kFewChannels;
+    if (by_channel_ && !filters_.is_depthwise() && takes_any) return builder_.Whole(x_);
     const Order& order = by_channel_ ? kChannelsLast : kChannelsFirst;
-    const bool lacks_padding = !filters_.is_depthwise() && !FillsVectors(shape_[kWidth]) &&
+    const bool lacks_padding = !by_channel_ && !filters_.is_depthwise() &&
+                               !FillsVectors(shape_[kWidth]) &&
                                builder_.work.ArrayOf(x_.Largest()).home == Array::kPort;
-    if (x_.pieces.size() > 1 || lacks_padding) return builder_.Copied(x_, order);
-    return builder_.WithContiguous(x_.Largest(), order.back());
+    return lacks_padding ? builder_.Copied(x_, order) : InLayout(builder_, x_, order);
+  }
+
+  Task OverhangingTask(const Windows& windows, const View& results, const View& in,
+                       const View& taps, const View& bias) {
+    if (!filters_.is_depthwise())
+      return SlidingTask(builder_, Convolving{windows}, results, in, std::array{taps, bias});
+    // One group has all of the channels.
+    const View weights = taps.WithoutAxis(5).WithoutAxis(4).WithoutAxis(3).Permuted({1, 2, 0});
+    return SlidingTask(builder_, WindowReducing{windows, ArrayKernels().depthwise}, results, in,
+                       std::array{weights.WithAxis(0), bias.WithoutAxis(1).WithAxis(0)});
   }
 
   static Task DepthwiseTask(const View& out, const View& windows, const View& taps,
@@ -127,16 +143,10 @@ class Convolution {
             out.rank()};
   }
 
-  // The channels become groups, and a last axis runs through a group.
-  View Grouped(const View& view, int64_t each) const {
-    return view.Narrowed(kChannels, 0, filters_.groups, each)
-        .WithAxis(view.rank(), each, view.strides[kChannels]);
-  }
-
   Task ProductTask(const View& results, const View& windows, const View& taps,
                    const View& bias) const {
-    const View out = Grouped(results, filters_.outputs);  // [N, G, H, W, outputs]
-    const View x = Grouped(windows, filters_.inputs);     // [N, G, H, W, taps, taps, inputs]
+    const View out = Grouped(results, filters_.groups);  // [N, G, H, W, outputs]
+    const View x = Grouped(windows, filters_.groups);    // [N, G, H, W, taps, taps, inputs]
     const View addend = bias.WithAxis(1).WithAxis(1).Broadcast(out.dims);
     const auto at_each_position = [&](View view) {
       view = view.WithAxis(0, out.dims[0]);

@@ -5,20 +5,6 @@
 #include "program/index_range.h"
 
 namespace ort_recurrent::program {
-namespace {
-
-Sweep WithTaps(Sweep sweep, IndexRange taps) {
-  sweep.tap_start += taps.begin * sweep.tap_step;
-  sweep.in_start += taps.begin * sweep.in_tap_step;
-  sweep.taps = taps.count();
-  return sweep;
-}
-
-IndexRange ResultsThatRead(const Sweep& sweep, const Size& tap, const Size& size) {
-  return IndicesInside(sweep.in_start + tap * sweep.in_tap_step, sweep.in_step, sweep.count, size);
-}
-
-}  // namespace
 
 WindowAxis WindowAxis::Read(const Lowering& l, size_t first, int64_t taps) {
   if (taps < 1 || taps > kMaxWindowSetting) Fail("a window cannot have ", taps, " taps");
@@ -32,8 +18,9 @@ void WindowAxis::ApplyPadding(const Lowering& l, size_t index, const Size& size)
   enum : int64_t { kAsGiven, kSameUpper, kSameLower };
   const int64_t padding = l.IntegerWithin(index, kAsGiven, kSameLower);
   if (padding == kAsGiven) return;
+  is_padded_by_size = reach() > 1;
   const Size count = (size + stride - 1) / stride;
-  const Size total = std::max<Size>(0, (count - 1) * stride + reach() - size);
+  const Size total = Greater(0, (count - 1) * stride + reach() - size);
   before = (total + (padding == kSameLower)) / 2;
   after = total - before;
 }
@@ -41,15 +28,9 @@ void WindowAxis::ApplyPadding(const Lowering& l, size_t index, const Size& size)
 Sweep SweepOf(const WindowAxis& window, const Size& size) {
   const Size room = size + window.before + window.after - window.reach();
   if (room < 0) Fail("a window of ", window.reach(), " does not fit an axis of size ", size);
-  return {0,
-          1,
-          room / window.stride + 1,
-          0,
-          1,
-          window.taps,
-          -window.before,
-          window.stride,
-          window.dilation};
+  const Size count = room / window.stride + 1;
+  return {.slide = {count, window.taps, -window.before, window.stride, window.dilation},
+          .may_overhang = window.is_padded_by_size || window.before > 0 || window.after > 0};
 }
 
 std::vector<Sweep> TransposedSweeps(const WindowAxis& window, const Size& size, Size& out_size) {
@@ -60,76 +41,85 @@ std::vector<Sweep> TransposedSweeps(const WindowAxis& window, const Size& size, 
   std::vector<Sweep> sweeps;
   const int64_t common = std::gcd(stride, window.dilation), tap_step = stride / common;
   for (int64_t phase = 0; phase < std::min<Size>(stride, out_size); ++phase) {
-    const Size count = (out_size - phase + stride - 1) / stride;
-    sweeps.push_back({phase, stride, count, 0, tap_step, 0, 0, 1, -window.dilation / common});
+    const Size count = DividedUp(out_size - phase, stride);
+    sweeps.push_back({{count, 0, 0, 1, -window.dilation / common}, phase, stride, 0, tap_step});
   }
   for (int64_t tap = 0; tap < std::min(tap_step, window.taps); ++tap) {
-    const int64_t result = tap * window.dilation - window.before.Pinned(),
-                  whole = FloorDiv(result, stride);
+    const int64_t result = tap * window.dilation - window.before.Pinned();
+    const int64_t whole = FloorDiv(result, stride);
     const size_t phase = size_t(result - whole * stride);
     if (phase >= sweeps.size()) continue;
-    sweeps[phase].tap_start = tap;
-    sweeps[phase].taps = (window.taps - tap + tap_step - 1) / tap_step;
-    sweeps[phase].in_start = -whole;
+    Sweep& sweep = sweeps[phase];
+    sweep.tap_start = tap;
+    sweep.slide.taps = (window.taps - tap + tap_step - 1) / tap_step;
+    sweep.slide.start = -whole;
+    sweep.may_overhang = sweep.lowest() < 0 || sweep.highest() >= size;
   }
   return sweeps;
 }
 
-Sweep WithoutIdleTaps(const Sweep& sweep, const Size& size) {
-  IndexRange taps{0, sweep.taps};
-  const auto is_idle = [&](const Size& tap) {
-    return ResultsThatRead(sweep, tap, size).count() == 0;
-  };
-  while (taps.count() != 0 && is_idle(taps.begin)) taps.begin += 1;
-  while (taps.count() != 0 && is_idle(taps.end - 1)) taps.end -= 1;
-  return WithTaps(sweep, taps);
+Sweep WithInsideTaps(Sweep sweep, const Size& size) {
+  Slide& slide = sweep.slide;
+  const IndexRange taps = IndicesInside(slide.start, slide.tap_step, slide.taps, size);
+  sweep.tap_start += taps.begin * sweep.tap_step;
+  slide.start += taps.begin * slide.tap_step;
+  slide.taps = taps.count();
+  sweep.may_overhang = false;
+  return sweep;
 }
 
-std::vector<Sweep> SplitAtBorders(const Sweep& sweep, const Size& size) {
-  Sizes cuts = {0, sweep.count};
-  for (int64_t tap = 0; tap < sweep.taps; ++tap) {
-    const IndexRange results = ResultsThatRead(sweep, tap, size);
-    if (results.count() != 0) cuts.insert(cuts.end(), {results.begin, results.end});
-  }
-  std::ranges::sort(cuts);
-  cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
-  std::vector<Sweep> parts;
-  for (size_t i = 0; i + 1 < cuts.size(); ++i) {
-    Sweep part = sweep;
-    part.count = cuts[i + 1] - cuts[i];
-    part.out_start += cuts[i] * sweep.out_step;
-    part.in_start += cuts[i] * sweep.in_step;
-    parts.push_back(
-        WithTaps(part, IndicesInside(part.in_start, part.in_tap_step, part.taps, size)));
-  }
-  return parts;
+View InLayout(Builder& builder, const Value& image, const Order& order) {
+  if (image.pieces.size() > 1) return builder.Copied(image, order);
+  return builder.WithContiguous(image.pieces[0].view, order.back());
 }
 
 View WindowsOn(const View& image, const Sweep& down, const Sweep& across) {
   View windows = image;
-  for (const auto& [axis, sweep] : {std::pair{kHeight, down}, {kWidth, across}}) {
-    if (sweep.taps == 0) {
-      windows = windows.WithoutAxis(axis).WithAxis(axis, sweep.count);
+  for (const auto& [axis, slide] : {std::pair{kHeight, down.slide}, {kWidth, across.slide}}) {
+    if (slide.taps == 0) {
+      windows = windows.WithoutAxis(axis).WithAxis(axis, slide.count);
     } else {
-      windows = windows.Narrowed(axis, sweep.in_start, sweep.count, sweep.in_step);
+      windows = windows.Narrowed(axis, slide.start, slide.count, slide.step);
     }
-    const Size tap_stride = sweep.taps > 1 ? image.strides[axis] * sweep.in_tap_step : 0;
-    windows = windows.WithAxis(windows.rank(), sweep.taps, tap_stride);
+    const Size tap_stride = slide.taps > 1 ? image.strides[axis] * slide.tap_step : 0;
+    windows = windows.WithAxis(windows.rank(), slide.taps, tap_stride);
   }
   return windows;
 }
 
 View ResultsOf(const View& image, const Sweep& down, const Sweep& across) {
-  return image.Narrowed(kHeight, down.out_start, down.count, down.out_step)
-      .Narrowed(kWidth, across.out_start, across.count, across.out_step);
+  return image.Narrowed(kHeight, down.out_start, down.slide.count, down.out_step)
+      .Narrowed(kWidth, across.out_start, across.slide.count, across.out_step);
 }
 
-bool PrefersChannelLanes(const Value& image, const Size& in_step, const Size& out_step,
-                         const Size& width) {
-  const Size channels = image.shape[kChannels];
-  if (in_step != 1 || out_step != 1) return channels > 1;
-  if (image.Largest().strides[kChannels] == 1) return 2 * channels > std::min<Size>(width, Lanes());
-  return 2 * width <= std::min<Size>(channels, Lanes());
+View Grouped(const View& image, const Size& groups) {
+  const Size each = image.dims[kChannels] / groups;
+  return image.Narrowed(kChannels, 0, groups, each)
+      .WithAxis(image.rank(), each, image.strides[kChannels]);
+}
+
+Task SlidingTask(Builder& builder, Operation operation, const View& results, const View& image,
+                 std::span<const View> parameters) {
+  const Size groups = parameters.empty() ? 1 : parameters[0].dims[0];
+  const Size &height = results.dims[kHeight], &width = results.dims[kWidth];
+  const auto everywhere = [&](const View& view) {
+    return view.WithAxis(kHeight, height).WithAxis(kWidth, width);
+  };
+  Task task{
+      std::move(operation), {Grouped(results, groups), everywhere(Grouped(image, groups))}, 4};
+  for (const View& view : parameters)
+    task.operands.push_back(everywhere(view.WithAxis(0, results.dims[0])));
+  // It is never read: its address is the number of the position.
+  const View positions = builder.Constant(nullptr, {height, width}, DataType::kUint8);
+  task.operands.push_back(positions.WithAxis(0, groups).WithAxis(0, results.dims[0]));
+  return task;
+}
+
+bool PrefersChannelLanes(const Value& image, const Sweep& across) {
+  const Size &channels = image.shape[kChannels], &width = across.slide.count;
+  if (across.slide.step != 1 || across.out_step != 1) return channels > 1;
+  if (image.Largest().strides[kChannels] == 1) return 2 * channels > Lesser(width, Lanes());
+  return 2 * width <= Lesser(channels, Lanes());
 }
 
 }  // namespace ort_recurrent::program

@@ -86,9 +86,8 @@ class Blocker {
   // Of the operands that move along the axis, or of those that stay.
   size_t Bytes(const Task& task, size_t axis, bool moving) const {
     size_t bytes = moving ? 0 : PackedBytes(task);
-    for (const View& view : task.operands) {
-      if (view.MovesInSample(axis) != moving) continue;
-      bytes += size_t(view.SampleReach(task.within.size())) * SizeOf(work_.ArrayOf(view).type);
+    for (size_t i = 0; i < task.operands.size(); ++i) {
+      if (ReadsOn(task, i, axis) == moving) bytes += BytesTouched(work_, task, i);
     }
     return bytes;
   }

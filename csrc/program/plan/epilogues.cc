@@ -1,6 +1,11 @@
-// Where a Relu or LeakyRelu is the only reader of a product, the product applies it to the sums in
+// Where a cheap activation is all that reads a product or a stencil, that applies it to the sums in
 // its registers. What is left of the activation is a copy, which a later pass removes.
+//
+// The activation may be several tasks, as hard swish is in most models:
+//
+//   a = Add(x, 3);  b = Clip(a, 0, 6);  y = Mul(x, b)
 #include <algorithm>
+#include <cmath>
 #include <string_view>
 
 #include "program/plan/accesses.h"
@@ -9,33 +14,99 @@
 namespace ort_recurrent::program {
 namespace {
 
-std::optional<kernels::Epilogue> EpilogueOf(const Task& task) {
-  const Elementwise* map = task.As<Elementwise>();
-  const std::string_view name = map ? map->kernel->name : "";
-  if (name == "Relu") return kernels::Epilogue{kernels::Epilogue::kRelu};
-  if (name == "LeakyRelu") return kernels::Epilogue{kernels::Epilogue::kLeaky, map->alpha};
-  return std::nullopt;
+using kernels::Epilogue;
+
+std::string_view FunctionOf(const Task& task) {
+  const Elementwise* const elementwise = task.As<Elementwise>();
+  return elementwise ? elementwise->kernel->name : "";
 }
+
+class EpilogueFuser {
+ public:
+  explicit EpilogueFuser(Work& work) : work_(work), accesses_(AccessesOf(work)) {}
+
+  void Run() {
+    for (Task& task : work_.tasks) {
+      if (const std::optional<Activation> found = ActivationEndingIn(task)) Fuse(task, *found);
+    }
+    RemoveDeadTasks(work_);
+  }
+
+ private:
+  struct Activation {
+    Epilogue epilogue;
+    View x;
+    size_t reads = 1;  // of x
+  };
+
+  std::optional<float> ScalarIn(const View& view) const {
+    const Array& array = work_.ArrayOf(view);
+    if (array.home != Array::kConstant || !array.count.IsAlways(1)) return std::nullopt;
+    return *static_cast<const float*>(array.data);
+  }
+
+  // Returns the task that computes the view, if nothing else touches it but its one reader.
+  const Task* OnlyWriterOf(const View& view) const {
+    const std::vector<Access>& uses = accesses_[view.array];
+    if (work_.ArrayOf(view).home != Array::kScratch || uses.size() != 2) return nullptr;
+    const Task& writer = work_.tasks[uses[0].task];
+    return writer.operands[0] == view ? &writer : nullptr;
+  }
+
+  std::optional<Activation> ClipIn(const Task& task) const {
+    if (FunctionOf(task) == "Relu")
+      return {{{.kind = Epilogue::kClip, .high = INFINITY}, task.operands[1]}};
+    if (FunctionOf(task) != "Clip") return std::nullopt;
+    const std::optional<float> low = ScalarIn(task.operands[2]), high = ScalarIn(task.operands[3]);
+    if (!low || !high) return std::nullopt;
+    return {{{.kind = Epilogue::kClip, .low = *low, .high = *high}, task.operands[1]}};
+  }
+
+  // For x * gate.
+  std::optional<Activation> HardSwishIn(const View& x, const View& gate) const {
+    const Task* const last = OnlyWriterOf(gate);
+    if (!last) return std::nullopt;
+    if (FunctionOf(*last) == "HardSigmoid" && last->operands[1] == x) {
+      const Elementwise& line = *last->As<Elementwise>();
+      return {{{Epilogue::kHardSwish, line.alpha, line.beta, 0, 1}, x, 2}};
+    }
+    const std::optional<Activation> clip = ClipIn(*last);
+    const Task* const sum = clip ? OnlyWriterOf(clip->x) : nullptr;
+    if (!sum || FunctionOf(*sum) != "Add" || sum->operands[1] != x) return std::nullopt;
+    const std::optional<float> shift = ScalarIn(sum->operands[2]);
+    if (!shift) return std::nullopt;
+    return {{{Epilogue::kHardSwish, 1, *shift, clip->epilogue.low, clip->epilogue.high}, x, 2}};
+  }
+
+  std::optional<Activation> ActivationEndingIn(const Task& task) const {
+    if (FunctionOf(task) == "LeakyRelu")
+      return {{{Epilogue::kLeaky, task.As<Elementwise>()->alpha}, task.operands[1]}};
+    if (FunctionOf(task) != "Mul") return ClipIn(task);
+    const std::optional<Activation> found = HardSwishIn(task.operands[1], task.operands[2]);
+    return found ? found : HardSwishIn(task.operands[2], task.operands[1]);
+  }
+
+  void Fuse(Task& last, const Activation& activation) {
+    if (work_.ArrayOf(activation.x).home != Array::kScratch) return;
+    const std::vector<Access>& uses = accesses_[activation.x.array];
+    const auto declines = [&](const Access& use) {
+      return use.writes && !TraitsOf(work_.tasks[use.task]).takes_epilogue;
+    };
+    if (size_t(std::ranges::count(uses, false, &Access::writes)) != activation.reads) return;
+    if (std::ranges::any_of(uses, declines)) return;
+    for (const Access& use : uses) {
+      if (use.writes) work_.tasks[use.task].epilogue = activation.epilogue;
+    }
+    last.operation = Copying{};
+    last.operands = {last.operands[0], activation.x};
+  }
+
+  Work& work_;
+  const std::vector<std::vector<Access>> accesses_;
+};
 
 }  // namespace
 
-void FuseEpilogues(Work& work) {
-  const auto accesses = AccessesOf(work);
-  for (size_t t = 0; t < work.tasks.size(); ++t) {
-    Task& task = work.tasks[t];
-    const std::optional<kernels::Epilogue> epilogue = EpilogueOf(task);
-    if (!epilogue || work.ArrayOf(task.operands[1]).home != Array::kScratch) continue;
-    const std::vector<Access>& uses = accesses[task.operands[1].array];
-    const bool fuses = std::ranges::all_of(uses, [&](const Access& use) {
-      const Task& other = work.tasks[use.task];
-      return use.writes ? TraitsOf(other).takes_epilogue : use.task == t;
-    });
-    if (!fuses) continue;
-    for (const Access& use : uses) {
-      if (use.writes) work.tasks[use.task].epilogue = *epilogue;
-    }
-    task.operation = Copying{};
-  }
-}
+void FuseEpilogues(Work& work) { EpilogueFuser(work).Run(); }
 
 }  // namespace ort_recurrent::program

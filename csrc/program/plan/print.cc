@@ -7,9 +7,10 @@
 namespace ort_recurrent::program {
 namespace {
 
-// By Stage, and by Array::Home.
+// By Stage, by Array::Home, and by Epilogue::Kind.
 constexpr const char* kStageTitles[] = {"once", "for each chunk", "between plans", "at the end"};
 constexpr const char* kHomeNames[] = {"tmp", "state", "line", "port", "const"};
+constexpr const char* kEpilogueNames[] = {"", " then Clip", " then LeakyRelu", " then HardSwish"};
 
 // A size that differs from call to call shows the sample's value, and a star.
 std::string SizeText(const Size& size) { return Join(size, size.is_fixed() ? "" : "*"); }
@@ -85,8 +86,7 @@ class Printer {
   std::string TaskText(const Task& task) {
     std::string text = Join("t", &task - work_.tasks.data(), " ", ViewsText(task, task.written()));
     text += Join(" = ", TraitsOf(task).name, "(", ViewsText(task, task.read()), ")");
-    if (task.epilogue.kind != kernels::Epilogue::kNone)
-      text += task.epilogue.kind == kernels::Epilogue::kRelu ? " then Relu" : " then LeakyRelu";
+    text += kEpilogueNames[task.epilogue.kind];
     // Once guards are loops, those say it.
     if (task.within.empty()) {
       for (const Guard& guard : task.guards) text += Join(" ", GuardText(guard));

@@ -65,6 +65,9 @@ Kernel MakeKernel(const Repairing& repairing, KernelRequest& request);
 Kernel MakeKernel(const RowReducing& reducing, KernelRequest& request);
 Kernel MakeKernel(const TapReducing& reducing, KernelRequest& request);
 
+Kernel MakeKernel(const WindowReducing& reducing, KernelRequest& request);
+
+Kernel MakeKernel(const Convolving& convolving, KernelRequest& request);
 Kernel MakeKernel(const Contracting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
 Kernel MakeKernel(const Recurring& layer, KernelRequest& request);

@@ -1,6 +1,8 @@
 // The kernels of products and of recurrent layers. With too few rows for the planner to share in
 // blocks, they share their columns among the threads.
-#include "program/run/kernel_makers.h"
+#include <utility>
+
+#include "program/run/windows.h"
 #include "rnn/driver.h"
 
 namespace ort_recurrent::program {
@@ -17,6 +19,7 @@ constexpr size_t kMaxListedRows = 4096;
 // Shares the panels of one product among threads.
 class PanelSplitter {
  public:
+  PanelSplitter() = default;
   PanelSplitter(const KernelRequest& request, size_t rows, size_t panels, size_t depth)
       : panels_(panels) {
     // With few rows, the time goes to reading the weights.
@@ -37,9 +40,9 @@ class PanelSplitter {
   }
 
  private:
-  size_t panels_;
-  size_t wanted_;
-  size_t workers_;
+  size_t panels_ = 0;
+  size_t wanted_ = 1;
+  size_t workers_ = 1;
 };
 
 // Makes the list that of an outer loop around it. `shifted` moves an entry on by so many
@@ -67,19 +70,23 @@ std::vector<Contraction::Row> TakeRows(Nest& nest, Suits suits) {
     Repeat(rows, loop.count, [&](Contraction::Row row, int64_t iteration) {
       const auto& s = loop.strides;
       return Contraction::Row{row.out + iteration * s[0], row.a + iteration * s[1],
-                              row.addend + iteration * s[3]};
+                              row.addend + iteration * s[3], 0};
     });
   }
+}
+
+void RepeatTerms(std::vector<Contraction::Term>& terms, int64_t count, int64_t a_stride,
+                 int64_t b_stride) {
+  Repeat(terms, count, [&](Contraction::Term term, int64_t iteration) {
+    return Contraction::Term{term.a + iteration * a_stride, term.b + iteration * b_stride};
+  });
 }
 
 std::vector<Contraction::Term> TermsOf(const Task& task, const RealSizes& real) {
   const View &a = task.operands[1], &b = task.operands[2];
   std::vector<Contraction::Term> terms(1);
   for (size_t axis = a.rank(); axis-- > task.loop_axes;) {
-    const int64_t a_stride = real(a.strides[axis]), b_stride = real(b.strides[axis]);
-    Repeat(terms, real(a.dims[axis]), [&](Contraction::Term term, int64_t iteration) {
-      return Contraction::Term{term.a + iteration * a_stride, term.b + iteration * b_stride};
-    });
+    RepeatTerms(terms, real(a.dims[axis]), real(a.strides[axis]), real(b.strides[axis]));
   }
   return terms;
 }
@@ -88,7 +95,97 @@ void NeedWorkspace(KernelRequest& request, size_t bytes) {
   request.routine.workspace_bytes = std::max(request.routine.workspace_bytes, bytes);
 }
 
+// Lists the rows as it goes, since each block of positions meets the edges in its own way.
+class Convolver {
+ public:
+  Convolver(const Convolving& convolving, KernelRequest& request)
+      : windows_(convolving.windows, request),
+        columns_(size_t(request.real(request.task.operands[0].dims.back()))),
+        epilogue_(request.task.epilogue) {
+    const RealSizes& real = request.real;
+    const View& x = request.task.operands[1];
+    // [taps, taps, inputs, panels, lanes]
+    const Ints weights = real(SizeSpan(request.task.operands[2].strides).last(5));
+    const int64_t inputs = real(x.dims.back()), channel_stride = real(x.strides.back());
+    terms_.resize(1);
+    RepeatTerms(terms_, inputs, channel_stride, weights[2]);
+    RepeatTerms(terms_, windows_.across.taps, windows_.across.tap_stride, weights[1]);
+    RepeatTerms(terms_, windows_.down.taps, windows_.down.tap_stride, weights[0]);
+    panel_stride_ = weights[3];
+    zeros_.resize(size_t(inputs));
+    terms_together_ = channel_stride == 1 ? zeros_.size() : 1;
+    for (int64_t tap = 0; tap < windows_.down.taps; ++tap)
+      first_of_each_line_ |= Bit(tap * windows_.across.taps);
+    const size_t rows = size_t(windows_.positions.count * windows_.repeats.count);
+    at_once_ = std::min(kRowsAtOnce, RoundUp(CeilDiv(rows, CeilDiv(rows, kRowsAtOnce)), 6));
+    splitter_ = {request, std::min(rows, at_once_), CeilDiv(columns_, size_t(Lanes())),
+                 terms_.size()};
+    request.routine.kept_bytes += terms_.size() * sizeof(terms_[0]);
+  }
+
+  void operator()(kernels::Operands operands, RunContext& context) const {
+    Contraction::Row rows[kRowsAtOnce];
+    Contraction product{rows,
+                        0,
+                        terms_.data(),
+                        terms_.size(),
+                        columns_,
+                        panel_stride_,
+                        Contraction::kByColumn,
+                        epilogue_,
+                        {zeros_.data(), zeros_.size(), terms_together_}};
+    size_t count = 0;
+    const auto multiply = [&] {
+      product.row_count = std::exchange(count, 0);
+      splitter_.Run(context, [&](kernels::Panels panels) { run_(product, operands, panels); });
+    };
+    const RealSlide &down = windows_.down, &across = windows_.across;
+    for (int64_t i = 0; i < windows_.repeats.count; ++i) {
+      const auto list_rows = [&](const Rectangle& part, int64_t offset) {
+        Contraction::Row row{i * windows_.repeats.strides[0] + offset,
+                             i * windows_.repeats.strides[1] + down.OffsetOf(part.down.begin) +
+                                 across.OffsetOf(part.across.begin),
+                             0, TapsOutside(part)};
+        for (int64_t column = part.across.begin; column < part.across.end; ++column) {
+          rows[count++] = row;
+          row.out += windows_.positions.strides[0];
+          row.a += across.stride;
+          if (count == at_once_) multiply();
+        }
+      };
+      windows_.ForEachRectangle(windows_.FirstPosition(operands, i), false, list_rows);
+    }
+    if (count) multiply();
+  }
+
+ private:
+  static uint64_t Bit(int64_t index) { return index < 64 ? uint64_t{1} << index : 0; }
+  static uint64_t Bits(int64_t first, int64_t count) { return Bit(first + count) - Bit(first); }
+
+  uint64_t TapsOutside(const Rectangle& part) const {
+    const int64_t width = windows_.across.taps;
+    const uint64_t inside = Bits(part.across.first_tap, part.across.taps) * first_of_each_line_ &
+                            Bits(part.down.first_tap * width, part.down.taps * width);
+    return Bits(0, windows_.down.taps * width) & ~inside;
+  }
+
+  RealWindows windows_;
+  size_t columns_;
+  kernels::Epilogue epilogue_;
+  std::vector<Contraction::Term> terms_;
+  std::vector<float> zeros_;  // one for each input
+  size_t terms_together_, at_once_;
+  int64_t panel_stride_;
+  uint64_t first_of_each_line_ = 0;  // a bit for each of those taps
+  PanelSplitter splitter_;
+  decltype(kernels::ArrayKernels::contract) run_ = ArrayKernels().contract;
+};
+
 }  // namespace
+
+Kernel MakeKernel(const Convolving& convolving, KernelRequest& request) {
+  return Convolver(convolving, request);
+}
 
 Kernel MakeKernel(const Contracting&, KernelRequest& request) {
   const Task& task = request.task;

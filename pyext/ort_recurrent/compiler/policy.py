@@ -9,9 +9,9 @@ import math
 
 import onnx_ir as ir
 
-from ort_recurrent.compiler.graph.fact import Fact, FactSource, Shape
+from ort_recurrent.compiler.graph.fact import Fact, FactSource
 from ort_recurrent.compiler.graph.nodes import attribute, op_of, operand
-from ort_recurrent.compiler.graph.symbols import Int, symbols_in
+from ort_recurrent.compiler.graph.symbols import Int
 
 # Which nodes go into a program
 
@@ -21,8 +21,6 @@ FEWEST_NODES = 3
 MOST_WEIGHTS_IN_A_FRAME = 1 << 22
 # With no more multiplications than this, a node costs ORT little besides calling it.
 FEW_MULTIPLICATIONS = 1 << 22
-# From this many channels in and out, ORT's blocked image kernels run near the processor's peak.
-IMAGE_CHANNELS = 32
 # An inverse STFT: ORT needs one matrix product for it, where we have few channels to fill vectors.
 LONG_STRIDE = 8
 FEW_CHANNELS = 4
@@ -82,15 +80,6 @@ SMALL_CELL = 16
 FEWEST_WEIGHTS_ALONE = 1 << 16
 
 
-def state_grows(before: Shape | None, after: Shape | None) -> bool:
-    """Return whether a size of a state's next value is another function of its present size.
-
-    Such a state stays with ORT: each new shape takes a new plan, which costs more than ORT's step.
-    """
-    pairs = zip(before or (), after or (), strict=False)
-    return any(old != new and symbols_in(old) & symbols_in(new) for old, new in pairs)
-
-
 def is_cheap_to_copy(buffer: Fact, entry_size: Int) -> bool:
     """Return whether a loop may copy a buffer in each step, to write one entry of it."""
     is_narrow = isinstance(entry_size, int) and entry_size <= NARROW_ENTRY
@@ -104,18 +93,6 @@ def is_large_when_quantized(facts: FactSource, node: ir.Node, weights: ir.Value)
     rows = math.prod(fixed) * (1 if len(fixed) == len(shape[:-1]) else FREE_ROWS)
     count = facts(weights).size or 0
     return count > MOST_QUANTIZED_WEIGHTS or rows * count > MOST_QUANTIZED_WORK
-
-
-def is_large_image_convolution(facts: FactSource, node: ir.Node) -> bool:
-    shape = _weights_shape(facts, node) if op_of(node) == "Conv" else None
-    if shape is None:
-        return False
-    all_outputs, inputs, *kernel = shape
-    outputs = all_outputs // max(attribute(node, "group", 1), 1)
-    is_image_kernel = len(kernel) == 2 and math.prod(kernel) > 1
-    if not is_image_kernel or min(inputs, outputs) < IMAGE_CHANNELS:
-        return False
-    return not _is_small(facts, node.outputs[0], inputs * math.prod(kernel))
 
 
 def is_large_synthesis(facts: FactSource, node: ir.Node) -> bool:

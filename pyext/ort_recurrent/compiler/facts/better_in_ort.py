@@ -23,20 +23,14 @@ def better_in_ort(
 ) -> dict[ir.Node, str]:
     """Return the reason for each of a graph's nodes that ORT should keep."""
     reasons = {}
-    images = []
     takes_quantized = runs_per_frame and not any(_needs_integer_kernel(facts, n) for n in nodes)
     for node in nodes:
-        if policy.is_large_image_convolution(facts, node):
-            reasons[node] = "it is a large image convolution, which ORT does as well"
-            images.append(node)
-        elif policy.is_large_synthesis(facts, node):
+        if policy.is_large_synthesis(facts, node):
             reasons[node] = "it has a long stride and few output channels, which ORT does as well"
         elif not takes_quantized and _is_quantized(facts, node):
             reasons[node] = "ORT fuses it with the quantized nodes around it"
         elif any(better_in_ort(facts, list(branch), runs_per_frame) for branch in subgraphs(node)):
             reasons[node] = "a branch has work that ORT does as well"
-    for node in _image_layers_around(facts, images, set(nodes)):
-        reasons.setdefault(node, "ORT fuses it with the image convolutions around it")
     return reasons
 
 
@@ -93,22 +87,3 @@ def _ends_integer_product(node: ir.Node | None, chain: Sequence[str]) -> bool:
         return has_trait(node, Trait.INTEGER_SUMS)
     earlier = chain[: chain.index(op_of(node))]
     return any(_ends_integer_product(value.producer(), earlier) for value in operands(node))
-
-
-def _image_layers_around(facts: Facts, seeds: list[ir.Node], nodes: set[ir.Node]) -> set[ir.Node]:
-    """Return the layers through which ORT keeps the seeds' images in its blocked layout."""
-
-    def keeps_an_image(node: ir.Node) -> bool:
-        if node not in nodes or op_of(node) in ("Transpose", "Reshape") or not operands(node):
-            return False
-        takes_one = any(facts(value).rank == 4 for value in operands(node))
-        return takes_one and facts(node.outputs[0]).rank == 4
-
-    found, pending = set(seeds), list(seeds)
-    while pending:
-        node = pending.pop()
-        for neighbour in (*node.predecessors(), *node.successors()):
-            if neighbour not in found and keeps_an_image(neighbour):
-                found.add(neighbour)
-                pending.append(neighbour)
-    return found

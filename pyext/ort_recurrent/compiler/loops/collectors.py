@@ -197,7 +197,7 @@ class Collectors:
         pieces, axis = operands(concat), args.axis_of(facts, concat)
         reverse = facts.source(pieces[0]) is not state.inner
         if len(pieces) != 2 or not self._only_collects(state, concat) or pieces[0] is pieces[1]:
-            raise Declined(f"its state {state.inner.name!r} grows with each step")
+            return False
         piece = pieces[0 if reverse else 1]
         if not isinstance(args.shape_of(facts, piece)[axis], int):
             raise Declined(f"the pieces of {state.inner.name!r} may differ in size")

@@ -3,7 +3,6 @@
 import numpy as np
 import onnx_ir as ir
 
-from ort_recurrent.compiler import policy
 from ort_recurrent.compiler.editing.programs import add_program
 from ort_recurrent.compiler.graph.fact import Fact, Shape
 from ort_recurrent.compiler.graph.geometry import END, with_size
@@ -29,8 +28,6 @@ def emit_iterator(recurrence: Recurrence) -> ir.Node:
     program = compiler.program
     stepped = _bind_slices(recurrence, compiler)
     for state in recurrence.states:
-        if policy.state_grows(facts(state.inner).shape, facts(state.next).shape):
-            raise Declined(f"its state {state.inner.name!r} grows with each step")
         compiler.bind_input(state.inner, state.initial)
     _bind_first_step_tests(recurrence, compiler)
     # The registers of the prelude hold one step, under whatever name they are read.

@@ -3,7 +3,6 @@
 import math
 
 from ort_recurrent._core import (
-    MAX_BORDER_PARTS,
     MAX_EXTENT,
     MAX_GUARDS,
     MAX_INSTRUCTIONS,
@@ -23,7 +22,7 @@ from ort_recurrent.compiler.program.instructions.moves import Pad, Window
 from ort_recurrent.compiler.program.ports import Program
 from ort_recurrent.compiler.program.registers import Instruction, Register
 
-# No instruction but a convolution or a pool needs more tasks than this, besides copying pieces.
+# No instruction but a ConvTranspose needs more tasks than this, besides copying pieces.
 _PLAIN_TASKS = 32
 
 
@@ -69,9 +68,6 @@ def _most_tasks(instruction: Instruction) -> int:
     operation = instruction.operation
     computed = [each for each in instruction.reads if each.constant is None]
     tasks = _PLAIN_TASKS + MAX_PIECES * len(computed)
-    if isinstance(operation, Pool):  # a task for each way in which a window can meet the borders
-        tasks += math.prod(2 * size + 1 for size in operation.sizes)
-    elif isinstance(operation, Convolution):  # and for each phase of a transposed one's stride
-        phases = [s.stride if isinstance(operation, ConvTranspose) else 1 for s in operation.sweeps]
-        tasks += math.prod(MAX_BORDER_PARTS * count for count in phases)
+    if isinstance(operation, ConvTranspose):  # a task for each phase of its strides
+        tasks += math.prod(sweep.stride for sweep in operation.sweeps)
     return tasks

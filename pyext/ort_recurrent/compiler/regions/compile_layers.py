@@ -40,7 +40,7 @@ from ort_recurrent.compiler.loops.read_evidence import read_evidence
 from ort_recurrent.compiler.ops.compiler import compile_nodes, why_not_compiled
 from ort_recurrent.compiler.ops.table import FLOAT_LAYERS
 from ort_recurrent.compiler.program.ports import Program
-from ort_recurrent.compiler.regions.frame_state import growing_cache, possibly_carried
+from ort_recurrent.compiler.regions.frame_state import possibly_carried
 from ort_recurrent.compiler.regions.partition import connected_parts, group_by_depth
 
 
@@ -49,16 +49,7 @@ def compile_layers(editor: Editor, has_state: bool) -> None:
         _compile_frame_without_cell(editor)
         return
     has_cell = any(RecurrentNode.read(node).form == "Cell" for node in editor.made_recurrent_ops())
-    graph = editor.model.graph
-    # The states that streaming adds grow only until their windows are full.
-    if (
-        has_cell
-        and not editor.settings.for_streaming
-        and (cache := growing_cache(editor.facts, graph))
-    ):
-        editor.report.leave(all_nodes(graph), f"the state {cache.name!r} grows with each frame")
-        return
-    _compile_graph(editor, graph, runs_per_frame=has_state or has_cell)
+    _compile_graph(editor, editor.model.graph, runs_per_frame=has_state or has_cell)
 
 
 def _compile_frame_without_cell(editor: Editor) -> None:
@@ -74,14 +65,10 @@ def _compile_frame_without_cell(editor: Editor) -> None:
     if not carried:
         return
     pairs = find_state(evidence, {})
-    carried.sort(key=lambda each: (not each.grows, each.name not in pairs))
-    first = carried[0]
+    first = next((name for name in carried if name in pairs), None)
     # An input that is not known to be state may be the signal, so the report does not name it.
-    subject = (first.name, "carried state") if first.name in pairs else (graph.name or "", "graph")
+    subject = (first, "carried state") if first else (graph.name or "", "graph")
     with editor.report.deciding(*subject) as decision:
-        if first.grows:
-            what = "it" if first.name in pairs else "an input"
-            raise Declined(f"{what} grows with each frame, into {first.output!r}")
         if not has_few_weights(editor.facts, all_nodes(graph)):
             raise Declined("the model has so many weights that ORT loses little between its nodes")
         _compile_graph(editor, graph, runs_per_frame=True)
