@@ -131,6 +131,7 @@ def test_bench(path, command):
     assert report["speedup"] == report["stock"]["median_us"] / report["plugin"]["median_us"]
     assert 0.5 < report["recurrent_share"] <= 1
     assert not report["streaming"]
+    assert (report["patch"], report["patch_speedup"]) == (report["plugin"], report["speedup"])
 
 
 def test_bench_streams_a_model_with_state(tmp_path, command):
@@ -140,6 +141,12 @@ def test_bench_streams_a_model_with_state(tmp_path, command):
     _, text = command("bench", tmp_path / "cell.onnx", "--seconds", 0.01)
     assert "per frame" in text
     assert "99th percentile" in text
+    assert text.count("with patch") == text.count("with Stream") == 2
+    report = json.loads(command("bench", tmp_path / "cell.onnx", "--seconds", 0.01, "--json")[1])
+    assert report["patch"] != report["plugin"]
+    assert report["patch_speedup"] == pytest.approx(
+        report["stock"]["median_us"] / report["patch"]["median_us"]
+    )
 
 
 @pytest.mark.parametrize("name", ["inspect", "optimize", "bench"])

@@ -160,7 +160,7 @@ def test_bench_reports_each_way(path, capsys):
     assert main([*arguments, "--frame-ms", "10", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["largest_difference"] < 1e-4
-    for way in ("stock", "plugin", "pool", "clip"):
+    for way in ("stock", "patch", "plugin", "pool", "clip"):
         assert report[way]["real_time_streams"] == int(10_000 / report[way]["median_us"])
     assert main(arguments) == 0
     assert "StreamPool of 5" in capsys.readouterr().out

@@ -59,10 +59,14 @@ def _figures(timing: Timing, frames: int, frame_ms: float | None) -> dict[str, f
 def _print_times(arguments: argparse.Namespace, report: Mapping[str, Any]) -> None:
     titles = {
         "stock": "stock ONNX Runtime",
-        "plugin": "with ort-recurrent",
+        "patch": "with patch",
+        "plugin": "with Stream",
         "pool": f"StreamPool of {arguments.streams}",
         "clip": f"Stream.run of {arguments.frames}",
     }
+    if not report["streaming"]:  # the two are then one call
+        titles = {name: title for name, title in titles.items() if name != "patch"}
+        titles["plugin"] = "with ort-recurrent"
     columns = ["per frame" if report["streaming"] else "per run", "median", "99th percentile"]
     if arguments.frame_ms is not None:
         columns.append("real-time streams" + (" for a core" if arguments.threads == 1 else ""))
@@ -117,7 +121,9 @@ def _measure(
         "stock": _by_hand(stock, feeds, pairs),
         "plugin": (lambda: stream.step(frame)) if pairs else _by_hand(plugin, feeds, {}),
     }
-    frame_counts = {"stock": 1, "plugin": 1, "pool": arguments.streams, "clip": arguments.frames}
+    if pairs:  # a program under the patch carries the state itself
+        calls["patch"] = _by_hand(plugin, feeds, pairs)
+    frame_counts = {"pool": arguments.streams, "clip": arguments.frames}
     for name, make_call in (("pool", pool_call), ("clip", clip_call)):
         if frame_counts[name]:
             session = new_plugin() if draws(plugin) else plugin  # to start from the first draw
@@ -128,6 +134,7 @@ def _measure(
     times = time_in_turns(
         calls, seconds=arguments.seconds, pause=0 if arguments.threads == 1 else 0.06
     )
+    times.setdefault("patch", times["plugin"])
 
     stock_times = profile(
         lambda options: stock_session(arguments.model, model, options),
@@ -150,8 +157,12 @@ def _measure(
         "cpu_target": cpu_target(),
         "streaming": bool(pairs),
         "state": for_user(pairs),
-        **{name: _figures(t, frame_counts[name], arguments.frame_ms) for name, t in times.items()},
+        **{
+            name: _figures(timing, frame_counts.get(name, 1), arguments.frame_ms)
+            for name, timing in times.items()
+        },
         "speedup": times["stock"].median / times["plugin"].median,
+        "patch_speedup": times["stock"].median / times["patch"].median,
         "largest_difference": difference,
         "recurrent_share": recurrent_share(stock_times, outcome.recurrent_nodes),
         "plugin_shares": shares(plugin_times),
@@ -173,7 +184,10 @@ def run(arguments: argparse.Namespace) -> None:
         f"{report['threads'] or 'all'} thread(s), {report['cpu_target']}"
     )
     _print_times(arguments, report)
-    say(f"speed-up {report['speedup']:.2f}x, largest difference {report['largest_difference']:.1e}")
+    speedup = f"{report['speedup']:.2f}x"
+    if report["streaming"]:
+        speedup += f" with Stream and {report['patch_speedup']:.2f}x with patch"
+    say(f"speed-up {speedup}, largest difference {report['largest_difference']:.1e}")
     say(f"recurrent nodes and loops take about {report['recurrent_share']:.0%} of stock's time")
     print_placement(outcome)
     say("")
