@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ort_recurrent.compiler.streaming.streamable import make_streamable
     from ort_recurrent.runtime.library import enable, get_library_path
     from ort_recurrent.runtime.sessions.patching import patch, unpatch
+    from ort_recurrent.runtime.sessions.reporting import status
     from ort_recurrent.runtime.sessions.session import InferenceSession
     from ort_recurrent.runtime.streams.pool import StreamPool
     from ort_recurrent.runtime.streams.stream import Stream
@@ -31,6 +32,7 @@ __all__ = [
     "over_streams",
     "patch",
     "rewrite",
+    "status",
     "unpatch",
 ]
 
@@ -49,6 +51,7 @@ _MODULE_OF = {
     "over_streams": "compiler.repetition.over",
     "patch": "runtime.sessions.patching",
     "rewrite": "compiler.pipeline",
+    "status": "runtime.sessions.reporting",
     "unpatch": "runtime.sessions.patching",
 }
 

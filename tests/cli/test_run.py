@@ -42,6 +42,27 @@ def test_every_process_is_patched_and_reports(tmp_path, cache):
     assert result.stderr.splitlines() == [line, *[f"{line} (from the cache)"] * 2]
 
 
+def test_patterns_reach_a_child_in_another_folder(tmp_path):
+    names = "a.onnx", "sub/a.onnx", "sub/b, c.onnx", "sub/d.bin"
+    paths = [Lstm().save(tmp_path / name) for name in names]
+    load = "import sys, onnxruntime as o; [o.InferenceSession(path) for path in sys.argv[1:]]"
+    code = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]], cwd='sub')"
+    patterns = "--only", "*.onnx", "--skip", "./a.onnx", "--skip", "b, c.*"
+    command = [*RUN, "--report", *patterns, sys.executable, "-c", code, "-c", load, *paths]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.stderr.splitlines() == [
+        f"ort-recurrent: {paths[0]}: left as it is: it matches '{paths[0]}' in skip",
+        f"ort-recurrent: {paths[1]}: rewritten",
+        f"ort-recurrent: {paths[2]}: left as it is: it matches 'b, c.*' in skip",
+        f"ort-recurrent: {paths[3]}: left as it is: it matches none of '*.onnx' in only",
+    ]
+
+
+def test_an_empty_pattern_is_refused():
+    result = python("print('ran')", before=[*RUN, "--only", ""])
+    assert (result.returncode, result.stdout) == (2, "") and "is empty" in result.stderr
+
+
 def test_weights_are_passed_on_and_nothing_is_said(tmp_path):
     code = """
 import sys, onnxruntime as ort

@@ -10,8 +10,8 @@ import pytest
 
 import oracle
 from helpers import declare, make_model, random_tensors, standard_model
-from ort_recurrent.compiler import for_session
 from ort_recurrent.runtime.cache import entries as cache_entries
+from ort_recurrent.runtime.cache import rewrites
 from ort_recurrent.runtime.sessions.internals import kept_on
 
 
@@ -55,8 +55,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def passes(monkeypatch):
     """Return a list that grows each time the graph pass runs for a session."""
-    runs, real = [], for_session.compile_model
-    monkeypatch.setattr(for_session, "compile_model", lambda *given: runs.append(1) or real(*given))
+    runs, real = [], rewrites.run_pass
+    monkeypatch.setattr(rewrites, "run_pass", lambda *given: runs.append(1) or real(*given))
     return runs
 
 

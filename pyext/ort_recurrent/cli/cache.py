@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ort_recurrent.cli.terminal import print_table, say
     from ort_recurrent.runtime.cache.entries import read_record
+    from ort_recurrent.runtime.sessions.status import Status
 
     folder = cache_folder.cache_folder()
     if folder and (arguments.clear or arguments.action == "clear"):
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         with ignoring(OSError, ValueError):  # unfinished or damaged
             record, files = read_record(entry.path)
             if "name" in record:
-                outcome = "rewritten" if files else f"left as it is: {record['reason']}"
+                outcome = Status("rewritten" if files else "no gain", record["reason"]).summary
                 models.append({"model": record["name"], "bytes": entry.size, "outcome": outcome})
 
     total, limit = sum(entry.size for entry in entries), cache_folder.MAX_BYTES

@@ -1,6 +1,7 @@
 """Run a command, with the graph pass for every session that its Python processes create."""
 
 import argparse
+import json
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.messages import escaped
+from ort_recurrent.runtime.sessions.selection import BYTES_PATH, anchored
 
 
 def _weight_type(text: str) -> str:
@@ -19,10 +21,21 @@ def _weight_type(text: str) -> str:
     return text
 
 
+def _pattern(text: str) -> str:
+    try:
+        return anchored(text)  # here, since the command may change its folder
+    except ValueError as error:
+        reraise_interrupt(error)
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--weights", type=_weight_type, help="store the matrices in this type, as in optimize")
     add("--report", action="store_true", help="say what became of each model, on standard error")
+    for option, effect in (("--only", "rewrite only"), ("--skip", "do not rewrite")):
+        text = f"{effect} the models whose path, or {BYTES_PATH}, matches; may be repeated"
+        add(option, type=_pattern, action="append", default=[], metavar="GLOB", help=text)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
 
 
@@ -37,6 +50,7 @@ def run(arguments: argparse.Namespace, *, owns_process: bool) -> int:
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "ORT_RECURRENT_RUN_WEIGHTS": arguments.weights or "",
         "ORT_RECURRENT_RUN_REPORT": "1" if arguments.report else "",
+        "ORT_RECURRENT_RUN_PATTERNS": json.dumps([arguments.only, arguments.skip]),
     }
     try:
         if owns_process and os.name == "posix":

@@ -18,10 +18,19 @@ def _patch() -> None:
         _say_unpatched(error)
         return
     try:
+        import json
+
         from ort_recurrent.runtime.sessions.patching import Patch
+        from ort_recurrent.runtime.sessions.selection import select
 
         weights: Any = os.environ.get("ORT_RECURRENT_RUN_WEIGHTS") or None
-        Patch(weights, (), reports=bool(os.environ.get("ORT_RECURRENT_RUN_REPORT")))
+        only, skip = json.loads(os.environ.get("ORT_RECURRENT_RUN_PATTERNS") or "[[], []]")
+        Patch(
+            weights,
+            (),
+            select(only, skip),
+            reports=bool(os.environ.get("ORT_RECURRENT_RUN_REPORT")),
+        )
     except Exception as error:  # the program goes on without us
         reraise_interrupt(error)
         _say_unpatched(error)

@@ -23,6 +23,7 @@ from ort_recurrent.base.interrupts import ignoring, import_whole, reraise_interr
 from ort_recurrent.base.probe_options import probe_options
 from ort_recurrent.runtime.cache import folder as cache_folder
 from ort_recurrent.runtime.cache.entries import Cache, Record, StoredModel
+from ort_recurrent.runtime.cache.graph_pass import run_pass
 from ort_recurrent.runtime.cache.keys import digest_of, digest_of_file, key_of, stamp_of
 from ort_recurrent.runtime.session_options import (
     check_opset,
@@ -75,6 +76,7 @@ class Rewritten(NamedTuple):
     cache: Cache
     key: str  # covers the original's content
     stamp: str  # of the original, when it was looked up
+    account: tuple[str, ...]  # of what became of its nodes
 
     def is_of(self, original: Path | bytes) -> bool:
         """Return whether the original is still what it was: a file may be replaced at any time."""
@@ -146,7 +148,8 @@ class CachedRewrite:
         key = self._model_key(digest, digests)
         if not (entry := self._cache.get(key)) or entry.model is None:
             return None
-        rewritten = Rewritten(entry.model, outline, self._cache, key, self._stamp)
+        account = tuple(entry.record["account"])
+        rewritten = Rewritten(entry.model, outline, self._cache, key, self._stamp, account)
         return Found(outline, rewritten, entry.record["reason"], is_cached=True)
 
     def _unchanged(self, record: Record) -> Found | None:
@@ -159,8 +162,6 @@ class CachedRewrite:
         self, given: bytes | onnx.ModelProto, digest: str, check: Callable[[Outline], None]
     ) -> Found:
         import_whole(GRAPH_PASS)
-        from ort_recurrent.compiler.for_session import Unchanged, rewrite_for_session
-
         model = _parse(given)
         if not model.is_utf8():
             outline = Outline([], [], extension_op_in(model.proto), False, [], [], False)
@@ -169,13 +170,12 @@ class CachedRewrite:
         check(outline)
         stamps = self._stamps(outline)
         files = self._read_external_data(model, outline)
-        result, reason = rewrite_for_session(model, *self._settings), ""
-        if isinstance(result, Unchanged):
+        result, reason, is_bug, account = run_pass(model, *self._settings)
+        if result is None:
             if not model.has_own_ops():
-                if result.is_bug:
-                    return Found(outline, None, result.reason)
-                return self._left_alone(digest, outline, stamps, result.reason)
-            reason = result.reason
+                if is_bug:
+                    return Found(outline, None, reason)
+                return self._left_alone(digest, outline, stamps, reason)
             result = model
 
         def check_sources() -> None:
@@ -184,11 +184,13 @@ class CachedRewrite:
 
         result.check_sources = check_sources
         key = self._model_key(digest, [digest_of(file) for file in files.values()])
-        stored = self._cache.put(key, {"name": self._name, "reason": reason}, result)
+        record = {"name": self._name, "reason": reason, "account": account}
+        stored = self._cache.put(key, record, result)
         if stored is None:
             raise Obstacle("rewritten, it is past 2 GB, and cannot be written to a file")
         self._cache.note(self._outline_key(digest), {"outline": outline})
-        return Found(outline, Rewritten(stored, outline, self._cache, key, self._stamp), reason)
+        rewritten = Rewritten(stored, outline, self._cache, key, self._stamp, account)
+        return Found(outline, rewritten, reason)
 
     def _left_alone(
         self, digest: str, outline: Outline, stamps: list[str] | None, reason: str

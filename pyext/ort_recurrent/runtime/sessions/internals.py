@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
     from ort_recurrent.base.precision import WeightType
     from ort_recurrent.runtime.sessions.running import Running
+    from ort_recurrent.runtime.sessions.selection import Selection
+    from ort_recurrent.runtime.sessions.status import Status
 
 # ORT's constructor takes these for a provider that failed, and tries again on the CPU.
 CAUGHT_BY_ORT = ValueError, RuntimeError
@@ -33,6 +35,7 @@ class PatchSettings(NamedTuple):
 
     weights: WeightType | None
     keep_float: tuple[str, ...]
+    selection: Selection
     reports: bool  # whether each start prints a line, as for `run --report`
 
 
@@ -42,6 +45,14 @@ class Kept(NamedTuple):
     patch: PatchSettings | None = None  # of the patch that was in force when it was created
     running: Running | None = None  # None if it runs the model as it was given
     is_one_node: bool = False  # if so, a stream may repeat a bound run without ORT
+    status: Status | None = None  # of the last start that succeeded
+
+
+def stock_class() -> Any:
+    """Return ORT's class, though a program may have replaced ``onnxruntime.InferenceSession``."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    return InferenceSession
 
 
 def kept_on(session: ort.InferenceSession) -> Kept:
@@ -52,6 +63,11 @@ def kept_on(session: ort.InferenceSession) -> Kept:
 def keep_on(session: ort.InferenceSession, kept: Kept) -> None:
     """Replace what we keep on a session."""
     session._ort_recurrent = kept
+
+
+def keep_status(session: ort.InferenceSession, status: Status) -> None:
+    """Record how a session's start ended."""
+    keep_on(session, kept_on(session)._replace(status=status))
 
 
 def core_of(session: ort.InferenceSession) -> Any:
@@ -107,7 +123,7 @@ def load_rewritten(
     """
     path, data, callers_options = session._model_path, session._model_bytes, session._sess_options
     options = running.options_with_ops()
-    kept = Kept(kept_on(session).patch, running, running.model.is_one_node)
+    kept = kept_on(session)._replace(running=running, is_one_node=running.model.is_one_node)
 
     def load(model: str | bytes) -> None:
         is_path = isinstance(model, str)

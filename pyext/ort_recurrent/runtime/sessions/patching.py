@@ -11,16 +11,18 @@ ours. So at its top it imports nothing that needs ORT.
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
-from ort_recurrent.base.messages import escaped, log_fault
+from ort_recurrent.base.interrupts import reraise_interrupt
+from ort_recurrent.base.messages import log_fault
 from ort_recurrent.base.precision import WeightType, check_weight_type, kept_names
 from ort_recurrent.runtime.locks import process_lock
 from ort_recurrent.runtime.sessions import internals
 from ort_recurrent.runtime.sessions.internals import Kept, PatchSettings
+from ort_recurrent.runtime.sessions.reporting import report
+from ort_recurrent.runtime.sessions.selection import Patterns, Selection, select
+from ort_recurrent.runtime.sessions.status import Status
 
 if TYPE_CHECKING:
     from ort_recurrent.runtime.sessions.running import Running
@@ -34,16 +36,22 @@ class Patch:
     """A patch, in force from when it is made. As a context manager, it ends with the block."""
 
     def __init__(
-        self, weights: WeightType | None, keep_float: Collection[str], *, reports: bool = False
+        self,
+        weights: WeightType | None,
+        keep_float: Collection[str],
+        selection: Selection,
+        *,
+        reports: bool = False,
     ) -> None:
         check_weight_type(weights)
         names = kept_names(keep_float)
-        stock = _stock_class()  # importing ORT may make a patch, which must come before this one
+        # Importing ORT may make a patch, which must come before this one.
+        stock = internals.stock_class()
         with _changing:
             _wrap(stock)
             # `run --report` still reports when the program has a patch of its own.
             reports = reports or any(each.settings.reports for each in _patches)
-            self.settings: PatchSettings = PatchSettings(weights, names, reports)
+            self.settings: PatchSettings = PatchSettings(weights, names, selection, reports)
             _patches.append(self)
 
     def __enter__(self) -> None:
@@ -54,27 +62,30 @@ class Patch:
             _patches[:] = [each for each in _patches if each is not self]
 
 
-def patch(*, weights: WeightType | None = None, keep_float: Collection[str] = ()) -> Patch:
+def patch(
+    *,
+    weights: WeightType | None = None,
+    keep_float: Collection[str] = (),
+    only: Patterns = (),
+    skip: Patterns = (),
+) -> Patch:
     """Give the graph pass to every ``onnxruntime.InferenceSession`` created from now on.
 
     It holds for all threads until `unpatch` or, in a ``with`` statement, the end of the block.
-    A model that has nothing to gain loads as it would have. The arguments are those of `rewrite`.
+    A model that has nothing to gain loads as it would have. ``weights`` and ``keep_float`` are as
+    for `rewrite`.
+
+    ``only`` and ``skip`` are glob patterns on a model's path, which is ``<bytes>`` for bytes. A
+    model is left as it is if it matches one of ``skip``, or if ``only`` has some and none matches.
     """
-    return Patch(weights, keep_float)
+    return Patch(weights, keep_float, select(only, skip))
 
 
 def unpatch() -> None:
     """End every patch. Sessions that exist stay as they are."""
-    _stock_class()  # importing ORT may make a patch
+    internals.stock_class()  # importing ORT may make a patch
     with _changing:
         _patches.clear()
-
-
-def _stock_class() -> Any:
-    """Return ORT's class, though a program may have replaced ``onnxruntime.InferenceSession``."""
-    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
-
-    return InferenceSession
 
 
 def _wrap(stock: Any) -> None:
@@ -96,7 +107,10 @@ def _create(
             _create_as_stock, session, providers, provider_options, disabled_optimizers
         )
         if its_patch := _patch_of(session):
-            _create_under(its_patch, session, providers, disabled_optimizers, create)
+            status = _create_under(its_patch, session, providers, disabled_optimizers, create)
+            internals.keep_status(session, status)
+            if its_patch.reports:
+                report(session)
         else:
             create()
     except internals.CAUGHT_BY_ORT as error:
@@ -123,16 +137,17 @@ def _create_under(
     providers: Sequence[Any] | None,
     disabled_optimizers: Collection[str] | None,
     create: Callable[[], None],
-) -> None:
+) -> Status:
     """Load the rewritten model or, failing that, do just as ``create``, ORT's own step, does."""
     try:
         from ort_recurrent.runtime.cache.rewrites import Settings
         from ort_recurrent.runtime.sessions.start import Start
     except ImportError as error:  # a broken installation must not cost the program its model
         reraise_interrupt(error)
-        log_fault(f"ort_recurrent cannot be imported: {error}")
+        status = Status("fault", f"ort_recurrent cannot be imported: {error}")
+        log_fault(status.reason)
         create()
-        return
+        return status
 
     def load(running: Running | None) -> None:
         if running:
@@ -149,15 +164,16 @@ def _create_under(
         disabled_optimizers,
         is_patched=True,
         before=internals.kept_on(session).running,
+        why_skipped=_why_skipped(session, its_patch.selection),
     )
     internals.keep_on(session, Kept(its_patch))  # until a load succeeds, nothing rewritten runs
-    kind, text = start.run(load)
-    if its_patch.reports:
-        model = path or f"a model of {len(data or b'')} bytes"
-        _report(f"{model}: {text}" if kind == "rewritten" else f"{model}: left as it is: {text}")
+    return start.run(load)
 
 
-def _report(line: str) -> None:
-    with ignoring(AttributeError, OSError, ValueError):  # stderr may be absent or closed
-        sys.stderr.write(escaped(f"ort-recurrent: {line}") + "\n")
-        sys.stderr.flush()
+def _why_skipped(session: Any, selection: Selection) -> str:
+    """Return why a patch leaves out a session's model, or "" if it does not."""
+    # The first answer stands in `set_providers`, when a relative path may have another meaning.
+    if earlier := internals.kept_on(session).status:
+        return earlier.reason if earlier.kind == "skipped" else ""
+    path, _ = internals.source_of(session)
+    return selection.why_skipped(path)

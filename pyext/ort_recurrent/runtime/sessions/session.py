@@ -109,7 +109,9 @@ class InferenceSession(UnchangedSession):
 
         settings = Settings(weights, kept_names(keep_float))
         start = Start(given, settings, options, providers, kwargs.get("disabled_optimizers"))
-        kind, reason = start.run(load)
+        status = start.run(load)
+        internals.keep_status(self, status)
+        kind, reason = status.kind, status.reason
         if kind == "fault":
             warnings.warn(escaped(f"ort_recurrent left the model as it is; {reason}"), stacklevel=2)
         elif kind == "obstacle" and weights:

@@ -13,7 +13,7 @@ that stock ORT would not, and registers nothing on their options unless it must.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnxruntime as ort
 
@@ -31,16 +31,10 @@ from ort_recurrent.runtime.session_options import (
     saves_model,
 )
 from ort_recurrent.runtime.sessions.running import Running
+from ort_recurrent.runtime.sessions.status import Status
 
 if TYPE_CHECKING:
     from ort_recurrent.compiler.graph.model_files import ModelLike
-
-
-class Outcome(NamedTuple):
-    """How a start ended, and in words why, or where the rewritten model came from."""
-
-    kind: Literal["rewritten", "no gain", "obstacle", "fault"]
-    text: str
 
 
 class Start(NamedTuple):
@@ -53,37 +47,40 @@ class Start(NamedTuple):
     disabled_optimizers: Collection[str] | None
     is_patched: bool = False
     before: Running | None = None  # what a patched session ran until `set_providers`
+    why_skipped: str = ""  # if the patch's patterns leave the model out
 
-    def run(self, load: Callable[[Running | None], None]) -> Outcome:
+    def run(self, load: Callable[[Running | None], None]) -> Status:
         """Take the steps. ``load`` loads the rewritten model or, given None, the original."""
         running = None
         try:
-            running, outcome = self._find()
+            running, status = self._find()
             if running:
                 running.find_appearance(self.original, self.disabled_optimizers)
                 load(running)
-                return outcome
+                return status
         except Obstacle as obstacle:
-            outcome = Outcome("obstacle", str(obstacle))
+            status = Status("obstacle", str(obstacle))
         except Exception as error:  # no fault of ours may cost the program its model
             reraise_interrupt(error)
             if self.is_patched:
-                outcome = Outcome("fault", f"rewriting it gave {type(error).__name__}: {error}")
+                status = Status("fault", f"rewriting it gave {type(error).__name__}: {error}")
             elif running:
-                outcome = Outcome("fault", f"rewritten, it gave: {error}")
+                status = Status("fault", f"rewritten, it gave: {error}")
             else:
                 raise
         load(None)  # a bad model fails here, in ORT's own words
-        if outcome.kind == "fault" and self.is_patched:
-            log_fault(outcome.text)
+        if status.kind == "fault" and self.is_patched:
+            log_fault(status.reason)
         else:
-            log_unchanged(outcome.text)
-        return outcome
+            log_unchanged(status.reason)
+        return status
 
-    def _find(self) -> tuple[Running | None, Outcome]:
-        """Return the rewritten model, or None if there is nothing to gain. Raises Obstacle."""
+    def _find(self) -> tuple[Running | None, Status]:
+        """Return the rewritten model, or None if the original is to run. Raises Obstacle."""
         options = CallersOptions(self.options or default_options())
         choose_denormals(options.given)
+        if self.why_skipped:
+            return None, Status("skipped", self.why_skipped)
         if self.is_patched:
             _check_providers(self.providers, options.given)
             if saves_model(options.given):
@@ -92,7 +89,8 @@ class Start(NamedTuple):
                 )
         if self.before:
             self._check(options, self.before.rewritten.outline)
-            return self.before.renewed(options), Outcome("rewritten", "rewritten (as before)")
+            status = Status("rewritten", "", "as before", self.before.rewritten.account)
+            return self.before.renewed(options), status
 
         data_folder = config_entry(options.given, DATA_FOLDER)
         # ORT would look for the cache's weights in that folder, or save a model pointing to them.
@@ -102,11 +100,13 @@ class Start(NamedTuple):
         if found.rewritten is None:
             if not self.is_patched:
                 register_extensions(found.outline.extension_op, options.given)
-            return None, Outcome("no gain", found.reason)
+            return None, Status("no gain", found.reason)
         if found.reason and not self.is_patched:  # it was rewritten before we were given it
             log_unchanged(found.reason)
-        text = "rewritten (from the cache)" if found.is_cached else "rewritten"
-        return Running(found.rewritten, options), Outcome("rewritten", text)
+        status = Status("rewritten", details=found.rewritten.account)
+        if found.is_cached:
+            status = status._replace(origin="from the cache")
+        return Running(found.rewritten, options), status
 
     def _check(self, options: CallersOptions, outline: Outline) -> None:
         """Raise Obstacle unless a model with this outline may be rewritten for the session."""
