@@ -61,13 +61,11 @@ def test_a_window_at_its_limit_runs_and_one_past_it_is_declined(layer):
         as_one_program(g.model(layer(g, "x", _core.MAX_WINDOW_SETTING + 1)))
 
 
-def test_a_pool_with_too_many_borders_is_declined():
+def test_a_transposed_convolution_with_too_many_phases_is_declined():
     g = Graph()
-    pool = g.AveragePool(
-        g.input("x", g.random(1, 1, 5, 5)), kernel_shape=[2000] * 2, pads=[1999] * 4
-    )
+    x = g.input("x", g.random(1, 1, 2, 2))
     with pytest.raises(Declined, match="tasks"):
-        as_one_program(g.model(pool))
+        as_one_program(g.model(g.ConvTranspose(x, g.weights(1, 1, 1, 1), strides=[3000] * 2)))
 
 
 def test_a_long_range():

@@ -148,20 +148,11 @@ def attending_frame(g, declared, keeps_size):
     return g.model(y, g.Slice(keys, [1], [np.iinfo(np.int64).max]) if keeps_size else keys)
 
 
+@pytest.mark.parametrize("keeps_size", [False, True])
 @pytest.mark.parametrize("declared", [[None, 4], [5, 4]])
-def test_a_cache_that_grows_is_left_alone(declared):
-    model = attending_frame(Graph(), declared, keeps_size=False)
-    assert ort_recurrent.rewrite(model) == model
-    (decision,) = ort_recurrent.explain(model)
-    assert "grows" in decision.reason
-
-
-@pytest.mark.parametrize("declared", [[None, 4], [5, 4]])
-def test_a_window_that_slides_is_compiled(declared):
+def test_a_cache_that_grows_or_slides_is_compiled(declared, keeps_size):
     g = Graph()
-    assert check_rewrite(attending_frame(g, declared, keeps_size=True), g.feeds) == [
-        "TensorIterator"
-    ]
+    assert check_rewrite(attending_frame(g, declared, keeps_size), g.feeds) == ["TensorIterator"]
 
 
 def test_a_large_frame_stays():
@@ -200,7 +191,7 @@ def test_an_entry_that_is_sliced_out_by_the_data(index):
 
 
 @pytest.mark.parametrize("grows", [False, True])
-def test_the_layers_beside_a_cell_stay_if_a_cache_grows(grows):
+def test_a_cell_and_a_cache_are_one_program(grows):
     g = Graph()
     x, h = (g.input(name, g.random(1, 8), [1, 8]) for name in "xh")
     past = g.input("past", g.random(3, 8), [None if grows else 3, 8])
@@ -208,5 +199,4 @@ def test_the_layers_beside_a_cell_stay_if_a_cache_grows(grows):
     attended = g.MatMul(g.Softmax(g.MatMul(x, g.Transpose(keys))), keys)
     state = gru_step(g, attended, h, 8, 8)
     model = g.model(g.Tanh(state), state, keys if grows else g.Slice(keys, [1], [4], [0]))
-    ops = check_rewrite(model, g.feeds)
-    assert {"GRUCell", "Softmax"} <= set(ops) if grows else ops == ["TensorIterator"]
+    assert check_rewrite(model, g.feeds) == ["TensorIterator"]

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 import ort_recurrent
 from helpers import assert_close, declare, make_model, stock
 from ort_recurrent.base.wire import field
-from ort_recurrent.compiler.for_session import SplitModel
+from ort_recurrent.compiler.graph.split_model import SplitModel
 from starts import Lstm, is_rewritten
 
 VALUES = np.arange(9001, dtype=np.float32) % 7

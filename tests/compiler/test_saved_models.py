@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import ort_recurrent
 from graphs import Graph, ops_in
 from random_graphs.oracle import saved_by_ort
 from streamed_layers import check_streams
@@ -30,7 +29,6 @@ def test_a_fused_convolution_loses_its_padding_over_time(pads):
     model = saved_by_ort(recogniser(g, layer))
     assert "FusedConv" in ops_in(model)
     check_streams(model, g.feeds)
-    assert "FusedConv" in ops_in(ort_recurrent.rewrite(model))
 
 
 @pytest.mark.parametrize("late", ["addend", "input"])

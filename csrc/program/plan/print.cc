@@ -7,13 +7,19 @@
 namespace ort_recurrent::program {
 namespace {
 
-// By Stage, by Array::Home, and by Epilogue::Kind.
+// By Stage, and by Array::Home.
 constexpr const char* kStageTitles[] = {"once", "for each chunk", "between plans", "at the end"};
 constexpr const char* kHomeNames[] = {"tmp", "state", "line", "port", "const"};
-constexpr const char* kEpilogueNames[] = {"", " then Clip", " then LeakyRelu", " then HardSwish"};
 
 // A size that differs from call to call shows the sample's value, and a star.
 std::string SizeText(const Size& size) { return Join(size, size.is_fixed() ? "" : "*"); }
+
+const char* EpilogueText(const kernels::Epilogue& epilogue) {
+  const bool is_relu = epilogue.low == 0 && std::isinf(epilogue.high);
+  const char* const by_kind[] = {"", is_relu ? " then Relu" : " then Clip", " then LeakyRelu",
+                                 " then HardSwish"};
+  return by_kind[epilogue.kind];
+}
 
 class Printer {
  public:
@@ -86,7 +92,7 @@ class Printer {
   std::string TaskText(const Task& task) {
     std::string text = Join("t", &task - work_.tasks.data(), " ", ViewsText(task, task.written()));
     text += Join(" = ", TraitsOf(task).name, "(", ViewsText(task, task.read()), ")");
-    text += kEpilogueNames[task.epilogue.kind];
+    text += EpilogueText(task.epilogue);
     // Once guards are loops, those say it.
     if (task.within.empty()) {
       for (const Guard& guard : task.guards) text += Join(" ", GuardText(guard));

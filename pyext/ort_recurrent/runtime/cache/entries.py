@@ -18,7 +18,7 @@ from ort_recurrent.runtime.cache.keys import digest_of
 from ort_recurrent.runtime.locks import process_lock
 
 if TYPE_CHECKING:
-    from ort_recurrent.compiler.for_session import SplitModel
+    from ort_recurrent.compiler.graph.split_model import SplitModel
 
 Record = dict[str, Any]
 Loaded = TypeVar("Loaded")
@@ -50,7 +50,7 @@ class ModelInMemory:
 
     def read(self) -> SplitModel:
         """Parse the model. This imports `onnx`."""
-        from ort_recurrent.compiler.for_session import SplitModel
+        from ort_recurrent.compiler.graph.split_model import SplitModel
 
         return SplitModel.of(self.data)
 
@@ -95,7 +95,7 @@ class ModelOnDisk:
 
     def read(self) -> SplitModel:
         """Parse the model, with its weights. This imports `onnx`."""
-        from ort_recurrent.compiler.for_session import SplitModel
+        from ort_recurrent.compiler.graph.split_model import SplitModel
 
         model = SplitModel.of(bytes(self._graph.content()))
         model.take_from_files({self._weights.path.name: self._weights.content()})

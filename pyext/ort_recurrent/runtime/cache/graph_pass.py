@@ -10,7 +10,7 @@ from ort_recurrent.runtime.cache.account import account_of
 
 if TYPE_CHECKING:
     from ort_recurrent.base.precision import WeightType
-    from ort_recurrent.compiler.for_session import SplitModel
+    from ort_recurrent.compiler.graph.split_model import SplitModel
 
 _WORTH_COLLECTING = 16 << 20
 
@@ -27,7 +27,7 @@ class Passed(NamedTuple):
 def run_pass(model: SplitModel, weights: WeightType | None, keep_float: Collection[str]) -> Passed:
     """Rewrite a model, copying its weights as little as possible. This imports `onnx`."""
     from ort_recurrent.compiler.editing.editor import Settings
-    from ort_recurrent.compiler.for_session import SplitModel
+    from ort_recurrent.compiler.graph.split_model import SplitModel
     from ort_recurrent.compiler.pipeline import compile_model
 
     outcome = compile_model(model.proto, Settings(weights, keep_float), model.weights)

@@ -36,10 +36,10 @@ if TYPE_CHECKING:
     import onnx
 
     from ort_recurrent.base.precision import WeightType
-    from ort_recurrent.compiler.for_session import SplitModel
     from ort_recurrent.compiler.graph.model_files import ModelLike
+    from ort_recurrent.compiler.graph.split_model import SplitModel
 
-GRAPH_PASS = "ort_recurrent.compiler.for_session"
+GRAPH_PASS = "ort_recurrent.compiler.pipeline"
 
 # A program may load any number of temporary copies of a model, so stamps share this many entries.
 _STAMP_ENTRIES = 256
@@ -265,7 +265,7 @@ def _cache_for(given: Path | bytes, *, is_mappable: bool) -> Cache:
 
 
 def _parse(given: bytes | onnx.ModelProto) -> SplitModel:
-    from ort_recurrent.compiler.for_session import SplitModel
+    from ort_recurrent.compiler.graph.split_model import SplitModel
 
     try:
         model = SplitModel.of(given)

@@ -76,7 +76,7 @@ def _derived_model(running: Running, key: str, derive: Derive) -> StoredModel | 
     if entry := cache.get(cache_key):
         return entry.model
     import_whole(GRAPH_PASS)
-    from ort_recurrent.compiler.for_session import SplitModel
+    from ort_recurrent.compiler.graph.split_model import SplitModel
 
     try:
         rewritten = running.model.read().joined()

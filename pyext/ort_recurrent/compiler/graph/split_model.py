@@ -1,17 +1,14 @@
-"""Rewrite a model for a session, copying its weights as little as possible."""
+"""Hold a model for a session, copying its weights as little as possible."""
 
 import copy
-import gc
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import Message
 
-from ort_recurrent.base.precision import WeightType
 from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
-from ort_recurrent.compiler.editing.editor import Settings
 from ort_recurrent.compiler.graph.held_weights import HeldWeights
 from ort_recurrent.compiler.graph.model_files import (
     graphs_in,
@@ -19,9 +16,6 @@ from ort_recurrent.compiler.graph.model_files import (
     nodes_in,
     serialize,
 )
-from ort_recurrent.compiler.pipeline import compile_model
-
-_WORTH_COLLECTING = 16 << 20
 
 
 @dataclass
@@ -124,20 +118,3 @@ def _is_utf8(message: Message) -> bool:
                 if isinstance(item, bytes) or (isinstance(item, Message) and not _is_utf8(item)):
                     return False
     return True
-
-
-@dataclass
-class Unchanged:
-    reason: str
-    is_bug: bool
-
-
-def rewrite_for_session(
-    model: SplitModel, weights: WeightType | None, keep_float: Collection[str]
-) -> SplitModel | Unchanged:
-    outcome = compile_model(model.proto, Settings(weights, keep_float), model.weights)
-    if model.size() > _WORTH_COLLECTING:
-        gc.collect()  # the pass's graph has cycles, and would keep the weights alive
-    if outcome.model is not None:
-        return SplitModel(outcome.model, model.weights)
-    return Unchanged(outcome.reason, outcome.is_bug)
