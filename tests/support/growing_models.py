@@ -17,6 +17,19 @@ def stacked_loops(count):
     return g.model(x)
 
 
+def residual_loops(count):
+    g = Graph()
+    x = g.input("x", g.random(5, 1, 8), [None, 1, 8])
+    for _ in range(count):
+        _, y = g.loop(
+            lambda b, i, h, x=x: [True, *[b.Sin(b.Add(b.Gather(x, i), h))] * 2],
+            g.length(x),
+            [g.random(1, 8)],
+        )
+        x = g.Add(x, y)
+    return g.model(x)
+
+
 def unrolled_chain(count):
     g = Graph()
     x, h = g.input("x", g.random(count, 2, 4), [count, None, 4]), g.input("h", g.random(2, 4))
@@ -48,4 +61,4 @@ def streaming_cells(count):
     return g.model(x, *states)
 
 
-GROWING_MODELS = stacked_loops, unrolled_chain, many_short_chains, streaming_cells
+GROWING_MODELS = stacked_loops, residual_loops, unrolled_chain, many_short_chains, streaming_cells

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ort_recurrent.compiler import policy
 from ort_recurrent.compiler.facts.finder import Facts
-from ort_recurrent.compiler.graph.nodes import Declined, ancestors, operands, reads, subgraphs
+from ort_recurrent.compiler.graph.nodes import Declined, operands, reads, subgraphs
 from ort_recurrent.compiler.loops.form import Recurrence, SlicedInput
 from ort_recurrent.compiler.ops.axes import Kept, Window
 from ort_recurrent.compiler.ops.compiler import why_not_compiled
@@ -76,12 +76,18 @@ def sink_preludes(r: Recurrence) -> tuple[list[ir.Value], list[ir.Node]]:
         except Declined:
             return True
 
-    moved = ancestors(sliced, stays)
-    # A node stays if one that stays reads it. Reads in the body are the ports themselves.
-    ports = {r.anchor, *(port.inner.producer() for port in r.sliced_inputs)}
-    while shared := {n for n in moved if not (moved | ports).issuperset(n.outputs[0].consumers())}:
-        moved -= shared
-    moved = ancestors(sliced, lambda value: value.producer() not in moved)
-    prelude = [node for node in r.anchor.graph or () if node in moved] if moved else []
+    # A node moves only after all of its readers have, so the search ends at a value that is shared,
+    # as in a stack of residual layers. Reads in the body are the ports themselves.
+    moved = {r.anchor, *(port.inner.producer() for port in r.sliced_inputs)}
+    prelude, pending = [], list(sliced)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node and node not in moved and moved.issuperset(value.consumers()) and not stays(value):
+            moved.add(node)
+            prelude.append(node)
+            pending += operands(node)
+    prelude.reverse()
     read = dict.fromkeys(value for node in prelude for value in operands(node))
-    return [v for v in read if v.producer() not in moved and not facts(v).load], prelude
+    made = {node.outputs[0] for node in prelude}
+    return [v for v in read if v not in made and not facts(v).load], prelude
