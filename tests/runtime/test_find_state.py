@@ -53,6 +53,7 @@ SETTING_FIRST = """g (float[1] gain, float[1,4] audio_in, float[1,4] h_in)
 
 CASES = {
     "in and out": (one_state("h_in", "h_out"), {"h_in": "h_out"}),
+    "i and o": (one_state("r1i", "r1o"), {"r1i": "r1o"}),
     "prev and next": (one_state("prev", "next", result="output"), {"prev": "next"}),
     "numbers": (one_state("input_1", "output_1"), {"input_1": "output_1"}),
     "numbers on all": (

@@ -14,6 +14,7 @@ _STATES = {"c", "cache", "caches", "carry", "h", "hidden", "mem", "memory", "sta
 def _words(name: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r":\d+$", "", name)).lower()
     spaced = re.sub(r"(?<![a-z])([hc])[0n](?![a-z])", r"\1 ", spaced)
+    spaced = re.sub(r"(?<=\d)[io]$", lambda end: {"i": " in", "o": " out"}[end[0]], spaced)
     return re.findall(r"[a-z]+|\d+", spaced)
 
 
@@ -24,7 +25,7 @@ def _without(name: str, words: set[str]) -> list[str]:
 def name_stem(name: str) -> tuple[str, ...]:
     """Return a name's words, less those that only say which end of a state it is.
 
-    Each of "h1_in", "newH1", "h01" and "hn1" gives ("h", "1").
+    Each of "h1_in", "h1i", "newH1", "h01" and "hn1" gives ("h", "1").
     """
     return tuple(_without(name, _SIDES | _TIMES))
 
