@@ -76,6 +76,12 @@ HWY_INLINE Fraction<Floats> TanhFraction(Floats x) {
 }
 
 HWY_INLINE Floats Exp(Floats x) {
+  const auto of_moderate = [](Floats moderate) {
+    const ExpParts e = SplitExp<1>(moderate);
+    const Floats rest = hn::Div(hn::Add(e.odd, e.odd), hn::Sub(e.even, e.odd));
+    return hn::Mul(e.power, hn::Add(rest, Splat<Floats>(1)));
+  };
+  if (hn::AllTrue(Tag<float>(), hn::Le(hn::Abs(x), Splat<Floats>(80)))) return of_moderate(x);
   // At both ends the power leaves the normal numbers before the result does, so a factor is set
   // aside: e above 80, and e^-24 below -80, where the result may be subnormal.
   const auto large = hn::Gt(x, Splat<Floats>(80)), small = hn::Lt(x, Splat<Floats>(-80));
@@ -83,9 +89,7 @@ HWY_INLINE Floats Exp(Floats x) {
     return hn::IfThenElse(large, Splat<Floats>(if_large),
                           hn::IfThenElse(small, Splat<Floats>(if_small), Splat<Floats>(otherwise)));
   };
-  const ExpParts e = SplitExp<1>(Within(hn::Sub(x, by_range(1, -24, 0)), -88, 88));
-  const Floats rest = hn::Div(hn::Add(e.odd, e.odd), hn::Sub(e.even, e.odd));
-  const Floats result = hn::Mul(e.power, hn::Add(rest, Splat<Floats>(1)));
+  const Floats result = of_moderate(Within(hn::Sub(x, by_range(1, -24, 0)), -88, 88));
   return hn::Mul(result, by_range(2.718281828459045, 3.775134544279098e-11, 1));
 }
 

@@ -6,6 +6,7 @@
 
 #include "kernels/activations-inl.h"
 #include "kernels/arrays.h"
+#include "kernels/functions-inl.h"
 
 namespace ort_recurrent::kernels {
 namespace {
@@ -100,18 +101,13 @@ HWY_INLINE Floats Log(Floats x) {
 
 // Abramowitz and Stegun 7.1.26, and near zero the Taylor series, which keeps relative accuracy.
 HWY_INLINE Floats Erf(Floats x) {
-  const auto polynomial = [](Floats t, auto... coefficients) {
-    Floats sum = Splat<Floats>(0);
-    ((sum = hn::MulAdd(sum, t, Splat<Floats>(coefficients))), ...);
-    return sum;
-  };
   const Floats one = Splat<Floats>(1), size = hn::Abs(x), square = hn::Mul(x, x);
   const Floats t = hn::Div(one, hn::MulAdd(size, Splat<Floats>(0.3275911), one));
   const Floats tail =
-      polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0);
+      Polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0);
   const Floats far = hn::CopySign(hn::NegMulAdd(tail, Exp(hn::Neg(square)), one), x);
   const Floats series =
-      polynomial(square, 1.0 / 9360, -1.0 / 1320, 1.0 / 216, -1.0 / 42, 0.1, -1.0 / 3, 1.0);
+      Polynomial(square, 1.0 / 9360, -1.0 / 1320, 1.0 / 216, -1.0 / 42, 0.1, -1.0 / 3, 1.0);
   const Floats near = hn::Mul(hn::Mul(x, Splat<Floats>(1.1283791670955126)), series);
   return hn::IfThenElse(hn::Lt(size, Splat<Floats>(0.6)), near, far);
 }
@@ -138,8 +134,7 @@ constexpr ElementwiseKernel kElementwise[] = {
     MapOf<2>("Div", [](E e) { return hn::Div(e.a, e.b); }),
     MapOf<2>("Min", [](E e) { return Smaller(e.a, e.b); }),
     MapOf<2>("Max", [](E e) { return Larger(e.a, e.b); }),
-    MapOf<2>("Pow",
-             [](E e) { return EachLane(e.a, e.b, [](float a, float b) { return powf(a, b); }); }),
+    MapOf<2>("Pow", [](E e) { return Pow(e.a, e.b); }),
     MapOf<2>("FMod",
              [](E e) { return EachLane(e.a, e.b, [](double a, double b) { return fmod(a, b); }); }),
     MapOf<2>("PRelu", [](E e) { return Activate(ActivationKind::kLeakyRelu, e.a, e.b, e.b); }),
@@ -171,8 +166,8 @@ constexpr ElementwiseKernel kElementwise[] = {
     MapOf<1>("Exp", [](E e) { return Exp(e.a); }),
     MapOf<1>("Log", [](E e) { return Log(e.a); }),
     MapOf<1>("Erf", [](E e) { return Erf(e.a); }),
-    MapOf<1>("Sin", [](E e) { return EachLane(e.a, sin); }),
-    MapOf<1>("Cos", [](E e) { return EachLane(e.a, cos); }),
+    MapOf<1>("Sin", [](E e) { return Sine<false>(e.a); }),
+    MapOf<1>("Cos", [](E e) { return Sine<true>(e.a); }),
     MapOf<1>("Atan", [](E e) { return hn::Atan(Tag<float>(), e.a); }),
     ActivationMap<ActivationKind::kSigmoid>("Sigmoid"),
     ActivationMap<ActivationKind::kTanh>("Tanh"),
