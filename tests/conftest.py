@@ -13,8 +13,8 @@ sys.modules["openvino.tools.ovc"] = None
 # These files start processes, read large models or try many cases. `-m quick` runs all the others.
 LONG = {
     "cli": "cli cli_check run",
-    "compiler": "branches facts growth limits onnx_suite random_graphs shared_cases slow "
-    "streamable_windows whole_models whole_programs",
+    "compiler": "branches facts growth limits onnx_suite random_graphs resampling "
+    "shared_cases slow streamable_windows whole_models whole_programs",
     "kernels": "process targets",
     "planner": "executor random_programs",
     "project": "benchmarks docs networks",

@@ -3,6 +3,7 @@
 #include "kernels/depthwise-inl.h"
 #include "kernels/elementwise-inl.h"
 #include "kernels/reductions-inl.h"
+#include "kernels/resampling-inl.h"
 #include "kernels/transpose-inl.h"
 
 namespace ort_recurrent::kernels {
@@ -18,6 +19,8 @@ constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     WeightedSum,
     Depthwise,
     Contract,
+    SampleGrid,
+    ResizeAxis,
 };
 
 }  // namespace ort_recurrent::kernels

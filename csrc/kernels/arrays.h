@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/api.h"
+#include "kernels/resampling.h"
 
 namespace ort_recurrent::kernels {
 
@@ -120,6 +121,8 @@ struct ArrayKernels {
   // The same, if every row has the same weights, which differ by column.
   void (*depthwise)(const Stencil&, Operands);
   void (*contract)(const Contraction&, Operands, Panels);
+  void (*sample_grid)(const GridSampling&, Operands);
+  void (*resize_axis)(const AxisResizing&, Operands);
 };
 
 }  // namespace ort_recurrent::kernels

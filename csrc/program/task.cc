@@ -91,6 +91,21 @@ Traits Describe(const Gathering&, const Task&) {
   return {.name = "gather", .cycles_per_iteration = 0.25};
 }
 
+Traits Describe(const Sampling& sampling, const Task& task) {
+  const double taps = 1 << 2 * int(sampling.mode.interpolation);
+  return {.name = "sample",
+          .cycles_per_iteration = taps * (1 + OwnCount(task, 0) / double(Lanes())),
+          .can_fail = false,
+          .vectorizes_loops = true};
+}
+
+Traits Describe(const Resizing&, const Task& task) {
+  return {.name = "resize",
+          .cycles_per_iteration = OwnCount(task, 0) / double(Lanes()) * 4,
+          .can_fail = false,
+          .vectorizes_loops = true};
+}
+
 Traits Describe(const Repairing&, const Task& task) {
   return {.name = "repair", .cycles_per_iteration = PassCycles(task), .can_fail = false};
 }

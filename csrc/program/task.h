@@ -134,6 +134,17 @@ struct Multiplying {
 // out, table [entries], index.
 struct Gathering {};
 
+// out [channels], x [channels, height, width], grid [2].
+struct Sampling {
+  kernels::GridMode mode;
+};
+
+// out [entries], x [entries].
+struct Resizing {
+  kernels::ResizeMode mode;
+  float scale;  // 0 for the ratio of their sizes
+};
+
 // out [count], estimate [count], x [samples]. It copies the estimate, unless a sample is not
 // finite.
 struct Repairing {
@@ -165,7 +176,7 @@ struct Calling {
 
 using Operation =
     std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing, Contracting,
-                 Convolving, WindowReducing, Multiplying, Gathering, Repairing, Recurring, Calling>;
+                 Convolving, WindowReducing, Multiplying, Gathering, Sampling, Resizing, Repairing, Recurring, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {

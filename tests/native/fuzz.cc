@@ -212,7 +212,8 @@ class Fuzzer : public FuzzedDataProvider {
                                "Pad",           "Window",        "LayerNorm",   "Conv",
                                "ConvTranspose", "MaxPool",       "AveragePool", "ArgMax",
                                "ArgMin",        "Put",           "CumSum",      "GatherElements",
-                               "RepairProduct", "RepairFourier", "Loop"});
+                               "RepairProduct", "RepairFourier", "Loop",        "GridSample",
+                               "Resize"});
       const auto is_one_of = [&](std::initializer_list<std::string> names) {
         return std::ranges::count(names, name) > 0;
       };
@@ -221,7 +222,7 @@ class Fuzzer : public FuzzedDataProvider {
       if (is_one_of({"Where", "Range", "Choose", "Put", "Quantize"}))
         operands = {any(), any(), any()};
       if (is_one_of({"Add", "QuantizationScale", "Pow", "Concat", "Gather", "MatMul", "PRelu",
-                     "Mod", "Div", "Less", "GatherElements", "Loop"}))
+                     "Mod", "Div", "Less", "GatherElements", "Loop", "GridSample", "Resize"}))
         operands.push_back(any());
       while (is_one_of({"Slice", "Pad", "LayerNorm", "Reshape", "Concat"}) && Below(4) == 3)
         operands.push_back(any());
@@ -270,6 +271,10 @@ class Fuzzer : public FuzzedDataProvider {
             joins ? Ints{0, 2, axis(), 1, 1} : Ints{0, 0};
       } else if (name == "RepairFourier") {
         integers = {Usually(1 + Below(2)), Usually(1 + Below(2)), Below(2)};
+      } else if (name == "GridSample") {
+        integers = {Usually(Below(3)), Usually(Below(3)), Below(2)};
+      } else if (name == "Resize") {
+        integers = {Usually(Below(2)), Usually(Below(6)), Usually(Below(5))};
       } else if (name == "Window") {
         integers = {axis(), Small(), Small(), Small()};
       } else if (is_one_of({"Conv", "ConvTranspose", "MaxPool", "AveragePool"})) {

@@ -13,6 +13,14 @@ from ort_recurrent.compiler.program.instructions.layers import (
     RepairProduct,
 )
 from ort_recurrent.compiler.program.instructions.moves import PadMode
+from ort_recurrent.compiler.program.instructions.resampling import (
+    Alignment,
+    GridSample,
+    Interpolation,
+    Outside,
+    Resize,
+    Rounding,
+)
 from ort_recurrent.compiler.program.instructions.resizing import SizeOf, SizesIn
 from ort_recurrent.compiler.program.ports import (
     BackEdge,
@@ -145,6 +153,24 @@ def convolutions():
     )
 
 
+def resampling():
+    b = Sample()
+    image, grid = b.fed(b.random(1, 2, 4, 5)), b.fed(b.random(1, 2, 3, 2))
+    samples = [
+        b.apply(GridSample(interpolation, outside, aligns_corners), image, grid)
+        for interpolation in Interpolation
+        for outside in Outside
+        for aligns_corners in (False, True)
+    ]
+    resizes = [Resize(Interpolation.LINEAR, each, Rounding.FLOOR) for each in Alignment]
+    resizes += [Resize(Interpolation.NEAREST, Alignment.HALF_PIXEL, each) for each in Rounding]
+    targets = np.float32([1, 1, 0.6, 1.5]), np.array([1, 2, 7, 2])
+    resized = [
+        b.concat([b.apply(each, image, target) for each in resizes], 0) for target in targets
+    ]
+    return b.giving(b.concat(samples, 0), *resized)
+
+
 def ports():
     b = Sample()
     x, state = b.fed(b.random(3, 6), [3, 2]), b.fed(b.random(3, 2))
@@ -195,6 +221,7 @@ SAMPLES = [
     sums,
     repairs,
     convolutions,
+    resampling,
     ports,
     control,
     first_step,

@@ -11,6 +11,7 @@ import numpy as np
 
 from ort_recurrent.compiler.program.ports import ConcatenatedOutput, StateOutput
 from ort_recurrent.compiler.program.registers import BOOL, INT64
+from reference_resampling import grid_sample, resize
 
 
 def widened(array, kind):
@@ -358,6 +359,8 @@ _RULES = {
     "CumSum": lambda op, x: x.cumsum(op.axis),
     "GatherElements": _gather_elements,
     "Put": _put,
+    "GridSample": grid_sample,
+    "Resize": resize,
     "RepairProduct": _repair_product,
     "RepairFourier": _repair_fourier,
     "Loop": _loop,

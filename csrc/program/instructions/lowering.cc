@@ -6,8 +6,9 @@ namespace ort_recurrent::program {
 namespace {
 
 constexpr decltype(&ShapeOpcode) kFamilies[] = {
-    ElementwiseOpcode, ShapeOpcode, JoinOpcode,      LookupOpcode, ReductionOpcode, ProductOpcode,
-    ConvolutionOpcode, PoolOpcode,  RecurrentOpcode, SearchOpcode, ControlOpcode,   RepairOpcode,
+    ElementwiseOpcode, ShapeOpcode,       JoinOpcode,       LookupOpcode,    ReductionOpcode,
+    ProductOpcode,     ConvolutionOpcode, PoolOpcode,       RecurrentOpcode, SearchOpcode,
+    ControlOpcode,     RepairOpcode,      ResamplingOpcode,
 };
 
 }  // namespace

@@ -63,6 +63,7 @@ std::optional<Opcode> ReductionOpcode(const std::string& name);
 std::optional<Opcode> ProductOpcode(const std::string& name);
 std::optional<Opcode> ConvolutionOpcode(const std::string& name);
 std::optional<Opcode> PoolOpcode(const std::string& name);
+std::optional<Opcode> ResamplingOpcode(const std::string& name);
 std::optional<Opcode> RecurrentOpcode(const std::string& name);
 
 std::optional<Opcode> FindIn(std::span<const Opcode> opcodes, const std::string& name);

@@ -72,6 +72,9 @@ Kernel MakeKernel(const Contracting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
 Kernel MakeKernel(const Recurring& layer, KernelRequest& request);
 
+Kernel MakeKernel(const Sampling& sampling, KernelRequest& request);
+Kernel MakeKernel(const Resizing& resizing, KernelRequest& request);
+
 Kernel MakeKernel(const Calling& call, KernelRequest& request);
 
 // Converts as a copy between such arrays does.

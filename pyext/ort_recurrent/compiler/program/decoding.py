@@ -18,6 +18,7 @@ from ort_recurrent.compiler.program.instructions import (
     convolutions,
     layers,
     moves,
+    resampling,
     resizing,
     searches,
 )
@@ -52,6 +53,7 @@ _CLASSES: dict[str, type[Operation]] = {
         *(layers.RepairProduct, layers.RepairFourier),
         *(convolutions.Conv, convolutions.ConvTranspose),
         *(searches.CumSum, searches.Put, searches.GatherElements),
+        *(resampling.GridSample, resampling.Resize),
     )
 }
 _CLASSES |= {"Shape": moves.ShapeOf, "MaxPool": convolutions.Pool, "AveragePool": convolutions.Pool}
