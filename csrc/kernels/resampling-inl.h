@@ -144,7 +144,8 @@ void BlendBlock(const TapBlock<kTaps, kMasks>& taps, size_t places, const Blendi
     return BlendAlongChannels<kLanes<float>>(taps, places, blending, x, out);
   }
   BlendAlongPlaces(taps, places, blending, x, out, [&](const float* from, size_t tap, size_t at) {
-    return hn::GatherIndex(kFloats, from, hn::Load(kOffsets, taps.offsets[tap] + at));
+    // Highway's gather takes no negative offsets, which a reversed view has.
+    return LoadPieces<1>(kFloats, from, taps.offsets[tap] + at);
   });
 }
 

@@ -90,6 +90,18 @@ def test_a_grid_that_does_not_fit_is_an_error(x, grid):
         ours.run(None, feeds(Graph().random(*x), Graph().random(*grid)))
 
 
+@pytest.mark.parametrize("step", [-1, -2, 3])
+@pytest.mark.parametrize("axis", [1, 2, 3])
+def test_views_with_any_strides_are_read(axis, step):
+    g = Graph()
+    start, end = (0, 99) if step > 0 else (-1, -99)
+    x = g.Slice(g.input("x", g.random(2, 3, 9, 21)), [start], [end], [axis], [step])
+    warped = g.GridSample(x, g.input("grid", g.random(2, 4, 9, 2)))
+    resized = g.Resize(x, "", np.float32([1, 1, 1.5, 0.8]), mode="linear")
+    ours, theirs = both(g.model(warped, resized))
+    assert_close(ours.run(None, g.feeds), theirs.run(None, g.feeds))
+
+
 def resizing_modes():
     for alignment in ALIGNMENTS:
         yield "linear", alignment, "floor"
