@@ -1,6 +1,8 @@
 #include "program/size.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <numeric>
 
 namespace ort_recurrent::program {
@@ -13,6 +15,8 @@ bool Fits(Wide value) { return value > INT64_MIN && value <= INT64_MAX; }
 Wide Evaluate(Term::Kind kind, Wide a, Wide b) {
   if (kind == Term::kSum) return a + b;
   if (kind == Term::kProduct) return a * b;
+  if (kind == Term::kScaled)
+    return Wide(std::min(std::bit_cast<float>(uint32_t(b)) * float(int64_t(a)), 0x1p64f));
   return kind == Term::kQuotient ? int64_t(a) / int64_t(b) : std::min(a, b);
 }
 
@@ -126,6 +130,13 @@ Size Lesser(const Size& a, const Size& b) {
   const bool are_parallel = a.term_ == b.term_ && a.slope_ == b.slope_;
   if (are_parallel || (a.is_fixed() && b.is_fixed())) return a.sample_ < b.sample_ ? a : b;
   return SizeClass::Apply(Term::kLesser, a, b);
+}
+
+Size Scaled(const Size& size, float scale) {
+  constexpr int64_t kMostExact = 1 << 24;
+  const bool is_whole = scale == std::floor(scale) && scale >= 1 && scale <= kMostExact;
+  if (is_whole && size <= kMostExact / int64_t(scale)) return size * int64_t(scale);
+  return SizeClass::Apply(Term::kScaled, size, std::bit_cast<uint32_t>(scale));
 }
 
 Size CommonFactor(const Size& a, const Size& b) {

@@ -72,6 +72,9 @@ class Size {
   // Returns the greatest size that divides both in the whole class, as far as their formulas show.
   friend Size CommonFactor(const Size& a, const Size& b);
 
+  // Multiplies in float32, and rounds down. Neither may be negative.
+  friend Size Scaled(const Size& size, float scale);
+
  private:
   friend class SizeClass;
   friend class RealSizes;
@@ -100,10 +103,11 @@ using SizeSpan = std::span<const Size>;
 
 // A size that is given in each call, or a step of a formula that is not a straight line.
 struct Term {
-  enum Kind : uint8_t { kGiven, kSum, kProduct, kQuotient, kLesser };
+  enum Kind : uint8_t { kGiven, kSum, kProduct, kQuotient, kLesser, kScaled };
 
   Kind kind;
-  Size a, b;  // for kGiven, `a` is its place among the given sizes
+  Size a,
+      b;  // for kGiven, `a` is its place among the given sizes; for kScaled, `b` is a float's bits
   int64_t sample;
   size_t index;
   SizeClass* owner;
@@ -148,6 +152,7 @@ class SizeClass {
  private:
   friend class Size;
   friend Size Lesser(const Size& a, const Size& b);
+  friend Size Scaled(const Size& size, float scale);
 
   // Finds or adds the term. If it overflows, this pins the operands and the result wraps.
   static Size Apply(Term::Kind kind, const Size& a, const Size& b);

@@ -20,7 +20,7 @@ void LowerGridSample(Lowering& l) {
   if (x.rank() != 4 || grid.rank() != 4 || grid.dims[0] != x.dims[0] || grid.dims[3] != 2) {
     Fail("a grid of shape ", ToString(grid.dims), " does not fit shape ", ToString(x.dims));
   }
-  const Ints shape = {x.dims[0], x.dims[1], grid.dims[1], grid.dims[2]};
+  const Sizes shape = {x.dims[0], x.dims[1], grid.dims[1], grid.dims[2]};
   if (CountOf(shape) == 0) return l.Define(l.builder.Allocate(shape, PlainOrder(4)));
   if (x.count() == 0) Fail("it cannot sample an empty picture");
 
@@ -36,14 +36,17 @@ void LowerGridSample(Lowering& l) {
 }
 
 // Rounds as ORT does: to float32, and then down.
-int64_t ScaledSize(int64_t size, float scale) {
-  const float scaled = scale * float(size);
-  if (!(scale > 0 && scaled < 0x1p62f)) Fail("a scale must be above 0, and not too large");
-  return int64_t(scaled);
+Size ScaledSize(const Size& size, float scale) {
+  if (!(scale > 0 && scale * float(size.sample()) < 0x1p62f)) {
+    size.Pinned();
+    Fail("a scale must be above 0, and not too large");
+  }
+  return Scaled(size, scale);
 }
 
-View ResizeAlong(Builder& builder, const View& x, size_t axis, int64_t size, Resizing resizing) {
-  Ints shape = x.dims;
+View ResizeAlong(Builder& builder, const View& x, size_t axis, const Size& size,
+                 Resizing resizing) {
+  Sizes shape = x.dims;
   shape[axis] = size;
   const View out = builder.Allocate(shape, MemoryOrder({&x, 1}));
   Order order = PlainOrder(x.rank());
@@ -57,11 +60,12 @@ void LowerResize(Lowering& l) {
                                  ChoiceAt(l, 1, kernels::Alignment::kTfHalfPixel),
                                  ChoiceAt(l, 2, kernels::Rounding::kCeilIfShrinking)};
   View x = l.WholeFloats(0);
-  if (l.Operand(1).shape != Ints{int64_t(x.rank())}) Fail("it needs a scale or size for each axis");
+  if (l.Operand(1).shape != Sizes{int64_t(x.rank())})
+    Fail("it needs a scale or size for each axis");
   const bool has_scales = l.builder.TypeOf(l.Operand(1)) == DataType::kFloat32;
   const std::vector<float> scales =
-      has_scales ? l.builder.Known<float>(l.Operand(1)) : std::vector<float>(x.rank());
-  Ints shape = has_scales ? x.dims : l.KnownIntegers(1);
+      has_scales ? l.builder.KnownFloats(l.Operand(1)) : std::vector<float>(x.rank());
+  Sizes shape = has_scales ? x.dims : l.KnownIntegers(1);
   for (size_t axis = 0; axis < x.rank(); ++axis) {
     if (has_scales && scales[axis] != 1) shape[axis] = ScaledSize(x.dims[axis], scales[axis]);
     if (shape[axis] < 0 || (!has_scales && (shape[axis] == 0) != (x.dims[axis] == 0))) {

@@ -11,49 +11,53 @@ void CheckReach(int64_t elements) {
   if (elements > kMaxReach) Fail("it cannot resample across more than ", kMaxReach, " elements");
 }
 
-int64_t ReachOf(const View& view, size_t axis) {
-  return std::max(view.dims[axis], (view.dims[axis] - 1) * std::abs(view.strides[axis]));
-}
+struct RealAxis {
+  RealAxis(const View& view, size_t axis, const RealSizes& real)
+      : size(real(view.dims[axis])), stride(real(view.strides[axis])) {}
 
-kernels::SampledAxis SampledAxisOf(const View& x, size_t axis) {
-  return {int32_t(x.dims[axis]), x.Moves(axis) ? int32_t(x.strides[axis]) : 0};
-}
+  int64_t reach() const { return std::max(size, (size - 1) * std::abs(stride)); }
+  kernels::SampledAxis sampled() const { return {int32_t(size), size > 1 ? int32_t(stride) : 0}; }
+
+  int64_t size, stride;
+};
 
 }  // namespace
 
 Kernel MakeKernel(const Sampling& sampling, KernelRequest& request) {
   const Task& task = request.task;
   const View &out = task.operands[0], &x = task.operands[1], &grid = task.operands[2];
-  const size_t channel = task.loop_axes, down = channel + 1, across = channel + 2;
-  CheckReach(ReachOf(x, down) + ReachOf(x, across));
+  const RealSizes& real = request.real;
+  const size_t own = task.loop_axes;
+  const RealAxis channels(out, own, real), down(x, own + 1, real), across(x, own + 2, real);
+  CheckReach(down.reach() + across.reach());
   const Nest::Loop places =
       request.nest.Take([](const Nest::Loop& loop) { return loop.strides[1] == 0; });
-  const kernels::GridSampling geometry{
-      sampling.mode,
-      {size_t(places.count), size_t(out.dims[channel]), places.strides[0], out.strides[channel],
-       x.strides[channel]},
-      SampledAxisOf(x, down),
-      SampledAxisOf(x, across),
-      places.strides[2],
-      grid.strides.back()};
+  const kernels::GridSampling geometry{sampling.mode,
+                                       {size_t(places.count), size_t(channels.size),
+                                        places.strides[0], channels.stride, real(x.strides[own])},
+                                       down.sampled(),
+                                       across.sampled(),
+                                       places.strides[2],
+                                       real(grid.strides.back())};
   return [geometry, run = ArrayKernels().sample_grid](kernels::Operands operands, RunContext&) {
     run(geometry, operands);
   };
 }
 
 Kernel MakeKernel(const Resizing& resizing, KernelRequest& request) {
-  const View &out = request.task.operands[0], &x = request.task.operands[1];
-  const size_t axis = request.task.loop_axes;
-  CheckReach(std::max(ReachOf(x, axis), out.dims[axis]));
+  const Task& task = request.task;
+  const RealAxis out(task.operands[0], task.loop_axes, request.real);
+  const RealAxis x(task.operands[1], task.loop_axes, request.real);
+  CheckReach(std::max(x.reach(), out.size));
   Nest::Loop channels = request.nest.Take(
       [](const Nest::Loop& loop) { return loop.strides[0] == 1 && loop.strides[1] == 1; });
   if (channels.count == 1) channels = request.nest.TakeRows();
   const kernels::AxisResizing geometry{
       resizing.mode,
-      {size_t(out.dims[axis]), size_t(channels.count), out.strides[axis], channels.strides[0],
+      {size_t(out.size), size_t(channels.count), out.stride, channels.strides[0],
        channels.strides[1]},
-      SampledAxisOf(x, axis),
-      resizing.scale != 0 ? resizing.scale : float(out.dims[axis]) / float(x.dims[axis])};
+      x.sampled(),
+      resizing.scale != 0 ? resizing.scale : float(out.size) / float(x.size)};
   return [geometry, run = ArrayKernels().resize_axis](kernels::Operands operands, RunContext&) {
     run(geometry, operands);
   };
