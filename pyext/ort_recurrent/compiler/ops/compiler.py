@@ -11,7 +11,6 @@ from ort_recurrent._core import MAX_KEYED_COUNT, MAX_KNOWN_COUNT, MAX_RANK
 from ort_recurrent.compiler.graph.fact import INTEGERS, Array, Fact, FactSource
 from ort_recurrent.compiler.graph.nodes import (
     Declined,
-    ancestors,
     describe,
     is_used,
     label,
@@ -62,6 +61,7 @@ class Compiler(Emitter):
         self._registers: dict[ir.Value, Register | Declined] = {}
         self._outside_values: dict[Register, ir.Value] = {}
         self._of_any_rank: set[ir.Value] = set()  # which only elementwise ops may read
+        self._not_from_scalars: set[ir.Value] = set()  # saves following them back again
         self._branches: set[ir.Graph] = set()
         # For each free size, a value and its axis from which the program can read it.
         self._places: ChainMap[Int, tuple[ir.Value, int]] = ChainMap()
@@ -70,7 +70,7 @@ class Compiler(Emitter):
 
     def bind_input(self, value: ir.Value, source: Source) -> Register:
         """Make ``value`` an input that the caller will slice or carry."""
-        if isinstance(source, ir.Value) and self._is_from_declared_scalars(source):
+        if isinstance(source, ir.Value) and self.is_from_declared_scalars(source):
             self._of_any_rank.add(value)
         fact = self._checked(value)
         assert fact.dtype is not None
@@ -148,7 +148,7 @@ class Compiler(Emitter):
                 self._registers[value] = Declined(reason)
                 continue
             self._registers[value] = results[index]
-            if self.takes_steps and op_of(node) in _ELEMENTWISE:
+            if op_of(node) in _ELEMENTWISE:
                 self._of_any_rank.add(value)
             self.may_measure([value])
 
@@ -185,18 +185,24 @@ class Compiler(Emitter):
         source = self.facts.source(value)
         if _may_be_a_setting(value, self.facts(value)) or source in self._of_any_rank:
             return True
-        return self._is_from_declared_scalars(source)
+        return self.is_from_declared_scalars(source)
 
-    def _is_from_declared_scalars(self, value: ir.Value) -> bool:
+    def is_from_declared_scalars(self, value: ir.Value) -> bool:
         """Return whether its rank is unknown only because ORT lets such inputs have any shape."""
-        if not self.takes_steps or self.facts(value).rank is not None:
+        if self.facts(value).rank is not None:
             return False
-        nodes = ancestors([value], lambda each: self.facts(each).rank is not None)
-        read = [value, *(each for node in nodes for each in operands(node))]
-        return all(op_of(node) in _ELEMENTWISE for node in nodes) and all(
-            each.producer() or self.facts(each).rank is not None or _is_declared_scalar(each)
-            for each in map(self.facts.source, read)
-        )
+        pending, seen = [value], set()
+        while pending:
+            each = self.facts.source(pending.pop())
+            if each in seen or self.facts(each).rank is not None or _is_declared_scalar(each):
+                continue
+            seen.add(each)
+            node = each.producer()
+            if node is None or op_of(node) not in _ELEMENTWISE or each in self._not_from_scalars:
+                self._not_from_scalars.add(value)
+                return False
+            pending += operands(node)
+        return True
 
     def __getitem__(self, value: ir.Value) -> Register:
         source = value if value in self._registers else self.facts.source(value)
@@ -322,7 +328,7 @@ def compile_nodes(
         compiler.lower(node)
     compiler.program.outputs = [LastOutput(compiler[v], type=facts(v).dtype) for v in results]
     for value in results:
-        if facts(value).rank is None:
+        if facts(value).rank is None and not compiler.is_from_declared_scalars(value):
             raise Declined(f"the rank of {value.name!r} is not known")
     return compiler.finish()
 
