@@ -76,8 +76,11 @@ class Quantization(SameShape):
     limits = "8 bits, with a float32 scale for the tensor or for each entry of an axis"
 
     def data_axes(self) -> list[AxisUse]:
-        has_one_scale = self.fact(1).size == 1
-        return kept_except(self.input_rank()) if has_one_scale else super().data_axes()
+        if self.fact(1).size == 1:
+            return kept_except(self.input_rank())
+        if self.attribute("block_size", 0):
+            return super().data_axes()
+        return kept_except(self.input_rank(), [self.axis(1)])
 
     def cannot_fail(self) -> bool:
         return self.has_fixed_work()
@@ -156,6 +159,13 @@ def sums_as_floats(b: Emitter, sums: Register) -> Register:
 @describes("MatMulInteger", traits=Trait.MATRIX_PRODUCT | Trait.QUANTIZED | Trait.INTEGER_SUMS)
 class MatMulInteger(MatrixProduct):
     limits = "a constant matrix, in a product that is not large"
+
+    def data_axes(self) -> list[AxisUse]:
+        scales = [self.optional(index) for index in (*range(1, self.weights_index), 2)]
+        is_alike = all(each is None or self.facts(each).size == 1 for each in scales)
+        if not is_alike or self.input_rank(self.weights_index) != 2:
+            return super().data_axes()
+        return kept_except(self.input_rank(), [self.input_rank() - 1])
 
     def why_slower(self, in_loop: bool) -> str | None:
         weights = self.input(self.weights_index)

@@ -150,6 +150,15 @@ class Like(SameShape):
     """An op that makes a tensor of its input's shape."""
 
 
+@describes("Multinomial")
+class Multinomial(Op):
+    def shape(self) -> Shape:
+        count = self.attribute("sample_size", 1)
+        if self.input_rank() != 2 or count < 1:
+            raise self.declined("is not valid")
+        return self.input_shape()[0], count
+
+
 @describes("RandomNormal", "RandomUniform")
 class Random(Op):
     def shape(self) -> Shape:
