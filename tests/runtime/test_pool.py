@@ -62,12 +62,19 @@ def test_callers_get_stocks_answers():
     play(rewritten(model), model, 0, 12, 1e-4, lambda _: ByHand(model, reference))
 
 
-@pytest.mark.parametrize(("open_session", "stays"), [(stock, False), (rewritten, True)])
-def test_other_sessions_are_right_and_say_why_they_are_slow(open_session, stays, caplog):
-    model = frame_model(1, stays)
+def test_a_stock_session_is_right_and_says_why_it_is_slow(caplog):
+    model = frame_model(1)
     with caplog.at_level(logging.INFO, "ort_recurrent"):
-        play(open_session(model), model, 0, 6)
+        play(stock(model), model, 0, 6)
     assert "the callers run one at a time" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_node_that_stays_leaves_the_bits_and_the_shared_run(seed, caplog):
+    model = frame_model(seed, stays_with_ort=True)
+    with caplog.at_level(logging.INFO, "ort_recurrent"):
+        play(rewritten(model), model, seed, 12)
+    assert "one at a time" not in caplog.text
 
 
 @pytest.fixture(params=[stock, rewritten])

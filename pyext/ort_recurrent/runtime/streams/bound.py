@@ -4,7 +4,7 @@ Once shapes repeat, a step allocates and converts nothing, and runs in C++ (pyex
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,11 @@ from ort_recurrent.runtime.streams.source import draws
 _CACHE_LINE = 64
 # A binding holds little, but a pool of many callers may meet every count of them.
 _MAX_BINDINGS = 256
+# A stream's turn after a reset. It reads the same buffers as turn 0.
+AT_START = 2
+
+# Returns a run on the buffers of the inputs with rows, the other inputs, and the outputs.
+BindRows = Callable[[Arrays, Arrays, Arrays], BoundRun]
 
 
 def aligned_buffer(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
@@ -48,10 +53,10 @@ def is_bindable(tensor: Any) -> bool:
     return tensor.dtype.kind in "biuf" and tensor.dtype.isnative and tensor.size > 0
 
 
-def bind(
+def bound_call(
     session: ort.InferenceSession, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
-) -> BoundRun:
-    """Return a run of the session on these arrays, which the caller must keep alive."""
+) -> Callable[[], None]:
+    """Return a call of the session on these arrays, which the caller must keep alive."""
     binding = session.io_binding()
     for name, array in inputs.items():
         binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
@@ -60,9 +65,22 @@ def bind(
     # A run fails if an output outgrows its buffer, and the step then succeeds in the plain way.
     quiet = quiet_run_options()
     if overrides(session, "run_with_iobinding"):  # a subclass must see every run
-        return BoundRun(partial(session.run_with_iobinding, binding, quiet), 0, [], [], True)
+        return partial(session.run_with_iobinding, binding, quiet)
+    return direct_run(session, binding, quiet)
 
-    run = direct_run(session, binding, quiet)
+
+def run_of(call: Callable[[], None]) -> BoundRun:
+    """Return a run that always makes this call."""
+    return BoundRun(call, 0, [], [], True)
+
+
+def bind(
+    session: ort.InferenceSession, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+) -> BoundRun:
+    """Return a `bound_call` as a run, which skips ORT where it can."""
+    run = bound_call(session, inputs, outputs)
+    if overrides(session, "run_with_iobinding"):
+        return run_of(run)
     options = session.get_session_options()
     may_replay = kept_on(session).is_one_node and not options.enable_profiling
     has_threads = options.intra_op_num_threads != 1 or not options.use_per_session_threads
@@ -80,9 +98,24 @@ def _buffers_like(arrays: Mapping[str, Any]) -> Arrays:
 
 def _aligned_copies(arrays: Mapping[str, Any]) -> Arrays:
     copies = _buffers_like(arrays)
-    for name, array in arrays.items():
-        copies[name][...] = array
+    copy_into(copies, arrays)
     return copies
+
+
+def copy_into(buffers: Arrays, arrays: Mapping[str, Any]) -> None:
+    """Fill each buffer from the array of its name."""
+    for name, buffer in buffers.items():
+        buffer[...] = arrays[name]
+
+
+def _buffers_in_one_block(arrays: Arrays) -> tuple[Any, Arrays]:
+    """Return a block of bytes, and a buffer in it for each array, so that one call fills all."""
+    sizes = [-(-array.nbytes // _CACHE_LINE) * _CACHE_LINE for array in arrays.values()]
+    block, buffers, start = aligned_buffer((sum(sizes),), np.dtype(np.uint8)), {}, 0
+    for (name, array), size in zip(arrays.items(), sizes, strict=True):
+        buffers[name] = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        start += size
+    return block, buffers
 
 
 def _shapes_follow_inputs(model: StreamModel, outputs: Mapping[str, Any]) -> bool:
@@ -98,7 +131,7 @@ class BoundStep:
     """Buffers for a stream's inputs, its outputs, and two sets of its state.
 
     A step reads the set that `turn` names, and writes the other. It takes effect only when the
-    caller changes `turn`, so one that fails or is interrupted leaves the state whole.
+    caller sets `turn` to `~turn & 1`, so one that fails or is interrupted leaves the state whole.
     """
 
     @staticmethod
@@ -122,7 +155,10 @@ class BoundStep:
         pairs: Mapping[str, str],
     ) -> None:
         self.turn = 0
-        self._states = [_aligned_copies(state), _buffers_like(state)]
+        self._first_block, first_state = _buffers_in_one_block(state)
+        self._start_block: Any = None  # that block at the start, unless it is all zeros
+        self._states = [first_state, _buffers_like(state)]
+        copy_into(first_state, state)
         output_buffers, first = _buffers_like(outputs), _aligned_copies(inputs)
         # `flush` needs the last good step's inputs, which a failed step must not overwrite.
         is_flushed = model.timing is not None and model.timing.flush is not None
@@ -138,6 +174,7 @@ class BoundStep:
             run = bind(model.session, given | before, output_buffers | written)
             copies = [(after[name], written[pairs[name]]) for name in followers]
             steppers.append(Stepper([*given.items()], [*output_buffers.items()], run, copies))
+        steppers.append(steppers[0])  # for AT_START
         # By turn. They return None if the step does not fit the buffers.
         self.steps = [stepper.try_step for stepper in steppers]
         self.clips_of_one = [stepper.try_clip_of_one for stepper in steppers]
@@ -145,18 +182,32 @@ class BoundStep:
     @property
     def state(self) -> Arrays:
         """The buffers that hold the present state."""
-        return self._states[self.turn]
+        return self._states[self.turn & 1]
 
     @property
     def last_inputs(self) -> Arrays:
         """The inputs of the last step that succeeded, if the model can be flushed."""
-        return self._inputs[self.turn ^ 1]
+        return self._inputs[~self.turn & 1]
 
-    def advance_to(self, state: Arrays) -> None:
-        """Take a state that was computed elsewhere, as if by a step."""
-        for name, buffer in self._states[self.turn ^ 1].items():
-            buffer[...] = state[name]
-        self.turn ^= 1
+    def advance_to(self, state: Arrays, inputs: Arrays | None = None) -> None:
+        """Take a state that was computed elsewhere, as if by a step on these inputs."""
+        if inputs:
+            copy_into(self._inputs[self.turn & 1], inputs)
+        copy_into(self._states[~self.turn & 1], state)
+        self.turn = ~self.turn & 1
+
+    def restart(self, initial: Arrays) -> None:
+        """Make the state zero but for ``initial``, which must be the same in every call."""
+        if not initial:
+            self._first_block.fill(0)
+        else:
+            if self._start_block is None:
+                block, start = _buffers_in_one_block(self._states[0])
+                block.fill(0)
+                copy_into({name: start[name] for name in initial}, initial)
+                self._start_block = block
+            self._first_block[...] = self._start_block
+        self.turn = AT_START
 
 
 class BoundRows:
@@ -164,15 +215,15 @@ class BoundRows:
 
     def __init__(
         self,
-        session: ort.InferenceSession,
+        bind_rows: BindRows,
         rows: Rows,
         results: Mapping[str, Any],
         pairs: Mapping[str, str],
     ) -> None:
-        """``results`` are the outputs, with the states, of a step of the session on ``rows``."""
+        """``results`` are the outputs, with the states, of a step on ``rows``."""
         count = len(next(iter(results.values())))
         self._capacity = 1 << (count - 1).bit_length()
-        self._session, self._pairs = session, pairs
+        self._bind_rows, self._pairs = bind_rows, pairs
         self._varying = {name: self._rows_like(rows.arrays[name]) for name in rows.varying}
         self._shared = {
             name: aligned_buffer(array.shape, array.dtype)
@@ -204,11 +255,11 @@ class BoundRows:
         def first_rows(buffers: Arrays) -> Arrays:
             return {name: buffer[:count] for name, buffer in buffers.items()}
 
-        inputs = first_rows(self._varying) | self._shared
+        varying = first_rows(self._varying)
         states, results = first_rows(self._states), first_rows(self._results)
         return RowStepper(
-            list(inputs.items()),
+            list((varying | self._shared).items()),
             list(without_state(results, self._pairs).items()),
-            bind(self._session, inputs | states, results),
+            self._bind_rows(varying | states, self._shared, results),
             [(states[name], results[output]) for name, output in self._pairs.items()],
         )

@@ -70,12 +70,16 @@ class StreamCore:
 
 
 def next_state(
-    state: Arrays, results: Mapping[str, Any], pairs: Mapping[str, str], advice: str = ""
+    state: Arrays,
+    results: Mapping[str, Any],
+    pairs: Mapping[str, str],
+    copy: bool,
+    advice: str = "",
 ) -> Arrays:
-    """Return a copy of the state in a step's results. Raises ValueError if its shape changed."""
-    new_state = {}
+    """Return the state in a step's results. Raises ValueError if its shape changed."""
+    new_state, convert = {}, np.array if copy else np.asarray
     for name, old in state.items():
-        new = new_state[name] = np.array(results[pairs[name]], old.dtype, order="C")
+        new = new_state[name] = convert(results[pairs[name]], old.dtype, order="C")
         if new.shape != old.shape:
             raise ValueError(
                 f"the state {name!r} has shape {old.shape}, but this step makes it "

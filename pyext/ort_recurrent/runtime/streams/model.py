@@ -86,6 +86,7 @@ class StreamModel:
         self.optional = frozenset(self.ports.keys() - self.required)
         self.output_names = [port.name for port in session.get_outputs()]
         self.echoed_inputs = [name for name in self.output_names if name in self.ports]
+        self._forms: dict[str, tuple[np.dtype[Any], int]] = {}
         metadata = metadata_of(session)
         self.has_record = state_metadata.KEY in metadata
         self.recorded = state_metadata.read_pairs(metadata)
@@ -93,9 +94,19 @@ class StreamModel:
         axes = read_time_axes(metadata)
         self.time_axes = axes if axes and axes.keys() <= self.ports.keys() else None
 
+    def form_of(self, name: str) -> tuple[np.dtype[Any], int]:
+        """Return an input's type and declared rank, which ORT is slow to tell."""
+        if name not in self._forms:
+            self._forms[name] = dtype_of(self.ports[name]), len(self.ports[name].shape)
+        return self._forms[name]
+
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Run the session, and return every output by name."""
         return self._by_name(self.session.run(self.output_names, dict(feeds)))
+
+    def gives_new_state(self, pairs: Mapping[str, str]) -> bool:
+        """Return whether a run gives each state an array that nothing else holds."""
+        return len(set(pairs.values())) == len(pairs) and not overrides(self.session, "run")
 
     def run_trial(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Run the model only to learn from it. It logs no failure, and the session is unchanged."""
@@ -114,7 +125,7 @@ class StreamModel:
         return self._by_name(stand_in.run(*arguments))
 
     def try_run(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Run a derived session, or return None if it fails: single steps then give the cause."""
+        """Run many steps at once, or return None if it fails: single steps then give the cause."""
         with ignoring(Exception):  # ORT's errors have no narrower base
             values = self.session.run(self.output_names, dict(feeds), quiet_run_options())
             return self._by_name(values)

@@ -11,14 +11,19 @@ from numpy.typing import ArrayLike
 from ort_recurrent._core import RowStepper
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.runtime.locks import process_lock
-from ort_recurrent.runtime.streams.bound import BoundRows, BoundStep
+from ort_recurrent.runtime.streams.bound import BindRows, BoundRows, BoundStep
 from ort_recurrent.runtime.streams.core import StreamCore, next_state, state_names
+from ort_recurrent.runtime.streams.direct import DirectStep
 from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
+from ort_recurrent.runtime.streams.one_by_one import MOST_BOUND_BYTES, DirectRows, EachRowBound
 from ort_recurrent.runtime.streams.repeated import Rows, emptied, stacked
 from ort_recurrent.runtime.streams.timed_steps import checked_frame_count
+from ort_recurrent.runtime.streams.together import Together, Ways
 
 # A server may have callers of a few kinds, such as at two sample rates.
 _MAX_BOUND_FORMS = 4
+# Once there are that many, callers that run one at a time are bound after this many equal steps.
+_PATIENCE = 32
 
 
 class _State(list[Any]):
@@ -38,7 +43,7 @@ class _Rollback:
     """Undoes a plain step, as a `RowStepper` does its own."""
 
     def __init__(self, states: list[_State]) -> None:
-        self._before = [list(state) for state in states]
+        self._before = list(map(list, states))
 
     def undo(self, states: list[_State]) -> None:
         """Give the states back the arrays that they had before the step."""
@@ -64,6 +69,8 @@ class StreamPool(StreamCore):
         self._states: dict[int, _State] = {}
         self._numbers = itertools.count()  # none is used twice
         self._bound: list[BoundRows] = []  # the newest first
+        self._ways = Ways(self._model, self._repeated)
+        self._direct: DirectRows | None = None  # if the last plain step ran them one at a time
         # A finalizer or a signal handler may call the pool on the thread that holds the lock.
         self._lock = process_lock(when_freed=self._forget_steps)
         self._stepping: list[_State] | None = None  # the states in the steps that are under way
@@ -138,6 +145,8 @@ class StreamPool(StreamCore):
                         except Exception as error:  # a plain step gives the usual one
                             reraise_interrupt(error)
                     stepper, written = _Rollback(states), [True]
+                    if (outputs := self._try_direct_step(states, inputs)) is not None:
+                        return outputs
                     return self._plain_step(callers, states, inputs)
                 finally:
                     self._stepping = outer
@@ -170,7 +179,21 @@ class StreamPool(StreamCore):
         return self._initial | state.given
 
     def _started(self, given: Arrays, who: str) -> _State:
-        return _State(given, () if self._start is None else _filled(self._start, given, who))
+        if self._start is None:
+            return _State(given)
+        arrays = _filled(self._start, given, who) if given else self._start.values()
+        return _State(given, [array.copy() for array in arrays])
+
+    def _try_direct_step(self, states: list[_State], inputs: Mapping[str, Any]) -> Arrays | None:
+        if self._direct is None:
+            return None
+        try:
+            if self._model.timing is not None and states:
+                checked_frame_count(self._model, self._rows_of(inputs).row(0))
+            return self._direct.try_step(states, inputs)
+        except Exception as error:  # a plain step gives the usual one
+            reraise_interrupt(error)
+            return None
 
     def _plain_step(
         self, callers: Sequence[int], states: list[_State], inputs: Mapping[str, Any]
@@ -183,28 +206,26 @@ class StreamPool(StreamCore):
         if len(callers) == 0:
             return emptied(without_state(self._model.run_trial(first | start), pairs))
 
-        named = [
-            dict(zip(start, _filled(start, self._by_name(state), f"caller {caller}"), strict=True))
+        arrays = [
+            state or _filled(start, self._by_name(state), f"caller {caller}")
             for caller, state in zip(callers, states, strict=True)
         ]
-        results, bound = self._run(rows, named, pairs)
-        new_states = [
-            next_state(start, {output: results[output][row] for output in pairs.values()}, pairs)
-            for row in range(len(states))
-        ]
+        new_states, outputs, bound = self._run(rows, arrays, start, pairs)
 
+        is_first = self._start is None
         self._start, self._pairs = start, pairs
         for state, new in zip(states, new_states, strict=True):
-            state[:] = new.values()
-        for state in self._states.copy().values():  # a finalizer may close a caller meanwhile
+            state[:] = new
+        # From a copy, as a finalizer may close a caller meanwhile.
+        for state in self._states.copy().values() if is_first else ():
             if not state:
                 # A state that does not fit gets its error when its caller steps.
                 with ignoring(ValueError):
-                    state[:] = _filled(start, state.given, "")
+                    state[:] = self._started(state.given, "")
         if bound is not None:
             others = [each for each in self._bound if each.form != bound.form]
             self._bound = [bound, *others][:_MAX_BOUND_FORMS]
-        return without_state(results, pairs)
+        return outputs
 
     def _start_for(self, states: list[_State], row: Arrays) -> tuple[Arrays, dict[str, str]]:
         """Return a new caller's state, and the pairs in the same order."""
@@ -221,22 +242,73 @@ class StreamPool(StreamCore):
         return {name: start[name] for name in in_order}, {name: pairs[name] for name in in_order}
 
     def _run(
-        self, rows: Rows, states: list[Arrays], pairs: Mapping[str, str]
-    ) -> tuple[Arrays, BoundRows | None]:
-        """Return every output, with a row for each caller, and buffers for more such steps."""
-        varying = [*rows.varying, *pairs]
-        together = self._repeated.model(varying, {}) if varying else None
-        results = together.try_run(rows.arrays | stacked(states)) if together else None
-        if together is None or results is None:
+        self, rows: Rows, states: list[list[Any]], start: Arrays, pairs: Mapping[str, str]
+    ) -> tuple[list[list[Any]], Arrays, BoundRows | None]:
+        """Return each caller's next state, the outputs, and buffers for more such steps."""
+        varying, failed = [*rows.varying, *pairs], list[Together]()
+        for way in self._ways.for_step(varying, rows.row(0) | start) if varying else ():
+            joined = {name: np.array([s[i] for s in states]) for i, name in enumerate(start)}
+            if (results := way.try_run(rows, joined, len(states))) is not None:
+                next_state(start, _first_row(results), pairs, copy=False)  # checks the shapes
+                following = [np.asarray(results[pairs[n]], start[n].dtype) for n in start]
+                new_states = [[a[i, ...].copy() for a in following] for i in range(len(states))]
+                self._direct, bound = None, self._buffers(way.bind_rows, rows, results, pairs)
+                ran = new_states, without_state(results, pairs), bound
+                break
+            failed.append(way)
+        else:
             # If they failed together, this gives ORT's usual error.
-            return stacked([self._model.run(rows.row(i) | s) for i, s in enumerate(states)]), None
-        if not BoundStep.can_hold(together, [*rows.arrays.values(), *results.values()], {}):
-            return results, None
-        return results, BoundRows(together.session, rows, results, pairs)
+            ran = self._run_each(rows, states, start, pairs, may_go_on=not failed)
+        for way in failed:
+            self._ways.give_up(way)
+        return ran
+
+    def _run_each(
+        self,
+        rows: Rows,
+        states: list[list[Any]],
+        start: Arrays,
+        pairs: Mapping[str, str],
+        may_go_on: bool,
+    ) -> tuple[list[list[Any]], Arrays, BoundRows | None]:
+        """Run the callers one at a time. If ``may_go_on``, prepare to do so faster next time."""
+        model, is_shared = self._model, not self._model.gives_new_state(pairs)
+        results = [
+            model.run(rows.row(index) | dict(zip(start, state, strict=True)))
+            for index, state in enumerate(states)
+        ]
+        new_states = [list(next_state(start, each, pairs, is_shared).values()) for each in results]
+        outputs = stacked([without_state(each, pairs) for each in results])
+        if not may_go_on:
+            return new_states, outputs, None
+        tensors = [*rows.row(0).values(), *results[0].values()]
+        is_small = sum(getattr(each, "nbytes", 0) for each in tensors) <= MOST_BOUND_BYTES
+        bound = None
+        if is_small and BoundStep.can_hold(model, tensors, without_state(results[0], pairs)):
+            bound = BoundRows(EachRowBound(model.session).bind_rows, rows, stacked(results), pairs)
+        if DirectStep.can_run(model, pairs):
+            patience = 1 if len(self._bound) < _MAX_BOUND_FORMS else _PATIENCE
+            ranks = {name: array.ndim for name, array in rows.arrays.items()}
+            step = DirectStep(model, ranks, pairs)
+            self._direct = DirectRows(step, ranks, rows.varying, patience if bound else None)
+        return new_states, outputs, bound
+
+    def _buffers(
+        self, bind_rows: BindRows, rows: Rows, results: Arrays, pairs: Mapping[str, str]
+    ) -> BoundRows | None:
+        """Return buffers for more steps like this one, if it can be bound."""
+        outputs = without_state(_first_row(results), pairs)
+        if not BoundStep.can_hold(self._model, [*rows.arrays.values(), *results.values()], outputs):
+            return None
+        return BoundRows(bind_rows, rows, results, pairs)
 
     def _forget_steps(self) -> None:
         """Drop the steps and buffers of a thread that a fork has left behind."""
         self._stepping, self._bound = None, []
+
+
+def _first_row(results: Arrays) -> Arrays:
+    return {name: rows[0, ...] for name, rows in results.items()}
 
 
 def _refuse_nested(callers: Sequence[int], states: list[_State], under_way: list[_State]) -> None:
@@ -254,7 +326,7 @@ class UnknownCaller(KeyError, ValueError):
 
 
 def _filled(start: Arrays, given: Arrays, who: str) -> list[Any]:
-    """Return new arrays in the order of ``start``, which stands in for what is not given."""
+    """Return arrays in the order of ``start``, which stands in for what is not given."""
     for name, value in given.items():
         if name not in start:
             raise ValueError(f"{who} has a state {name!r}, but the pool's states are {list(start)}")
@@ -263,4 +335,4 @@ def _filled(start: Arrays, given: Arrays, who: str) -> list[Any]:
                 f"the state {name!r} of {who} has shape {value.shape}, but the pool's has "
                 f"{start[name].shape}"
             )
-    return [given.get(name, value).copy() for name, value in start.items()]
+    return [given.get(name, value) for name, value in start.items()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,14 +12,13 @@ import onnxruntime as ort
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.messages import log_slow, report_bug
 from ort_recurrent.runtime.sessions.derived import derived_session
-from ort_recurrent.runtime.streams.model import Arrays, StreamModel, dtype_of, overrides
+from ort_recurrent.runtime.streams.model import Arrays, StreamModel, overrides
+from ort_recurrent.runtime.streams.source import StaysSlow
 
 if TYPE_CHECKING:
     import onnx
 
-
-class _StaysSlow(Exception):
-    """Raised, with the reason, when the steps must run one at a time."""
+_ARRAYS = np.ndarray, np.generic
 
 
 class RepeatedSteps:
@@ -37,35 +36,53 @@ class RepeatedSteps:
         names = tuple(sorted(varying))
         if names not in self._models:
             try:
-                self._models[names] = StreamModel(self._derive(names, carried))
-            except _StaysSlow as reason:
+                self._models[names] = self.derive(names, carried)
+            except StaysSlow as reason:
                 log_slow(f"the {self.axis_name}", str(reason))
                 self._models[names] = None
         return self._models[names]
 
-    def _derive(self, varying: Sequence[str], carried: Mapping[str, str]) -> ort.InferenceSession:
+    def is_slow(self, varying: Sequence[str]) -> bool:
+        """Return whether `model` has already returned None for these inputs."""
+        return self._models.get(tuple(sorted(varying)), self) is None
+
+    def derive(
+        self,
+        varying: Sequence[str],
+        carried: Mapping[str, str],
+        scalars: Sequence[str] | None = None,
+    ) -> StreamModel:
+        """Return a repeated model, or raise StaysSlow.
+
+        With ``scalars``, the inputs of rank 0, it is repeated by stages and not as one program.
+        """
+
         def repeated(model: onnx.ModelProto) -> onnx.ModelProto:
             from ort_recurrent.compiler.graph.nodes import Declined
             from ort_recurrent.compiler.repetition.by_ports import Repetition, repeated_program
+            from ort_recurrent.compiler.repetition.by_stages import repeated_stages
 
+            repetition = Repetition(self.axis_name, varying, carried)
             try:
-                return repeated_program(model, Repetition(self.axis_name, varying, carried))
+                if scalars is None:
+                    return repeated_program(model, repetition)
+                return repeated_stages(model, repetition, scalars)
             except Declined as declined:
-                raise _StaysSlow(str(declined)) from None
+                raise StaysSlow(str(declined)) from None
 
         if overrides(self._session, "run"):
-            raise _StaysSlow("the session has a run method of its own, which must see every step")
-        key = json.dumps([self.axis_name, varying, carried], sort_keys=True)
+            raise StaysSlow("the session has a run method of its own, which must see every step")
+        key = json.dumps([self.axis_name, varying, carried, scalars], sort_keys=True)
         try:
             session = derived_session(self._session, key, repeated)
-        except (_StaysSlow, MemoryError):
+        except (StaysSlow, MemoryError):
             raise
         except Exception as error:
             reraise_interrupt(error)
-            raise _StaysSlow(report_bug(error)) from None
+            raise StaysSlow(report_bug(error)) from None
         if session is None:
-            raise _StaysSlow("the session is not a rewritten one from InferenceSession or patch()")
-        return session
+            raise StaysSlow("the session is not a rewritten one from InferenceSession or patch()")
+        return StreamModel(session)
 
 
 class Rows:
@@ -80,16 +97,17 @@ class Rows:
         self.arrays: Arrays = {}
         self.varying: list[str] = []
         for name, value in inputs.items():
-            port = model.ports[name]
-            is_array = isinstance(value, np.ndarray | np.generic)
-            array = self.arrays[name] = np.asarray(value, None if is_array else dtype_of(port))
-            if array.dtype.kind in "biuf" and array.dtype != dtype_of(port):
-                raise ValueError(f"input {name!r} must be {dtype_of(port)}, but is {array.dtype}")
-            extra_axes = array.ndim - len(port.shape)
+            dtype, rank = model.form_of(name)
+            is_array = isinstance(value, _ARRAYS)
+            array = self.arrays[name] = np.asarray(value, None if is_array else dtype)
+            if array.dtype != dtype and array.dtype.kind in "biuf":
+                raise ValueError(f"input {name!r} must be {dtype}, but is {array.dtype}")
+            extra_axes = array.ndim - rank
             # ORT reports an unknown rank as it does a scalar's.
-            if extra_axes == 1 or (extra_axes > 1 and not port.shape):
+            if extra_axes == 1 or (extra_axes > 1 and not rank):
                 self.varying.append(name)
             elif extra_axes:
+                port = model.ports[name]
                 raise ValueError(
                     f"input {name!r} has shape {array.shape}, but must have shape {port.shape} or "
                     f"that with a first axis for the {axis_name}"
@@ -119,6 +137,14 @@ class Rows:
         """Return the inputs of one step."""
         return self.arrays | {name: self.arrays[name][index, ...] for name in self.varying}
 
+    def each(self) -> Iterator[Arrays]:
+        """Yield the inputs of each step in turn, in one dictionary that is used again."""
+        row, varying = dict(self.arrays), [(name, self.arrays[name]) for name in self.varying]
+        for index in range(len(varying[0][1])):
+            for name, rows in varying:
+                row[name] = rows[index, ...]
+            yield row
+
     def blank_row(self) -> Arrays:
         """Return a row of zeros, to stand in where there are no rows."""
         arrays = self.arrays
@@ -127,11 +153,18 @@ class Rows:
 
 def stacked(rows: Sequence[Mapping[str, Any]]) -> Arrays:
     """Join the outputs of single steps along a new first axis."""
-    for name in rows[0]:
-        shapes = sorted({np.shape(row[name]) for row in rows})
-        if len(shapes) > 1:
-            raise ValueError(f"output {name!r} cannot be stacked, since it has the shapes {shapes}")
-    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+    return {name: stack_of(name, [row[name] for row in rows]) for name in rows[0]}
+
+
+def stack_of(name: str, values: list[Any]) -> Any:
+    """Join the values that single steps gave an output, along a new first axis."""
+    try:
+        return np.array(values)
+    except ValueError as error:
+        reraise_interrupt(error)
+        shapes = sorted(set(map(np.shape, values)))
+        message = f"output {name!r} cannot be stacked, since it has the shapes {shapes}"
+        raise ValueError(message) from None
 
 
 def emptied(row: Mapping[str, Any]) -> Arrays:

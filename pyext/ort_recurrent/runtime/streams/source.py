@@ -3,23 +3,30 @@
 Each may need the model to be read again, so it is worked out once.
 """
 
+from __future__ import annotations
+
 import math
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import onnxruntime as ort
 
 from ort_recurrent.base.draws import model_draws
 from ort_recurrent.base.files import mapped
-from ort_recurrent.base.interrupts import ignoring, import_whole
+from ort_recurrent.base.interrupts import ignoring, import_whole, reraise_interrupt
+from ort_recurrent.base.messages import report_bug
 from ort_recurrent.base.signatures import GATE_COUNT
 from ort_recurrent.base.state_evidence import Evidence
+from ort_recurrent.runtime.cache.entries import DamagedEntry
 from ort_recurrent.runtime.library import has_own_ops, keeps_standard_ops, replaces_standard_ops
 from ort_recurrent.runtime.session_options import DATA_FOLDER, config_entry
 from ort_recurrent.runtime.sessions.derived import given_model, second_core
 from ort_recurrent.runtime.sessions.internals import core_of, given_options, kept_on
+
+if TYPE_CHECKING:
+    import onnx
 
 Result = TypeVar("Result")
 
@@ -28,6 +35,17 @@ _MOST_WEIGHTS_TO_READ = 256 << 20
 
 # By core, and not kept on the session: a stock one gets a new core without our knowing.
 _learned: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+class StaysSlow(Exception):
+    """Raised, with the reason, when steps cannot run together in some way."""
+
+
+class Work(NamedTuple):
+    """What a run of a model costs, however small its inputs are."""
+
+    nodes: int
+    weight_bytes: int
 
 
 def _once(
@@ -99,6 +117,78 @@ def evidence_of(session: ort.InferenceSession) -> Evidence | None:
     outputs = {port.name for port in session.get_outputs()}
     is_same = inputs == evidence.inputs.keys() - evidence.optional
     return evidence if is_same and outputs == evidence.outputs.keys() else None
+
+
+def _graph_of(session: ort.InferenceSession) -> onnx.ModelProto | None:
+    """Return the session's model: as it was given if possible, since programs hide their axes."""
+    import_whole("ort_recurrent.compiler.repetition.batch_proof")
+    from ort_recurrent.compiler.graph.model_files import parse_model
+
+    running = kept_on(session).running
+    with ignoring(OSError, ValueError, DamagedEntry):
+        if given := given_model(session):
+            model, source = parse_model(given), given if isinstance(given, bytes) else Path(given)
+            # The file may hold another model by now.
+            if running.rewritten.is_of(source) if running else _has_ports_of(model, session):
+                return model
+        if running:
+            return running.model.read().joined()
+    return None
+
+
+def _has_ports_of(model: onnx.ModelProto, session: ort.InferenceSession) -> bool:
+    inputs = {port.name for port in session.get_inputs()}
+    outputs = [port.name for port in session.get_outputs()]
+    has_inputs = inputs <= {value.name for value in model.graph.input}
+    return has_inputs and outputs == [value.name for value in model.graph.output]
+
+
+@_once
+def work_of(session: ort.InferenceSession) -> Work | None:
+    """Return the fixed costs of a run, or None if the model cannot be read."""
+    if (model := _graph_of(session)) is None:
+        return None
+    from ort_recurrent.compiler.graph.model_files import nodes_in
+    from ort_recurrent.compiler.repetition.batch_proof import weight_bytes
+
+    return Work(sum(node.op_type != "Constant" for node in nodes_in(model)), weight_bytes(model))
+
+
+def batch_axes_of(
+    session: ort.InferenceSession, varying: tuple[str, ...], scalars: tuple[str, ...]
+) -> tuple[dict[str, int], dict[str, int]]:
+    """Return the inputs' and outputs' axes that are proved to be a batch, or raise StaysSlow."""
+    known = _learned.setdefault(core_of(session), {})
+    key = repr((varying, scalars))
+    if key not in known:
+        known[key] = _find_batch_axes(session, varying, scalars)
+    if isinstance(known[key], str):
+        raise StaysSlow(known[key])
+    return cast(tuple[dict[str, int], dict[str, int]], known[key])
+
+
+def _find_batch_axes(
+    session: ort.InferenceSession, varying: tuple[str, ...], scalars: tuple[str, ...]
+) -> tuple[dict[str, int], dict[str, int]] | str:
+    # Such a model need not be read. The session's options may have fixed its axes, too.
+    for port in session.get_inputs():
+        if port.name in varying and all(isinstance(dim, int) for dim in port.shape):
+            return f"input {port.name!r} has no free axis for a batch"
+    if (model := _graph_of(session)) is None:
+        return "the model cannot be read again, to look for a batch"
+    from ort_recurrent.compiler.graph.nodes import Declined
+    from ort_recurrent.compiler.repetition.batch_proof import find_batch_axes
+
+    try:
+        return find_batch_axes(model, varying, scalars)
+    except (Declined, RecursionError) as declined:
+        reraise_interrupt(declined)
+        return str(declined)
+    except MemoryError:
+        raise
+    except Exception as error:
+        reraise_interrupt(error)
+        return report_bug(error)
 
 
 _second_core = _once(second_core)

@@ -1,7 +1,7 @@
 """`Stream`, which runs a model a frame at a time, and keeps its state between calls."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,12 +10,17 @@ from numpy.typing import ArrayLike
 
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.runtime.streams import timed_steps
-from ort_recurrent.runtime.streams.bound import BoundStep
+from ort_recurrent.runtime.streams.bound import AT_START, BoundStep
 from ort_recurrent.runtime.streams.core import StreamCore, next_state, state_names
+from ort_recurrent.runtime.streams.direct import DirectStep
 from ort_recurrent.runtime.streams.empty_steps import EmptyStep, empty_axes
 from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
 from ort_recurrent.runtime.streams.repeated import Rows, emptied, stacked
 from ort_recurrent.runtime.streams.source import draws
+
+# Binding costs as much as many steps. So each time that a stream binds for other shapes, it waits
+# for four times as many equal steps before it does so again, up to this many.
+_MOST_PATIENCE = 64
 
 
 class Stream(StreamCore):
@@ -46,6 +51,13 @@ class Stream(StreamCore):
         self._last_shapes: tuple[dict[str, Any], ...] | None = None  # of inputs and outputs
         self._last_inputs: Arrays = {}  # for `flush`; stale while a bound step holds them
         self._bound: BoundStep | None = None
+        # The newest bound step and its shapes. It is kept while steps of other shapes are taken.
+        self._kept: tuple[BoundStep, tuple[dict[str, Any], ...]] | None = None
+        self._restarts_bound = False  # whether that step fits the state after a reset
+        self._patience = 1  # how often shapes must repeat to be bound
+        self._direct: DirectStep | None = None
+        self._direct_shapes: list[tuple[int, ...]] | None = None
+        self._repeats = 0  # of the last step's shapes
         self._lacks_frames: dict[frozenset[tuple[str, int]], bool] = {}  # by the empty axes
 
     def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,11 +70,19 @@ class Stream(StreamCore):
             turn = bound.turn
             try:
                 if (outputs := bound.steps[turn](inputs)) is not None:
-                    bound.turn = turn ^ 1
+                    bound.turn = ~turn & 1
                     return outputs
             except BaseException as error:
                 bound.turn = turn
                 self._check_may_run_again(error)
+        elif (direct := self._direct) is not None and not self._is_at_start:
+            values = self._values
+            try:
+                if (outputs := self._try_direct_step(direct, inputs)) is not None:
+                    return outputs
+            except BaseException:
+                self._values = values
+                raise
         return self._or_roll_back(dict(vars(self)), self._unbound_step, inputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,7 +95,7 @@ class Stream(StreamCore):
             turn = bound.turn
             try:
                 if (outputs := bound.clips_of_one[turn](inputs)) is not None:
-                    bound.turn = turn ^ 1
+                    bound.turn = ~turn & 1
                     return outputs
             except BaseException as error:
                 bound.turn = turn
@@ -84,12 +104,12 @@ class Stream(StreamCore):
         count = rows.count()
         if count == 0:
             trial = copy.copy(self)
-            trial._model = self._model.for_trials()
+            trial._model, trial._direct = self._model.for_trials(), None
             return emptied(trial.step(rows.blank_row()))
-        if count > 1 and (outputs := self._try_frames_together(rows)) is not None:
+        may_join = count > 1 and not self._repeated.is_slow(rows.varying)
+        if may_join and (outputs := self._try_frames_together(rows)) is not None:
             return outputs
-        before = vars(copy.copy(self))  # with its own arrays, as bound steps write in place
-        return self._or_roll_back(before, self._step_each, map(rows.row, range(count)))
+        return self._or_roll_back(self._saved_fields(), self._step_each, rows)
 
     def flush(self) -> dict[str, Any]:
         """End the sequence: return the outputs that look-ahead still holds back, and reset."""
@@ -107,6 +127,11 @@ class Stream(StreamCore):
         """
         if rows is not None:
             self._reset_rows(np.asarray(rows) if np.size(rows) else np.zeros(0, int))
+            return
+        if self._restarts_bound and self._kept is not None:
+            bound = self._kept[0]
+            bound.restart(self._initial)
+            self._bound = bound
             return
         self._unbind()
         zeros = {}
@@ -133,13 +158,11 @@ class Stream(StreamCore):
         self._unbind()
         self._values = copies_of(self._initial) | restored
         self._is_at_start = False
-        self._sized_for, self._last_inputs = None, {}
+        self._sized_for, self._last_inputs, self._restarts_bound = None, {}, False
 
     def __copy__(self) -> "Stream":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._unbind()
-        twin._values = self.state
+        vars(twin).update(self._saved_fields())
         twin._lacks_frames = dict(self._lacks_frames)
         return twin
 
@@ -153,20 +176,52 @@ class Stream(StreamCore):
         self, fields: dict[str, Any], action: Callable[[Any], Arrays], inputs: Any
     ) -> Arrays:
         """Return ``action(inputs)``. If that raises anything, put these fields back first."""
+        bound = fields["_bound"]
+        turn = bound and bound.turn
         try:
             return action(inputs)
         except BaseException:
+            if bound:
+                bound.turn = turn
             vars(self).update(fields)
             raise
 
-    def _step_each(self, frames: Iterable[Arrays]) -> Arrays:
-        return stacked([self.step(frame) for frame in frames])
+    def _saved_fields(self) -> dict[str, Any]:
+        """Return the fields as if unbound, with arrays of their own: bound steps write in place."""
+        fields = dict(vars(self), _values=self.state, _is_at_start=self._starts_afresh())
+        if self._bound is not None and self._last_inputs:
+            fields["_last_inputs"] = copies_of(self._bound.last_inputs)
+        fields["_bound"] = fields["_kept"] = fields["_last_shapes"] = None
+        return fields
+
+    def _step_each(self, rows: Rows) -> Arrays:
+        return stacked([self.step(frame) for frame in rows.each()])
 
     def _check_may_run_again(self, error: BaseException) -> None:
         """Raise a bound step's error, unless a plain step may give a result or the usual error."""
         reraise_interrupt(error)
         if not isinstance(error, Exception) or draws(self._model.session):
             raise error
+
+    def _try_direct_step(self, direct: DirectStep, inputs: Mapping[str, Any]) -> Arrays | None:
+        """Take a step whose shapes vary. Return None if it needs checks, or should be bound."""
+        if (shapes := direct.shapes_of(inputs)) is None:
+            return None
+        self._repeats = self._repeats + 1 if shapes == self._direct_shapes else 0
+        self._direct_shapes = shapes
+        if self._repeats == self._patience:
+            return None
+        if self._model.timing is not None:
+            timed_steps.checked_frame_count(self._model, inputs)
+        if (results := direct.run({**inputs, **self._values})) is None:
+            return None
+        state, outputs = {}, {}  # for a few names, loops are much faster than `dict(zip(...))`
+        for index, name in enumerate(direct.states):
+            state[name] = results[index]
+        for index, name in enumerate(direct.outputs, len(state)):
+            outputs[name] = results[index]
+        self._values = state
+        return outputs
 
     def _unbound_step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Take a step that replaces our fields, but changes no array in place."""
@@ -188,39 +243,71 @@ class Stream(StreamCore):
         self._values = self._current()
         if self._bound is not None and self._last_inputs:
             self._last_inputs = copies_of(self._bound.last_inputs)
+        self._is_at_start = self._starts_afresh()
         self._bound = None
         self._last_shapes = None
 
+    def _starts_afresh(self) -> bool:
+        return self._is_at_start if self._bound is None else self._bound.turn == AT_START
+
     def _state_for(self, inputs: Mapping[str, Any]) -> tuple[Arrays, dict[str, str]]:
         """Return the state that a step with these inputs starts from, and its pairs."""
-        may_resize = self._is_at_start and _shapes_of(inputs) != self._sized_for
+        may_resize = self._starts_afresh() and _shapes_of(inputs) != self._sized_for
         if self._has_started and not may_resize:
             assert self._pairs is not None
             return self._current(), self._pairs
         return self._first_state(inputs, self._given_state())
 
     def _given_state(self) -> Arrays:
-        return self._initial if self._is_at_start else self._values
+        return self._initial if self._starts_afresh() else self._values
 
     def _plain_step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         state, pairs = self._state_for(inputs)
         results = self._model.run({**inputs, **state})
-        new_state = next_state(state, results, pairs, "; call reset() to change the batch")
+        is_shared = not self._model.gives_new_state(pairs)
+        new_state = next_state(
+            state, results, pairs, is_shared, "; call reset() to change the batch"
+        )
         outputs = without_state(results, pairs)
 
-        shapes = _shapes_of(inputs)
+        shapes, timing = _shapes_of(inputs), self._model.timing
+        if self._direct is None and DirectStep.can_run(self._model, pairs):
+            needs_more = timing and (timing.is_late or timing.flush)
+            self._direct = None if needs_more else DirectStep(self._model, inputs, pairs)
         self._advance(new_state, pairs, shapes)
-        tensors = [*inputs.values(), *results.values()]
-        if self._model.timing and self._model.timing.flush:
+        if timing and timing.flush:
             self._last_inputs = {name: np.array(value) for name, value in inputs.items()}
-        all_shapes = shapes, _shapes_of(_arrays_among(outputs))  # late outputs are shorter at first
-        if all_shapes == self._last_shapes and BoundStep.can_hold(self._model, tensors, outputs):
-            self._bound = BoundStep(self._model, inputs, outputs, new_state, pairs)
-        self._last_shapes = all_shapes
+        # Late outputs are shorter at first.
+        self._bind_if_worthwhile((shapes, _shapes_of(_arrays_among(results))), inputs, outputs)
         return outputs
+
+    def _bind_if_worthwhile(
+        self, shapes: tuple[dict[str, Any], ...], inputs: Mapping[str, Any], outputs: Arrays
+    ) -> None:
+        """After a plain step, go back to the kept buffers if they fit, or bind if shapes repeat."""
+        assert self._pairs is not None
+        model, state = self._model, self._values
+        is_due = self._repeats == self._patience or shapes == self._last_shapes
+        self._last_shapes = shapes
+        if self._direct is not None and not is_due:
+            self._direct_shapes, self._repeats = self._direct.shapes_of(inputs), 0
+        if self._kept is not None and shapes == self._kept[1]:
+            self._kept[0].advance_to(state, self._last_inputs)
+        elif is_due and BoundStep.can_hold(
+            model, [*inputs.values(), *outputs.values(), *state.values()], outputs
+        ):
+            if self._kept is not None:
+                self._patience = min(4 * self._patience, _MOST_PATIENCE)
+            self._kept = BoundStep(model, inputs, outputs, state, self._pairs), shapes
+        else:
+            return
+        self._bound, self._direct_shapes, self._repeats = self._kept[0], None, 0
+        is_late = model.timing is not None and model.timing.is_late
+        self._restarts_bound = shapes[0] == self._sized_for and not is_late
 
     def _advance(self, state: Arrays, pairs: dict[str, str], shapes: dict[str, Any]) -> None:
         if self._is_at_start:
+            self._restarts_bound &= shapes == self._sized_for
             self._sized_for = shapes
         self._values, self._pairs = state, pairs
         self._has_started, self._is_at_start = True, False
@@ -238,6 +325,8 @@ class Stream(StreamCore):
         outputs, final = without_state(results, pairs), {n: results[pairs[n]] for n in state}
         if any(final[name].shape != value.shape for name, value in state.items()):
             return None  # a single step gives the error
+        if self._starts_afresh() and _shapes_of(first) != self._sized_for:
+            self._unbind()  # the state may have another size
         if self._bound is None:
             self._advance(copies_of(final), pairs, _shapes_of(first))
         else:

@@ -1,0 +1,92 @@
+"""The fast paths of a pool whose callers cannot share a run."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from ort_recurrent._core import BoundRun
+from ort_recurrent.runtime.streams.bound import bound_call, run_of
+from ort_recurrent.runtime.streams.direct import DirectStep
+from ort_recurrent.runtime.streams.model import Arrays
+from ort_recurrent.runtime.streams.repeated import stack_of
+
+# Up to this many bytes for a caller, copying its tensors costs less than having ORT convert them.
+MOST_BOUND_BYTES = 32 << 10
+
+
+class EachRowBound:
+    """Binds the session to each row of one set of buffers, once for all counts of callers."""
+
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self._session = session
+        self._calls: list[Callable[[], None]] = []
+
+    def bind_rows(self, varying: Arrays, shared: Arrays, outputs: Arrays) -> BoundRun:
+        """Return a run of each row in turn."""
+        count = len(next(iter(outputs.values())))
+        for index in range(len(self._calls), count):
+            given, results = ({n: a[index, ...] for n, a in e.items()} for e in (varying, outputs))
+            self._calls.append(bound_call(self._session, given | shared, results))
+        return run_of(self._calls[0] if count == 1 else partial(_call_each, self._calls[:count]))
+
+
+def _call_each(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
+
+
+class DirectRows:
+    """Steps each caller on its own arrays, for states that are large or inputs whose shapes vary.
+
+    ``ranks`` are those of the inputs. After ``patience`` repeats of the shapes, it hands one step
+    back, to be bound; if that is None, never.
+    """
+
+    def __init__(
+        self,
+        step: DirectStep,
+        ranks: Mapping[str, int],
+        varying: Collection[str],
+        patience: int | None,
+    ) -> None:
+        self._step, self._ranks, self._varying = step, ranks, varying
+        self._patience, self._repeats = patience, 0
+        self._shapes: list[tuple[int, ...]] | None = None
+
+    def try_step(self, states: list[Any], inputs: Mapping[str, Any]) -> Arrays | None:
+        """Step the callers, giving each list of states new arrays, and return the outputs.
+
+        Return None, with the lists unchanged, if the step needs the checks of a plain one.
+        """
+        step, count = self._step, len(states)
+        if (shapes := step.shapes_of(inputs)) is None or not count or not all(states):
+            return None
+        self._repeats = self._repeats + 1 if shapes == self._shapes else 0
+        self._shapes = shapes
+        if self._repeats == self._patience:
+            return None
+        for name, rank in self._ranks.items():
+            if inputs[name].ndim != rank or (name in self._varying and len(inputs[name]) != count):
+                return None
+        # Plain loops, since each comprehension or `zip` costs a tenth of a small model's step.
+        feeds, all_results = {**inputs}, []
+        for row, state in enumerate(states):
+            for name in self._varying:
+                feeds[name] = inputs[name][row, ...]
+            for index, name in enumerate(step.states):
+                feeds[name] = state[index]
+            if (results := step.run(feeds)) is None:
+                return None
+            all_results.append(results)
+        outputs, first = {}, len(step.states)
+        for index, name in enumerate(step.outputs, first):
+            if count == 1 and type(only := all_results[0][index]) is np.ndarray:
+                outputs[name] = only[None]
+            else:
+                outputs[name] = stack_of(name, [results[index] for results in all_results])
+        for row, state in enumerate(states):
+            state[:] = all_results[row][:first]
+        return outputs

@@ -1,0 +1,107 @@
+"""Chooses how a pool runs its callers at once: by ports, by the model's batch, or by stages."""
+
+from collections.abc import Collection, Iterator
+from typing import Protocol
+
+from ort_recurrent._core import BoundRun
+from ort_recurrent.base.messages import log_slow
+from ort_recurrent.runtime.streams.bound import bind
+from ort_recurrent.runtime.streams.model import Arrays, StreamModel, overrides
+from ort_recurrent.runtime.streams.own_batch import OwnBatch
+from ort_recurrent.runtime.streams.repeated import RepeatedSteps, Rows
+from ort_recurrent.runtime.streams.source import StaysSlow, batch_axes_of, work_of
+
+# Callers that run together share the calls of the nodes and the reading of the weights, but their
+# tensors are copied in and out. These say how many bytes of copies each saving pays for.
+_BYTES_FOR_A_RUN = 16 << 10
+_BYTES_FOR_A_NODE = 1 << 10
+_WEIGHTS_FOR_A_BYTE = 4
+
+
+class Together(Protocol):
+    """A way to step many callers in one run."""
+
+    def try_run(self, rows: Rows, states: Arrays, count: int) -> Arrays | None:
+        """Return every output with a row for each caller, or None if the run fails."""
+
+    def bind_rows(self, varying: Arrays, shared: Arrays, outputs: Arrays) -> BoundRun:
+        """Return a run on these buffers, which the caller must keep alive."""
+
+
+class _Derived:
+    """A second session, whose model has a first axis for the callers."""
+
+    def __init__(self, model: StreamModel) -> None:
+        self._model = model
+
+    def try_run(self, rows: Rows, states: Arrays, count: int) -> Arrays | None:
+        return self._model.try_run(rows.arrays | states)
+
+    def bind_rows(self, varying: Arrays, shared: Arrays, outputs: Arrays) -> BoundRun:
+        return bind(self._model.session, varying | shared, outputs)
+
+
+class Ways:
+    """The ways to step one model's callers together, each worked out when first wanted."""
+
+    def __init__(self, model: StreamModel, repeated: RepeatedSteps) -> None:
+        self._model, self._repeated = model, repeated
+        # Each is the way, or why there is none.
+        self._known: dict[tuple[object, ...], Together | str] = {}
+        self._logged: set[str] = set()
+
+    def for_step(self, varying: Collection[str], row: Arrays) -> Iterator[Together]:
+        """Yield the ways that suit a step, the best first. ``row`` is one caller's, with state."""
+        names = tuple(sorted(varying))
+        scalars = tuple(sorted(name for name, value in row.items() if not value.ndim))
+        reasons = []
+        for kind in "ports", "batch", "stages":
+            if kind == "batch" and (reason := self._why_only_by_ports(row)):
+                reasons.append(reason)
+                break
+            key = kind, names, () if kind == "ports" else scalars
+            if key not in self._known:
+                self._known[key] = self._find(kind, names, scalars)
+            way = self._known[key]
+            if isinstance(way, str):
+                reasons.append(way)
+            elif not isinstance(way, OwnBatch) or way.fits(row):
+                yield way
+                if kind == "ports":
+                    return
+        why = "; ".join(dict.fromkeys(reasons))
+        if why and why not in self._logged:
+            self._logged.add(why)
+            log_slow("the callers", why)
+
+    def give_up(self, way: Together) -> None:
+        """Stop trying a way that failed on a step which then succeeded."""
+        for key, known in self._known.items():
+            if known is way and key[0] != "ports":  # which fails only for some inputs
+                self._known[key] = "a run of them all failed"
+
+    def _why_only_by_ports(self, row: Arrays) -> str | None:
+        if overrides(self._model.session, "run"):
+            return "no other way would let it see them"
+        if not all(value.size and value.dtype.kind in "biuf" for value in row.values()):
+            return "an input is empty, or does not hold numbers"
+        if not self._model.optional.isdisjoint(row):
+            return "an input overrides a weight"
+        size = sum(value.nbytes for value in row.values())
+        if size <= _BYTES_FOR_A_RUN or (work := work_of(self._model.session)) is None:
+            return None
+        saved = work.nodes * _BYTES_FOR_A_NODE + work.weight_bytes // _WEIGHTS_FOR_A_BYTE
+        if size > _BYTES_FOR_A_RUN + saved:
+            return "copying a caller's tensors would cost more than sharing a run saves"
+        return None
+
+    def _find(
+        self, kind: str, varying: tuple[str, ...], scalars: tuple[str, ...]
+    ) -> Together | str:
+        try:
+            if kind == "batch":
+                return OwnBatch(self._model, *batch_axes_of(self._model.session, varying, scalars))
+            staged = scalars if kind == "stages" else None
+            return _Derived(self._repeated.derive(varying, {}, staged))
+        except StaysSlow as reason:
+            return str(reason)
