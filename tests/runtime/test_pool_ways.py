@@ -314,3 +314,36 @@ def test_callers_come_and_go_without_a_new_binding(open_session, model, calls):
         callers.append(pool.open())
         np.testing.assert_array_equal(pool.step(callers, inputs)["y"], first)
     assert not calls
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_pool_stops_binding_while_shapes_change_and_binds_when_they_settle(count, calls):
+    model = parsed(
+        """g (float[T, B, 4] x, float[1, B, 4] h) => (float[T, 1, B, 4] y, float[1, B, 4] h_out) {
+            y, h_out = GRU <hidden_size = 4> (x, W, R, , , h)
+        }"""
+    )
+    pool, stream = StreamPool(stock(model)), Stream(stock(model))
+    callers = [pool.open() for _ in range(count)]
+    outputs, lengths = [], [*range(1, 30), *[30] * 80]
+    for length in lengths:
+        if length == 8:
+            calls.clear()
+        assert length == 30 or length < 8 or "io_binding" not in calls
+        outputs.append(pool.step(callers, {"x": np.stack([draw(length, 1, 4)] * count)})["y"][-1])
+    assert calls.count("io_binding") == 1
+    for length, y in zip(lengths, outputs, strict=True):
+        np.testing.assert_allclose(y, stream.step({"x": draw(length, 1, 4)})["y"], atol=1e-4)
+
+
+@pytest.mark.parametrize("open_session", [stock, rewritten])
+def test_a_state_that_is_not_copied_shares_no_memory_with_the_caller(open_session):
+    model = parsed(
+        """g (float[T] x, float[T] h, float[T] g) => (float[T] y, float[T] h_out, float[T] g_out) {
+            y = Add(h, g)  h_out = Identity(x)  g_out = Identity(y)
+        }"""
+    )
+    stream, x = Stream(open_session(model), {"h_out": "h", "g_out": "g"}), np.ones(3, np.float32)
+    y = stream.step({"x": x})["y"]
+    x[...] = y[...] = 7
+    assert_same(stream.state, {"h": np.ones(3, np.float32), "g": np.zeros(3, np.float32)})

@@ -1,6 +1,6 @@
 """The fast paths of a pool whose callers cannot share a run."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from ort_recurrent._core import BoundRun
 from ort_recurrent.runtime.streams.bound import bound_call, run_of
 from ort_recurrent.runtime.streams.direct import DirectStep
 from ort_recurrent.runtime.streams.model import Arrays
-from ort_recurrent.runtime.streams.repeated import stack_of
+from ort_recurrent.runtime.streams.repeated import Rows, stack_of
 
 # Up to this many bytes for a caller, copying its tensors costs less than having ORT convert them.
 MOST_BOUND_BYTES = 32 << 10
@@ -41,18 +41,15 @@ def _call_each(calls: list[Callable[[], None]]) -> None:
 class DirectRows:
     """Steps each caller on its own arrays, for states that are large or inputs whose shapes vary.
 
-    ``ranks`` are those of the inputs. After ``patience`` repeats of the shapes, it hands one step
-    back, to be bound; if that is None, never.
+    It takes inputs of the ranks of ``rows``. After ``patience`` repeats of the shapes, it hands
+    one step back, to be bound; if that is None, never.
     """
 
     def __init__(
-        self,
-        step: DirectStep,
-        ranks: Mapping[str, int],
-        varying: Collection[str],
-        patience: int | None,
+        self, step: DirectStep, rows: Rows, patience: int | None, most_callers: float
     ) -> None:
-        self._step, self._ranks, self._varying = step, ranks, varying
+        self._step, self._varying, self._most_callers = step, rows.varying, most_callers
+        self._ranks = {name: array.ndim for name, array in rows.arrays.items()}
         self._patience, self._repeats = patience, 0
         self._shapes: list[tuple[int, ...]] | None = None
 
@@ -62,11 +59,14 @@ class DirectRows:
         Return None, with the lists unchanged, if the step needs the checks of a plain one.
         """
         step, count = self._step, len(states)
-        if (shapes := step.shapes_of(inputs)) is None or not count or not all(states):
+        if (shapes := step.shapes_of(inputs)) is None or not all(states):
+            return None
+        if not 0 < count <= self._most_callers:
             return None
         self._repeats = self._repeats + 1 if shapes == self._shapes else 0
         self._shapes = shapes
         if self._repeats == self._patience:
+            self._repeats = 0
             return None
         for name, rank in self._ranks.items():
             if inputs[name].ndim != rank or (name in self._varying and len(inputs[name]) != count):

@@ -43,7 +43,9 @@ class OwnBatch:
             if name in self._outputs:
                 shape, at = value.shape, self._outputs[name]
                 value = value.reshape(*shape[:at], count, shape[at] // count, *shape[at + 1 :])
-                results[name] = np.ascontiguousarray(np.moveaxis(value, at, 0))
+                results[name] = np.ascontiguousarray(
+                    value.transpose(at, *range(at), *range(at + 1, value.ndim))
+                )
             else:
                 results[name] = np.repeat(np.asarray(value)[None], count, 0)
         return results
@@ -93,7 +95,7 @@ def _run_between_copies(
 def _beside_batch(array: Any, axis: int, copies: int | None) -> Any:
     """Return a view with the callers just before the batch. A shared array gets ``copies``."""
     rows = array if copies is None else np.broadcast_to(array, (copies, *array.shape))
-    return np.moveaxis(rows, 0, axis)
+    return rows.transpose(*range(1, axis + 1), 0, *range(axis + 1, rows.ndim))  # `moveaxis` is slow
 
 
 def _merged(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """`StreamPool`, which keeps a state for each of many callers, and steps them in one call."""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -22,7 +23,7 @@ from ort_recurrent.runtime.streams.together import Together, Ways
 
 # A server may have callers of a few kinds, such as at two sample rates.
 _MAX_BOUND_FORMS = 4
-# Once there are that many, callers that run one at a time are bound after this many equal steps.
+# Once there are that many, another kind may have to wait for this many equal steps to be bound.
 _PATIENCE = 32
 
 
@@ -69,8 +70,9 @@ class StreamPool(StreamCore):
         self._states: dict[int, _State] = {}
         self._numbers = itertools.count()  # none is used twice
         self._bound: list[BoundRows] = []  # the newest first
+        self._last_shapes: dict[str, tuple[int, ...]] = {}  # of a caller in the last plain step
         self._ways = Ways(self._model, self._repeated)
-        self._direct: DirectRows | None = None  # if the last plain step ran them one at a time
+        self._direct: DirectRows | None = None  # for callers that are best run one at a time
         # A finalizer or a signal handler may call the pool on the thread that holds the lock.
         self._lock = process_lock(when_freed=self._forget_steps)
         self._stepping: list[_State] | None = None  # the states in the steps that are under way
@@ -246,19 +248,29 @@ class StreamPool(StreamCore):
     ) -> tuple[list[list[Any]], Arrays, BoundRows | None]:
         """Return each caller's next state, the outputs, and buffers for more such steps."""
         varying, failed = [*rows.varying, *pairs], list[Together]()
-        for way in self._ways.for_step(varying, rows.row(0) | start) if varying else ():
+        first = rows.row(0)
+        shapes = {name: value.shape for name, value in first.items()}
+        # Binding costs as much as many steps, so shapes that keep changing are not bound.
+        may_bind = len(self._bound) < _MAX_BOUND_FORMS or shapes == self._last_shapes
+        self._last_shapes = shapes
+        for way in self._ways.for_step(varying, first | start) if varying else ():
             joined = {name: np.array([s[i] for s in states]) for i, name in enumerate(start)}
             if (results := way.try_run(rows, joined, len(states))) is not None:
                 next_state(start, _first_row(results), pairs, copy=False)  # checks the shapes
                 following = [np.asarray(results[pairs[n]], start[n].dtype) for n in start]
                 new_states = [[a[i, ...].copy() for a in following] for i in range(len(states))]
-                self._direct, bound = None, self._buffers(way.bind_rows, rows, results, pairs)
+                bound = self._buffers(way.bind_rows, rows, results, pairs) if may_bind else None
+                if may_bind:
+                    self._direct = None
+                elif self._direct is None:
+                    most = self._ways.most_callers_alone(way)
+                    self._direct = self._direct_rows(rows, pairs, _PATIENCE, most)
                 ran = new_states, without_state(results, pairs), bound
                 break
             failed.append(way)
         else:
             # If they failed together, this gives ORT's usual error.
-            ran = self._run_each(rows, states, start, pairs, may_go_on=not failed)
+            ran = self._run_each(rows, states, start, pairs, may_bind, may_go_on=not failed)
         for way in failed:
             self._ways.give_up(way)
         return ran
@@ -269,6 +281,7 @@ class StreamPool(StreamCore):
         states: list[list[Any]],
         start: Arrays,
         pairs: Mapping[str, str],
+        may_bind: bool,
         may_go_on: bool,
     ) -> tuple[list[list[Any]], Arrays, BoundRows | None]:
         """Run the callers one at a time. If ``may_go_on``, prepare to do so faster next time."""
@@ -283,15 +296,21 @@ class StreamPool(StreamCore):
             return new_states, outputs, None
         tensors = [*rows.row(0).values(), *results[0].values()]
         is_small = sum(getattr(each, "nbytes", 0) for each in tensors) <= MOST_BOUND_BYTES
-        bound = None
+        bound, patience = None, None
         if is_small and BoundStep.can_hold(model, tensors, without_state(results[0], pairs)):
-            bound = BoundRows(EachRowBound(model.session).bind_rows, rows, stacked(results), pairs)
-        if DirectStep.can_run(model, pairs):
             patience = 1 if len(self._bound) < _MAX_BOUND_FORMS else _PATIENCE
-            ranks = {name: array.ndim for name, array in rows.arrays.items()}
-            step = DirectStep(model, ranks, pairs)
-            self._direct = DirectRows(step, ranks, rows.varying, patience if bound else None)
+            if may_bind:
+                each_row = EachRowBound(model.session)
+                bound = BoundRows(each_row.bind_rows, rows, stacked(results), pairs)
+        self._direct = self._direct_rows(rows, pairs, patience, math.inf)
         return new_states, outputs, bound
+
+    def _direct_rows(
+        self, rows: Rows, pairs: Mapping[str, str], patience: int | None, most_callers: float
+    ) -> DirectRows | None:
+        if not DirectStep.can_run(self._model, pairs):
+            return None
+        return DirectRows(DirectStep(self._model, rows.arrays, pairs), rows, patience, most_callers)
 
     def _buffers(
         self, bind_rows: BindRows, rows: Rows, results: Arrays, pairs: Mapping[str, str]

@@ -9,13 +9,15 @@ from ort_recurrent.runtime.streams.bound import bind
 from ort_recurrent.runtime.streams.model import Arrays, StreamModel, overrides
 from ort_recurrent.runtime.streams.own_batch import OwnBatch
 from ort_recurrent.runtime.streams.repeated import RepeatedSteps, Rows
-from ort_recurrent.runtime.streams.source import StaysSlow, batch_axes_of, work_of
+from ort_recurrent.runtime.streams.source import StaysSlow, batch_axes_of, draws, work_of
 
 # Callers that run together share the calls of the nodes and the reading of the weights, but their
 # tensors are copied in and out. These say how many bytes of copies each saving pays for.
 _BYTES_FOR_A_RUN = 16 << 10
 _BYTES_FOR_A_NODE = 1 << 10
 _WEIGHTS_FOR_A_BYTE = 4
+# Joining and splitting in Python takes as long as this many steps of a model this small.
+_FEW_CALLERS, _FEW_NODES, _FEW_WEIGHTS = 8, 32, 1 << 19
 
 
 class Together(Protocol):
@@ -73,6 +75,17 @@ class Ways:
         if why and why not in self._logged:
             self._logged.add(why)
             log_slow("the callers", why)
+
+    def most_callers_alone(self, way: Together) -> int:
+        """Return up to how many callers are faster one at a time than in an unbound run."""
+        session = self._model.session
+        if any(known is way and key[0] == "ports" for key, known in self._known.items()):
+            return 1
+        if isinstance(way, _Derived) and draws(session):
+            return 0  # the two sessions would repeat each other's draws
+        work = work_of(session)
+        is_light = work and work.nodes < _FEW_NODES and work.weight_bytes < _FEW_WEIGHTS
+        return _FEW_CALLERS if is_light else 2
 
     def give_up(self, way: Together) -> None:
         """Stop trying a way that failed on a step which then succeeded."""
