@@ -6,10 +6,19 @@ from settings import ROOT
 
 sys.path.append(str(ROOT / "tests/support"))
 import oracle
+import pool_models
 from growing_models import GROWING_MODELS
 from helpers import resident_bytes
 from large_models import LARGE_MODELS
 from random_graphs.dice import Dice
 from start_probe import measure_start
 
-__all__ = ["GROWING_MODELS", "LARGE_MODELS", "Dice", "measure_start", "oracle", "resident_bytes"]
+__all__ = [
+    "GROWING_MODELS",
+    "LARGE_MODELS",
+    "Dice",
+    "measure_start",
+    "oracle",
+    "pool_models",
+    "resident_bytes",
+]

@@ -5,11 +5,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
 import ort_recurrent
 import runtimes
 from frames import Clip, load_clip
+from from_tests import pool_models
 from report import Figures, Table, headline, micros, section, summary
 from runtimes import Call, Feeds
 from settings import Settings
@@ -101,6 +103,48 @@ def measure(folder: Path, settings: Settings) -> dict[str, float]:
     return times
 
 
+def generated_steps() -> dict[str, tuple[onnx.ModelProto, tuple[int, ...]]]:
+    """Return steps that are not one program, or need care to be, with the shape of x and h."""
+    around, picture = pool_models.around, pool_models.image_cell
+    return {
+        "many weights, free batch": (around("v = Relu(u)", "N", 1536), (1, 1536)),
+        "many weights, batch of 1": (around("v = Relu(u)", 1, 1536), (1, 1536)),
+        "small pictures": (picture(side=4), (1, 32, 4, 4)),
+        "large pictures": (picture(side=32), (1, 32, 32, 32)),
+        "a sampler, batch of 1": (pool_models.sampling(1, 128), (1, 128)),
+        "a node that mixes its batch": (around("v = Hardmax <axis = 0> (u)", "N", 128), (1, 128)),
+        "arithmetic on a sample rate": (pool_models.with_rate(128), (1, 128)),
+    }
+
+
+def against_calls_by_hand(settings: Settings) -> Table:
+    table = Table(
+        "Steps that are not all ours: microseconds for a frame on one thread, and the speed over "
+        "calls of the same session by hand",
+        *("step", "by hand", "`Stream.step`", "pool of 1", f"pool of {CALLERS}"),
+        f"`run` of {CALLERS}",
+    )
+    for name, (model, shape) in generated_steps().items():
+        session = runtimes.our_session(model, 1)
+        frame = {"x": np.ones(shape, np.float32)}
+        frame |= {"sr": np.array(16000)} if len(model.graph.input) > 2 else {}
+        clip = Clip([frame], {"h": np.zeros(shape, np.float32)}, ["y", "h_out"], {"h": 1})
+        pool = ort_recurrent.StreamPool(session, clip.pairs, initial=clip.zero_state)
+        callers, rows = [pool.open() for _ in range(CALLERS)], rows_of(clip, CALLERS)
+        ways = {
+            "by hand": (1, clip.by_hand(runtimes.running(session))),
+            "step": (1, clip.streamed(session)),
+            "pool of 1": (1, partial(pool.step, callers[:1], rows_of(clip, 1))),
+            "pool": (CALLERS, partial(pool.step, callers, rows)),
+            "run": (CALLERS, partial(clip.stream(session).run, rows)),
+        }
+        calls = {way: call for way, (_, call) in ways.items()}
+        times = runtimes.medians(calls, 1, 0.2 * settings.effort)
+        by_hand, *others = (times[way] / count for way, (count, _) in ways.items())
+        table.add(name, micros(by_hand), *(f"{micros(t)} ({by_hand / t:.2f})" for t in others))
+    return table
+
+
 def run(settings: Settings) -> Figures:
     folders = [each for each in settings.folders("models/*") if (each / "stream.npz").exists()]
     results = {folder.name: measure(folder, settings) for folder in folders}
@@ -127,4 +171,5 @@ def run(settings: Settings) -> Figures:
         )
     pool, clip = ([t["ORT"] / t[way] for t in results.values()] for way in ("pool", "run"))
     table.note(f"The pool over stock: {summary(pool)}. `run` over stock: {summary(clip)}.")
-    return {"many": section("many", [table]), "headline-many": headline(pool, clip)}
+    tables = [table, against_calls_by_hand(settings)]
+    return {"many": section("many", tables), "headline-many": headline(pool, clip)}

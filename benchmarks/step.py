@@ -1,10 +1,11 @@
-"""What `Stream.step` costs beyond ORT's bare call of the same session, with its tensors bound."""
+"""What `Stream.step` costs beyond ORT's bare call of the same session, and what a reset costs."""
 
 from functools import partial
 
 import numpy as np
 import onnxruntime as ort
 
+import ort_recurrent
 import runtimes
 from frames import Clip, load_clip
 from report import Figures, Table, micros, section
@@ -32,14 +33,44 @@ def measure(session: ort.InferenceSession, clip: Clip, seconds: float) -> tuple[
     return times["bare"], times["step"]
 
 
+def measure_restarts(session: ort.InferenceSession, clip: Clip, seconds: float) -> list[float]:
+    """Return the seconds of a call by hand, and what each way to start again adds to a step."""
+    stream, frame = clip.stream(session), clip.frames[0]
+    pool = ort_recurrent.StreamPool(session, clip.pairs, initial=clip.zero_state)
+    callers = [pool.open()]
+    row = {name: value[None] if value.ndim else value for name, value in frame.items()}
+
+    def new_caller() -> None:
+        pool.close(callers.pop())
+        callers.append(pool.open())
+
+    calls = {
+        "by hand": clip.by_hand(runtimes.running(session)),
+        "step": lambda: stream.step(frame),
+        "reset": lambda: (stream.reset(), stream.step(frame)),
+        "pool": lambda: pool.step(callers, row),
+        "pool reset": lambda: (pool.reset(callers), pool.step(callers, row)),
+        "new caller": lambda: (new_caller(), pool.step(callers, row)),
+    }
+    times = runtimes.medians(calls, 1, seconds, rounds=25)
+    in_pool = [times[way] - times["pool"] for way in ("pool reset", "new caller")]
+    return [times["by hand"], times["reset"] - times["step"], *in_pool]
+
+
 def run(settings: Settings) -> Figures:
     table = Table(
         "Microseconds on one thread", "model", "bound call", "`Stream.step`", "difference"
     )
 
+    restarts = Table(
+        "Microseconds that starting again adds to the next step, beside a call by hand",
+        *("model", "call by hand", "`Stream.reset`", "`StreamPool.reset`", "`close` and `open`"),
+    )
+
     def add(name: object, session: ort.InferenceSession, clip: Clip) -> None:
         bare, step = measure(session, clip, 0.25 * settings.effort)
         table.add(name, *map(micros, (bare, step, step - bare)))
+        restarts.add(name, *map(micros, measure_restarts(session, clip, 0.25 * settings.effort)))
 
     # So small that noise in its own time does not hide the difference.
     tiny = Shape("LSTM", 1, 1, 16, 16)
@@ -52,4 +83,4 @@ def run(settings: Settings) -> Figures:
             model, feeds = runtimes.load_case(folder)
             session = runtimes.our_session(model, 1)
             add(folder.name, session, load_clip(folder, feeds, session))
-    return {"step": section("step", [table])}
+    return {"step": section("step", [table, restarts])}
