@@ -145,6 +145,14 @@ std::optional<View> View::Reshaped(const Sizes& shape) const {
   return view;
 }
 
+bool IsSamePlace(const View& a, const View& b) {
+  if (a.array != b.array || a.offset != b.offset || a.dims != b.dims) return false;
+  for (size_t axis = 0; axis < a.rank(); ++axis) {
+    if (a.dims[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
 Order MemoryOrder(std::span<const View> views) {
   const auto is_inside = [&](size_t a, size_t b) -> std::optional<bool> {
     for (const View& view : views) {

@@ -62,6 +62,9 @@ struct View {
   Sizes dims, strides;
 };
 
+// Whether the views have the same elements at the same indices.
+bool IsSamePlace(const View& a, const View& b);
+
 // Returns the order in memory of the axes of views of one rank. Where they disagree the earlier
 // view wins, and axes that none of them orders keep their places.
 Order MemoryOrder(std::span<const View> views);

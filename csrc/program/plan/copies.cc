@@ -9,14 +9,6 @@
 namespace ort_recurrent::program {
 namespace {
 
-bool IsSamePlace(const View& a, const View& b) {
-  if (a.array != b.array || a.offset != b.offset || a.dims != b.dims) return false;
-  for (size_t axis = 0; axis < a.rank(); ++axis) {
-    if (a.dims[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
-  }
-  return true;
-}
-
 class CopyRemover {
  public:
   explicit CopyRemover(Work& work)

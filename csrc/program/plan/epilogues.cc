@@ -1,9 +1,6 @@
 // Where a cheap activation is all that reads a product or a stencil, that applies it to the sums in
 // its registers. What is left of the activation is a copy, which a later pass removes.
-//
-// The activation may be several tasks, as hard swish is in most models:
-//
-//   a = Add(x, 3);  b = Clip(a, 0, 6);  y = Mul(x, b)
+// The activation may be two tasks, as hard swish is: x * HardSigmoid(x).
 #include <algorithm>
 #include <cmath>
 #include <string_view>
@@ -50,7 +47,7 @@ class EpilogueFuser {
     const std::vector<Access>& uses = accesses_[view.array];
     if (work_.ArrayOf(view).home != Array::kScratch || uses.size() != 2) return nullptr;
     const Task& writer = work_.tasks[uses[0].task];
-    return writer.operands[0] == view ? &writer : nullptr;
+    return IsSamePlace(writer.operands[0], view) ? &writer : nullptr;
   }
 
   std::optional<Activation> ClipIn(const Task& task) const {
@@ -65,17 +62,9 @@ class EpilogueFuser {
   // For x * gate.
   std::optional<Activation> HardSwishIn(const View& x, const View& gate) const {
     const Task* const last = OnlyWriterOf(gate);
-    if (!last) return std::nullopt;
-    if (FunctionOf(*last) == "HardSigmoid" && last->operands[1] == x) {
-      const Elementwise& line = *last->As<Elementwise>();
-      return {{{Epilogue::kHardSwish, line.alpha, line.beta, 0, 1}, x, 2}};
-    }
-    const std::optional<Activation> clip = ClipIn(*last);
-    const Task* const sum = clip ? OnlyWriterOf(clip->x) : nullptr;
-    if (!sum || FunctionOf(*sum) != "Add" || sum->operands[1] != x) return std::nullopt;
-    const std::optional<float> shift = ScalarIn(sum->operands[2]);
-    if (!shift) return std::nullopt;
-    return {{{Epilogue::kHardSwish, 1, *shift, clip->epilogue.low, clip->epilogue.high}, x, 2}};
+    if (!last || FunctionOf(*last) != "HardSigmoid" || !IsSamePlace(last->operands[1], x)) return std::nullopt;
+    const Elementwise& line = *last->As<Elementwise>();
+    return {{{Epilogue::kHardSwish, line.alpha, line.beta, 0, 1}, x, 2}};
   }
 
   std::optional<Activation> ActivationEndingIn(const Task& task) const {

@@ -6,6 +6,7 @@ as many. Most are rules for `rewriter.rewrite`.
 """
 
 from ort_recurrent.compiler.program.passes.activations import (
+    fuse_hard_sigmoid,
     fuse_multiply_add,
     fuse_prelu,
     square_by_multiplying,
@@ -44,7 +45,7 @@ _MAX_ROUNDS = 8
 
 _SIMPLIFICATIONS = (
     *(drop_identity, fold_constants, merge_moves, gather_by_view),
-    *(square_by_multiplying, fuse_prelu, fuse_layer_norm, absorb_scale_and_bias),
+    *(square_by_multiplying, fuse_prelu, fuse_hard_sigmoid, fuse_layer_norm, absorb_scale_and_bias),
     *(untranspose, absorb_unfold, absorb_padding),
 )
 

@@ -1,10 +1,17 @@
 """Cheaper instructions for what exporters spell out element by element."""
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
+from ort_recurrent.compiler.program.passes.exactness import is_rounded, meets_a_step
 from ort_recurrent.compiler.program.passes.patterns import either_order, operands_of, scalar_beside
 from ort_recurrent.compiler.program.passes.rewriter import Rewriter
 from ort_recurrent.compiler.program.registers import FLOAT, Instruction, Register
+
+# A larger number may be there to round x, or to overflow.
+_LARGEST_SHIFT = 64
 
 
 def square_by_multiplying(b: Rewriter, instruction: Instruction) -> Register | None:
@@ -34,6 +41,44 @@ def fuse_prelu(b: Rewriter, instruction: Instruction) -> Register | None:
         if factor is x and slope.constant is not None and np.isfinite(slope.constant).all():
             return b.elementwise("PRelu", x, slope)
     return None
+
+
+def fuse_hard_sigmoid(b: Rewriter, instruction: Instruction) -> Register | None:
+    """Make a HardSigmoid of Clip(x + 3, 0, 6) / 6, also if x multiplies it before the division."""
+    for scaled, divisor in _divisions_in(instruction.result):
+        if not b.has_one_reader(scaled):
+            continue
+        for factor, clipped in [(None, scaled), *either_order(scaled, "Mul")]:
+            for x, shift in _shifts_clipped_in(b, clipped, divisor):
+                if is_rounded(x) and not meets_a_step(b, instruction.result):
+                    gate = b.elementwise("HardSigmoid", x, alpha=1 / divisor, beta=shift / divisor)
+                    return gate if factor is None else b.elementwise("Mul", factor, gate)
+    return None
+
+
+def _divisions_in(register: Register) -> Iterator[tuple[Register, float]]:
+    """Yield (x, d) if the register is x / d, or x * (1 / d), for a modest constant d above 0."""
+    found = []
+    if register.type == FLOAT:
+        if operands := operands_of(register, "Div"):
+            found.append((operands[0], scalar_beside(operands[1], operands[0]) or 0.0))
+        for x, factor in either_order(register, "Mul"):
+            found.append((x, 1 / (scalar_beside(factor, x) or math.inf)))
+    return ((x, divisor) for x, divisor in found if 1 <= divisor <= _LARGEST_SHIFT)
+
+
+def _shifts_clipped_in(
+    b: Rewriter, register: Register, high: float
+) -> Iterator[tuple[Register, float]]:
+    """Yield (x, s) if the register is Clip(x + s, 0, high), and has one reader."""
+    match operands_of(register, "Clip"):
+        case [total, lowest, highest] if b.has_one_reader(register):
+            top = scalar_beside(highest, total) or 0.0
+            if scalar_beside(lowest, total) == 0 and math.isclose(top, high, rel_tol=1e-7):
+                for x, addend in either_order(total, "Add"):
+                    shift = scalar_beside(addend, x)
+                    if shift is not None and abs(shift) <= _LARGEST_SHIFT:
+                        yield x, shift
 
 
 def fuse_multiply_add(b: Rewriter, instruction: Instruction) -> Register | None:

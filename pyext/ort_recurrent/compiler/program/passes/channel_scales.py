@@ -19,6 +19,7 @@ from ort_recurrent.compiler.program.passes.rewriter import Rewriter
 from ort_recurrent.compiler.program.registers import Instruction, Operation, Register
 
 _ONE, _ZERO = np.ones((), np.float32), np.zeros((), np.float32)
+_TINY, _NEGLIGIBLE = np.finfo(np.float32).tiny, 1e-20
 
 
 class _Line(NamedTuple):
@@ -97,9 +98,13 @@ def _fold(b: Rewriter, line: _Line, result: Register) -> Register | None:
         if not b.has_one_reader(product.weights):
             return None  # the model would hold both
         weights = _scaled_weights(operation, product.values, scale, scaled)
-        # A new zero would turn an infinite input into NaN.
-        if not np.isfinite(weights).all() or ((weights == 0) != (product.values == 0)).any():
+        if not np.isfinite(weights).all() or not scale.all():
             return None
+        # A new zero would turn an infinite input into NaN. Dead channels have such tiny weights.
+        has_vanished = (weights == 0) & (product.values != 0)
+        if (np.abs(product.values[has_vanished]) > _NEGLIGIBLE).any():
+            return None
+        weights = np.where(has_vanished, np.copysign(_TINY, weights), weights)
     if product.bias is None and not shift.any():
         return b.apply(operation, product.x, weights)
 
