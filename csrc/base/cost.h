@@ -43,9 +43,10 @@ inline constexpr size_t kSmallCellsPerWorker = 4;
 inline constexpr double kPlanningCyclesPerTask = 20000;
 // The factor by which sizes may differ from a plan's sample before its blocks suit them badly.
 inline constexpr double kFarFromSample = 2.5;
-// How many times as long as planning the calls must have taken: those of sizes so far away, and
-// those of one set of sizes, whose own plan can fold more constants.
-inline constexpr double kRunsPerPlanFarAway = 4;
+// How many times as long as planning the calls must have taken: those of sizes so far away, with
+// and without threads to gain, and those of one set of sizes, whose own plan folds more constants.
+inline constexpr double kRunsPerPlanForThreads = 2;
+inline constexpr double kRunsPerPlanFarAway = 15;
 inline constexpr double kRunsPerExactPlan = 50;
 
 // ---- Rows of a product, which share each weight that it fetches

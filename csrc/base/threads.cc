@@ -1,6 +1,7 @@
 #include "base/threads.h"
 
 #include <algorithm>
+#include <chrono>
 #include <thread>
 
 #if defined(__x86_64__)
@@ -15,6 +16,8 @@ namespace {
 // A pause takes some 10 to 50 ns.
 constexpr int kPausesForAnOwner = 64;
 constexpr int kPausesBeforeYielding = 2048;
+
+constexpr std::chrono::microseconds kTimeToWake{200};
 
 // After the first calls, only one in this many looks for more threads.
 constexpr uint32_t kCallsPerProbe = 16;
@@ -34,6 +37,17 @@ size_t MostWorkers() { return std::clamp<size_t>(ThisMachine().cores, 1, kMaxWor
 size_t PoolSize::Expected() const {
   const size_t seen = most_seen_.load(std::memory_order_relaxed);
   return seen ? seen : MostWorkers();
+}
+
+size_t PoolSize::Counted(ThreadPool& pool) {
+  if (most_seen_.load(std::memory_order_relaxed) || MostWorkers() == 1) return Expected();
+  const auto deadline = std::chrono::steady_clock::now() + kTimeToWake;
+  std::atomic<size_t> arrived{0};
+  Run(pool, MostWorkers(), MostWorkers(), [&](size_t) {
+    ++arrived;
+    while (arrived < MostWorkers() && std::chrono::steady_clock::now() < deadline) Pause();
+  });
+  return Expected();
 }
 
 void PoolSize::Run(ThreadPool& pool, size_t count, size_t wanted, void (*task)(void*, size_t),

@@ -28,6 +28,9 @@ class PoolSize {
  public:
   // How many workers to plan for.
   size_t Expected() const;
+  // Likewise, but the first time it waits a moment for the pool's threads to turn up. That is for a
+  // caller whose plans cost more than the wait.
+  size_t Counted(ThreadPool& pool);
   // Runs `count` tasks. If the work could use more, `wanted`, a few empty ones go along to see
   // whether the pool has threads for them.
   void Run(ThreadPool& pool, size_t count, size_t wanted, void (*task)(void*, size_t),

@@ -7,10 +7,12 @@
 namespace ort_recurrent::ort {
 namespace {
 
-// The command line sets these. The first is a file to append the plans to, and the second, if it is
-// there at all, asks for them after each pass.
+// The command line sets these. The first is a file to append the plans to. The others, if they are
+// there at all, ask for them after each pass, and to start with the plan that one size ends up
+// with.
 constexpr char kTraceFileEntry[] = "ort_recurrent.trace_file";
 constexpr char kTracePassesEntry[] = "ort_recurrent.trace_passes";
+constexpr char kTraceExactEntry[] = "ort_recurrent.trace_exact";
 
 // A trace that is written when its session ends.
 class TraceFile {
@@ -46,9 +48,13 @@ class IteratorKernel final : public Kernel {
  public:
   explicit IteratorKernel(const NodeInfo& node)
       : iterator_(node.attributes(), Constants(node), node.output_count()) {
+    program::FreeAxes free_axes;
     for (const size_t input : iterator_.run_time_inputs()) {
-      is_constant_.push_back(!node.InputName(input).empty() && node.Constant(input));
+      const bool is_given = !node.InputName(input).empty();
+      is_constant_.push_back(is_given && node.Constant(input));
+      free_axes.push_back(is_given ? node.FreeAxes(input) : std::vector<size_t>{});
     }
+    if (!node.SessionSetting(kTraceExactEntry)) iterator_.ExpectToVary(std::move(free_axes));
     if (const std::optional<std::string> path = node.SessionSetting(kTraceFileEntry)) {
       trace_file_ = std::make_unique<TraceFile>(*path, node);
       iterator_.TraceInto(trace_file_->trace);

@@ -121,6 +121,25 @@ Tensor NodeInfo::Constant(size_t index) const {
   return is_constant ? Describe(value) : Tensor{};
 }
 
+std::vector<size_t> NodeInfo::FreeAxes(size_t index) const {
+  OrtTypeInfo* type = nullptr;
+  if (!Succeeded(api->KernelInfo_GetInputTypeInfo(info_, index, &type))) return {};
+  const std::unique_ptr<OrtTypeInfo, decltype(api->ReleaseTypeInfo)> owner(type,
+                                                                           api->ReleaseTypeInfo);
+  const OrtTensorTypeAndShapeInfo* tensor = nullptr;
+  Check(api->CastTypeInfoToTensorInfo(type, &tensor));
+  if (!tensor) return {};
+  size_t rank = 0;
+  Check(api->GetDimensionsCount(tensor, &rank));
+  Ints shape(rank);
+  Check(api->GetDimensions(tensor, shape.data(), rank));
+  std::vector<size_t> axes;
+  for (size_t axis = 0; axis < rank; ++axis) {
+    if (shape[axis] < 0) axes.push_back(axis);
+  }
+  return axes;
+}
+
 Attributes NodeInfo::attributes() const {
   return Attributes(
       [info = info_](const std::string& name) { return ReadAttribute(info, name.c_str()); });

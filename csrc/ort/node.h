@@ -19,8 +19,9 @@ class NodeInfo {
   std::optional<std::string> SessionSetting(const char* key) const;
   size_t input_count() const;
   size_t output_count() const;
-  std::string InputName(size_t index) const;  // empty for one that is left out
-  Tensor Constant(size_t index) const;        // absent unless it never changes
+  std::string InputName(size_t index) const;         // empty for one that is left out
+  Tensor Constant(size_t index) const;               // absent unless it never changes
+  std::vector<size_t> FreeAxes(size_t index) const;  // of an input, as far as ORT knows its shape
   Attributes attributes() const;
 
  private:

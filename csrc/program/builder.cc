@@ -128,7 +128,7 @@ View Builder::Whole(Value& value) {
 View Builder::WithContiguous(const View& view, size_t axis) {
   if (view.dims[axis] <= 1 || view.strides[axis] == 1) return view;
   Order order = MemoryOrder({&view, 1});
-  std::erase(order, axis);
+  order.remove(axis);
   order.push_back(axis);
   View distinct = view.WithoutRepeats();
   distinct.dims[axis] = view.dims[axis];

@@ -24,7 +24,7 @@ Call::Call(const Program& program, CallMemory& memory, std::span<Tensor> inputs,
       inputs_(inputs),
       outputs_(outputs),
       pool_(pool),
-      threads_(pool ? memory.pool_size.Expected() : 1),
+      threads_(pool ? memory.pool_size.Counted(*pool) : 1),
       steps_(CountSteps(program, inputs)),
       output_data_(program.outputs.size()) {}
 

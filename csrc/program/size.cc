@@ -33,6 +33,8 @@ std::optional<int64_t> Size::Intercept() const {
 
 // A size as a number times some terms: 64 H W + 128 H is 64 times H times (W + 2).
 struct Size::Factors {
+  using Terms = ShortList<Term*, 8>;
+
   explicit Factors(const Size& size) {
     if (size.is_fixed()) {
       number = size.sample_;
@@ -54,8 +56,8 @@ struct Size::Factors {
   }
 
   // Takes out the terms that `other` has too, and returns them.
-  std::vector<Term*> TakeShared(const Factors& other) {
-    std::vector<Term*> shared;
+  Terms TakeShared(const Factors& other) {
+    Terms shared;
     for (Term* const term : other.terms) {
       const auto found = std::ranges::find(terms, term);
       if (found == terms.end()) continue;
@@ -65,7 +67,7 @@ struct Size::Factors {
     return shared;
   }
 
-  static Size Multiplied(std::vector<Term*> terms) {
+  static Size Multiplied(Terms terms) {
     std::ranges::sort(terms, {}, &Term::index);
     if (terms.empty()) return 1;
     if (terms.size() == 1 && terms[0]->kind == Term::kSum && !terms[0]->b.term_) return terms[0]->a;
@@ -79,7 +81,7 @@ struct Size::Factors {
   }
 
   int64_t number;
-  std::vector<Term*> terms;
+  Terms terms;
 };
 
 Size Size::Sum(const Size& a, const Size& b) {
@@ -106,8 +108,8 @@ Size Size::Product(const Size& a, const Size& b) {
   if (b.is_fixed()) return slope ? Size(int64_t(sample), int64_t(slope), a.term_) : int64_t(sample);
   Factors left(a);
   const Factors right(b);
-  left.terms.insert(left.terms.end(), right.terms.begin(), right.terms.end());
-  return Factors::Multiplied(std::move(left.terms)) * (left.number * right.number);
+  for (Term* const term : right.terms) left.terms.push_back(term);
+  return Factors::Multiplied(left.terms) * (left.number * right.number);
 }
 
 Size Size::Quotient(const Size& a, const Size& b) {
@@ -123,7 +125,7 @@ Size Size::Quotient(const Size& a, const Size& b) {
   const Factors below(b);
   if (above.TakeShared(below).size() < below.terms.size())
     return SizeClass::Apply(Term::kQuotient, a, b);
-  return Factors::Multiplied(std::move(above.terms)) * above.number / below.number;
+  return Factors::Multiplied(above.terms) * above.number / below.number;
 }
 
 Size Lesser(const Size& a, const Size& b) {
@@ -147,6 +149,7 @@ Size CommonFactor(const Size& a, const Size& b) {
 }
 
 Size CheckedCount(const Size& a, const Size& b) {
+  if (a.is_fixed() && b.is_fixed()) return CheckedCount(a.sample(), b.sample());
   const Wide sample = Wide(a.sample()) * b.sample();
   if (a >= 0 && b >= 0 && Fits(sample)) {
     if (const Size product = a * b; product <= int64_t(kMaxSize)) return product;
@@ -215,13 +218,15 @@ Size SizeClass::Apply(Term::Kind kind, const Size& a, const Size& b) {
     return int64_t(Evaluate(kind, a.Pinned(), b.Pinned()));
   SizeClass& owner = *(a.term_ ? a : b).term_->owner;
   owner.CheckOpen();
-  const auto index = [](const Size& size) { return size.term_ ? int64_t(size.term_->index) : -1; };
-  Term*& term =
-      owner.by_formula_[{kind, index(a), index(b), a.slope_, b.slope_, a.sample_, b.sample_}];
-  if (!term)
-    term =
-        &owner.terms_.emplace_back(Term{kind, a, b, int64_t(sample), owner.terms_.size(), &owner});
-  return Size::Of(term);
+  for (auto [old, end] = owner.by_sample_.equal_range(int64_t(sample)); old != end; ++old) {
+    Term* const term = old->second;
+    if (term->kind == kind && term->a.HasFormulaOf(a) && term->b.HasFormulaOf(b))
+      return Size::Of(term);
+  }
+  Term& term =
+      owner.terms_.emplace_back(Term{kind, a, b, int64_t(sample), owner.terms_.size(), &owner});
+  owner.by_sample_.emplace(term.sample, &term);
+  return Size::Of(&term);
 }
 
 void SizeClass::CheckOpen() const {
@@ -230,7 +235,7 @@ void SizeClass::CheckOpen() const {
 
 void SizeClass::Close() {
   is_closed_ = true;
-  by_formula_.clear();
+  by_sample_ = {};
 }
 
 std::optional<RealSizes> SizeClass::Bind(Dims given) const {

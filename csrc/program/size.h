@@ -14,11 +14,12 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "base/attributes.h"
+#include "base/short_list.h"
 #include "base/tensor.h"
 
 namespace ort_recurrent::program {
@@ -48,11 +49,11 @@ class Size {
     return a.term_ || b.term_ ? Quotient(a, b) : Size(a.sample_ / b.sample_);
   }
   friend bool operator<(const Size& a, const Size& b) {
-    if (a.term_ || b.term_) KeepOrder(a, b);
+    if (a.term_ != b.term_ || a.slope_ != b.slope_) KeepOrder(a, b);
     return a.sample_ < b.sample_;
   }
   friend bool operator==(const Size& a, const Size& b) {
-    if (a.term_ || b.term_) KeepEquality(a, b);
+    if (a.term_ != b.term_ || a.slope_ != b.slope_) KeepEquality(a, b);
     return a.sample_ == b.sample_;
   }
 
@@ -83,6 +84,9 @@ class Size {
 
   Size(int64_t sample, int64_t slope, Term* term) : sample_(sample), slope_(slope), term_(term) {}
   static Size Of(Term* term);
+  bool HasFormulaOf(const Size& other) const {
+    return sample_ == other.sample_ && slope_ == other.slope_ && term_ == other.term_;
+  }
   // The value where its term is 0, unless that overflows.
   std::optional<int64_t> Intercept() const;
 
@@ -98,7 +102,7 @@ class Size {
   Term* term_ = nullptr;
 };
 
-using Sizes = std::vector<Size>;
+using Sizes = ShortList<Size, 7>;
 using SizeSpan = std::span<const Size>;
 
 // A size that is given in each call, or a step of a formula that is not a straight line.
@@ -159,7 +163,7 @@ class SizeClass {
   void CheckOpen() const;
 
   std::deque<Term> terms_;  // each after those that it is made of
-  std::map<std::array<int64_t, 7>, Term*> by_formula_;
+  std::unordered_multimap<int64_t, Term*> by_sample_;
   bool is_closed_ = false;
 };
 

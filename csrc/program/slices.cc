@@ -36,8 +36,8 @@ Slices<Int> SlicesOf(const SlicedInput& port, std::span<const Int> shape) {
   return {axis, steps, first * entry, steps > 1 ? port.stride * entry : 0};
 }
 
-template <class Int>
-Slices<Int> SlicesOf(const OutputPort& port, const std::vector<Int>& part, Int steps) {
+template <class Shape, class Int>
+Slices<Int> SlicesOf(const OutputPort& port, const Shape& part, Int steps) {
   const size_t axis = AxisOf(part, port.axis);
   const Int size = CountOf(part) != 0 ? CountOf(std::span(part).subspan(axis)) : 0;
   CheckedCount(size, steps);
@@ -45,8 +45,8 @@ Slices<Int> SlicesOf(const OutputPort& port, const std::vector<Int>& part, Int s
                        : Slices<Int>{axis, steps, 0, size};
 }
 
-template <class Int>
-std::vector<Int> ConcatenatedShape(const OutputPort& port, std::vector<Int> part, Int steps) {
+template <class Shape, class Int>
+Shape ConcatenatedShape(const OutputPort& port, Shape part, Int steps) {
   Int& size = part[AxisOf(part, port.axis)];
   size = CheckedCount(size, steps);
   return part;

@@ -17,12 +17,12 @@ struct Slices {
 template <class Int>
 Slices<Int> SlicesOf(const SlicedInput& port, std::span<const Int> shape);
 // Returns the slices of a concatenated output, whose parts have the shape `part`.
-template <class Int>
-Slices<Int> SlicesOf(const OutputPort& port, const std::vector<Int>& part, Int steps);
+template <class Shape, class Int>
+Slices<Int> SlicesOf(const OutputPort& port, const Shape& part, Int steps);
 
 // Returns the shape of the whole of that output.
-template <class Int>
-std::vector<Int> ConcatenatedShape(const OutputPort& port, std::vector<Int> part, Int steps);
+template <class Shape, class Int>
+Shape ConcatenatedShape(const OutputPort& port, Shape part, Int steps);
 
 // Returns the values that a keyed input has in a step. Throws if it has too many.
 Tensor KeyIn(const Program& program, size_t input, const Tensor& tensor, int64_t step);

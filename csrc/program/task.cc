@@ -19,6 +19,13 @@ double OwnCount(const Task& task, size_t operand) {
 // For an operation that makes one pass over its first input.
 double PassCycles(const Task& task) { return OwnCount(task, 1) / double(Lanes()) * 3; }
 
+bool IsFixed(const Windows& windows) {
+  return std::ranges::all_of(std::array{windows.down, windows.across}, [](const Slide& s) {
+    return AreFixed(std::array{s.count, s.taps, s.start, s.step, s.tap_step, s.counted_before,
+                               s.counted_after});
+  });
+}
+
 Traits Describe(const Copying&, const Task& task) {
   return {.name = "copy", .cycles_per_iteration = PassCycles(task), .can_fail = false};
 }
@@ -35,17 +42,21 @@ Traits Describe(const ScalarWork&, const Task& task) {
   return {.name = "scalar", .cycles_per_iteration = 10 + OwnCount(task, 1)};
 }
 
-Traits Describe(const RowReducing&, const Task& task) {
-  return {.name = "reduce", .cycles_per_iteration = PassCycles(task), .can_fail = false};
+Traits Describe(const RowReducing& reducing, const Task& task) {
+  return {.name = "reduce",
+          .cycles_per_iteration = PassCycles(task),
+          .can_fail = false,
+          .has_fixed_sizes = reducing.divisor.is_fixed()};
 }
 
-Traits Describe(const TapReducing&, const Task& task) {
+Traits Describe(const TapReducing& reducing, const Task& task) {
   return {.name = "stencil",
           .cycles_per_iteration = PassCycles(task),
           .can_fail = false,
           .takes_epilogue = true,
           .vectorizes_loops = true,
-          .overread_operands = 0b1100};
+          .overread_operands = 0b1100,
+          .has_fixed_sizes = reducing.divisor.is_fixed()};
 }
 
 Traits Describe(const Contracting&, const Task& task) {
@@ -66,6 +77,7 @@ Traits Describe(const Convolving& convolving, const Task& task) {
           .can_fail = false,
           .takes_epilogue = true,
           .weights_operand = 2,
+          .has_fixed_sizes = IsFixed(convolving.windows),
           .windows = &convolving.windows};
 }
 
@@ -76,6 +88,7 @@ Traits Describe(const WindowReducing& reducing, const Task& task) {
           .cycles_per_iteration = std::ceil(OwnCount(task, 0) / double(Lanes())) * (taps + 2),
           .can_fail = false,
           .takes_epilogue = true,
+          .has_fixed_sizes = IsFixed(reducing.windows),
           .windows = &reducing.windows};
 }
 
@@ -122,7 +135,8 @@ Traits Describe(const Recurring& layer, const Task&) {
           .can_fail = false,
           .works_in_place = sequence.spec.op.form == OpForm::kCell,
           .makes_own_blocks = true,
-          .packed_bytes = bytes};
+          .packed_bytes = bytes,
+          .has_fixed_sizes = layer.steps.is_fixed()};
 }
 
 Traits Describe(const Calling&, const Task&) {
@@ -198,6 +212,14 @@ double EstimatedCycles(const Task& task) {
 }
 
 size_t PackedBytes(const Task& task) { return TraitsOf(task).packed_bytes; }
+
+bool HasFixedKernel(const Task& task) {
+  const auto is_fixed = [&](const View& view) {
+    return AreFixed(SizeSpan(view.dims).subspan(task.within.size())) &&
+           AreFixed(SizeSpan(view.strides).subspan(task.within.size()));
+  };
+  return std::ranges::all_of(task.operands, is_fixed) && TraitsOf(task).has_fixed_sizes;
+}
 
 bool IsProduct(const Task& task) {
   const Traits traits = TraitsOf(task);

@@ -174,9 +174,9 @@ struct Calling {
   std::vector<Part> outputs, inputs;
 };
 
-using Operation =
-    std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing, Contracting,
-                 Convolving, WindowReducing, Multiplying, Gathering, Sampling, Resizing, Repairing, Recurring, Calling>;
+using Operation = std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing,
+                               Contracting, Convolving, WindowReducing, Multiplying, Gathering,
+                               Sampling, Resizing, Repairing, Recurring, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {
@@ -249,6 +249,8 @@ struct Traits {
   // A product has weights that its rows share: as an operand, or in matrices that it holds.
   std::optional<size_t> weights_operand{};
   size_t packed_bytes = 0;
+  // Whether any sizes that the operation itself holds are fixed.
+  bool has_fixed_sizes = true;
   // Its second operand is a whole image, of which each position reads a little.
   const Windows* windows = nullptr;
 };
@@ -268,5 +270,8 @@ double EstimatedCycles(const Task& task);
 // Returns the size of the packed matrices that the task holds, which are not among its operands.
 size_t PackedBytes(const Task& task);
 bool IsProduct(const Task& task);
+
+// Whether only its addresses, if anything, differ from call to call.
+bool HasFixedKernel(const Task& task);
 
 }  // namespace ort_recurrent::program

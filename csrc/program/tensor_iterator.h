@@ -17,6 +17,8 @@ class TensorIterator {
   // Runs the program, and overwrites entries of `inputs`. Safe to call from many threads.
   void Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const;
 
+  // Lets even the first plan serve other sizes of these axes. Call it before the first run.
+  void ExpectToVary(FreeAxes axes) const { memory_.plans.ExpectToVary(std::move(axes)); }
   // Records its plans, and those of its inner loops. Call it before the first run.
   void TraceInto(Trace& trace, const std::string& inner_loop = {}) const;
 

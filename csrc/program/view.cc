@@ -110,7 +110,7 @@ View View::WithoutAxis(size_t axis) const {
 View View::Broadcast(const Sizes& shape) const {
   View view = *this;
   view.dims = shape;
-  view.strides.assign(shape.size(), 0);
+  view.strides = Sizes(shape.size());
   for (size_t axis = 0; axis < rank(); ++axis) {
     if (dims[axis] != 1) view.strides[shape.size() - rank() + axis] = strides[axis];
   }

@@ -10,7 +10,7 @@
 namespace ort_recurrent::program {
 
 // Axes, the outermost first.
-using Order = std::vector<size_t>;
+using Order = ShortList<size_t, 12>;
 
 // Counts the elements. Throws if the product of the dimensions that are not zero is too large.
 int64_t CountOf(Dims dims);

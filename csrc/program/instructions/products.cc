@@ -24,7 +24,7 @@ View AllocateProduct(Builder& builder, const View& a, const Size& columns) {
 // The view for every iteration of `loops`.
 View Looped(const View& view, SizeSpan loops) {
   Sizes shape(loops.begin(), loops.end());
-  shape.insert(shape.end(), view.dims.begin(), view.dims.end());
+  std::ranges::copy(view.dims, std::back_inserter(shape));
   return view.Broadcast(shape);
 }
 
@@ -172,7 +172,7 @@ View MatMul(Builder& builder, View a, View b) {
   loops.push_back(a.dims[a.rank() - 2]);
   Sizes a_shape = loops, b_shape = loops;
   a_shape.push_back(depth);
-  b_shape.insert(b_shape.end(), b.dims.begin() + ptrdiff_t(rows_axis), b.dims.end());
+  std::ranges::copy(SizeSpan(b.dims).subspan(rows_axis), std::back_inserter(b_shape));
   a = a.Broadcast(a_shape);
   const View out = AllocateProduct(builder, a, columns);
   builder.Emit({Contracting{}, {out, a, b.WithAxis(rows_axis).Broadcast(b_shape)}, loops.size()});

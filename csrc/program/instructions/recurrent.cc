@@ -53,7 +53,8 @@ View DefineOutput(Lowering& l, const Layout& layout, const Sizes& sizes) {
   Sizes by_letter, shape(layout.rank(), 1);
   for (const Axis axis : layout.letters()) {
     Size& merged = shape[layout.PositionOfLetter(by_letter.size())];
-    merged = CheckedCount(merged, by_letter.emplace_back(sizes[axis]));
+    merged = CheckedCount(merged, sizes[axis]);
+    by_letter.push_back(sizes[axis]);
   }
   const View out = l.builder.Allocate(by_letter, PlainOrder(by_letter.size()));
   l.Define(View::Dense(out.array, shape, PlainOrder(shape.size())));

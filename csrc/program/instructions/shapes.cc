@@ -93,7 +93,7 @@ Order OrderForReshape(const Value& x, const Sizes& shape) {
   }
   std::ranges::stable_sort(groups, {}, &Group::inmost);
   Order order;
-  for (const Group& group : groups) order.insert(order.end(), group.axes.begin(), group.axes.end());
+  for (const Group& group : groups) std::ranges::copy(group.axes, std::back_inserter(order));
   return order;
 }
 
@@ -106,7 +106,7 @@ Value Reshaped(Builder& builder, const Value& x, const Sizes& shape) {
     if (x.shape[axis] == 1) squeezed = squeezed.WithoutAxis(axis);
   }
   Sizes sizes = shape;
-  std::erase(sizes, 1);
+  sizes.remove(1);
   if (squeezed.shape != sizes) return *builder.Copied(x, OrderForReshape(x, shape)).Reshaped(shape);
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] == 1) squeezed = squeezed.WithAxis(axis);

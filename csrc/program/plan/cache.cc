@@ -31,8 +31,8 @@ Distance DistanceBetween(std::span<const double> sample, std::span<const double>
   return distance;
 }
 
-template <class Int>
-double CyclesOfCall(const SummaryOf<Int>& summary, const PlanRequest& request) {
+template <class Shape>
+double CyclesOfCall(const SummaryOf<Shape>& summary, const PlanRequest& request) {
   return summary.step_cycles * double(summary.is_steady ? request.steps - request.first_step : 1);
 }
 
@@ -47,7 +47,7 @@ std::optional<PlanCache::Match> PlanCache::FindMatch(const PlanKey& key,
   double least_factor = INFINITY;
   for (auto kept = plans_.begin(); kept != plans_.end(); ++kept) {
     if (!kept->key.IsLike(key)) continue;
-    const bool is_exact = AreFixed(kept->numbers);
+    const bool is_exact = kept->is_exact;
     auto [growth, factor] = DistanceBetween(kept->volumes, volumes);
     const auto [shorter, longer] = std::minmax(kept->chunk_steps, request.chunk_steps);
     if (shorter) factor *= double(longer) / double(shorter);
@@ -64,60 +64,71 @@ std::optional<PlanCache::Match> PlanCache::FindMatch(const PlanKey& key,
   if (least_factor <= cost::kFarFromSample) return match;
   const Plan& plan = *match->plan;
   nearest->cycles_far_away += CyclesOfCall(plan.outline, request) * match->growth;
-  if (nearest->cycles_far_away < cost::kRunsPerPlanFarAway * plan.planning_cycles) return match;
+  const bool may_lack_threads = request.threads > 1 && match->growth > 1;
+  const double runs = may_lack_threads ? cost::kRunsPerPlanForThreads : cost::kRunsPerPlanFarAway;
+  if (nearest->cycles_far_away < runs * plan.planning_cycles) return match;
   nearest->cycles_far_away = 0;
   return std::nullopt;
 }
 
 PlanCache::Match PlanCache::Make(const PlanKey& key, const PlanRequest& request, bool exact) {
+  const PlanKey imagined =
+      KeyWithOtherSizes(program_, request, key.is_for_any_length(), free_axes_);
   const auto plan = std::make_shared<Plan>();
   Sizes numbers;
   {
     const std::lock_guard lock(mutex_);
     std::vector<const PlanKey*> others;
+    if (!exact) others.push_back(&imagined);
     for (const Kept& kept : plans_) {
       if (!exact && kept.key.IsLike(key)) others.push_back(&kept.key);
     }
     numbers = FreeWhatVaries(key, others, plan->sizes);
   }
+  const bool is_exact = AreFixed(numbers);
   const PlanSizes sizes = SizesOf(program_, request, numbers);
   if (request.chunk_steps == 0) {
     EstimatePlan(program_, sizes, *plan);
   } else {
-    if (trace_) plan->record = &trace_->AddPlan(inner_loop_, RequestText(sizes), request.threads);
+    if (trace_)
+      plan->blueprint.record = &trace_->AddPlan(inner_loop_, RequestText(sizes), request.threads);
     MakePlan(program_, sizes, *plan);
   }
   plan->sizes.Close();
 
-  const bool is_exact = AreFixed(numbers);
   const std::lock_guard lock(mutex_);
   plans_.push_front({key, std::move(numbers), VolumesOf(program_, request), request.chunk_steps,
-                     plan, plan->Bytes()});
+                     plan, plan->Bytes(), is_exact});
   plan_bytes_ += plans_.front().bytes;
   while (plans_.size() > kMaxPlans || (plan_bytes_ > kMaxPlanBytes && plans_.size() > kMinPlans)) {
+    for (auto bound = bound_.begin(); bound != bound_.end();) {
+      const auto old = bound++;
+      if (old->plan->plan == plans_.back().plan) Drop(old);
+    }
     plan_bytes_ -= plans_.back().bytes;
     plans_.pop_back();
   }
   return {plan, {}, 1, is_exact};
 }
 
+void PlanCache::Drop(std::list<Bound>::iterator old) {
+  bound_bytes_ -= old->bytes;
+  bound_by_hash_.erase(old->key.hash);
+  bound_.erase(old);
+}
+
 std::shared_ptr<const BoundPlan> PlanCache::KeepBound(PlanKey key, const Match& match) {
-  const auto plan = std::make_shared<const BoundPlan>(Bind(*match.plan, match.real, match.growth));
+  const auto plan = std::make_shared<const BoundPlan>(Bind(match.plan, match.real, match.growth));
   const size_t bytes = plan->routine.kept_bytes + sizeof(BoundPlan) + 32 * key.numbers.size();
   const double cycles_until_exact =
       match.is_exact ? INFINITY : cost::kRunsPerExactPlan * match.plan->planning_cycles;
   const std::lock_guard lock(mutex_);
-  const auto drop = [&](std::list<Bound>::iterator old) {
-    bound_bytes_ -= old->bytes;
-    bound_by_hash_.erase(old->key.hash);
-    bound_.erase(old);
-  };
   if (const auto old = bound_by_hash_.find(key.hash); old != bound_by_hash_.end())
-    drop(old->second);
+    Drop(old->second);
   bound_.push_front({std::move(key), plan, bytes, cycles_until_exact});
   bound_by_hash_[bound_.front().key.hash] = bound_.begin();
   bound_bytes_ += bytes;
-  while (bound_bytes_ > kMaxBoundBytes && bound_.size() > kMinPlans) drop(std::prev(bound_.end()));
+  while (bound_bytes_ > kMaxBoundBytes && bound_.size() > kMinPlans) Drop(std::prev(bound_.end()));
   return plan;
 }
 

@@ -1,9 +1,10 @@
 // Finds the plan for a call, and keeps those that a node has used lately.
 //
-// A node's first plan is for exact sizes. When other sizes come, the next plan leaves free those
-// that changed, and later calls only bind it. Planning again can pay in two cases, and is done once
-// the calls have taken some times as long as it would: for sizes far from the sample that a plan's
-// blocks were chosen for, and for one set of sizes that keeps coming.
+// A plan leaves free the sizes that the model says may vary, and any others that have varied, so a
+// call with new sizes only binds it. Planning again can pay in two cases, and is done once the
+// calls have taken many times as long as it would: for sizes far from the sample that a plan's
+// blocks were chosen for, and for one set of sizes that keeps coming, which gets a plan with
+// nothing free.
 #pragma once
 
 #include <list>
@@ -25,6 +26,8 @@ class PlanCache {
   std::shared_ptr<const Summary> Estimate(std::span<const Tensor> inputs, int64_t steps,
                                           int64_t first_step = 0, bool any_length = false);
 
+  // Call it before the first run.
+  void ExpectToVary(FreeAxes axes) { free_axes_ = std::move(axes); }
   // Records the plans that are made from now on. See PlanRecord for `inner_loop`.
   void TraceInto(Trace& trace, std::string inner_loop);
 
@@ -36,6 +39,7 @@ class PlanCache {
     int64_t chunk_steps;
     std::shared_ptr<const Plan> plan;
     size_t bytes;
+    bool is_exact;               // it was made with no size free
     double cycles_far_away = 0;  // spent on sizes that it suits badly
   };
 
@@ -56,9 +60,11 @@ class PlanCache {
 
   std::optional<Match> FindMatch(const PlanKey& key, const PlanRequest& request);
   Match Make(const PlanKey& key, const PlanRequest& request, bool exact);
+  void Drop(std::list<Bound>::iterator old);
   std::shared_ptr<const BoundPlan> KeepBound(PlanKey key, const Match& match);
 
   const Program& program_;
+  FreeAxes free_axes_;
   Trace* trace_ = nullptr;
   std::string inner_loop_;
   ForkSafeMutex mutex_;

@@ -66,6 +66,29 @@ bool PlanKey::IsLike(const PlanKey& other) const {
   return std::ranges::equal(Dims(numbers).first(first_size), Dims(other.numbers).first(first_size));
 }
 
+bool PlanKey::is_for_any_length() const { return numbers[first_size] == kAnyLength; }
+
+PlanKey KeyWithOtherSizes(const Program& program, PlanRequest request, bool any_length,
+                          const FreeAxes& free_axes) {
+  std::vector<Tensor> inputs(request.inputs.begin(), request.inputs.end());
+  std::vector<Ints> shapes(free_axes.size());
+  bool steps_vary = program.step_count && !free_axes.empty();
+  for (size_t place = 0; place < free_axes.size(); ++place) {
+    if (program.inputs[program.run_time_inputs[place]].is_keyed) continue;
+    Ints& shape = shapes[place] = {inputs[place].dims.begin(), inputs[place].dims.end()};
+    for (const size_t axis : free_axes[place]) {
+      if (axis < shape.size() && shape[axis] > 1) ++shape[axis];
+      steps_vary |= axis == AxisOfSteps(program, place, shape);
+    }
+    inputs[place].dims = shape;
+  }
+  request.inputs = inputs;
+  for (int64_t* const steps : {&request.steps, &request.chunk_steps}) {
+    if (steps_vary && *steps > 2) --*steps;
+  }
+  return {program, request, any_length};
+}
+
 Sizes FreeWhatVaries(const PlanKey& key, std::span<const PlanKey* const> others, SizeClass& sizes) {
   Sizes numbers(key.numbers.begin(), key.numbers.end());
   std::map<Ints, Size> by_history;

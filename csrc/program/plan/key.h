@@ -11,6 +11,7 @@ struct PlanKey {
 
   // Whether only sizes and keyed values differ, so that one plan might serve both.
   bool IsLike(const PlanKey& other) const;
+  bool is_for_any_length() const;
   bool operator==(const PlanKey& other) const { return numbers == other.numbers; }
 
   // First the threads, the types and the ranks; then the steps, sizes and keyed values.
@@ -18,6 +19,14 @@ struct PlanKey {
   size_t first_size;
   size_t hash;
 };
+
+// For each run-time input, the axes whose sizes the model leaves free. Inputs may be left out.
+using FreeAxes = std::vector<std::vector<size_t>>;
+
+// Returns the key of a call that might come next, in which those axes have other sizes. One of size
+// 1 stays as it is, since no other size could share its plan.
+PlanKey KeyWithOtherSizes(const Program& program, PlanRequest request, bool any_length,
+                          const FreeAxes& free_axes);
 
 // Returns the key's numbers, of which those that differ in any of the `others` are free. Numbers
 // that have always been equal are one size.

@@ -48,7 +48,8 @@ void KeepWork(Work work, Plan& plan) {
   for (size_t a = 0; a < work.arrays.size(); ++a) {
     if (accesses[a].empty()) work.arrays[a].owner.reset();
   }
-  plan.work = std::move(work);
+  plan.blueprint.work = std::move(work);
+  plan.blueprint.MakeFixedKernels();
 }
 
 }  // namespace
@@ -71,7 +72,7 @@ void EstimatePlan(const Program& program, const PlanSizes& request, Plan& plan) 
 void MakePlan(const Program& program, const PlanSizes& request, Plan& plan) {
   Builder builder(request.chunk_steps != 1);
   Work& work = builder.work;
-  const Recorder recorder{program, work, plan.record};
+  const Recorder recorder{program, work, plan.blueprint.record};
 
   plan.outline = LowerProgram(program, request, builder);
   recorder.After("lowering");
@@ -94,36 +95,38 @@ void MakePlan(const Program& program, const PlanSizes& request, Plan& plan) {
   recorder.After("branches");
   SplitIntoBlocks(work, request.threads);
   recorder.After("blocks");
-  plan.arenas = PlaceArrays(work);
-  recorder.Finish("memory", plan.arenas);
+  plan.blueprint.arenas = PlaceArrays(work);
+  recorder.Finish("memory", plan.blueprint.arenas);
 
-  plan.ports = request.inputs.size() + program.outputs.size() + program.back_edges.size() + 1;
-  plan.threads = request.threads;
+  plan.blueprint.ports =
+      request.inputs.size() + program.outputs.size() + program.back_edges.size() + 1;
+  plan.blueprint.threads = request.threads;
   KeepWork(std::move(work), plan);
 }
 
 size_t Plan::Bytes() const {
+  const Work& work = blueprint.work;
   size_t bytes = sizeof(Plan) + sizes.bytes() + work.arrays.size() * sizeof(Array);
   for (const Array& array : work.arrays) bytes += array.owner ? array.owner->size() : 0;
   for (const Task& task : work.tasks) {
-    bytes += sizeof(Task);
-    for (const View& view : task.operands) bytes += sizeof(View) + 2 * view.rank() * sizeof(Size);
+    bytes += sizeof(Task) + 2 * sizeof(KernelCall) + task.operands.size() * sizeof(View);
   }
   return bytes;
 }
 
-BoundPlan Bind(const Plan& plan, const RealSizes& real, double growth) {
-  const Outline& outline = plan.outline;
+BoundPlan Bind(std::shared_ptr<const Plan> plan, const RealSizes& real, double growth) {
+  const Outline& outline = plan->outline;
   const auto bound = [&](const std::vector<Sizes>& shapes) {
     std::vector<Ints> result;
     result.reserve(shapes.size());
     for (const Sizes& shape : shapes) result.push_back(real(shape));
     return result;
   };
-  return {{bound(outline.output_shapes), bound(outline.state_shapes), outline.is_steady,
+  return {plan,
+          {bound(outline.output_shapes), bound(outline.state_shapes), outline.is_steady,
            outline.fits_any_length, outline.best_chunk_steps, outline.step_cycles * growth,
            outline.weight_bytes},
-          Compile(plan.work, real, plan.arenas, plan.ports, plan.threads, plan.record)};
+          Compile(plan->blueprint, real)};
 }
 
 }  // namespace ort_recurrent::program

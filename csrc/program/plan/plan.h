@@ -31,10 +31,10 @@ struct PlanSizes {
 };
 
 // A summary holds what a call must know before it can choose its chunks.
-template <class Int>
+template <class Shape>
 struct SummaryOf {
-  std::vector<std::vector<Int>> output_shapes;  // for a concatenated one, of one step's part
-  std::vector<std::vector<Int>> state_shapes;   // after a step
+  std::vector<Shape> output_shapes;  // for a concatenated one, of one step's part
+  std::vector<Shape> state_shapes;   // after a step
   // False if a step changes a state's shape, or is told that it is the first. Then a plan serves
   // for one step only.
   bool is_steady = true;
@@ -45,8 +45,8 @@ struct SummaryOf {
   double step_cycles = 0;
   double weight_bytes = 0;
 };
-using Outline = SummaryOf<Size>;
-using Summary = SummaryOf<int64_t>;
+using Outline = SummaryOf<Sizes>;
+using Summary = SummaryOf<Ints>;
 
 // Its ports are the run-time inputs, the outputs, where each state is carried to, and a bool for
 // continue_while.
@@ -56,15 +56,12 @@ struct Plan {
 
   SizeClass sizes;
   Outline outline;
-  Work work;
-  Arenas arenas;
-  size_t ports = 0, threads = 1;
+  Blueprint blueprint;
   double planning_cycles = 0;
-  // If there is one, it must outlive the plan, whose tasks add their times to it.
-  PlanRecord* record = nullptr;
 };
 
 struct BoundPlan {
+  std::shared_ptr<const Plan> plan;
   Summary summary;
   Routine routine;
 };
@@ -77,6 +74,6 @@ void EstimatePlan(const Program& program, const PlanSizes& request, Plan& plan);
 void MakePlan(const Program& program, const PlanSizes& request, Plan& plan);
 
 // `growth` is how many times the sample's work a step has with these sizes.
-BoundPlan Bind(const Plan& plan, const RealSizes& real, double growth);
+BoundPlan Bind(std::shared_ptr<const Plan> plan, const RealSizes& real, double growth);
 
 }  // namespace ort_recurrent::program

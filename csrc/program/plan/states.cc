@@ -73,7 +73,7 @@ std::vector<StatePart> PartsLike(const Value& next, const View& state) {
     const StatePart entries = NewEntriesOf(*line);
     const Value added = BoxOf(next, entries.start, entries.shape);
     line->order = MemoryOrder({&added.Largest(), 1});
-    std::erase(line->order, line->axis);
+    line->order.remove(line->axis);
     line->order.insert(line->order.begin(), line->axis);
     std::erase_if(parts, is_inside);
     parts.push_back(std::move(*line));

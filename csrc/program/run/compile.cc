@@ -49,26 +49,45 @@ KernelCall Timed(KernelCall call, TaskRecord& record) {
   }};
 }
 
+// Returns a task's kernel and loops, without addresses. With 0 threads it uses no pool.
+KernelCall CallOf(const Task& task, const Work& work, const RealSizes& real, size_t threads,
+                  Routine& routine) {
+  const auto is_shared = [&](size_t loop) { return work.loops[loop].wanted > 1; };
+  const bool has_pool = threads > 0 && std::ranges::none_of(task.within, is_shared);
+  KernelRequest request{task,     work,   real, Nest(task, real), has_pool ? threads : 1,
+                        has_pool, routine};
+  KernelCall call{std::visit([&](const auto& operation) { return MakeKernel(operation, request); },
+                             task.operation),
+                  task.operands.size()};
+  for (const Nest::Loop& left : request.nest.loops) {
+    KernelCall::Loop& loop = call.loops.emplace_back(KernelCall::Loop{left.count, {}});
+    for (size_t i = 0; i < task.operands.size(); ++i) {
+      loop.strides[i] = uintptr_t(left.strides[i]) * SizeOf(work.ArrayOf(task.operands[i]).type);
+    }
+  }
+  return call;
+}
+
 class Compiler {
  public:
-  Compiler(const Work& work, const RealSizes& real, Routine& routine, PlanRecord* record = nullptr)
-      : work_(work), real_(real), routine_(routine), record_(record) {}
+  Compiler(const Blueprint& blueprint, const RealSizes& real, Routine& routine)
+      : blueprint_(blueprint), work_(blueprint.work), real_(real), routine_(routine) {}
 
-  std::vector<KernelCall> CompileAll(std::span<const Task> tasks, size_t threads, bool has_pool) {
+  std::vector<KernelCall> CompileAll(std::span<const Task> tasks) {
     std::vector<KernelCall> calls;
     calls.reserve(tasks.size());
     const size_t depth = open_loops_.size();
     while (!tasks.empty()) {
       size_t count = 1;
       if (tasks[0].within.size() == depth) {
-        if (!IsEmpty(tasks[0])) calls.push_back(CompileTask(tasks[0], threads, has_pool));
+        if (!IsEmpty(tasks[0])) calls.push_back(CompileTask(tasks[0]));
       } else {
         const size_t loop = tasks[0].within[depth];
         while (count < tasks.size() && tasks[count].within.size() > depth &&
                tasks[count].within[depth] == loop)
           ++count;
         if (real_(work_.loops[loop].count) > 0)
-          calls.push_back(CompileLoop(work_.loops[loop], tasks.first(count), threads, has_pool));
+          calls.push_back(CompileLoop(work_.loops[loop], tasks.first(count)));
       }
       tasks = tasks.subspan(count);
     }
@@ -82,12 +101,11 @@ class Compiler {
     return std::ranges::any_of(loops, [&](const Size& count) { return real_(count) == 0; });
   }
 
-  KernelCall CompileLoop(const SharedLoop& loop, std::span<const Task> tasks, size_t threads,
-                         bool has_pool) {
+  KernelCall CompileLoop(const SharedLoop& loop, std::span<const Task> tasks) {
     const bool on_workers = loop.wanted > 1;
     LoopBody body;
     open_loops_.push_back(&body);
-    body.calls = CompileAll(tasks, on_workers ? 1 : threads, has_pool && !on_workers);
+    body.calls = CompileAll(tasks);
     open_loops_.pop_back();
     if (loop.guard) {
       const auto run_if = [wanted = loop.guard->wanted, body = std::move(body)](
@@ -121,11 +139,10 @@ class Compiler {
     return routine_.slot_count++;
   }
 
-  // Returns a constant's address, and sees that it lasts as long as the routine.
+  // Returns a constant's address.
   const void* DataOf(size_t index) {
     const Array& array = work_.arrays[index];
     if (!array.formulas.empty() && !real_.is_sample()) return Bound(index);
-    if (array.owner) routine_.constants.push_back(array.owner);
     return array.data;
   }
 
@@ -138,6 +155,7 @@ class Compiler {
     for (const auto& [place, size] : array.formulas)
       reinterpret_cast<int64_t*>(copy->data())[place] = real_(size);
     routine_.constants.push_back(copy);
+    routine_.kept_bytes += copy->size();
     return data = copy->data();
   }
 
@@ -158,41 +176,44 @@ class Compiler {
     return address;
   }
 
-  KernelCall CompileTask(const Task& task, size_t threads, bool has_pool) {
-    KernelRequest request{task, work_, real_, Nest(task, real_), threads, has_pool, routine_};
-    KernelCall call{
-        std::visit([&](const auto& operation) { return MakeKernel(operation, request); },
-                   task.operation),
-        task.operands.size()};
+  KernelCall CompileTask(const Task& task) {
+    const size_t index = size_t(&task - work_.tasks.data());
+    const std::optional<KernelCall>& fixed = blueprint_.fixed_calls[index];
+    KernelCall call = fixed ? *fixed : CallOf(task, work_, real_, blueprint_.threads, routine_);
     for (size_t i = 0; i < task.operands.size(); ++i)
       call.addresses[i] = AddressOf(task.operands[i]);
-    for (const Nest::Loop& left : request.nest.loops) {
-      KernelCall::Loop& loop = call.loops.emplace_back(KernelCall::Loop{left.count, {}});
-      for (size_t i = 0; i < task.operands.size(); ++i) {
-        loop.strides[i] = uintptr_t(left.strides[i]) * SizeOf(work_.ArrayOf(task.operands[i]).type);
-      }
-    }
-    routine_.kept_bytes += 2 * sizeof(KernelCall);
-    if (!record_) return call;
-    return Timed(std::move(call), record_->tasks[size_t(&task - work_.tasks.data())]);
+    routine_.kept_bytes += (fixed ? 1 : 2) * sizeof(KernelCall);
+    if (!blueprint_.record) return call;
+    return Timed(std::move(call), blueprint_.record->tasks[index]);
   }
 
+  const Blueprint& blueprint_;
   const Work& work_;
   const RealSizes& real_;
   Routine& routine_;
-  PlanRecord* const record_;
   std::vector<LoopBody*> open_loops_;
   std::map<size_t, const void*> bound_constants_;  // by array
 };
 
 }  // namespace
 
-Routine Compile(const Work& work, const RealSizes& real, const Arenas& arenas, size_t ports,
-                size_t threads, PlanRecord* record) {
+void Blueprint::MakeFixedKernels() {
+  Routine needs;
+  fixed_calls.resize(work.tasks.size());
+  for (size_t t = 0; t < work.tasks.size(); ++t) {
+    if (HasFixedKernel(work.tasks[t]))
+      fixed_calls[t] = CallOf(work.tasks[t], work, {}, threads, needs);
+  }
+  fixed_workspace_bytes = needs.workspace_bytes;
+}
+
+Routine Compile(const Blueprint& blueprint, const RealSizes& real) {
+  const Work& work = blueprint.work;
   Routine routine;
-  routine.shared_bytes = size_t(real(arenas.shared));
-  routine.worker_bytes = size_t(real(arenas.each_worker));
-  routine.slot_count += ports;
+  routine.shared_bytes = size_t(real(blueprint.arenas.shared));
+  routine.worker_bytes = size_t(real(blueprint.arenas.each_worker));
+  routine.workspace_bytes = blueprint.fixed_workspace_bytes;
+  routine.slot_count += blueprint.ports;
   for (const Array& array : work.arrays) {
     if (array.home != Array::kDelayLine) continue;
     const size_t start = size_t(real(array.arena_offset));
@@ -200,24 +221,23 @@ Routine Compile(const Work& work, const RealSizes& real, const Arenas& arenas, s
     routine.delay_lines.push_back(
         {start, end - size_t(real(array.remembered)) * SizeOf(array.type), end});
   }
-  Compiler compiler(work, real, routine, record);
+  Compiler compiler(blueprint, real, routine);
   for (size_t stage = 0; stage < kStageCount; ++stage) {
     const std::span<const Task> tasks = TasksOf(std::span(work.tasks), Stage(stage));
-    routine.stages[stage] = compiler.CompileAll(tasks, threads, true);
+    routine.stages[stage] = compiler.CompileAll(tasks);
   }
-  std::ranges::sort(routine.constants);
-  routine.constants.erase(std::unique(routine.constants.begin(), routine.constants.end()),
-                          routine.constants.end());
-  for (const auto& constant : routine.constants) routine.kept_bytes += constant->size();
   return routine;
 }
 
 void RunOnConstants(Task task, const Work& work) {
   MergeLoops(task);
   Routine routine;
-  const RealSizes sample;
-  const std::vector<KernelCall> calls =
-      Compiler(work, sample, routine).CompileAll({&task, 1}, 1, false);
+  std::vector<KernelCall> calls = {CallOf(task, work, {}, 0, routine)};
+  for (size_t i = 0; i < task.operands.size(); ++i) {
+    const Array& array = work.ArrayOf(task.operands[i]);
+    const uintptr_t offset = uintptr_t(task.operands[i].offset.sample()) * SizeOf(array.type);
+    calls[0].addresses[i] = {kAbsolute, reinterpret_cast<uintptr_t>(array.data) + offset};
+  }
   const Scratch scratch(routine.ScratchBytes());
   RunContext context = routine.Begin(scratch.data(), nullptr, nullptr, false);
   RunCalls(calls, context);

@@ -16,9 +16,9 @@ struct Nest {
   };
 
   Nest(const Task& task, const RealSizes& real) {
-    loops.reserve(task.loop_axes - task.within.size());
     for (size_t axis = task.within.size(); axis < task.loop_axes; ++axis) {
-      Loop& loop = loops.emplace_back(Loop{real(task.operands[0].dims[axis])});
+      loops.push_back({real(task.operands[0].dims[axis])});
+      Loop& loop = loops.back();
       for (size_t i = 0; i < task.operands.size(); ++i)
         loop.strides[i] = real(task.operands[i].strides[axis]);
     }
@@ -43,7 +43,7 @@ struct Nest {
     return Take([&](const Loop& loop) { return loop.count >= wanted; });
   }
 
-  std::vector<Loop> loops;  // the outermost first
+  ShortList<Loop, 6> loops;  // the outermost first
 };
 
 struct KernelRequest {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <array>
-#include <functional>
+#include <memory>
 
 #include "base/threads.h"
 #include "program/task.h"
@@ -26,7 +26,24 @@ struct RunContext {
   bool backwards;  // the order to read weights in, which alternates
 };
 
-using Kernel = std::function<void(kernels::Operands, RunContext&)>;
+// A function with its geometry, which copies share.
+class Kernel {
+ public:
+  template <class Function>
+  Kernel(Function function)
+      : function_(std::make_shared<const Function>(std::move(function))),
+        call_([](const void* own, kernels::Operands operands, RunContext& context) {
+          (*static_cast<const Function*>(own))(operands, context);
+        }) {}
+
+  void operator()(kernels::Operands operands, RunContext& context) const {
+    call_(function_.get(), operands, context);
+  }
+
+ private:
+  std::shared_ptr<const void> function_;
+  void (*call_)(const void*, kernels::Operands, RunContext&);
+};
 
 struct KernelCall {
   struct Address {
@@ -69,18 +86,31 @@ struct Routine {
   size_t slot_count = kFirstPort;
   size_t workspace_bytes = 0;
   size_t workers = 0;
-  size_t shared_bytes = 0, worker_bytes = 0;  // of the arenas
-  std::vector<std::shared_ptr<const Buffer>> constants;
-  size_t kept_bytes = 0;  // roughly what it holds
+  size_t shared_bytes = 0, worker_bytes = 0;             // of the arenas
+  std::vector<std::shared_ptr<const Buffer>> constants;  // those that follow from sizes
+  size_t kept_bytes = 0;                                 // roughly what it holds
 
  private:
   size_t BasesBytes() const { return RoundUp(slot_count * sizeof(uintptr_t), kCacheLine); }
   size_t ContextBytes() const { return BasesBytes() + RoundUp(workspace_bytes, kCacheLine); }
 };
 
-// Makes the routine. If there is a `record`, each task adds its time to its entry there.
-Routine Compile(const Work& work, const RealSizes& real, const Arenas& arenas, size_t ports,
-                size_t threads, PlanRecord* record);
+// Planned work, from which a routine can be made for any sizes of its class.
+struct Blueprint {
+  // Makes the kernels that are the same for all of those sizes, for the routines to share.
+  void MakeFixedKernels();
+
+  Work work;
+  Arenas arenas;
+  size_t ports = 0, threads = 1;
+  // If there is one, it must outlive the routines, whose tasks add their times to it.
+  PlanRecord* record = nullptr;
+  std::vector<std::optional<KernelCall>> fixed_calls;  // by task; their addresses are not set
+  size_t fixed_workspace_bytes = 0;
+};
+
+// The blueprint must outlive the routine.
+Routine Compile(const Blueprint& blueprint, const RealSizes& real);
 
 // Runs a task at once. All of its arrays must be constants.
 void RunOnConstants(Task task, const Work& work);

@@ -16,6 +16,7 @@ from ort_recurrent.runtime.streams.model import Arrays
 
 # See csrc/ort/iterator_op.cc.
 _TRACE_FILE, _TRACE_PASSES = "ort_recurrent.trace_file", "ort_recurrent.trace_passes"
+_TRACE_EXACT = "ort_recurrent.trace_exact"
 
 
 class Task(NamedTuple):
@@ -62,6 +63,7 @@ def trace_plans(
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.add_session_config_entry(_TRACE_FILE, str(trace))
+        options.add_session_config_entry(_TRACE_EXACT, "1")
         if every_pass:
             options.add_session_config_entry(_TRACE_PASSES, "1")
         session = UnchangedSession(model, options)
