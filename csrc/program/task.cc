@@ -158,7 +158,7 @@ void MergeLoops(Task& task) {
   for (size_t axis = first; axis < task.loop_axes;) {
     const Size count = task.operands[0].dims[axis];
     const auto continues = [&](const View& view) {
-      return view.strides[axis - 1] == view.strides[axis] * count;
+      return view.strides[axis - 1].sample() == view.strides[axis].sample() * count.sample();
     };
     const bool merges =
         count.sample() > 1 && axis > first && std::ranges::all_of(task.operands, continues);
@@ -167,7 +167,11 @@ void MergeLoops(Task& task) {
       continue;
     }
     for (View& view : task.operands) {
-      if (merges) view.dims[axis - 1] *= count, view.strides[axis - 1] = view.strides[axis];
+      if (merges) {
+        (view.strides[axis - 1] - view.strides[axis] * count).Pinned();  // to 0
+        view.dims[axis - 1] *= count;
+        view.strides[axis - 1] = view.strides[axis];
+      }
       view.dims.erase(view.dims.begin() + ptrdiff_t(axis));
       view.strides.erase(view.strides.begin() + ptrdiff_t(axis));
     }

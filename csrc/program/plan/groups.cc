@@ -24,19 +24,21 @@ std::optional<Group::Footprint> Group::FootprintIn(size_t array) const {
     const View& view = tasks_[use.member.task].operands[use.operand];
     const Size share = ShareOf(use.member), own_stride = view.strides[use.member.axis] * share;
     if (!first) first = &view, stride = own_stride, low = high = view.offset;
-    if (own_stride != stride || !std::ranges::equal(SizeSpan(view.strides).first(shared_axes),
-                                                    SizeSpan(first->strides).first(shared_axes))) {
+    if (!AreKeptEqual(own_stride, stride) || !std::ranges::equal(SizeSpan(view.strides).first(shared_axes),
+                                                    SizeSpan(first->strides).first(shared_axes), AreKeptEqual)) {
       return std::nullopt;
     }
     Size least = view.offset, most = view.offset;
     for (size_t axis = shared_axes; axis < view.rank(); ++axis) {
       const Size count = axis == use.member.axis ? share : view.dims[axis];
-      if (count > 1) (view.strides[axis] < 0 ? least : most) += (count - 1) * view.strides[axis];
+      if (!count.IsAlways(1)) (view.strides[axis] < 0 ? least : most) += (count - 1) * view.strides[axis];
     }
-    low = std::min(low, least);
-    high = std::max(high, most);
+    low = Lesser(low, least);
+    high = Greater(high, most);
   }
-  if (high - low >= Abs(stride)) return std::nullopt;
+  // The sample comes first, so that a refusal does not narrow the class.
+  const Size span = high - low;
+  if (span.sample() >= std::abs(stride.sample()) || span >= Abs(stride)) return std::nullopt;
   return Footprint{low, stride};
 }
 
