@@ -83,8 +83,8 @@ inline constexpr int64_t kFloatsForMemcpy = 512;
 inline constexpr int64_t kTransposingAnElement = 4;
 inline constexpr int64_t kTapWithWidthLanes = 10;
 inline constexpr int64_t kTapWithChannelLanes = 5;
-// A picture with no more channels than this is read as it lies, and not transposed first.
-inline constexpr int64_t kFewChannels = 4;
+// With no more input channels than this, a padded copy costs less than looking out for the edges.
+inline constexpr int64_t kFewChannels = 8;
 
 // ---- Shares of the caches, in bytes
 

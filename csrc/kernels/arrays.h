@@ -84,11 +84,11 @@ struct Contraction {
     ptrdiff_t a, b;
   };
   enum Addend : uint8_t { kNone, kByColumn, kByRow, kSumsSoFar };
-  // If the terms are a window's, each tap has as many. Where a row's tap lies outside the image, it
-  // reads zeros instead: for all of the tap's terms `together` if they are contiguous, or else 1.
+  // If the terms are a window's, each tap has as many. They are contiguous in a, so where
+  // a row's tap lies outside the image, it can read zeros instead.
   struct Taps {
     const float* zeros = nullptr;
-    size_t terms = 0, together = 0;
+    size_t terms = 0;
   };
   static constexpr int64_t kMostTaps = 64;
 

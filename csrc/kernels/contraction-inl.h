@@ -16,20 +16,6 @@ constexpr size_t TallestTile(size_t width) {
   return spare < width ? 1 : Least(kMaxTileHeight, spare / width);
 }
 
-// Goes through the terms of a window, for a tile that has rows at an edge.
-struct TapWalk {
-  uint64_t tap;       // its bit
-  size_t terms_left;  // of that tap
-
-  // Returns how many terms from here on each row reads from one place, and moves past them.
-  HWY_INLINE size_t Take(const Contraction::Taps& taps, bool reads_zeros, size_t most) {
-    const size_t count = Least(Least(terms_left, reads_zeros ? taps.together : most), most);
-    terms_left -= count;
-    if (terms_left == 0) *this = {tap << 1, taps.terms};
-    return count;
-  }
-};
-
 // Tiles of one height, over some panels and a block of the depth.
 struct TileColumn {
   float* out;
@@ -40,7 +26,7 @@ struct TileColumn {
   Contraction::Addend addend_kind;
   Epilogue epilogue;
   Contraction::Taps taps;
-  TapWalk first_tap;
+  size_t first_tap, first_tap_terms;  // where the block of the depth starts, and how much is left
 };
 
 template <size_t kRows, size_t kPanels>
@@ -58,33 +44,38 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
     };
     for_each_sum([&](Vec<float>& sum, size_t, size_t)
                      __attribute__((always_inline)) { sum = hn::Zero(d); });
-    uint64_t outside_for_any = 0, outside_for_all = ~uint64_t{0};
     // Addresses, which may lie outside the image until a term is added.
     uintptr_t a[kRows];
+    const auto own_address = [&](size_t r) __attribute__((always_inline)) {
+      return reinterpret_cast<uintptr_t>(t.a) + uintptr_t(rows[r].a) * sizeof(float);
+    };
     ORT_RECURRENT_UNROLL
-    for (size_t r = 0; r < kRows; ++r) {
-      a[r] = reinterpret_cast<uintptr_t>(t.a) + uintptr_t(rows[r].a) * sizeof(float);
-      outside_for_any |= rows[r].taps_outside;
-      outside_for_all &= rows[r].taps_outside;
+    for (size_t r = 0; r < kRows; ++r) a[r] = own_address(r);
+    uint64_t outside_for_any = 0, outside_for_all = ~uint64_t{0};
+    if (t.taps.terms) {
+      ORT_RECURRENT_UNROLL
+      for (size_t r = 0; r < kRows; ++r) {
+        outside_for_any |= rows[r].taps_outside;
+        outside_for_all &= rows[r].taps_outside;
+      }
     }
-    TapWalk walk = t.first_tap;
-    for (const Contraction::Term* term = t.begin; term != t.end;) {
+    uint64_t tap = uint64_t{1} << t.first_tap;
+    size_t tap_terms = t.first_tap_terms;
+    for (const Contraction::Term* term = t.begin; term != t.end; tap <<= 1) {
       const Contraction::Term* stop = t.end;
       if (HWY_UNLIKELY(outside_for_any)) {
-        const uint64_t tap = walk.tap;
-        stop = term +
-               walk.Take(t.taps, tap & outside_for_any & ~outside_for_all, size_t(t.end - term));
+        stop = term + Least(tap_terms, size_t(t.end - term));
+        tap_terms = t.taps.terms;
         if (tap & outside_for_all) {
           term = stop;
           continue;
         }
         const uintptr_t zeros =
             reinterpret_cast<uintptr_t>(t.taps.zeros) - uintptr_t(term->a) * sizeof(float);
-        ORT_RECURRENT_UNROLL
-        for (size_t r = 0; r < kRows; ++r) {
-          const uintptr_t own =
-              reinterpret_cast<uintptr_t>(t.a) + uintptr_t(rows[r].a) * sizeof(float);
-          a[r] = rows[r].taps_outside & tap ? zeros : own;
+        if (outside_for_any != outside_for_all) {
+          ORT_RECURRENT_UNROLL
+          for (size_t r = 0; r < kRows; ++r)
+            a[r] = rows[r].taps_outside & tap ? zeros : own_address(r);
         }
       }
       for (; term != stop; ++term) {
@@ -169,7 +160,7 @@ void Contract(const Contraction& c, Operands operands, Panels panels) {
   column.a = static_cast<const float*>(operands[1]);
   column.panel_stride = c.panel_stride;
   column.taps = c.taps;
-  column.first_tap = {};
+  column.first_tap = column.first_tap_terms = 0;
   const float* addend = c.addend ? static_cast<const float*>(operands[3]) : nullptr;
   for (size_t row = 0, rows; row < c.row_count; row += rows) {
     rows = NextPiece(c.row_count - row, kRowsAtOnce);
@@ -187,8 +178,10 @@ void Contract(const Contraction& c, Operands operands, Panels panels) {
         const size_t end = Least(c.depth, begin + kDepthBlock);
         column.begin = c.terms + begin;
         column.end = c.terms + end;
-        if (const size_t each = c.taps.terms)
-          column.first_tap = {uint64_t{1} << begin / each, each - begin % each};
+        if (const size_t each = c.taps.terms) {
+          column.first_tap = begin / each;
+          column.first_tap_terms = each - begin % each;
+        }
         column.addend_kind = begin ? Contraction::kSumsSoFar : c.addend;
         column.epilogue = end == c.depth ? c.epilogue : Epilogue{};
         ContractRows(column, c.rows + row, rows, width);

@@ -1,4 +1,5 @@
 // The nine recurrent ops: three standard ones and our sequence and cell ops, all on one kernel.
+#include "base/mapped_pages.h"
 #include "ort/custom_op.h"
 #include "ort/shape_inference.h"
 #include "rnn/layer.h"
@@ -34,7 +35,8 @@ class RecurrentKernel final : public Kernel {
     }
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       const Input input = op.inputs[i];
-      if (!layer_.spec().tensor_names[input].empty() && layer_.Needs(input)) needed_.push_back(i);
+      if (layer_.spec().tensor_names[input].empty()) continue;
+      layer_.Needs(input) ? needed_.push_back(i) : UnloadFilePages(constants[input]);
     }
   }
 

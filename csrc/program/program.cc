@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/mapped_pages.h"
 #include "program/instructions/lowering.h"
 
 namespace ort_recurrent::program {
@@ -62,6 +63,15 @@ void CheckOperands(const Instruction& instruction, size_t registers) {
 }
 
 // Returns the number of registers.
+// Of the operands that it was `given`, an instruction has packed those that it no longer lists.
+void UnloadPacked(Dims given, const Instruction& instruction, std::span<const Tensor> constants) {
+  for (const int64_t operand : given) {
+    const bool is_constant = size_t(operand) < constants.size() && constants[size_t(operand)];
+    if (is_constant && !std::ranges::count(instruction.operands, operand))
+      UnloadFilePages(constants[size_t(operand)]);
+  }
+}
+
 size_t ReadInstructions(Program& program, const Attributes& attributes,
                         std::span<const Tensor> constants) {
   const Strings names = attributes.Get<Strings>("instructions");
@@ -82,6 +92,7 @@ size_t ReadInstructions(Program& program, const Attributes& attributes,
       CheckOperands(instruction, registers);
       if (instruction.opcode.load) {
         instruction.opcode.load(instruction, attributes.Within(Join("i", i, "_")), constants);
+        UnloadPacked(operands[i], instruction, constants);
       }
       registers += instruction.results;
       program.tests_first_step |= instruction.name == "FirstStep";

@@ -87,12 +87,17 @@ class Convolution {
            cost::kTapWithChannelLanes * width * taps;
   }
 
-  // Pads the axis if the kernel cannot leave out taps, and cuts off what no window reads.
+  // Whether its kernel can leave out the taps that hang over an edge, and gains by it.
+  bool LeavesOutTaps() const {
+    if (!by_channel_ || filters_.is_depthwise()) return by_channel_;
+    return filters_.inputs > cost::kFewChannels &&
+           filters_.height * filters_.width <= kernels::Contraction::kMostTaps;
+  }
+
+  // Pads the axis if need be, and cuts off what no window reads.
   void PrepareAxis(size_t axis) {
     std::vector<Sweep>& sweeps = sweeps_[axis];
-    const bool has_too_many_taps = !filters_.is_depthwise() && filters_.height * filters_.width >
-                                                                   kernels::Contraction::kMostTaps;
-    if (!by_channel_ || has_too_many_taps) {
+    if (!LeavesOutTaps()) {
       Size before = 0, after = 0;
       for (Sweep& sweep : sweeps) {
         if (!std::exchange(sweep.may_overhang, false)) continue;
@@ -112,12 +117,10 @@ class Convolution {
   }
 
   View Input() {
-    // A product broadcasts single values of its input, so it takes any layout. But it uses a cache
-    // line better, and leaves out a tap sooner, if that tap's channels are together.
+    // A product broadcasts single values of its input, so within the edges it takes any layout.
     const bool overhangs = std::ranges::any_of(sweeps_[kHeight], &Sweep::may_overhang) ||
                            std::ranges::any_of(sweeps_[kWidth], &Sweep::may_overhang);
-    const bool takes_any = !overhangs || filters_.inputs <= cost::kFewChannels;
-    if (by_channel_ && !filters_.is_depthwise() && takes_any) return builder_.Whole(x_);
+    if (by_channel_ && !filters_.is_depthwise() && !overhangs) return builder_.Whole(x_);
     const Order& order = by_channel_ ? kChannelsLast : kChannelsFirst;
     const bool lacks_padding = !by_channel_ && !filters_.is_depthwise() &&
                                !FillsVectors(shape_[kWidth]) &&

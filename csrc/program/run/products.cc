@@ -106,14 +106,13 @@ class Convolver {
     const View& x = request.task.operands[1];
     // [taps, taps, inputs, panels, lanes]
     const Ints weights = real(SizeSpan(request.task.operands[2].strides).last(5));
-    const int64_t inputs = real(x.dims.back()), channel_stride = real(x.strides.back());
+    const int64_t inputs = real(x.dims.back());
     terms_.resize(1);
-    RepeatTerms(terms_, inputs, channel_stride, weights[2]);
+    RepeatTerms(terms_, inputs, 1, weights[2]);
     RepeatTerms(terms_, windows_.across.taps, windows_.across.tap_stride, weights[1]);
     RepeatTerms(terms_, windows_.down.taps, windows_.down.tap_stride, weights[0]);
     panel_stride_ = weights[3];
     zeros_.resize(size_t(inputs));
-    terms_together_ = channel_stride == 1 ? zeros_.size() : 1;
     for (int64_t tap = 0; tap < windows_.down.taps; ++tap)
       first_of_each_line_ |= Bit(tap * windows_.across.taps);
     const size_t rows = size_t(windows_.positions.count * windows_.repeats.count);
@@ -133,28 +132,31 @@ class Convolver {
                         panel_stride_,
                         Contraction::kByColumn,
                         epilogue_,
-                        {zeros_.data(), zeros_.size(), terms_together_}};
+                        {zeros_.data(), zeros_.size()}};
     size_t count = 0;
     const auto multiply = [&] {
       product.row_count = std::exchange(count, 0);
       splitter_.Run(context, [&](kernels::Panels panels) { run_(product, operands, panels); });
     };
     const RealSlide &down = windows_.down, &across = windows_.across;
-    for (int64_t i = 0; i < windows_.repeats.count; ++i) {
-      const auto list_rows = [&](const Rectangle& part, int64_t offset) {
-        Contraction::Row row{i * windows_.repeats.strides[0] + offset,
-                             i * windows_.repeats.strides[1] + down.OffsetOf(part.down.begin) +
-                                 across.OffsetOf(part.across.begin),
-                             0, TapsOutside(part)};
-        for (int64_t column = part.across.begin; column < part.across.end; ++column) {
-          rows[count++] = row;
-          row.out += windows_.positions.strides[0];
-          row.a += across.stride;
-          if (count == at_once_) multiply();
+    const int64_t out_stride = windows_.positions.strides[0];
+    // Rows with the same taps come together, so that their tiles leave out the others.
+    windows_.ForEachRectangle(operands, [&](const Rectangle& part) {
+      const uint64_t outside = TapsOutside(part);
+      for (int64_t image = 0; image < part.images; ++image) {
+        for (int64_t line = 0; line < part.down.count(); ++line) {
+          Contraction::Row row{
+              part.out + image * windows_.repeats.strides[0] + line * across.count * out_stride,
+              part.x + image * windows_.repeats.strides[1] + line * down.stride, 0, outside};
+          for (int64_t column = 0; column < part.across.count(); ++column) {
+            rows[count++] = row;
+            row.out += out_stride;
+            row.a += across.stride;
+            if (count == at_once_) multiply();
+          }
         }
-      };
-      windows_.ForEachRectangle(windows_.FirstPosition(operands, i), false, list_rows);
-    }
+      }
+    });
     if (count) multiply();
   }
 
@@ -174,7 +176,7 @@ class Convolver {
   kernels::Epilogue epilogue_;
   std::vector<Contraction::Term> terms_;
   std::vector<float> zeros_;  // one for each input
-  size_t terms_together_, at_once_;
+  size_t at_once_;
   int64_t panel_stride_;
   uint64_t first_of_each_line_ = 0;  // a bit for each of those taps
   PanelSplitter splitter_;

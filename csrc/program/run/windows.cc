@@ -25,7 +25,9 @@ RealSlide::RealSlide(const Slide& slide, const View& image, size_t axis, const R
       next.end = std::clamp(next.end + (size - 1 - highest) / step, next.end, count);
     }
     position = next.end;
-    const auto taps_of = [](const Stretch& s) { return std::tie(s.first_tap, s.taps, s.counted_taps); };
+    const auto taps_of = [](const Stretch& s) {
+      return std::tie(s.first_tap, s.taps, s.counted_taps);
+    };
     if (!stretches.empty() && taps_of(stretches.back()) == taps_of(next)) {
       stretches.back().end = next.end;
     } else {
@@ -58,8 +60,10 @@ class WindowReducer {
     const View &out = request.task.operands[0], &x = request.task.operands[1];
     channels_ = {request.real(out.dims.back()),
                  {request.real(out.strides.back()), request.real(x.strides.back())}};
-    const bool has_channel_lanes = channels_.count > 1 && channels_.strides[0] == 1 && channels_.strides[1] == 1;
-    has_width_lanes_ = !has_weights_ && !has_channel_lanes && reducing.windows.across.step.IsAlways(1);
+    const bool has_channel_lanes =
+        channels_.count > 1 && channels_.strides[0] == 1 && channels_.strides[1] == 1;
+    has_width_lanes_ =
+        !has_weights_ && !has_channel_lanes && reducing.windows.across.step.IsAlways(1);
     if (!has_weights_) return;
     const SizeSpan by_tap = SizeSpan(request.task.operands[2].strides).last(3);
     weights_down_ = request.real(by_tap[0]);
@@ -67,28 +71,26 @@ class WindowReducer {
   }
 
   void operator()(kernels::Operands operands, RunContext&) const {
-    for (int64_t i = 0; i < windows_.repeats.count; ++i) {
-      float* const out = static_cast<float*>(operands[0]) + i * windows_.repeats.strides[0];
-      float* const x = static_cast<float*>(operands[1]) + i * windows_.repeats.strides[1];
-      windows_.ForEachRectangle(
-          windows_.FirstPosition(operands, i), true,
-          [&](const Rectangle& part, int64_t offset) { Reduce(part, out + offset, x, operands); });
-    }
+    windows_.ForEachRectangle(operands, [&](const Rectangle& part) { Reduce(part, operands); });
   }
 
  private:
   using Loop = Nest::Loop;
 
-  void Reduce(const Rectangle& part, float* out, float* x, kernels::Operands operands) const {
+  void Reduce(const Rectangle& part, kernels::Operands operands) const {
     const RealSlide &down = windows_.down, &across = windows_.across;
     const int64_t out_stride = windows_.positions.strides[0];
     // From the outermost to the one in the lanes.
-    Loop loops[] = {{part.down.end - part.down.begin, {out_stride * across.count, down.stride}},
-                    {part.across.end - part.across.begin, {out_stride, across.stride}},
+    Loop loops[] = {{part.images, windows_.repeats.strides},
+                    {part.down.count(), {out_stride * across.count, down.stride}},
+                    {part.across.count(), {out_stride, across.stride}},
                     channels_};
-    if (has_width_lanes_) std::swap(loops[1], loops[2]);
-    if (loops[1].count < std::min(loops[0].count, cost::kLongLoop)) std::swap(loops[0], loops[1]);
-    const auto& [outer, rows, columns] = loops;
+    if (has_width_lanes_) std::swap(loops[2], loops[3]);
+    for (const size_t other : {1, 0}) {
+      if (loops[2].count < std::min(loops[other].count, cost::kLongLoop))
+        std::swap(loops[other], loops[2]);
+    }
+    const auto& [outer, inner, rows, columns] = loops;
 
     const int64_t counted = part.down.counted_taps * part.across.counted_taps;
     kernels::Stencil stencil{size_t(rows.count),
@@ -102,10 +104,11 @@ class WindowReducer {
                              averages_ ? float(std::max<int64_t>(counted, 1)) : 1,
                              epilogue_};
     if (stencil.inner.count == 1) std::swap(stencil.inner, stencil.outer);
-    if (part.down.taps && part.across.taps) {
-      x += down.OffsetOf(part.down.begin, part.down.first_tap) +
-           across.OffsetOf(part.across.begin, part.across.first_tap);
-    }
+    float* const out = static_cast<float*>(operands[0]) + part.out;
+    float* x = static_cast<float*>(operands[1]);
+    if (part.down.taps && part.across.taps)
+      x += part.x + part.down.first_tap * down.tap_stride +
+           part.across.first_tap * across.tap_stride;
     void* own[4] = {};
     if (has_weights_) {
       own[2] = static_cast<float*>(operands[2]) + part.down.first_tap * weights_down_ +
@@ -113,9 +116,11 @@ class WindowReducer {
       own[3] = operands[3];
     }
     for (int64_t i = 0; i < outer.count; ++i) {
-      own[0] = out + i * outer.strides[0];
-      own[1] = x + i * outer.strides[1];
-      run_(stencil, own);
+      for (int64_t j = 0; j < inner.count; ++j) {
+        own[0] = out + i * outer.strides[0] + j * inner.strides[0];
+        own[1] = x + i * outer.strides[1] + j * inner.strides[1];
+        run_(stencil, own);
+      }
     }
   }
 
