@@ -64,6 +64,11 @@ inline constexpr size_t kAheadRows = 18;
 // Enough to repay packing a matrix that is computed in the call.
 inline constexpr int64_t kRowsForPacking = 16;
 
+// Up to this many rows do not repay transposing the other matrix, and fewer columns than this leave
+// too many lanes idle.
+inline constexpr int64_t kRowsForDots = 4;
+inline constexpr int64_t kColumnsForDots = 4;
+
 // ---- Lengths
 
 // The most steps of a program that run as one chunk.
@@ -77,9 +82,16 @@ inline constexpr int64_t kFloatsForMemcpy = 512;
 
 // ---- Convolutions
 
-// In tenths of a vector multiply-add: to transpose one element of the input, and to apply one tap
-// to a vector of positions, or at one position with the channels in the lanes. A change of layout
-// is likely to cost the next task too.
+// For the layouts of wide images: the cycles to transpose an element, and how much longer a
+// multiply-add takes with positions in the lanes, which are seldom aligned.
+inline constexpr double kCyclesToTranspose = 0.25;
+inline constexpr double kProductAlongWidth = 1.25;
+inline constexpr double kDepthwiseAlongWidth = 2;
+// With more outputs than this, a convolution fills its lanes well enough with those.
+inline constexpr int64_t kMostOutputsAlongWidth = 64;
+// For narrow images, in tenths of a vector multiply-add: to transpose one element of the input, and
+// to apply one tap to a vector of positions, or at one position with the channels in the lanes. A
+// change of layout is likely to cost the next task too.
 inline constexpr int64_t kTransposingAnElement = 4;
 inline constexpr int64_t kTapWithWidthLanes = 10;
 inline constexpr int64_t kTapWithChannelLanes = 5;

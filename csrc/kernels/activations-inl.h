@@ -40,12 +40,16 @@ HWY_INLINE Floats PowerOfTwo(Floats rounded) {
   return hn::BitCast(Tag<float>(), hn::ShiftLeft<23>(hn::BitCast(Tag<uint32_t>(), rounded)));
 }
 
-// kFactor x must lie in [-88, 88].
-template <int kFactor>
-HWY_INLINE ExpParts SplitExp(Floats x) {
-  constexpr double k = kFactor;
-  const Floats rounded = hn::MulAdd(x, Splat<Floats>(k / kLn2), Splat<Floats>(kRoundToExponent));
-  const Floats n = hn::Sub(rounded, Splat<Floats>(kRoundToExponent));
+// e^(kFactor x) 2^kRaised = power e^(kFactor rest). The left side must lie in [e^-88, e^88].
+struct ReducedExp {
+  Floats power, rest;
+};
+
+template <int kFactor, int kRaised = 0>
+HWY_INLINE ReducedExp ReduceExp(Floats x) {
+  constexpr double k = kFactor, kRounder = kRoundToExponent + kRaised;
+  const Floats rounded = hn::MulAdd(x, Splat<Floats>(k / kLn2), Splat<Floats>(kRounder));
+  const Floats n = hn::Sub(rounded, Splat<Floats>(kRounder));
 #if HWY_NATIVE_FMA
   const Floats r = hn::NegMulAdd(n, Splat<Floats>(kLn2 / k), x);
 #else
@@ -53,8 +57,15 @@ HWY_INLINE ExpParts SplitExp(Floats x) {
   const Floats r = hn::NegMulAdd(n, Splat<Floats>((kLn2 - kHead) / k),
                                  hn::NegMulAdd(n, Splat<Floats>(kHead / k), x));
 #endif
+  return {PowerOfTwo(rounded), r};
+}
+
+template <int kFactor>
+HWY_INLINE ExpParts SplitExp(Floats x) {
+  constexpr double k = kFactor;
+  const auto [power, r] = ReduceExp<kFactor>(x);
   const Floats square = hn::Mul(r, r);
-  return {PowerOfTwo(rounded), hn::MulAdd(square, Splat<Floats>(k * k / 10), Splat<Floats>(1)),
+  return {power, hn::MulAdd(square, Splat<Floats>(k * k / 10), Splat<Floats>(1)),
           hn::Mul(r, hn::MulAdd(square, Splat<Floats>(k * k * k / 120), Splat<Floats>(k / 2)))};
 }
 

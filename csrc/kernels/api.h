@@ -42,6 +42,13 @@ inline constexpr int64_t kLongestInt16Row = 32767;
 inline constexpr int64_t kLongestInt16Column = 65535;
 static_assert(kLongestInt16Row * kLongestInt16Column <= INT32_MAX);
 
+// An activation that is cheap enough to apply to sums on their way out of the registers.
+struct Epilogue {
+  // kHardSwish is x * Clip(slope * x + shift).
+  enum Kind : uint8_t { kNone, kClip, kLeaky, kHardSwish } kind = kNone;
+  float slope = 0, shift = 0, low = 0, high = 0;
+};
+
 // out = bias + rows * panels. A sum is taken in one order whatever the other rows and panels are,
 // so results do not depend on batching or on threads.
 template <class T>
@@ -57,6 +64,7 @@ struct Product {
   size_t out_stride;
   bool backwards;             // last panel first
   bool is_beyond_l2 = false;  // the panels are probably not in it
+  Epilogue epilogue{};        // for float only
 };
 
 // ---- Gates --------------------------------------------------------------------------------------

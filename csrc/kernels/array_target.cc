@@ -1,9 +1,11 @@
 // The kernels of programs for one instruction set. It is compiled as target.cc is.
 #include "kernels/contraction-inl.h"
 #include "kernels/depthwise-inl.h"
+#include "kernels/dots-inl.h"
 #include "kernels/elementwise-inl.h"
 #include "kernels/reductions-inl.h"
 #include "kernels/resampling-inl.h"
+#include "kernels/softmax-inl.h"
 #include "kernels/transpose-inl.h"
 
 namespace ort_recurrent::kernels {
@@ -19,6 +21,9 @@ constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     WeightedSum,
     Depthwise,
     Contract,
+    MultiplyAlongDepth,
+    SoftmaxRows<false>,
+    SoftmaxRows<true>,
     SampleGrid,
     ResizeAxis,
 };

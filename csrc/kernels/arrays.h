@@ -16,13 +16,6 @@ struct Spread {
   bool one_per_row;  // or else its columns are contiguous
 };
 
-// An activation that is cheap enough to apply to sums on their way out of the registers.
-struct Epilogue {
-  // kHardSwish is x * Clip(slope * x + shift).
-  enum Kind : uint8_t { kNone, kClip, kLeaky, kHardSwish } kind = kNone;
-  float slope = 0, shift = 0, low = 0, high = 0;
-};
-
 // An element-wise function.
 struct Map {
   size_t rows, columns;
@@ -43,7 +36,7 @@ struct Transposition {
   ptrdiff_t out_stride, in_stride;
 };
 
-// Reduces each contiguous row to one value.
+// Reduces each contiguous row to one value, or for a softmax to as many.
 struct RowReduction {
   size_t rows, columns;
   ptrdiff_t out_stride, in_stride;
@@ -103,6 +96,12 @@ struct Contraction {
   Taps taps{};
 };
 
+// out[i] = the sum over k of a[i][k] b[i][k], where both are contiguous along k.
+struct Dots {
+  size_t count, depth;
+  ptrdiff_t out_stride, a_stride, b_stride;
+};
+
 // The vectors of columns that one call computes.
 struct Panels {
   size_t first, count;
@@ -121,6 +120,9 @@ struct ArrayKernels {
   // The same, if every row has the same weights, which differ by column.
   void (*depthwise)(const Stencil&, Operands);
   void (*contract)(const Contraction&, Operands, Panels);
+  void (*dots)(const Dots&, Operands);
+  void (*softmax)(const RowReduction&, Operands);
+  void (*log_softmax)(const RowReduction&, Operands);
   void (*sample_grid)(const GridSampling&, Operands);
   void (*resize_axis)(const AxisResizing&, Operands);
 };

@@ -1,7 +1,7 @@
 // Products whose rows and terms are listed by offset: convolutions, and matrices as they lie.
 #pragma once
 
-#include "kernels/epilogue-inl.h"
+#include "kernels/arrays.h"
 #include "kernels/product-inl.h"
 
 namespace ort_recurrent::kernels {

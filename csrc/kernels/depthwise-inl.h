@@ -2,7 +2,7 @@
 // same weights, so several share each weight, and neighbours share what they read.
 #pragma once
 
-#include "kernels/epilogue-inl.h"
+#include "kernels/arrays.h"
 #include "kernels/product-inl.h"
 
 namespace ort_recurrent::kernels {

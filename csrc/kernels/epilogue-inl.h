@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernels/activations-inl.h"
-#include "kernels/arrays.h"
 
 namespace ort_recurrent::kernels {
 namespace {

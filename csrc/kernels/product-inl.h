@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "kernels/vector-inl.h"
+#include "kernels/epilogue-inl.h"
 
 namespace ort_recurrent::kernels {
 namespace {
@@ -146,6 +146,20 @@ constexpr size_t NextPiece(size_t left, size_t most) {
   return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
 }
 
+// It follows each tile, whose sums are still in L1. In the tiles, it would treble their code.
+template <class T>
+HWY_NOINLINE void FinishTile(const Tile<T>& tile, size_t height, size_t width, Epilogue epilogue) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    ApplyEpilogue(epilogue, [&](auto apply) __attribute__((always_inline)) {
+      for (size_t row = 0; row < height; ++row) {
+        float* const out = tile.out + row * tile.out_stride;
+        for (size_t column = 0; column < width * kLanes<T>; column += kLanes<T>)
+          WholeVectors().Store(apply(WholeVectors()(out + column)), out + column);
+      }
+    });
+  }
+}
+
 // Every row against `width` panels from `first` on, over the block of the depth at `begin`. The
 // tile says where that block's weights are.
 template <class Tiles, class T>
@@ -161,6 +175,7 @@ HWY_INLINE void RunTiles(const Product<T>& p, Tile<T>& tile, size_t first, size_
     tile.out = p.out + row * p.out_stride + first * kLanes<T>;
     tile.addend = begin ? tile.out : p.bias ? p.bias + first * kLanes<T> : nullptr;
     TileTable<Tiles>::kRun[(height - 1) * kMaxTileWidth + width - 1](tile);
+    if (p.epilogue.kind && tile.end == p.depth) FinishTile(tile, height, width, p.epilogue);
     tile.prefetch += (tile.end - begin) / Tiles::kDepthPerLoad * tile.prefetch_step;
   }
 }

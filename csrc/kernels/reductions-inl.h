@@ -73,23 +73,31 @@ HWY_INLINE Floats ReduceWholeVectors(const float* in, size_t count) {
 }
 
 template <class Reduction>
+HWY_INLINE float JoinLanes(Floats total) {
+  const Tag<float> d;
+  if constexpr (kLanes<float> >= 16) total = Reduction::Join(total, hn::Reverse(d, total));
+  if constexpr (kLanes<float> >= 8) total = Reduction::Join(total, hn::Reverse8(d, total));
+  total = Reduction::Join(total, hn::Reverse4(d, total));
+  return hn::GetLane(Reduction::Join(total, hn::Reverse2(d, total)));
+}
+
+template <class Reduction>
+HWY_INLINE float ReduceRow(const float* in, size_t columns) {
+  const Floats nothing = Splat<Floats>(Reduction::kNeutral);
+  Floats total = ReduceWholeVectors<Reduction>(in, columns / kLanes<float>);
+  if (const size_t rest = columns % kLanes<float>) {
+    const Floats last = hn::LoadNOr(nothing, Tag<float>(), in + columns - rest, rest);
+    total = Reduction::Take(total, last, nothing);
+  }
+  return JoinLanes<Reduction>(total);
+}
+
+template <class Reduction>
 void ReduceRows(const RowReduction& given, Operands operands) {
   const RowReduction reduction = given;  // a copy, which the stores cannot alias
-  const Tag<float> d;
-  constexpr size_t kL = kLanes<float>;
-  const Floats nothing = hn::Set(d, Reduction::kNeutral);
-  const size_t rest = reduction.columns % kL;
   for (ptrdiff_t row = 0; row < ptrdiff_t(reduction.rows); ++row) {
     const float* in = static_cast<const float*>(operands[1]) + row * reduction.in_stride;
-    Floats total = ReduceWholeVectors<Reduction>(in, reduction.columns / kL);
-    if (rest) {
-      total = Reduction::Take(total, hn::LoadNOr(nothing, d, in + reduction.columns - rest, rest),
-                              nothing);
-    }
-    if constexpr (kL >= 16) total = Reduction::Join(total, hn::Reverse(d, total));
-    if constexpr (kL >= 8) total = Reduction::Join(total, hn::Reverse8(d, total));
-    total = Reduction::Join(total, hn::Reverse4(d, total));
-    const float result = hn::GetLane(Reduction::Join(total, hn::Reverse2(d, total)));
+    const float result = ReduceRow<Reduction>(in, reduction.columns);
     static_cast<float*>(operands[0])[row * reduction.out_stride] =
         reduction.divisor == 1 ? result : result / reduction.divisor;
   }

@@ -66,9 +66,10 @@ class Matrix {
 
   // `bias` and `out` start at the first panel's column.
   void Multiply(const void* const* rows, size_t row_count, size_t first_panel, size_t panels,
-                const T* bias, T* out, size_t out_stride, bool backwards) const {
+                const T* bias, T* out, size_t out_stride, bool backwards,
+                kernels::Epilogue epilogue = {}) const {
     multiply_({rows, row_count, panels_.get() + first_panel * panel_bytes_, panel_bytes_, panels,
-               depth_, bias, out, out_stride, backwards, is_beyond_l2_});
+               depth_, bias, out, out_stride, backwards, is_beyond_l2_, epilogue});
   }
 
  private:

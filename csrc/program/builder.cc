@@ -84,7 +84,7 @@ void Builder::Emit(Task task) {
   bool is_from_constants = true, follows_sizes = false;
   for (const View& view : task.operands) {
     changes = std::max(changes, ChangesOf(view));
-    is_from_constants &= ChangesOf(view) == Changes::kNever || work.ArrayOf(view).is_deferred;
+    is_from_constants &= IsFromConstants(view);
     follows_sizes |= work.ArrayOf(view).follows_sizes;
   }
   const bool is_the_same_for_all_sizes = std::ranges::all_of(task.operands, &View::is_fixed) &&
@@ -113,6 +113,29 @@ View Builder::Copied(const Value& value, const Order& order) {
   return copy;
 }
 
+View Builder::Rearranged(const View& view, const Order& order) {
+  const auto is_same = [](const Sizes& a, const Sizes& b) {
+    return std::ranges::equal(a, b, AreKeptEqual);
+  };
+  for (auto [old, end] = rearrangements_.equal_range(view.array); old != end; ++old) {
+    const auto& [source, its_order, copy] = old->second;
+    if (its_order == order && is_same(source.dims, view.dims) &&
+        is_same(source.strides, view.strides) && AreKeptEqual(source.offset, view.offset))
+      return copy;
+  }
+  const View copy = Copied(view, order);
+  // A long list would make this slow.
+  if (rearrangements_.count(view.array) < kMaxPieces)
+    rearrangements_.insert({view.array, {view, order, copy}});
+  return copy;
+}
+
+bool Builder::IsInLayout(const View& view) const {
+  if (layout == ImageLayout::kAny || view.rank() < 3) return false;
+  const size_t innermost = layout == ImageLayout::kChannelsLast ? 1 : view.rank() - 1;
+  return view.Moves(innermost) && view.strides[innermost] == 1;
+}
+
 View Builder::Converted(const View& view, DataType type) {
   if (TypeOf(view) == type) return view;
   const View converted = Allocate(view.dims, MemoryOrder({&view, 1}), type);
@@ -132,7 +155,7 @@ View Builder::WithContiguous(const View& view, size_t axis) {
   order.push_back(axis);
   View distinct = view.WithoutRepeats();
   distinct.dims[axis] = view.dims[axis];
-  return Copied(distinct, order).Broadcast(view.dims);
+  return Rearranged(distinct, order).Broadcast(view.dims);
 }
 
 View Builder::EmitElementwise(Operation operation, std::vector<View> operands, DataType type) {
@@ -142,8 +165,8 @@ View Builder::EmitElementwise(Operation operation, std::vector<View> operands, D
   // What changes least often is the cheapest to rearrange.
   std::vector<View> by_weight = operands;
   std::ranges::stable_sort(by_weight, std::greater(), [&](const View& view) {
-    const bool is_from_constants = work.ArrayOf(view).is_deferred;
-    return std::pair(is_from_constants ? Changes::kNever : ChangesOf(view), view.DistinctCount());
+    return std::tuple(IsFromConstants(view) ? Changes::kNever : ChangesOf(view),
+                      view.DistinctCount(), IsInLayout(view));
   });
   const Order order = MemoryOrder(by_weight);
   const View out = Allocate(shape, order, type);
@@ -154,7 +177,7 @@ View Builder::EmitElementwise(Operation operation, std::vector<View> operands, D
   for (size_t i = 0; uses_vectors && i < operands.size(); ++i) {
     const View operand = operands[i];
     if (operand.strides[*inner] == 0 || operand.strides[*inner] == 1) continue;
-    const View copy = Copied(operand.WithoutRepeats(), order).Broadcast(shape);
+    const View copy = Rearranged(operand.WithoutRepeats(), order).Broadcast(shape);
     std::ranges::replace(operands, operand, copy);
   }
   operands.insert(operands.begin(), out);

@@ -25,6 +25,9 @@ class Builder {
   View LiteralSizes(SizeSpan values, const Sizes& shape);
   View Scalar(float value) { return Literal(&value, {}, DataType::kFloat32); }
   DataType TypeOf(const Value& value) const { return work.ArrayOf(value.pieces[0].view).type; }
+  bool IsFromConstants(const View& view) const {
+    return ChangesOf(view) == Changes::kNever || work.ArrayOf(view).is_deferred;
+  }
   Changes ChangesOf(const View& view) const { return work.ArrayOf(view).changes; }
 
   // ---- Tasks
@@ -63,16 +66,29 @@ class Builder {
   bool holds_for_one_step = false;
   // The instruction that is being lowered, if any, which new tasks are marked with.
   std::optional<size_t> instruction;
+  // What the program has chosen for that instruction's result.
+  ImageLayout layout = ImageLayout::kAny;
   Work work;
 
  private:
+  // Whether the view is an image in `layout`.
+  bool IsInLayout(const View& view) const;
+  // Like Copied, but it makes each copy once.
+  View Rearranged(const View& view, const Order& order);
   const Array& KnownArray(const Value& value, DataType type);
   // Makes a deferred array, and all that it is computed from, values that never change.
   void Hasten(size_t array);
   bool TryFolding(const Task& task);
 
-  std::map<std::pair<size_t, int64_t>, size_t> flags_;  // by the condition's array and offset
-  std::map<size_t, std::string> failures_;              // why an array could not be folded
+  struct Rearrangement {
+    View source;
+    Order order;
+    View copy;
+  };
+
+  std::multimap<size_t, Rearrangement> rearrangements_;  // by the source's array
+  std::map<std::pair<size_t, int64_t>, size_t> flags_;   // by the condition's array and offset
+  std::map<size_t, std::string> failures_;               // why an array could not be folded
   size_t folded_tasks_ = 0;
   size_t known_bytes_ = 0;
 };

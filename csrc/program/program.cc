@@ -5,6 +5,7 @@
 
 #include "base/mapped_pages.h"
 #include "program/instructions/lowering.h"
+#include "program/layouts.h"
 
 namespace ort_recurrent::program {
 namespace {
@@ -266,6 +267,7 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
       run_time_inputs.push_back(i);
     }
   }
+  ChooseLayouts(*this);
 }
 
 }  // namespace ort_recurrent::program

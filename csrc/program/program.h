@@ -9,7 +9,7 @@
 #include "base/attributes.h"
 #include "base/limits.h"
 #include "base/memory.h"
-#include "base/tensor.h"
+#include "program/view.h"
 
 namespace ort_recurrent::program {
 
@@ -98,7 +98,8 @@ struct Program {
   std::vector<OutputPort> outputs;
   std::vector<Instruction> instructions;
   size_t register_count;
-  bool tests_first_step = false;  // it has a FirstStep instruction
+  std::vector<ImageLayout> layouts;  // by register
+  bool tests_first_step = false;     // it has a FirstStep instruction
 };
 
 }  // namespace ort_recurrent::program

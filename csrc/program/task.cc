@@ -43,6 +43,9 @@ Traits Describe(const ScalarWork&, const Task& task) {
 }
 
 Traits Describe(const RowReducing& reducing, const Task& task) {
+  if (task.operands[0].rank() > task.loop_axes)
+    return {
+        .name = "softmax", .cycles_per_iteration = 3 * PassCycles(task) + 20, .can_fail = false};
   return {.name = "reduce",
           .cycles_per_iteration = PassCycles(task),
           .can_fail = false,
@@ -67,6 +70,13 @@ Traits Describe(const Contracting&, const Task& task) {
           .takes_epilogue = true,
           .overread_operands = FillsVectors(task.operands[0].dims.back()) ? 0 : 0b100u,
           .weights_operand = 2};
+}
+
+Traits Describe(const Dotting&, const Task& task) {
+  return {.name = "dots",
+          .cycles_per_iteration = OwnCount(task, 1) / double(Lanes()) + 2,
+          .can_fail = false,
+          .vectorizes_loops = true};
 }
 
 Traits Describe(const Convolving& convolving, const Task& task) {
@@ -97,6 +107,7 @@ Traits Describe(const Multiplying& product, const Task&) {
   return {.name = "packed_product",
           .cycles_per_iteration = vectors / cost::kMultiplyAddsPerCycle,
           .can_fail = false,
+          .takes_epilogue = true,
           .packed_bytes = product.matrix->bytes()};
 }
 

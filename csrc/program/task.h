@@ -82,9 +82,9 @@ struct ScalarWork {
   Size (*on_sizes)(const Size&, const Size&) = nullptr;
 };
 
-// out, in [contiguous columns].
+// out, in [contiguous columns]. For a softmax, out has the columns too.
 struct RowReducing {
-  const kernels::ReductionKernel* kernel;
+  void (*run)(const kernels::RowReduction&, kernels::Operands);
   Size divisor = 1;
 };
 
@@ -97,6 +97,9 @@ struct TapReducing {
 // out [columns], a [terms...], b [terms..., columns] or [terms..., panels, lanes], and perhaps an
 // addend [columns].
 struct Contracting {};
+
+// out, a [contiguous terms], b [contiguous terms].
+struct Dotting {};
 
 // How a window moves along an axis: at position j, its tap k reads start + j * step + k * tap_step.
 struct Slide {
@@ -175,8 +178,8 @@ struct Calling {
 };
 
 using Operation = std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing,
-                               Contracting, Convolving, WindowReducing, Multiplying, Gathering,
-                               Sampling, Resizing, Repairing, Recurring, Calling>;
+                               Contracting, Dotting, Convolving, WindowReducing, Multiplying,
+                               Gathering, Sampling, Resizing, Repairing, Recurring, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {
@@ -238,7 +241,7 @@ struct Traits {
   bool can_fail = true;
   // It reads an element of an operand before it writes that element of its result.
   bool works_in_place = false;
-  // It can apply a Relu to its results while they are in registers.
+  // It can apply an Epilogue to its results while they are in registers.
   bool takes_epilogue = false;
   // It fills its vectors from its innermost loop, so a narrow block leaves lanes idle.
   bool vectorizes_loops = false;

@@ -12,6 +12,9 @@ namespace ort_recurrent::program {
 // Axes, the outermost first.
 using Order = ShortList<size_t, 12>;
 
+// How an image [N, C, ...] should lie in memory.
+enum class ImageLayout : uint8_t { kAny, kChannelsFirst, kChannelsLast };
+
 // Counts the elements. Throws if the product of the dimensions that are not zero is too large.
 int64_t CountOf(Dims dims);
 Size CountOf(SizeSpan dims);

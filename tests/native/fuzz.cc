@@ -213,7 +213,7 @@ class Fuzzer : public FuzzedDataProvider {
                                "ConvTranspose", "MaxPool",       "AveragePool", "ArgMax",
                                "ArgMin",        "Put",           "CumSum",      "GatherElements",
                                "RepairProduct", "RepairFourier", "Loop",        "GridSample",
-                               "Resize"});
+                               "Resize",        "Softmax",       "LogSoftmax"});
       const auto is_one_of = [&](std::initializer_list<std::string> names) {
         return std::ranges::count(names, name) > 0;
       };

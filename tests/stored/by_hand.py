@@ -9,8 +9,10 @@ from ort_recurrent.compiler.program.instructions.control import Fail, FirstStep
 from ort_recurrent.compiler.program.instructions.convolutions import Divisor, Pool
 from ort_recurrent.compiler.program.instructions.layers import (
     IntegerLinear,
+    LogSoftmax,
     RepairFourier,
     RepairProduct,
+    Softmax,
 )
 from ort_recurrent.compiler.program.instructions.moves import PadMode
 from ort_recurrent.compiler.program.instructions.resampling import (
@@ -116,6 +118,8 @@ def sums():
         b.search("ArgMin", x, 1, keepdims=False, last=True),
         b.cumsum(x, 1),
         b.layer_norm(x, [1], 1e-3, b.random(4), b.random(4)),
+        b.apply(Softmax((1,)), x),
+        b.apply(LogSoftmax((0,)), x),
         b.matmul(x, b.fed(b.random(4, 2))),
         b.linear(x, b.random(2, 4), b.random(2)),
         b.apply(IntegerLinear(), b.fed(np.float32([0, 7, 255])), np.int8([[1, -127, 9]])),

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ort_recurrent.compiler.graph.geometry import END, Padding, Sweep
 from ort_recurrent.compiler.program.builder import Builder
 from ort_recurrent.compiler.program.instructions.convolutions import Divisor, Pool
+from ort_recurrent.compiler.program.instructions.layers import LogSoftmax, Softmax
 from ort_recurrent.compiler.program.instructions.moves import PadMode
 from ort_recurrent.compiler.program.instructions.resizing import SizeOf, SizesIn
 from ort_recurrent.compiler.program.ports import (
@@ -399,6 +400,10 @@ class Maker(Builder):
         x = self.take(FLOAT)
         scale, bias = (self.beside(x) if self.maybe() else None for _ in range(2))
         return self.layer_norm(x, self.some_axes(x), 0.125, scale, bias)
+
+    def _some_softmax(self):
+        x = self.take(FLOAT)
+        return self.apply(self.pick([Softmax, LogSoftmax])(tuple(self.some_axes(x))), x)
 
     def _some_matmul(self):
         x, other = self.take(FLOAT), [self.pick(SIZES)]

@@ -213,6 +213,11 @@ def _layer_norm(op, x, scale=None, bias=None):
     return y * (1 if scale is None else scale) + (0 if bias is None else bias)
 
 
+def _log_softmax(op, x):
+    lowered = x - x.max(op.axes, keepdims=True, initial=-np.inf)
+    return lowered - np.log(np.exp(lowered).sum(op.axes, keepdims=True))
+
+
 def _linear(op, x, weights, bias=0):
     return np.einsum("...i,oi->...o", x, weights) + bias
 
@@ -384,6 +389,8 @@ _RULES = {
     "Choose": lambda op, condition, a, b: a if condition.item() else b,
     "Reduce": lambda op, x: REDUCTIONS[op.name](x, axis=op.axes, keepdims=op.keepdims),
     "LayerNorm": _layer_norm,
+    "Softmax": lambda op, x: np.exp(_log_softmax(op, x)),
+    "LogSoftmax": _log_softmax,
     "MatMul": lambda op, a, b: a @ b,
     "Linear": _linear,
     "Conv": _conv,

@@ -73,11 +73,16 @@ class Convolution {
     }
   }
 
-  // The lanes run along the output channels, unless those are too few and W can serve.
+  // Whether the lanes run along the output channels, or else along W. A wide image has the layout
+  // that the program chose. In a narrow one it matters more how many lanes W would leave idle.
   bool HasChannelLanes() const {
     const Sweep& across = sweeps_[kWidth][0];
+    const bool is_chosen_last = builder_.layout == ImageLayout::kChannelsLast;
+    if (filters_.may_have_width_lanes && !(is_chosen_last && filters_.outputs >= Lanes()) &&
+        across.slide.count >= cost::kLongRow * Lanes())
+      return is_chosen_last;
     if (filters_.is_depthwise()) return PrefersChannelLanes(x_, across);
-    if (across.slide.step != 1 || across.out_step != 1 || filters_.outputs >= Lanes()) return true;
+    if (!filters_.may_have_width_lanes || filters_.outputs >= Lanes()) return true;
     const Size width = across.slide.count,
                taps = across.slide.taps * sweeps_[kHeight][0].slide.taps;
     const Size transposing =
@@ -179,9 +184,14 @@ class Convolution {
 void LoadConvolution(Instruction& instruction, const Attributes&,
                      std::span<const Tensor> constants) {
   if (instruction.integers.empty()) Fail("it lacks integer ", size_t{kGroups});
+  // The last axis is W, and its stride is the first of its four integers.
+  const Ints& integers = instruction.integers;
+  const size_t rank = ConstantOperand(instruction, 1, constants).dims.size();
+  const size_t stride = kFirstAxis + (rank == 4 ? 4 : 0);
+  const bool has_width_stride = stride >= integers.size() || integers[stride] != 1;
   instruction.packed = std::make_shared<const Filters>(
       ConstantOperand(instruction, 1, constants), ConstantOperand(instruction, 2, constants),
-      instruction.integers[kGroups], instruction.name == "ConvTranspose");
+      instruction.integers[kGroups], instruction.name == "ConvTranspose", has_width_stride);
   instruction.operands.resize(1);
 }
 

@@ -4,12 +4,14 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/cost.h"
 #include "base/shared_weights.h"
 #include "program/task.h"
 
 namespace ort_recurrent::program {
 
-Filters::Filters(const Tensor& weights, const Tensor& bias, int64_t group_count, bool transposed)
+Filters::Filters(const Tensor& weights, const Tensor& bias, int64_t group_count, bool transposed,
+                 bool has_width_stride)
     : rank(weights.dims.size()), groups(group_count) {
   if (weights.type != DataType::kFloat32 || (rank != 3 && rank != 4) ||
       CountOf(weights.dims) == 0) {
@@ -33,8 +35,9 @@ Filters::Filters(const Tensor& weights, const Tensor& bias, int64_t group_count,
 
   const int64_t lanes = std::min(Lanes(), int64_t(std::bit_ceil(uint64_t(outputs))));
   const Sizes shape = {groups, height, width, inputs, (outputs + lanes - 1) / lanes, lanes};
-  layout =
-      View::Dense(0, shape, is_depthwise() ? Order{1, 2, 3, 4, 5, 0} : Order{0, 4, 1, 2, 3, 5});
+  may_have_width_lanes = !has_width_stride && outputs <= cost::kMostOutputsAlongWidth;
+  const Order order = may_have_width_lanes ? PlainOrder(6) : Order{0, 4, 1, 2, 3, 5};
+  layout = View::Dense(0, shape, is_depthwise() ? Order{1, 2, 3, 4, 5, 0} : order);
   count = layout.count().Pinned();
   const size_t bytes = size_t(count) * sizeof(float) + kernels::kMaxVectorBytes;
   Buffer packed(bytes);

@@ -8,7 +8,8 @@ namespace ort_recurrent::program {
 
 struct Filters {
   // `weights` and `bias` are as ONNX's Conv or ConvTranspose has them. The bias may be absent.
-  Filters(const Tensor& weights, const Tensor& bias, int64_t groups, bool transposed);
+  Filters(const Tensor& weights, const Tensor& bias, int64_t groups, bool transposed,
+          bool has_width_stride);
 
   bool is_depthwise() const { return inputs == 1 && outputs == 1; }
 
@@ -16,6 +17,8 @@ struct Filters {
   int64_t groups;
   int64_t inputs, outputs;  // in a group
   int64_t height, width;
+  // Whether positions along W can fill the lanes. Then all of a group's outputs lie side by side.
+  bool may_have_width_lanes;
 
   // [groups, height, width, inputs, panels, lanes], where a group's outputs fill the last two.
   // Depthwise filters have their groups side by side instead.

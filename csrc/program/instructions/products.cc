@@ -137,6 +137,24 @@ bool RepaysPanels(const Builder& builder, const View& a, const View& b) {
          size_t(columns * depth) * sizeof(float) > cost::MatrixWorthPacking();
 }
 
+// Whether the lanes should go along the depth: b has too few columns for them, or would have to be
+// transposed for too few rows.
+bool HasDepthLanes(const Builder& builder, const View& a, const View& b) {
+  const bool is_b_transposed = b.strides[b.rank() - 2] == 1 && !builder.IsFromConstants(b);
+  if (a.strides.back() != 1) return false;
+  if (is_b_transposed && a.dims[a.rank() - 2] <= cost::kRowsForDots)
+    return a.dims.back() >= Lanes() / 2;
+  return b.dims.back() < cost::kColumnsForDots && a.dims.back() >= Lanes();
+}
+
+// out [..., columns], a [..., depth], b [..., depth, columns].
+Task DotsTask(const View& out, const View& a, const View& b) {
+  Order order = PlainOrder(b.rank());
+  std::swap(order[b.rank() - 1], order[b.rank() - 2]);
+  return {
+      Dotting{}, {out, a.WithAxis(a.rank() - 1, out.dims.back()), b.Permuted(order)}, out.rank()};
+}
+
 View MatMul(Builder& builder, View a, View b) {
   if (a.rank() == 1) {
     const View product = MatMul(builder, a.WithAxis(0), b);
@@ -153,15 +171,11 @@ View MatMul(Builder& builder, View a, View b) {
   Sizes loops =
       BroadcastShape({a.dims.begin(), a.dims.end() - 2}, {b.dims.begin(), b.dims.end() - 2});
   if (depth == 1) return builder.Apply("Mul", {a, b});
-  // Too few columns for a vector: the lanes go along the depth instead.
-  if (columns < 4 && depth >= Lanes() && a.strides.back() == 1) {
-    const View products = builder.Apply("Mul", {a.WithAxis(a.rank()), b.WithAxis(b.rank() - 2)});
-    const size_t axis = products.rank() - 2;
-    return Reduce(builder, "ReduceSum", products, {axis}, false).WithoutAxis(axis);
-  }
-
+  const bool has_dots = HasDepthLanes(builder, a, b);
   const size_t rows_axis = b.rank() - 2;
-  if (RepaysPanels(builder, a, b)) {
+  if (has_dots) {
+    b = builder.WithContiguous(b, rows_axis);
+  } else if (RepaysPanels(builder, a, b)) {
     b = InPanels(builder, b);
   } else {
     b = builder.WithContiguous(b, b.rank() - 1);
@@ -175,7 +189,8 @@ View MatMul(Builder& builder, View a, View b) {
   std::ranges::copy(SizeSpan(b.dims).subspan(rows_axis), std::back_inserter(b_shape));
   a = a.Broadcast(a_shape);
   const View out = AllocateProduct(builder, a, columns);
-  builder.Emit({Contracting{}, {out, a, b.WithAxis(rows_axis).Broadcast(b_shape)}, loops.size()});
+  b = b.WithAxis(rows_axis).Broadcast(b_shape);
+  builder.Emit(has_dots ? DotsTask(out, a, b) : Task{Contracting{}, {out, a, b}, loops.size()});
   return out;
 }
 

@@ -1,4 +1,4 @@
-// The reductions, and the normalisation that is built on them.
+// The reductions, and the normalisations that are built on them.
 #include <algorithm>
 
 #include "program/instructions/integers.h"
@@ -84,6 +84,27 @@ void LowerLayerNorm(Lowering& l) {
                     : builder.Apply("Mul", {value, factor}));
 }
 
+void LowerSoftmax(Lowering& l) {
+  Builder& builder = l.builder;
+  const View x = l.WholeFloats(0);
+  const Order axes = DistinctAxes(x.dims, l.instruction.integers);
+  const bool is_logarithm = l.instruction.name == "LogSoftmax";
+  if (axes.size() == 1 && x.dims[axes[0]] > 1 && x.strides[axes[0]] == 1) {
+    Order rows_first = MemoryOrder({&x, 1});
+    rows_first.remove(axes[0]);
+    rows_first.push_back(axes[0]);
+    const View out = builder.Allocate(x.dims, rows_first);
+    const RowReducing softmax{is_logarithm ? ArrayKernels().log_softmax : ArrayKernels().softmax};
+    builder.Emit({softmax, {out.Permuted(rows_first), x.Permuted(rows_first)}, x.rank() - 1});
+    return l.Define(out);
+  }
+  const View lowered = builder.Apply("Sub", {x, Reduce(builder, "ReduceMax", x, axes, false)});
+  const View powers = builder.Apply("Exp", {lowered});
+  const View total = Reduce(builder, "ReduceSum", powers, axes, false);
+  l.Define(is_logarithm ? builder.Apply("Sub", {lowered, builder.Apply("Log", {total})})
+                        : builder.Apply("Div", {powers, total}));
+}
+
 }  // namespace
 
 View Reduce(Builder& builder, const std::string& first_reduction, View x, const Order& axes,
@@ -106,7 +127,8 @@ View Reduce(Builder& builder, const std::string& first_reduction, View x, const 
     if (type == DataType::kInt64) {
       builder.Emit({IntegerReduction(reduction), {out, in}, out.rank()});
     } else if (run.stride == 1 && run.count > 1) {
-      builder.Emit({RowReducing{FindReduction(reduction), divisor}, {out, in}, out.rank()});
+      builder.Emit(
+          {RowReducing{FindReduction(reduction)->along_rows, divisor}, {out, in}, out.rank()});
     } else {
       const TapReducing across{FindReduction(reduction)->across_taps, divisor};
       builder.Emit({across, {out, in.WithAxis(rest.rank())}, out.rank()});
@@ -118,6 +140,8 @@ View Reduce(Builder& builder, const std::string& first_reduction, View x, const 
 
 std::optional<Opcode> ReductionOpcode(const std::string& name) {
   if (name == "LayerNorm") return Opcode{"LayerNorm", 1, 3, LowerLayerNorm, true};
+  if (name == "Softmax") return Opcode{"Softmax", 1, 1, LowerSoftmax};
+  if (name == "LogSoftmax") return Opcode{"LogSoftmax", 1, 1, LowerSoftmax};
   if (name == "ReduceMean") return Opcode{"ReduceMean", 1, 1, LowerReduction};
   if (const kernels::ReductionKernel* reduction = FindReduction(name))
     return Opcode{reduction->name, 1, 1, LowerReduction};

@@ -4,7 +4,8 @@
 #include <map>
 #include <utility>
 
-#include "program/instructions/lowering.h"
+#include "base/cost.h"
+#include "program/instructions/sweeps.h"
 #include "program/plan/passes.h"
 #include "program/plan/states.h"
 #include "program/slices.h"
@@ -91,23 +92,29 @@ class ProgramLowering {
     return builder_.Literal(sample.data, shape, sample.type);
   }
 
-  View InRegisterType(size_t input, const View& view) {
-    return CastTo(builder_, view, program_.inputs[input].type);
+  // Gives an input its register's type and layout. A state keeps that layout from step to step.
+  View InRegister(size_t input, const View& given) {
+    const View view = CastTo(builder_, given, program_.inputs[input].type);
+    const bool is_transposed = program_.layouts[input] == ImageLayout::kChannelsLast &&
+                               view.rank() == 4 && !builder_.IsFromConstants(view) &&
+                               view.dims[kChannels] > cost::kFewChannels && view.dims[kHeight] > 1;
+    return is_transposed ? InLayout(builder_, view, kChannelsLast) : view;
   }
 
   void BindSlices(const SlicedInput& port) {
     if (program_.inputs[port.input].is_keyed) {
-      registers_[port.input] = InRegisterType(port.input, Input(port.input));
+      registers_[port.input] = InRegister(port.input, Input(port.input));
       return;
     }
     const View whole = Input(port.input);
     const Slices<Size> slices = SlicesOf(port, SizeSpan(whole.dims));
-    const View part = InRegisterType(port.input, PartOf(whole, slices, port.part_size));
-    registers_[port.input] = port.keeps_axis ? part : part.WithoutAxis(slices.axis);
+    const View part = PartOf(whole, slices, port.part_size);
+    registers_[port.input] =
+        InRegister(port.input, port.keeps_axis ? part : part.WithoutAxis(slices.axis));
   }
 
   void BindState(const BackEdge& edge, const std::vector<StatePart>& parts) {
-    const View initial = InRegisterType(edge.input, Input(edge.input));
+    const View initial = InRegister(edge.input, Input(edge.input));
     registers_[edge.input] = initial;
     if (!RunsOnce())
       registers_[edge.input] = states_.emplace_back(builder_, initial, parts).current();
@@ -141,12 +148,13 @@ class ProgramLowering {
     if (const auto known = faults_.find(wanted.result); known != faults_.end()) Fail(known->second);
     if (wanted.result < program_.inputs.size()) {
       builder_.instruction.reset();
-      registers_[wanted.result] = InRegisterType(wanted.result, Input(wanted.result));
+      registers_[wanted.result] = InRegister(wanted.result, Input(wanted.result));
       return std::nullopt;
     }
     const Instruction& source = SourceOf(wanted.result);
     const size_t index = size_t(&source - program_.instructions.data());
     builder_.instruction = index;
+    builder_.layout = program_.layouts[source.first_result];
     try {
       return TryLowering(source, wanted.next_operand);
     } catch (const std::invalid_argument& error) {

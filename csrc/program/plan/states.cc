@@ -100,7 +100,7 @@ View AllocateDelayLine(Builder& builder, const StatePart& part, DataType type) {
 
 State::State(Builder& builder, const View& initial, std::vector<StatePart> parts)
     : parts_(std::move(parts)), current_(initial) {
-  if (parts_.empty()) parts_ = {{Sizes(initial.rank()), initial.dims, PlainOrder(initial.rank())}};
+  if (parts_.empty()) parts_ = {{Sizes(initial.rank()), initial.dims, MemoryOrder({&initial, 1})}};
   const DataType type = builder.TypeOf(initial);
   current_.pieces.clear();
   for (const StatePart& part : parts_) {

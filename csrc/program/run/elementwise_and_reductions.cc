@@ -64,7 +64,7 @@ Kernel MakeKernel(const RowReducing& reducing, KernelRequest& request) {
   const kernels::RowReduction reduction{
       size_t(rows.count), size_t(request.real(request.task.operands[1].dims.back())),
       rows.strides[0], rows.strides[1], float(request.real(reducing.divisor))};
-  return [reduction, run = reducing.kernel->along_rows](kernels::Operands operands, RunContext&) {
+  return [reduction, run = reducing.run](kernels::Operands operands, RunContext&) {
     run(reduction, operands);
   };
 }

@@ -69,6 +69,7 @@ Kernel MakeKernel(const WindowReducing& reducing, KernelRequest& request);
 
 Kernel MakeKernel(const Convolving& convolving, KernelRequest& request);
 Kernel MakeKernel(const Contracting&, KernelRequest& request);
+Kernel MakeKernel(const Dotting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
 Kernel MakeKernel(const Recurring& layer, KernelRequest& request);
 

@@ -229,6 +229,19 @@ Kernel MakeKernel(const Contracting&, KernelRequest& request) {
   };
 }
 
+Kernel MakeKernel(const Dotting&, KernelRequest& request) {
+  int64_t longest = 1;
+  for (const Loop& loop : request.nest.loops) longest = std::max(longest, loop.count);
+  const Loop each =
+      request.nest.Take([&](const Loop& loop) { return loop.count >= std::min(longest, Lanes()); });
+  const kernels::Dots dots{size_t(each.count),
+                           size_t(request.real(request.task.operands[1].dims.back())),
+                           each.strides[0], each.strides[1], each.strides[2]};
+  return [dots, run = ArrayKernels().dots](kernels::Operands operands, RunContext&) {
+    run(dots, operands);
+  };
+}
+
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
   // The rows of x may lie anywhere, but those of the result must be evenly spaced.
   auto rows = TakeRows(request.nest, [](const Loop& loop, const auto& so_far) {
@@ -241,8 +254,8 @@ Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]);
   const PanelSplitter splitter(request, at_once, matrix.panel_count(), matrix.depth());
   const size_t out_stride = rows.size() > 1 ? size_t(rows[1].out) : 0;
-  return [&matrix, &bias = *product.bias, rows = std::move(rows), at_once, out_stride, splitter](
-             kernels::Operands operands, RunContext& context) {
+  return [&matrix, &bias = *product.bias, rows = std::move(rows), at_once, out_stride, splitter,
+          epilogue = request.task.epilogue](kernels::Operands operands, RunContext& context) {
     const void* batch[kRowsAtOnce];
     for (size_t first = 0; first < rows.size(); first += at_once) {
       const size_t count = std::min(at_once, rows.size() - first);
@@ -254,7 +267,7 @@ Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
         matrix.Multiply(batch, count, panels.first, panels.count,
                         bias.empty() ? nullptr : &bias[column],
                         static_cast<float*>(operands[0]) + rows[first].out + column, out_stride,
-                        panels.backwards);
+                        panels.backwards, epilogue);
       });
     }
   };

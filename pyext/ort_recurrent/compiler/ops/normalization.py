@@ -8,6 +8,7 @@ from ort_recurrent.compiler.graph.symbols import Int
 from ort_recurrent.compiler.ops.axes import AxisUse, kept_except
 from ort_recurrent.compiler.ops.emitter import Emitter
 from ort_recurrent.compiler.ops.record import SameShape, Trait, Types, describes, named_type
+from ort_recurrent.compiler.program.instructions import layers
 from ort_recurrent.compiler.program.registers import FLOAT, Register
 
 
@@ -43,13 +44,8 @@ class Softmax(Distribution):
         return bool(self.normalized())
 
     def lower(self, b: Emitter) -> Register:
-        x, axes = self.floats(b), self.normalized()
-        x = b.elementwise("Sub", x, b.reduce("ReduceMax", x, axes))
-        powers = b.elementwise("Exp", x)
-        total = b.reduce("ReduceSum", powers, axes)
-        if self.name == "Softmax":
-            return b.elementwise("Div", powers, total)
-        return b.elementwise("Sub", x, b.elementwise("Log", total))
+        kind = layers.Softmax if self.name == "Softmax" else layers.LogSoftmax
+        return b.apply(kind(tuple(self.normalized())), self.floats(b))
 
 
 @describes("LpNormalization")

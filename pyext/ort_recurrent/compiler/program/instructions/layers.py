@@ -62,6 +62,17 @@ class LayerNorm(OverAxes, KeepsShape, FloatOperation):
 
 
 @dataclass(frozen=True)
+class Softmax(OverAxes, KeepsShape, FloatOperation):
+    def integers(self) -> list[int]:
+        return list(self.axes)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Softmax):
+    pass
+
+
+@dataclass(frozen=True)
 class MatMul(FloatOperation):
     def result_shape(self, operands: Operands) -> Shape:
         a, b = shape_of(operands[0]), shape_of(operands[1])

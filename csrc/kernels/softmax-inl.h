@@ -1,0 +1,95 @@
+// Softmax and LogSoftmax along contiguous rows.
+#pragma once
+
+#include "kernels/functions-inl.h"
+#include "kernels/reductions-inl.h"
+
+namespace ort_recurrent::kernels {
+namespace {
+
+// For x <= 0, by the Taylor series, which spares a division.
+HWY_INLINE Floats ExpOfNegative(Floats x) {
+  // The power is raised, so that only the last product can be subnormal. At the bound it is 0.
+  constexpr int kRaised = 24;
+  constexpr double k = 1.0 / (1 << kRaised);
+  const auto [power, rest] = ReduceExp<1, kRaised>(AtLeast(x, Splat<Floats>(-104.6)));
+  return hn::Mul(power, Polynomial(rest, k / 720, k / 120, k / 24, k / 6, k / 2, k, k));
+}
+
+// A NaN need not win, since it reaches every result through the sum.
+struct Peaking {
+  static constexpr float kNeutral = -INFINITY;
+  static HWY_INLINE Floats Join(Floats a, Floats b) { return hn::Max(a, b); }
+  static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
+};
+
+// Returns the sum of e^(x - peak) over a row, and stores the terms unless `out` is null.
+HWY_INLINE float SumOfPowers(const float* in, size_t columns, float peak, float* out) {
+  const Tag<float> d;
+  const Floats top = hn::Set(d, peak);
+  const size_t whole = columns / kLanes<float> * kLanes<float>;
+  Floats total = hn::Zero(d);
+  for (size_t column = 0; column < whole;) {
+    Floats chain = hn::Zero(d);
+    for (const size_t end = Least(whole, column + kChainLength * kLanes<float>); column < end;
+         column += kLanes<float>) {
+      const Floats power = ExpOfNegative(hn::Sub(hn::LoadU(d, in + column), top));
+      if (out) hn::StoreU(power, d, out + column);
+      chain = hn::Add(chain, power);
+    }
+    total = hn::Add(total, chain);
+  }
+  if (const FirstLanes rest{columns - whole}; rest.count) {
+    const Floats x = hn::LoadNOr(top, d, in + whole, rest.count);
+    const Floats power = ExpOfNegative(hn::Sub(x, top));
+    if (out) rest.Store(power, out + whole);
+    total = hn::Add(total, hn::IfThenElseZero(hn::FirstN(d, rest.count), power));
+  }
+  return JoinLanes<Summing>(total);
+}
+
+template <class Function>
+HWY_INLINE void MapRow(const float* in, size_t columns, float* out, Function function) {
+  size_t column = 0;
+  for (const WholeVectors all; column + kLanes<float> <= columns; column += kLanes<float>)
+    all.Store(function(all(in + column)), out + column);
+  if (const FirstLanes rest{columns - column}; rest.count)
+    rest.Store(function(rest(in + column)), out + column);
+}
+
+template <bool kLogarithm>
+void SoftmaxRows(const RowReduction& given, Operands operands) {
+  const RowReduction s = given;  // a copy, which the stores cannot alias
+  const Tag<float> d;
+  // Short rows take each pass together, since one alone would mostly wait.
+  constexpr size_t kFloatsAtOnce = 2048;
+  const size_t at_once = Least(kLanes<float>, CeilDiv(kFloatsAtOnce, s.columns));
+  HWY_ALIGN float peaks[kLanes<float>], totals[kLanes<float>];
+  hn::Store(Splat<Floats>(1), d, totals);
+  for (size_t first = 0; first < s.rows; first += at_once) {
+    const size_t rows = Least(at_once, s.rows - first);
+    const auto in = [&](size_t row) {
+      return static_cast<const float*>(operands[1]) + ptrdiff_t(first + row) * s.in_stride;
+    };
+    const auto out = [&](size_t row) {
+      return static_cast<float*>(operands[0]) + ptrdiff_t(first + row) * s.out_stride;
+    };
+    for (size_t row = 0; row < rows; ++row) peaks[row] = ReduceRow<Peaking>(in(row), s.columns);
+    for (size_t row = 0; row < rows; ++row)
+      totals[row] = SumOfPowers(in(row), s.columns, peaks[row], kLogarithm ? nullptr : out(row));
+    if constexpr (kLogarithm) hn::Store(Log(hn::Load(d, totals)), d, totals);
+    for (size_t row = 0; row < rows; ++row) {
+      if constexpr (kLogarithm) {
+        const Floats peak = hn::Set(d, peaks[row]), total = hn::Set(d, totals[row]);
+        MapRow(in(row), s.columns, out(row),
+               [&](Floats x) { return hn::Sub(hn::Sub(x, peak), total); });
+      } else {
+        const Floats share = hn::Set(d, 1 / totals[row]);
+        MapRow(out(row), s.columns, out(row), [&](Floats x) { return hn::Mul(x, share); });
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ort_recurrent::kernels
