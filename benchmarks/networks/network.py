@@ -1,7 +1,7 @@
 """A generated network, the sizes at which it is measured, and its inputs for a size."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,8 @@ Size = dict[str, int]  # a value for each free size
 # An axis is a number, the name of a free size, or a part of one such as "height/4".
 Axes = Sequence[int | str]
 
-NEW_SIZES = 12
+# A network gets new sizes until they add up to this work, and between these numbers of them.
+WORK_AT_NEW_SIZES, FEWEST_NEW_SIZES, MOST_NEW_SIZES = 4e9, 12, 200
 MOST_WORK = 8e8  # multiply-adds in a call, which stock ORT does in about 20 ms
 DRAWS = 120
 
@@ -97,14 +98,27 @@ def draw_sizes(
 
     ``work`` is that of a call in which each free size is 1.
     """
+
+    def work_at(size: Size) -> float:
+        return work * math.prod(size[name] for name, each in free.items() if each.multiplies_work)
+
     sizes: list[Size] = []
-    for _ in range(DRAWS):
-        size = {name: each.draw(dice) for name, each in free.items()}
-        factor = math.prod(size[name] for name, each in free.items() if each.multiplies_work)
-        if work * factor <= MOST_WORK and size not in sizes:
-            sizes.append(size)
-        if len(sizes) == NEW_SIZES + 3:
-            ordered = sorted(sizes, key=lambda size: math.prod(size.values()))
-            fixed = [ordered[0], ordered[len(ordered) // 2], ordered[-1]]
-            return fixed, [size for size in sizes if size not in fixed]
-    return None
+
+    def add_sizes(draws: int, is_enough: Callable[[], bool]) -> bool:
+        for _ in range(draws):
+            size = {name: each.draw(dice) for name, each in free.items()}
+            if work_at(size) <= MOST_WORK and size not in sizes:
+                sizes.append(size)
+            if is_enough():
+                return True
+        return False
+
+    if not add_sizes(DRAWS, lambda: len(sizes) == FEWEST_NEW_SIZES + 3):
+        return None
+    ordered = sorted(sizes, key=lambda size: math.prod(size.values()))
+    fixed = [ordered[0], ordered[len(ordered) // 2], ordered[-1]]
+    add_sizes(
+        5 * MOST_NEW_SIZES,
+        lambda: len(sizes) == MOST_NEW_SIZES + 3 or sum(map(work_at, sizes)) > WORK_AT_NEW_SIZES,
+    )
+    return fixed, [size for size in sizes if size not in fixed]
