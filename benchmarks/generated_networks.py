@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 import networks
 from network_race import LEAST_AT_A_FIXED_SIZE, LEAST_AT_NEW_SIZES, Result, race
-from report import Figures, Table, WrongAnswers, on_threads, section
+from report import Figures, Table, WrongAnswers, headline, on_threads, section
 from settings import Settings
 
 COUNT = 1000
@@ -13,10 +13,14 @@ FIRST_SEED = 1_000_000  # far from the seeds that `fuzz.py` starts at, to which 
 WORST_SHOWN = 5
 
 
-def _family_row(results: Sequence[Result]) -> list[object]:
+def _speedups(results: Sequence[Result]) -> tuple[list[float], list[float]]:
+    """Return the speed-ups at fixed sizes, and those at new sizes."""
     fixed = [ratio for each in results for ratio in each.fixed_speedups.values()]
-    new = [each.new_speedup for each in results]
-    figures = [figure(ratios) for ratios in (fixed, new) for figure in (geometric_mean, min)]
+    return fixed, [each.new_speedup for each in results]
+
+
+def _family_row(results: Sequence[Result]) -> list[object]:
+    figures = [figure(ratios) for ratios in _speedups(results) for figure in (geometric_mean, min)]
     return [len(results), *(f"{figure:.2f}" for figure in figures)]
 
 
@@ -52,6 +56,8 @@ def run(settings: Settings) -> Figures:
             own.append(race(network, threads, settings.effort))
     tables = [table for threads, own in results.items() for table in tables_of(own, threads)]
     figures = {"generated_networks": section("generated_networks", tables)}
+    if timed := [each for each in results.get(1, ()) if not each.fault]:
+        figures["headline-networks"] = headline(*_speedups(timed))
     if wrong := sorted({each.seed for own in results.values() for each in own if each.fault}):
         raise WrongAnswers(f"our answers are not stock's for the seeds {wrong}", figures)
     return figures

@@ -67,7 +67,7 @@ class Program:
     sliced_inputs: list[SlicedInput] = field(default_factory=list)
     back_edges: list[BackEdge] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)  # in the node's order
-    # Small integer inputs whose values the planner may know, at the cost of a plan for each.
+    # Small integer inputs whose values the planner may know.
     keyed_inputs: list[Register] = field(default_factory=list)
     max_steps: int | None = None
     # An input of one int64 that gives the number of steps, if no input is sliced.
