@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import onnxruntime as ort
 
+from ort_recurrent.base.heap import trim_heap
 from ort_recurrent.runtime.cache.rewrites import Rewritten
 from ort_recurrent.runtime.library import enable_own_ops, serves_one_model, with_ops
 from ort_recurrent.runtime.locks import process_lock
@@ -56,6 +57,7 @@ class Running:
         if original is None or (source := _loadable(original)) is None:
             return
         appearance = stock_appearance(source, rewritten.outline, self.options, disabled)
+        trim_heap()  # that session held all the weights, which ours may only map
         if appearance and rewritten.is_of(source):
             rewritten.cache.note(key, appearance._asdict())
             self.appearance, self._appearance_key = appearance, key
