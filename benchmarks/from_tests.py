@@ -9,6 +9,7 @@ import oracle
 import pool_models
 from growing_models import GROWING_MODELS
 from helpers import resident_bytes
+from internals import analyse, as_one_program
 from large_models import LARGE_MODELS
 from random_graphs.dice import Dice
 from start_probe import measure_start
@@ -17,6 +18,8 @@ __all__ = [
     "GROWING_MODELS",
     "LARGE_MODELS",
     "Dice",
+    "analyse",
+    "as_one_program",
     "measure_start",
     "oracle",
     "pool_models",

@@ -44,7 +44,9 @@ def test_every_attribute_carries_over(seed):
     if seed % 3 == 0:
         model.graph.input[0].CopyFrom(declare("X", tensors["X"].dtype, tensors["X"].shape))
     rewritten = ort_recurrent.rewrite(model)
-    assert ops_in(rewritten)[0] in (f"{op}Sequence", f"{op}Cell")
+    (decision,) = ort_recurrent.explain(model)  # a cell may go on into a program
+    assert decision.becomes in (f"{op}Sequence", f"{op}Cell")
+    assert op not in ops_in(rewritten)
     assert_close(run(enabled(rewritten), feeds), oracle.run(op, tensors, attributes))
 
 

@@ -7,6 +7,7 @@ from onnx import numpy_helper
 import ort_recurrent
 from graphs import Graph, gru_step, ops_in
 from helpers import assert_close, assert_identical, enabled, stock
+from ort_recurrent.compiler import policy
 
 ERRORS = {"float16": 2e-3, "bfloat16": 2e-2, "int16": 2e-3, "int8": 6e-2}
 
@@ -36,6 +37,12 @@ def checked(g, model, kind, **options):
     return small
 
 
+@pytest.fixture
+def no_budget(monkeypatch):
+    """Leave every layer over a whole sequence to ORT, unless it is to be made smaller."""
+    monkeypatch.setattr(policy, "WEIGHT_BUDGET", 0)
+
+
 def tagger():
     g = Graph()
     hidden = gru(g, g.input("x", g.random(5, 2, 3)), 3, 20)
@@ -43,7 +50,7 @@ def tagger():
 
 
 @pytest.mark.parametrize("kind", ERRORS)
-def test_an_output_layer_is_taken_from_ort_to_make_it_smaller(kind):
+def test_an_output_layer_is_taken_from_ort_to_make_it_smaller(kind, no_budget):
     g, model = tagger()
     assert "MatMul" in ops_in(ort_recurrent.rewrite(model))
     small = checked(g, model, kind)
@@ -53,7 +60,7 @@ def test_an_output_layer_is_taken_from_ort_to_make_it_smaller(kind):
 
 
 @pytest.mark.parametrize("transposed", [0, 1])
-def test_a_gemm_keeps_its_attributes(transposed):
+def test_a_gemm_keeps_its_attributes(transposed, no_budget):
     g = Graph()
     hidden = g.Reshape(gru(g, g.input("x", g.random(5, 2, 3)), 3, 20), [-1, 20])
     matrix = weights(g, 4000, 20)
@@ -75,7 +82,7 @@ def test_a_layer_in_a_loop_that_stays_with_ort():
     assert "MatMul" not in ops_in(small)
 
 
-def test_an_output_layer_can_be_kept_in_float():
+def test_an_output_layer_can_be_kept_in_float(no_budget):
     g, model = tagger()
     small = checked(g, model, "int8", keep_float=["words"])
     assert types_by_size(small)[80000] == "float32"
@@ -198,3 +205,12 @@ def test_the_front_end_stays_in_float(measure, basis_op):
         64 * 140: "int16",
         140 * 100: "int16",
     }
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_the_phases_of_a_transposed_convolution_are_made_smaller(kind):
+    g = Graph()
+    hidden = gru(g, g.input("x", g.random(9, 2, 3), [None, None, 3]), 3, 20)
+    frames = g.Tanh(g.Conv(g.Transpose(hidden, perm=[1, 2, 0]), weights(g, 96, 20, 1)))
+    y = g.ConvTranspose(frames, weights(g, 96, 4, 128), g.random(4), strides=[64], pads=[32, 32])
+    assert types_by_size(checked(g, g.model(y), kind))[96 * 4 * 128] == kind

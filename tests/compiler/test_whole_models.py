@@ -11,6 +11,7 @@ from graphs import Graph, check_rewrite, gru_step, ops_in
 from helpers import assert_close, enabled, stock
 from ort_recurrent.base.state_metadata import read_pairs
 from ort_recurrent.cli import main
+from ort_recurrent.compiler import policy
 from ort_recurrent.compiler.pipeline import compile_model
 
 ONE_NODE = ["TensorIterator"]
@@ -176,31 +177,19 @@ def reader_of_images(channels, width):
     return g, recogniser(g, rows, channels)
 
 
-@pytest.mark.parametrize(
-    ("channels", "width", "stays"), [(32, None, True), (32, 6, False), (16, None, False)]
-)
-def test_image_convolutions_stay_unless_they_are_known_to_be_small(channels, width, stays):
+@pytest.mark.parametrize(("channels", "width"), [(32, None), (32, 6), (16, None)])
+def test_image_convolutions_compile(channels, width):
     g, model = reader_of_images(channels, width)
-    ops = check_rewrite(model, g.feeds)
-    assert [op in ops for op in ("Conv", "Relu", "MaxPool")] == [stays] * 3
-    assert ("large image convolution" in reasons_of(model).get("Conv", "")) == stays
+    assert {"Conv", "Relu", "MaxPool"}.isdisjoint(check_rewrite(model, g.feeds))
 
 
-@pytest.mark.parametrize(("stride", "stays"), [(16, True), (2, False)])
-def test_a_synthesis_filter_with_a_long_stride_stays(stride, stays):
+@pytest.mark.parametrize("stride", [16, 2])
+def test_a_synthesis_filter_compiles(stride):
     g = Graph()
     y, _ = gru(g, g.input("x", g.random(5, 2, 4)), 4)
     frames = g.Tanh(g.Relu(g.Transpose(y, perm=[1, 2, 0])))
     model = g.model(g.ConvTranspose(frames, g.weights(8, 1, 32), strides=[stride]))
-    assert ("ConvTranspose" in check_rewrite(model, g.feeds)) == stays
-
-
-def test_a_lone_product_stays():
-    g = Graph()
-    y, _ = gru(g, g.input("x", g.random(5, 2, 4)), 4)
-    model = g.model(g.Add(g.MatMul(y, g.weights(8, 500)), g.weights(500)))
-    assert check_rewrite(model, g.feeds) == ["GRUSequence", "MatMul", "Add"]
-    assert "too little around it" in reasons_of(model)["MatMul"]
+    assert "ConvTranspose" not in check_rewrite(model, g.feeds)
 
 
 def test_quantized_layers_stay_together():
@@ -349,7 +338,8 @@ def test_a_convolutional_cell_in_a_loop_is_compiled(cell, form):
     assert check_rewrite(g.model(results[0], results[2]), g.feeds, larger) == ONE_NODE
 
 
-def test_the_command_says_what_was_compiled_and_what_was_left(tmp_path, capsys):
+def test_the_command_says_what_was_compiled_and_what_was_left(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(policy, "WEIGHT_BUDGET", 1 << 14)  # too little for the Conv
     g, model = reader_of_images(32, None)
     onnx.save(model, path := tmp_path / "model.onnx")
     np.savez(inputs := tmp_path / "inputs.npz", **g.feeds)
@@ -359,11 +349,11 @@ def test_the_command_says_what_was_compiled_and_what_was_left(tmp_path, capsys):
         return capsys.readouterr().out
 
     text = output_of("inspect", path, "--program")
-    for expected in ("1 LogSoftmax", "large image convolution", "= Linear(", "output 0:"):
+    for expected in ("1 LogSoftmax", "for each byte", "= Linear(", "output 0:"):
         assert expected in text
     report = json.loads(output_of("inspect", path, "--program", "--json"))
-    assert [each["node"] for each in report["programs"]] == [report["compiled"][0]["node"]]
-    assert {"Conv", "Relu", "MaxPool"} <= {each["op"] for each in report["left_to_ort"]}
+    assert [each["node"] for each in report["programs"]] == [e["node"] for e in report["compiled"]]
+    assert "Conv" in {each["op"] for each in report["left_to_ort"]}
 
     bench = ["bench", path, "--inputs", inputs, "--seconds", 0]
     shares = json.loads(output_of(*bench, "--json"))["plugin_shares"]

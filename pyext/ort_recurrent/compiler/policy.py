@@ -1,29 +1,24 @@
 """The compiler's thresholds of profit, and the tests that apply them.
 
 None of them decides whether a result is right. They are plain numbers, so that a stored model does
-not depend on the machine that wrote it. A size that is free until run time is taken to be large.
+not depend on the machine that wrote it. Whether layers gain by a program is for `costs` to say.
 Limits on hostile input are not here, but beside the code that they protect.
 """
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from ort_recurrent.compiler.graph.fact import Fact, FactSource
-from ort_recurrent.compiler.graph.nodes import attribute, op_of, operand
 from ort_recurrent.compiler.graph.symbols import Int
 
 # Which nodes go into a program
 
-# ORT fuses a product with its bias, so fewer nodes than this leave a program nothing to gain.
-FEWEST_NODES = 3
 # With more weights than this, a frame's time goes to its products, and not to calling its nodes.
 MOST_WEIGHTS_IN_A_FRAME = 1 << 22
-# With no more multiplications than this, a node costs ORT little besides calling it.
-FEW_MULTIPLICATIONS = 1 << 22
-# An inverse STFT: ORT needs one matrix product for it, where we have few channels to fill vectors.
-LONG_STRIDE = 8
-FEW_CHANNELS = 4
+# ORT keeps its own copy of the weights that we pack. Over whole sequences, we pack this many bytes.
+WEIGHT_BUDGET = 44 << 20
 # Past these, ORT's 8-bit kernels gain more on a product than ORT loses on the nodes around it.
 MOST_QUANTIZED_WEIGHTS = 1 << 18
 MOST_QUANTIZED_WORK = 1 << 19  # rows times weights
@@ -64,6 +59,10 @@ LEAST_USEFUL_SHARE = 0.75
 BEST_FOURIER_FACTOR = 16
 # A factored DFT must take this many times fewer multiplications than one product with its basis.
 LEAST_FOURIER_GAIN = 2
+# Up to these numbers of outputs, in one and in two dimensions, a ConvTranspose becomes Convs.
+MOST_OUTPUTS_FOR_PHASES = 128, 16
+# A bias is stored once for each phase if each of its entries then has this many weights.
+LEAST_WEIGHTS_FOR_A_BIAS = 16
 
 # Which layers get smaller weights
 
@@ -86,6 +85,11 @@ def is_cheap_to_copy(buffer: Fact, entry_size: Int) -> bool:
     return is_narrow or (buffer.size or math.inf) <= SMALL_BUFFER
 
 
+def gains_by_joining_phases(outputs: int, strides: Sequence[int]) -> bool:
+    """Return whether a ConvTranspose is faster with the phases of its strides as channels."""
+    return math.prod(strides) > 1 and outputs <= MOST_OUTPUTS_FOR_PHASES[len(strides) > 1]
+
+
 def is_large_when_quantized(facts: FactSource, node: ir.Node, weights: ir.Value) -> bool:
     """Return whether ORT's 8-bit kernels do a matrix product faster than a program."""
     shape = facts(node.outputs[0]).shape or ()
@@ -93,26 +97,3 @@ def is_large_when_quantized(facts: FactSource, node: ir.Node, weights: ir.Value)
     rows = math.prod(fixed) * (1 if len(fixed) == len(shape[:-1]) else FREE_ROWS)
     count = facts(weights).size or 0
     return count > MOST_QUANTIZED_WEIGHTS or rows * count > MOST_QUANTIZED_WORK
-
-
-def is_large_synthesis(facts: FactSource, node: ir.Node) -> bool:
-    shape = _weights_shape(facts, node) if op_of(node) == "ConvTranspose" else None
-    if shape is None:
-        return False
-    _, outputs_of_group, *kernel = shape
-    outputs = outputs_of_group * attribute(node, "group", 1)
-    if outputs > FEW_CHANNELS or math.prod(attribute(node, "strides", ())) < LONG_STRIDE:
-        return False
-    return not _is_small(facts, operand(node), outputs_of_group * math.prod(kernel))
-
-
-def _weights_shape(facts: FactSource, node: ir.Node) -> list[int] | None:
-    """Return the shape of a convolution's weights, if it is fixed and has a kernel."""
-    shape = facts(operand(node, 1)).shape or ()
-    sizes = [size for size in shape if isinstance(size, int)]
-    return sizes if len(sizes) == len(shape) > 2 else None
-
-
-def _is_small(facts: FactSource, value: ir.Value, multiplications_each: int) -> bool:
-    size = facts(value).size
-    return size is not None and size * multiplications_each <= FEW_MULTIPLICATIONS

@@ -137,6 +137,17 @@ def _depth(value: Int) -> int:
     return max((1 + _depth(f.dividend) for f in factors if isinstance(f, Quotient)), default=0)
 
 
+def value_at(value: Int, size: int) -> int:
+    """Return the value when every symbol stands for ``size``."""
+
+    def of_factor(factor: int | Quotient) -> int:
+        if isinstance(factor, int):
+            return size
+        return value_at(factor.dividend, size) // factor.divisor
+
+    return sum(n * math.prod(map(of_factor, monomial)) for monomial, n in _terms(value))
+
+
 def symbols_in(value: Int) -> set[int]:
     return set(_mentions(value))
 

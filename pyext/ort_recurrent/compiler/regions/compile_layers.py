@@ -9,7 +9,7 @@ Arithmetic on shapes belongs to no program: each works out the sizes that it nee
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -20,8 +20,10 @@ from ort_recurrent.compiler.editing.programs import add_program
 from ort_recurrent.compiler.editing.report import CompiledLayers
 from ort_recurrent.compiler.facts.better_in_ort import (
     better_in_ort,
+    beyond_weight_budget,
     has_few_weights,
-    is_worth_a_program,
+    slower_in_a_program,
+    why_no_gain,
 )
 from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph.fact import INTEGERS
@@ -49,7 +51,9 @@ def compile_layers(editor: Editor, has_state: bool) -> None:
         _compile_frame_without_cell(editor)
         return
     has_cell = any(RecurrentNode.read(node).form == "Cell" for node in editor.made_recurrent_ops())
-    _compile_graph(editor, editor.model.graph, runs_per_frame=has_state or has_cell)
+    graph, runs_per_frame = editor.model.graph, has_state or has_cell
+    too_heavy = {} if runs_per_frame else beyond_weight_budget(editor.facts, [*all_nodes(graph)])
+    _compile_graph(editor, graph, runs_per_frame, too_heavy)
 
 
 def _compile_frame_without_cell(editor: Editor) -> None:
@@ -71,18 +75,20 @@ def _compile_frame_without_cell(editor: Editor) -> None:
     with editor.report.deciding(*subject) as decision:
         if not has_few_weights(editor.facts, all_nodes(graph)):
             raise Declined("the model has so many weights that ORT loses little between its nodes")
-        _compile_graph(editor, graph, runs_per_frame=True)
+        _compile_graph(editor, graph, runs_per_frame=True, too_heavy={})
         if not editor.made:
             raise Declined("the model has too few nodes in a row that a program can take")
         decision.becomes = "TensorIterator"
 
 
-def _compile_graph(editor: Editor, graph: ir.Graph, runs_per_frame: bool) -> None:
-    for node in _GraphCompiler(editor, graph, runs_per_frame).compile():
+def _compile_graph(
+    editor: Editor, graph: ir.Graph, runs_per_frame: bool, too_heavy: Mapping[ir.Node, str]
+) -> None:
+    for node in _GraphCompiler(editor, graph, runs_per_frame).compile(too_heavy):
         for inner in subgraphs(node):
             # In another loop, shapes may change with each step, and each would cost a plan.
             if op_of(node) == "If" or any(n in editor.made and is_recurrent(n) for n in inner):
-                _compile_graph(editor, inner, runs_per_frame)
+                _compile_graph(editor, inner, runs_per_frame, too_heavy)
             else:
                 editor.report.leave(all_nodes(inner), "it lies in a loop that stays")
 
@@ -121,10 +127,10 @@ class _GraphCompiler:
         self.remaining = set(self.nodes)
         self.earlier: set[ir.Node] = set()  # than the group being compiled, which cannot feed them
 
-    def compile(self) -> list[ir.Node]:
+    def compile(self, too_heavy: Mapping[ir.Node, str]) -> list[ir.Node]:
         """Replace regions by programs, and return the nodes that stay."""
         layers = [node for node in self.nodes if node not in self.known_in_advance]
-        barriers = self._barriers(layers)
+        barriers = self._barriers(layers, too_heavy)
         self.report.why_left |= barriers
         for_sizes = "it works out a constant or a size for ORT's nodes"
         self.report.leave(self.known_in_advance, for_sizes)
@@ -132,20 +138,28 @@ class _GraphCompiler:
         # Last first: only then is it known what the later programs really read.
         for group in reversed(group_by_depth(self.nodes, set(layers) - barriers.keys(), barriers)):
             self.earlier -= set(group)
-            self.report.leave(group, "there is too little around it to fuse it with")
             parts = [group] if self.runs_per_frame else connected_parts(group)
             for part in reversed(parts):
                 region = [node for node in part if node in self.remaining]
-                if is_worth_a_program(region, self.runs_per_frame):
-                    try:
-                        self._replace(region)
-                    except Declined as declined:
-                        self.report.leave(region, str(declined))
+                # Streams and pools need a step to be one node, whatever a single call gains.
+                has_several = sum(op_of(node) != "Identity" for node in region) > 1
+                is_whole_step = self.runs_per_frame and has_several and not barriers
+                try:
+                    if region:
+                        self._replace(region, must_gain=not is_whole_step)
+                except Declined as declined:
+                    self.report.leave(region, str(declined))
         return [node for node in self.nodes if node in self.remaining]
 
-    def _barriers(self, layers: list[ir.Node]) -> dict[ir.Node, str]:
+    def _barriers(
+        self, layers: list[ir.Node], too_heavy: Mapping[ir.Node, str]
+    ) -> dict[ir.Node, str]:
         """Return the nodes that stay out of every program, with the reasons."""
-        barriers = why_not_compiled(self.facts, layers, self.model_inputs)
+        barriers = {} if self.runs_per_frame else slower_in_a_program(self.facts, layers)
+        for node in layers:
+            if reason := next(filter(None, map(too_heavy.get, _with_nested(node))), None):
+                barriers[node] = reason
+        barriers |= why_not_compiled(self.facts, layers, self.model_inputs)
         barriers |= better_in_ort(self.facts, layers, self.runs_per_frame)
         for node in reversed(layers):
             if node in barriers:
@@ -225,7 +239,7 @@ class _GraphCompiler:
             raise Declined("it needs a size that is not known in advance")
         return program
 
-    def _replace(self, region: list[ir.Node]) -> None:
+    def _replace(self, region: list[ir.Node], must_gain: bool) -> None:
         editor, facts = self.editor, self.facts
         constants, results = {}, []
         for value in self._results(region):
@@ -233,6 +247,9 @@ class _GraphCompiler:
                 constants[value] = constant
             else:
                 results.append(value)
+        taken = [each for node in region for each in _with_nested(node)]
+        if must_gain and (reason := why_no_gain(facts, taken, results, self.runs_per_frame)):
+            raise Declined(reason)
         program = self._program(region, results)
         new = add_program(editor, region[0], program, [facts(value).shape for value in results])
         self._add_reader(new)
@@ -241,7 +258,6 @@ class _GraphCompiler:
             editor.replace(old, value)
         for old, constant in constants.items():
             editor.replace(old, editor.constant(graph_of(new), constant))
-        taken = [each for node in region for each in _with_nested(node)]
         editor.succeed(new, *(node for node in taken if node.domain == DOMAIN))
         products = (node for node in taken if op_of(node) in FLOAT_LAYERS)
         editor.made[new].update(map(label, products))

@@ -22,7 +22,7 @@ _KEEP_EVERY_ELEMENT = ("Cast", "Identity", "Transpose", *RESHAPES)
 
 
 def possibly_carried(facts: Facts, graph: ir.Graph, flow: Flow) -> Iterator[str]:
-    """Yield each input that the graph relates to an output as it would a state to its next value."""
+    """Yield each input that the graph relates to an output as a state to its next value."""
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     if len(inputs) < 2:
         return

@@ -2,7 +2,7 @@
 
 A pass changes the program in place. It keeps every output to rounding, keeps exact what is exact
 (see `exactness`), gives each NaN and infinity where it was, and adds no weights without dropping
-as many. Most are rules for `rewriter.rewrite`.
+as many, but for small copies of a bias. Most are rules for `rewriter.rewrite`.
 """
 
 from ort_recurrent.compiler.program.passes.activations import (
@@ -30,6 +30,7 @@ from ort_recurrent.compiler.program.passes.needless_moves import (
     gather_by_view,
     merge_moves,
 )
+from ort_recurrent.compiler.program.passes.phases import phases_as_channels
 from ort_recurrent.compiler.program.passes.rewriter import rewrite
 from ort_recurrent.compiler.program.passes.simpler_convolutions import (
     absorb_padding,
@@ -59,7 +60,7 @@ def optimize(program: Program) -> Program:
     rewrite(program, factor_fourier_basis, fold_symmetric_filters)
     rewrite(program, fold_channel_scales)
     # After that folding, so that each takes its scales and its bias along.
-    rewrite(program, scale_channels, split_joined_input)
+    rewrite(program, scale_channels, split_joined_input, phases_as_channels)
     _simplify(program)
     rewrite(program, spell_out_exact_norm)
     rewrite(program, fuse_multiply_add)
