@@ -521,7 +521,9 @@ def test_the_layers_after_batches_are_compiled():
     g = Graph()
     n, h = g.input("n", 5), g.input("h", g.random(2, 3), [2, 3])
     _, ys = g.loop(lambda b, i, h: (True, b.Cos(h), h), n, [h])
-    assert "Tanh" not in in_batches(g.model(g.Tanh(g.Softmax(g.Sin(ys)))), g.feeds)
+    assert "Tanh" not in in_batches(
+        g.model(g.Tanh(g.Softmax(g.Sin(g.Exp(g.Neg(g.Abs(ys))))))), g.feeds
+    )
 
 
 @pytest.mark.parametrize("weights", ["float16", "int8"])

@@ -13,8 +13,8 @@ from ort_recurrent.compiler.ops.record import Trait, has_trait
 from ort_recurrent.compiler.ops.table import FLOAT_LAYERS
 from ort_recurrent.compiler.program.registers import LEVELS
 
-# A step often runs for several frames or callers at once, which share its program's fixed cost.
-_SHARE_OF_A_FRAME = 0.5
+# A step may run for several frames or callers at once, which share its program's fixed cost.
+_SHARE_OF_A_FRAME = 0.75
 
 
 def better_in_ort(
