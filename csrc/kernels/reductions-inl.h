@@ -148,6 +148,8 @@ class StencilWalk {
       return (row + ptrdiff_t(i) * apart.rows) * row_stride +
              (one_per_row ? 0 : column + ptrdiff_t(i) * apart.columns);
     };
+    // A weighted sum must give the bits that the kernel in depthwise-inl.h does.
+    constexpr bool kIsOneChain = kWeights != Weights::kNone;
     constexpr bool kByRow = kWeights == Weights::kByRow;
     const float* const x = static_cast<const float*>(operands_[1]);
     Floats totals[kCount], chains[kCount];
@@ -159,7 +161,8 @@ class StencilWalk {
     for (ptrdiff_t outer = 0; outer < ptrdiff_t(s_.outer.count); ++outer) {
       for (ptrdiff_t inner = 0; inner < ptrdiff_t(s_.inner.count);) {
         ORT_RECURRENT_UNROLL
-        for (size_t i = 0; i < kCount; ++i) chains[i] = Splat<Floats>(Reduction::kNeutral);
+        for (size_t i = 0; i < kCount; ++i)
+          chains[i] = kIsOneChain ? totals[i] : Splat<Floats>(Reduction::kNeutral);
         const ptrdiff_t end = ptrdiff_t(Least(s_.inner.count, size_t(inner) + kChainLength));
         for (; inner < end; ++inner) {
           const float* tap = x + outer * s_.outer.x_stride + inner * s_.inner.x_stride;
@@ -172,7 +175,8 @@ class StencilWalk {
           }
         }
         ORT_RECURRENT_UNROLL
-        for (size_t i = 0; i < kCount; ++i) totals[i] = Reduction::Join(totals[i], chains[i]);
+        for (size_t i = 0; i < kCount; ++i)
+          totals[i] = kIsOneChain ? chains[i] : Reduction::Join(totals[i], chains[i]);
       }
     }
     ORT_RECURRENT_UNROLL

@@ -150,12 +150,9 @@ View Builder::Whole(Value& value) {
 
 View Builder::WithContiguous(const View& view, size_t axis) {
   if (view.dims[axis] <= 1 || view.strides[axis] == 1) return view;
-  Order order = MemoryOrder({&view, 1});
-  order.remove(axis);
-  order.push_back(axis);
   View distinct = view.WithoutRepeats();
   distinct.dims[axis] = view.dims[axis];
-  return Rearranged(distinct, order).Broadcast(view.dims);
+  return Rearranged(distinct, OrderEndingIn(view, axis)).Broadcast(view.dims);
 }
 
 View Builder::EmitElementwise(Operation operation, std::vector<View> operands, DataType type) {

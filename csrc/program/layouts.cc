@@ -30,7 +30,8 @@ bool KeepsLayout(const std::string& name) {
 bool ReadsAll(const Instruction& instruction) {
   const std::string& name = instruction.name;
   const bool joins_channels = name == "Concat" && instruction.integers == Ints{1};
-  return ElementwiseOpcode(name) || ConvolutionOpcode(name) || name == "GridSample" || name == "Shape" || joins_channels;
+  return ElementwiseOpcode(name) || ConvolutionOpcode(name) || name == "GridSample" ||
+         name == "Shape" || joins_channels;
 }
 
 const Filters* FiltersOf(const Instruction& instruction) {
@@ -89,12 +90,14 @@ class LayoutChooser {
   void JoinStages(const Instruction& instruction) {
     const Filters* const filters = FiltersOf(instruction);
     const bool keeps_width = filters && filters->may_have_width_lanes &&
-                             std::max(filters->inputs, filters->outputs) <= 2 * std::min(filters->inputs, filters->outputs);
+                             std::max(filters->inputs, filters->outputs) <=
+                                 2 * std::min(filters->inputs, filters->outputs);
     if (keeps_width || instruction.name == "GridSample")
       Join(size_t(instruction.operands[0]), instruction.first_result);
     if (!KeepsLayout(instruction.name)) return;
     for (const int64_t operand : instruction.operands) {
-      const bool is_constant = size_t(operand) < program_.inputs.size() && program_.inputs[size_t(operand)].kept;
+      const bool is_constant =
+          size_t(operand) < program_.inputs.size() && program_.inputs[size_t(operand)].kept;
       if (operand >= 0 && !is_constant) Join(size_t(operand), instruction.first_result);
     }
   }
@@ -103,19 +106,24 @@ class LayoutChooser {
     const Filters* const filters = FiltersOf(instruction);
     if (!filters) return;
     Stage &from = StageOf(size_t(instruction.operands[0])), &to = StageOf(instruction.first_result);
-    const int64_t inputs = filters->groups * filters->inputs, outputs = filters->groups * filters->outputs;
+    const int64_t inputs = filters->groups * filters->inputs,
+                  outputs = filters->groups * filters->outputs;
     from.layout = to.layout = ImageLayout::kChannelsLast;
     from.channels = std::max(from.channels, inputs);
     to.channels = std::max(to.channels, outputs);
 
     const double terms = double(filters->height * filters->width * filters->inputs);
-    const int64_t vectors = filters->is_depthwise() ? DividedUp(outputs, Lanes()).sample()
-                                                    : filters->groups * DividedUp(filters->outputs, Lanes()).sample();
+    const int64_t vectors = filters->is_depthwise()
+                                ? DividedUp(outputs, Lanes()).sample()
+                                : filters->groups * DividedUp(filters->outputs, Lanes()).sample();
     const double by_channel = terms * double(vectors) / cost::kMultiplyAddsPerCycle;
-    const double slowness = filters->is_depthwise() ? cost::kDepthwiseAlongWidth : cost::kProductAlongWidth;
-    const double by_width = slowness * terms * double(outputs) / double(Lanes()) / cost::kMultiplyAddsPerCycle;
+    const double slowness =
+        filters->is_depthwise() ? cost::kDepthwiseAlongWidth : cost::kProductAlongWidth;
+    const double by_width =
+        slowness * terms * double(outputs) / double(Lanes()) / cost::kMultiplyAddsPerCycle;
     to.cycles_if_last += by_channel;
-    to.cycles_if_first += filters->may_have_width_lanes ? by_width : by_channel + Transposing(outputs);
+    to.cycles_if_first +=
+        filters->may_have_width_lanes ? by_width : by_channel + Transposing(outputs);
     if (&from == &to) return;
     from.neighbours.push_back({&to, Transposing(inputs)});
     to.neighbours.push_back({&from, Transposing(inputs)});
@@ -131,8 +139,12 @@ class LayoutChooser {
 
   // Ports have their channels first. A Transpose is most likely there to put them last.
   void AddEdges() {
-    const auto favour_first = [&](size_t r) { StageOf(r).cycles_if_last += Transposing(StageOf(r).channels); };
-    const auto favour_last = [&](size_t r) { StageOf(r).cycles_if_first += Transposing(StageOf(r).channels); };
+    const auto favour_first = [&](size_t r) {
+      StageOf(r).cycles_if_last += Transposing(StageOf(r).channels);
+    };
+    const auto favour_last = [&](size_t r) {
+      StageOf(r).cycles_if_first += Transposing(StageOf(r).channels);
+    };
     for (const size_t input : program_.run_time_inputs) favour_first(input);
     for (const OutputPort& port : program_.outputs) {
       if (port.kind != OutputPort::kState) favour_first(port.source);
@@ -144,7 +156,9 @@ class LayoutChooser {
     }
   }
 
-  static double Transposing(int64_t channels) { return cost::kCyclesToTranspose * double(channels); }
+  static double Transposing(int64_t channels) {
+    return cost::kCyclesToTranspose * double(channels);
+  }
 
   static void Reconsider(Stage& stage) {
     if (stage.layout == ImageLayout::kAny) return;
@@ -159,8 +173,30 @@ class LayoutChooser {
   std::vector<Stage> stages_;    // by root
 };
 
+void MarkTransposedFactors(Program& program) {
+  std::vector<bool> is_transposed(program.register_count);
+  const auto holds_for = [&](int64_t operand) {
+    return operand >= 0 && is_transposed[size_t(operand)];
+  };
+  for (Instruction& instruction : program.instructions) {
+    const Ints& order = instruction.integers;
+    if (instruction.name == "MatMul") {
+      instruction.has_transposed_factor = holds_for(instruction.operands[1]);
+    } else if (instruction.name == "Transpose") {
+      const int64_t rank = std::ssize(order);
+      is_transposed[instruction.first_result] = rank >= 2 && order[size_t(rank - 2)] == rank - 1;
+    } else if (KeepsLayout(instruction.name) && instruction.name != "Concat") {
+      is_transposed[instruction.first_result] =
+          std::ranges::any_of(instruction.operands, holds_for);
+    }
+  }
+}
+
 }  // namespace
 
-void ChooseLayouts(Program& program) { program.layouts = LayoutChooser(program).Choose(); }
+void ChooseLayouts(Program& program) {
+  program.layouts = LayoutChooser(program).Choose();
+  MarkTransposedFactors(program);
+}
 
 }  // namespace ort_recurrent::program

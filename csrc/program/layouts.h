@@ -5,7 +5,8 @@
 
 namespace ort_recurrent::program {
 
-// Sets `Program::layouts`. It reads no size but those of weights, so every plan agrees with it.
+// Sets `Program::layouts`, and `has_transposed_factor` in its instructions.
+// It reads no size but those of weights, so every plan agrees with it.
 void ChooseLayouts(Program& program);
 
 }  // namespace ort_recurrent::program

@@ -36,6 +36,8 @@ struct Instruction {
   size_t first_result;  // a register
   size_t results = 1;
   std::shared_ptr<const void> packed{};  // what `load` made, for `lower`
+  // Of a MatMul: its second operand comes from a Transpose, as the keys of an attention are.
+  bool has_transposed_factor = false;
 };
 
 // Bools, float16 and 8-bit quantised values are held as floats.

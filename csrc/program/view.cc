@@ -176,4 +176,11 @@ Order MemoryOrder(std::span<const View> views) {
   return order;
 }
 
+Order OrderEndingIn(const View& view, size_t axis) {
+  Order order = MemoryOrder({&view, 1});
+  order.remove(axis);
+  order.push_back(axis);
+  return order;
+}
+
 }  // namespace ort_recurrent::program

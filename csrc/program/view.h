@@ -71,5 +71,7 @@ bool IsSamePlace(const View& a, const View& b);
 // Returns the order in memory of the axes of views of one rank. Where they disagree the earlier
 // view wins, and axes that none of them orders keep their places.
 Order MemoryOrder(std::span<const View> views);
+// Returns the view's order in memory, but with this axis innermost.
+Order OrderEndingIn(const View& view, size_t axis);
 
 }  // namespace ort_recurrent::program

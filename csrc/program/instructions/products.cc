@@ -138,10 +138,9 @@ bool RepaysPanels(const Builder& builder, const View& a, const View& b) {
 }
 
 // Whether the lanes should go along the depth: b has too few columns for them, or would have to be
-// transposed for too few rows.
-bool HasDepthLanes(const Builder& builder, const View& a, const View& b) {
-  const bool is_b_transposed = b.strides[b.rank() - 2] == 1 && !builder.IsFromConstants(b);
-  if (a.strides.back() != 1) return false;
+// transposed back for too few rows. That changes the order of the sums, so it must not depend on
+// the strides, which differ between a step and a clip.
+bool HasDepthLanes(const View& a, const View& b, bool is_b_transposed) {
   if (is_b_transposed && a.dims[a.rank() - 2] <= cost::kRowsForDots)
     return a.dims.back() >= Lanes() / 2;
   return b.dims.back() < cost::kColumnsForDots && a.dims.back() >= Lanes();
@@ -155,13 +154,13 @@ Task DotsTask(const View& out, const View& a, const View& b) {
       Dotting{}, {out, a.WithAxis(a.rank() - 1, out.dims.back()), b.Permuted(order)}, out.rank()};
 }
 
-View MatMul(Builder& builder, View a, View b) {
+View MatMul(Builder& builder, View a, View b, bool is_b_transposed) {
   if (a.rank() == 1) {
-    const View product = MatMul(builder, a.WithAxis(0), b);
+    const View product = MatMul(builder, a.WithAxis(0), b, is_b_transposed);
     return product.WithoutAxis(product.rank() - 1 - (b.rank() > 1));
   }
   if (b.rank() == 1) {
-    const View product = MatMul(builder, a, b.WithAxis(1));
+    const View product = MatMul(builder, a, b.WithAxis(1), false);
     return product.WithoutAxis(product.rank() - 1);
   }
   const Size depth = a.dims.back(), columns = b.dims.back();
@@ -171,9 +170,10 @@ View MatMul(Builder& builder, View a, View b) {
   Sizes loops =
       BroadcastShape({a.dims.begin(), a.dims.end() - 2}, {b.dims.begin(), b.dims.end() - 2});
   if (depth == 1) return builder.Apply("Mul", {a, b});
-  const bool has_dots = HasDepthLanes(builder, a, b);
+  const bool has_dots = HasDepthLanes(a, b, is_b_transposed);
   const size_t rows_axis = b.rank() - 2;
   if (has_dots) {
+    a = builder.WithContiguous(a, a.rank() - 1);
     b = builder.WithContiguous(b, rows_axis);
   } else if (RepaysPanels(builder, a, b)) {
     b = InPanels(builder, b);
@@ -197,7 +197,8 @@ View MatMul(Builder& builder, View a, View b) {
 void LowerMatMul(Lowering& l) {
   const View a = l.WholeFloats(0), b = l.WholeFloats(1);
   if (a.rank() == 0 || b.rank() == 0) Fail("its operands must not be scalars");
-  l.Define(MatMul(l.builder, a, b));
+  l.Define(MatMul(l.builder, a, b,
+                  l.instruction.has_transposed_factor && !l.builder.IsFromConstants(b)));
 }
 
 constexpr Opcode kOpcodes[] = {

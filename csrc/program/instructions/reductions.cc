@@ -89,13 +89,11 @@ void LowerSoftmax(Lowering& l) {
   const View x = l.WholeFloats(0);
   const Order axes = DistinctAxes(x.dims, l.instruction.integers);
   const bool is_logarithm = l.instruction.name == "LogSoftmax";
-  if (axes.size() == 1 && x.dims[axes[0]] > 1 && x.strides[axes[0]] == 1) {
-    Order rows_first = MemoryOrder({&x, 1});
-    rows_first.remove(axes[0]);
-    rows_first.push_back(axes[0]);
-    const View out = builder.Allocate(x.dims, rows_first);
+  if (axes == Order{x.rank() - 1}) {
+    const View rows = builder.WithContiguous(x, axes[0]);
+    const View out = builder.Allocate(x.dims, OrderEndingIn(rows, axes[0]));
     const RowReducing softmax{is_logarithm ? ArrayKernels().log_softmax : ArrayKernels().softmax};
-    builder.Emit({softmax, {out.Permuted(rows_first), x.Permuted(rows_first)}, x.rank() - 1});
+    builder.Emit({softmax, {out, rows}, x.rank() - 1});
     return l.Define(out);
   }
   const View lowered = builder.Apply("Sub", {x, Reduce(builder, "ReduceMax", x, axes, false)});

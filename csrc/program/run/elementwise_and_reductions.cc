@@ -89,9 +89,11 @@ Kernel MakeKernel(const TapReducing& reducing, KernelRequest& request) {
       taps(task.loop_axes), taps(task.loop_axes + 1),   float(request.real(reducing.divisor)),
       task.epilogue};
   if (stencil.inner.count == 1) std::swap(stencil.inner, stencil.outer);
-  return [stencil, run = reducing.run](kernels::Operands operands, RunContext&) {
-    run(stencil, operands);
-  };
+  const bool shares_weights = task.operands.size() > 2 && columns.strides[2] == 1 &&
+                              rows.strides[2] == 0 && rows.strides[3] == 0 &&
+                              rows.count >= cost::kLongLoop;
+  return [stencil, run = shares_weights ? ArrayKernels().depthwise : reducing.run](
+             kernels::Operands operands, RunContext&) { run(stencil, operands); };
 }
 
 }  // namespace ort_recurrent::program
