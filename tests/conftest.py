@@ -16,7 +16,7 @@ LONG = {
     "compiler": "branches facts growth limits onnx_suite random_graphs resampling "
     "shared_cases slow streamable_windows whole_models whole_programs",
     "kernels": "process targets",
-    "planner": "executor random_programs",
+    "planner": "executor plan_counts random_programs size_classes",
     "project": "benchmarks docs networks",
     "runtime": "cache find_state interrupted_loads like_stock load many_frames random_draws "
     "side_effects start_memory",

@@ -149,7 +149,7 @@ Size CommonFactor(const Size& a, const Size& b) {
 }
 
 Size CheckedCount(const Size& a, const Size& b) {
-  if (a.is_fixed() && b.is_fixed()) return CheckedCount(a.sample(), b.sample());
+  if (a.is_fixed() && b.is_fixed() && a >= 0 && b >= 0) return CheckedCount(a.sample(), b.sample());
   const Wide sample = Wide(a.sample()) * b.sample();
   if (a >= 0 && b >= 0 && Fits(sample)) {
     if (const Size product = a * b; product <= int64_t(kMaxSize)) return product;
