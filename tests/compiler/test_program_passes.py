@@ -191,6 +191,36 @@ def test_prelu(b, comparison, limit, is_swapped):
     assert (b.optimized(y) == ["PRelu"]) == (limit == 0 and not is_swapped)
 
 
+def spelled_out_gate(b, x, shift=3.0, low=0.0, high=6.0):
+    return b.elementwise("Clip", b.elementwise("Add", x, shift), low, high)
+
+
+@pytest.mark.parametrize("division", [("Div", 6.0), ("Mul", 1 / 6)])
+@pytest.mark.parametrize("is_swish", [False, True])
+def test_hard_sigmoid(b, division, is_swish):
+    x = b.linear(b.x(9, 4), 3 * b.weights(5, 4))
+    y = b.elementwise("Mul", x, spelled_out_gate(b, x)) if is_swish else spelled_out_gate(b, x)
+    y = b.elementwise(division[0], y, division[1])
+    assert b.optimized(y) == ["Linear", "HardSigmoid", *["Mul"] * is_swish]
+
+
+@pytest.mark.parametrize(
+    "change", [{"shift": 100.0}, {"low": -1.0}, {"high": 5.0}, {"shift": np.arange(5, dtype="f")}]
+)
+def test_other_clips_are_no_hard_sigmoid(b, change):
+    y = spelled_out_gate(b, b.linear(b.x(9, 4), b.weights(5, 4)), **change)
+    assert "HardSigmoid" not in b.optimized(b.elementwise("Div", y, 6.0))
+
+
+@pytest.mark.parametrize("reason", ["an exact input", "a step", "another reader"])
+def test_a_hard_sigmoid_stays_spelled_out_for(b, reason):
+    x = b.x(9, 4)
+    clipped = spelled_out_gate(b, x if reason == "an exact input" else b.linear(x, b.weights(5, 4)))
+    y = b.elementwise("Div", clipped, 6.0)
+    results = {"a step": [b.elementwise("Floor", y)], "another reader": [y, clipped]}
+    assert "HardSigmoid" not in b.optimized(*results.get(reason, [y]))
+
+
 def spelled_out_norm(b, x, axes, variance_axes):
     mean = b.reduce("ReduceMean", x, axes)
     square = b.elementwise("Pow", b.elementwise("Sub", x, mean), 2.0)
@@ -241,6 +271,16 @@ def test_channel_scales_fold(b, name):
 def test_other_scales_stay(b, scale):
     y, _ = product(b, "Linear")
     assert b.optimized(b.elementwise("Mul", y, scale)) == ["Linear", "Mul"]
+
+
+@pytest.mark.parametrize(
+    ("weight", "scale", "names"), [(1e-30, 1e-20, ["Linear"]), (1e-10, 1e-37, ["Linear", "Mul"])]
+)
+def test_only_the_tiny_weights_of_a_dead_channel_may_vanish(b, weight, scale, names):
+    weights, scales = b.weights(6, 4), b.weights(6)
+    weights[2], scales[2] = [weight, -weight, weight, -weight], -scale
+    # An infinite input must still give an infinity of the same sign, and not NaN.
+    assert b.optimized(b.elementwise("Mul", b.linear(b.x(3, 4), weights), scales)) == names
 
 
 def test_shared_weights_are_not_scaled(b):

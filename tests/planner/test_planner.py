@@ -3,11 +3,12 @@
 import re
 
 import numpy as np
+import pytest
 from onnx import helper
 
 import ort_recurrent
 from graphs import Graph, branch
-from helpers import declare, make_model
+from helpers import assert_identical, declare, enabled, make_model
 from internals import as_one_program
 from ort_recurrent.cli.measuring.plans import task_times, trace_plans
 from programs import program
@@ -117,6 +118,48 @@ def test_a_product_with_another_reader_does_not():
     g = Graph()
     y = g.MatMul(g.input("a", g.random(4, 8)), g.input("b", g.random(8, 32)))
     assert "Relu" in kinds(planned(g, g.Relu(y), g.Sin(y)).text)
+
+
+def convolved(g, inputs, groups):
+    x = g.input("x", g.random(1, inputs, 6, 21, scale=3), [1, inputs, 6, 21])
+    return g.Conv(x, g.weights(20, inputs // groups, 3, 3), pads=[1] * 4, group=groups)
+
+
+PRODUCTS = {
+    "matrices": lambda g: g.MatMul(g.input("x", g.random(7, 8, scale=9)), g.weights(8, 37)),
+    "few channels": lambda g: convolved(g, 3, 1),
+    "dense": lambda g: convolved(g, 16, 1),
+    "depthwise": lambda g: convolved(g, 20, 20),
+}
+ACTIVATIONS = {
+    "clip": lambda g, y: g.Clip(y, -0.5, 6.0),
+    "crossed clip": lambda g, y: g.Clip(y, 2.0, 1.0),
+    "leaky": lambda g, y: g.LeakyRelu(y, alpha=-1.5),
+    "hard swish": lambda g, y: g.HardSwish(y),
+    "gate first": lambda g, y: g.Mul(g.HardSigmoid(y, alpha=0.3, beta=0.4), y),
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_an_epilogue_gives_the_bits_of_its_own_tasks(product, activation):
+    g = Graph()
+    y = PRODUCTS[product](g)
+    z = ACTIVATIONS[activation](g, y)
+    g.feeds["x"].flat[[0, 20, -1]] = np.nan, np.inf, -np.inf
+    model = g.model(z, y)  # with a second reader, there is no epilogue
+    apart = as_one_program(model)
+    del model.graph.output[1], model.graph.node[-1]
+    fused = as_one_program(model)
+    has_epilogue = [" then " in trace_plans(each, g.feeds)[0].text for each in (fused, apart)]
+    assert has_epilogue == [True, False]
+    assert_identical(enabled(fused).run(None, g.feeds), enabled(apart).run(None, g.feeds)[:1])
+
+
+def test_a_gate_of_another_value_is_no_epilogue():
+    g = Graph()
+    y = PRODUCTS["dense"](g)
+    assert " then " not in planned(g, g.Mul(y, g.HardSigmoid(g.Slice(y, [0], [1], [1])))).text
 
 
 def recurrence(g):
