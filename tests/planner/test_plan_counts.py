@@ -1,6 +1,7 @@
 """A new size costs no new plan. The tests count plans in the trace, and use no clock."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import ort_recurrent
@@ -8,6 +9,10 @@ from graphs import Graph, branch, ops_in
 from helpers import enabled, measures_memory, resident_bytes
 from internals import as_one_program
 from many_sizes import plans_made
+from ort_recurrent.compiler.program.builder import Builder
+from ort_recurrent.compiler.program.ports import ConcatenatedOutput, SlicedInput
+from ort_recurrent.compiler.program.registers import FLOAT, INT64
+from programs import model_of
 from random_graphs.dice import Dice
 from random_graphs.forms import finished
 from sized_graphs import END, attend
@@ -94,6 +99,18 @@ def test_a_size_that_keeps_coming_gets_one_plan_of_its_own():
     (free,) = plans_made(model, [feeds] * 2)
     first, exact = plans_made(model, [feeds] * 500 + [feeds_of(299), feeds])
     assert first == free != exact and "[300]" in exact
+
+
+def test_a_size_that_a_keyed_input_makes_vast_is_planned_again():
+    b = Builder()
+    x, n = b.input(ir.Value(name="x"), FLOAT, [1]), b.input(ir.Value(name="n"), INT64, [])
+    b.program.sliced_inputs.append(SlicedInput(x, 0))
+    b.program.keyed_inputs.append(n)
+    y = b.elementwise("Mul", x, b.cast(b.range(0, n, 1), FLOAT))
+    b.program.outputs.append(ConcatenatedOutput(b.reduce("ReduceMax", y, [0], True), 0))
+    feed_sets = [{"x": np.ones((128, 1), "f"), "n": np.array(n)} for n in (20, 21, 22, 200_000)]
+    model, _ = model_of(b.program, feed_sets[0])
+    assert len(plans_made(model, feed_sets)) > len(plans_made(model, feed_sets[:-1]))
 
 
 @measures_memory

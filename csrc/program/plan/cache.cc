@@ -61,8 +61,15 @@ std::optional<PlanCache::Match> PlanCache::FindMatch(const PlanKey& key,
   }
   if (!match) return std::nullopt;
   plans_.splice(plans_.begin(), plans_, nearest);
-  if (least_factor <= cost::kFarFromSample) return match;
   const Plan& plan = *match->plan;
+  // The value of a keyed input may be a size, which no input's volume shows.
+  if (plan.largest_free_count.sample() &&
+      std::ranges::any_of(program_.inputs, &InputPort::is_keyed)) {
+    const double ratio =
+        double(match->real(plan.largest_free_count)) / double(plan.largest_free_count.sample());
+    if (ratio > least_factor) match->growth = least_factor = ratio;
+  }
+  if (least_factor <= cost::kFarFromSample) return match;
   nearest->cycles_far_away += CyclesOfCall(plan.outline, request) * match->growth;
   const bool may_lack_threads = request.threads > 1 && match->growth > 1;
   const double runs = may_lack_threads ? cost::kRunsPerPlanForThreads : cost::kRunsPerPlanFarAway;

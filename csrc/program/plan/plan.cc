@@ -35,6 +35,10 @@ struct Recorder {
 
 void EstimateCosts(const Work& work, Plan& plan) {
   plan.planning_cycles = cost::kPlanningCyclesPerTask * double(work.tasks.size() + 1);
+  for (const Array& array : work.arrays) {
+    if (!array.count.is_fixed() && array.count.sample() > plan.largest_free_count.sample())
+      plan.largest_free_count = array.count;
+  }
   for (const Task& task : work.tasks) {
     if (task.stage != Stage::kChunk) continue;
     plan.outline.step_cycles += EstimatedCycles(task);

@@ -58,6 +58,7 @@ struct Plan {
   Outline outline;
   Blueprint blueprint;
   double planning_cycles = 0;
+  Size largest_free_count;  // of a step's arrays whose counts vary, or else 0
 };
 
 struct BoundPlan {
