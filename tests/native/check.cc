@@ -209,9 +209,12 @@ void CheckArrays() {
 }
 
 // A padded convolution, a Relu, a depthwise one and a transposed result: large enough for blocks.
-void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length,
+// Two callers share its plans, and meet the lengths in opposite orders.
+void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, const Ints& lengths,
                   bool row_by_row = false) {
-  const Values x(DataType::kFloat32, {rows, inputs, length}, 1);
+  std::vector<Values> xs;
+  for (const int64_t length : lengths)
+    xs.emplace_back(DataType::kFloat32, Ints{rows, inputs, length}, 1);
   const Values w(DataType::kFloat32, {outputs, inputs, 3}, 0.3),
       v(DataType::kFloat32, {outputs, 1, 2}, 1);
   AttributeMap attributes = {{"instructions", Strings{"Conv", "Relu", "Conv"}},
@@ -226,7 +229,8 @@ void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length,
   }
   const Tensor constants[] = {{}, w.tensor, v.tensor};
   const program::TensorIterator iterator(AttributesOf(attributes), constants, 1);
-  const auto finished = [&](int64_t n, int64_t m, int64_t t) {
+  const auto finished = [&](const Values& x, int64_t n, int64_t m, int64_t t) {
+    const int64_t length = x.tensor.dims[2];
     double sum = 0;
     for (int64_t c = 0; c < inputs; ++c) {
       for (int64_t at = std::max<int64_t>(t - 1, 0); at < std::min(t + 2, length); ++at) {
@@ -237,7 +241,8 @@ void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length,
     return std::max(sum, 0.0);
   };
   size_t wrong[2] = {};
-  const auto run = [&](size_t caller) {
+  const auto run = [&](size_t caller, const Values& x) {
+    const int64_t length = x.tensor.dims[2];
     Pool pool(1 + 2 * caller);
     OwnedOutputs results;
     Tensor given[] = {x.tensor};
@@ -246,15 +251,102 @@ void CheckProgram(int64_t rows, int64_t inputs, int64_t outputs, int64_t length,
     for (int64_t i = 0; i < rows * outputs * (length - 1); ++i) {
       const int64_t t = i % (length - 1), m = i / (length - 1) % outputs,
                     n = i / (length - 1) / outputs;
-      const double exact = finished(n, m, t) * v.exact[size_t(2 * m)] +
-                           finished(n, m, t + 1) * v.exact[size_t(2 * m + 1)];
+      const double exact = finished(x, n, m, t) * v.exact[size_t(2 * m)] +
+                           finished(x, n, m, t + 1) * v.exact[size_t(2 * m + 1)];
       wrong[caller] += !(std::fabs(y[i] - exact) < 1e-5);
     }
   };
-  std::thread other(run, 1);
-  run(0);
+  std::thread other([&] {
+    for (auto x = xs.rbegin(); x != xs.rend(); ++x) run(1, *x);
+  });
+  for (const Values& x : xs) run(0, x);
   other.join();
   Expect(wrong[0] + wrong[1] == 0, Join("convolutions of ", inputs, " to ", outputs, " channels"));
+}
+
+// Works out a random formula of two sizes. Wherever its class binds, plain integers must give the
+// same values, and the same answers to its comparisons.
+void CheckSizeClasses() {
+  using program::Size;
+  const auto formulas = [](uint32_t seed, const Size& a, const Size& b) {
+    std::mt19937 choices(seed);
+    std::vector<Size> values = {a, b, int64_t(choices() % 9) - 4, int64_t(choices() % 9)};
+    for (int i = 0; i < 8; ++i) {
+      const Size x = values[choices() % values.size()], y = values[choices() % values.size()];
+      switch (choices() % 9) {
+        case 0:
+          values.push_back(x + y);
+          break;
+        case 1:
+          values.push_back(x - y);
+          break;
+        case 2:
+          values.push_back(x * values[choices() % 4]);
+          break;
+        case 3:
+          values.push_back(y == 0 ? x : x / y);
+          break;
+        case 4:
+          values.push_back(y == 0 ? x : x % y);
+          break;
+        case 5:
+          values.push_back(Lesser(x, y));
+          break;
+        case 6:
+          values.push_back(Greater(x, y));
+          break;
+        case 7:
+          values.push_back(x < y);
+          break;
+        default:
+          values.push_back(x == y);
+      }
+    }
+    return values;
+  };
+  size_t bound = 0, wrong = 0;
+  const auto draw = [] { return Ints{int64_t(generator() % 25) - 5, int64_t(generator() % 25)}; };
+  for (uint32_t seed = 0; seed < 2000; ++seed) {
+    program::SizeClass sizes;
+    const Ints sample = draw();
+    const Size a = sizes.Given(0, sample[0]), b = sizes.Given(1, sample[1]);
+    const std::vector<Size> values = formulas(seed, a, b);
+    sizes.Close();
+    wrong += !sizes.Bind(sample);
+    for (int trial = 0; trial < 10; ++trial) {
+      const Ints given = draw();
+      const std::optional<program::RealSizes> real = sizes.Bind(given);
+      if (!real) continue;
+      ++bound;
+      wrong += (*real)(values) != program::RealSizes()(formulas(seed, given[0], given[1]));
+    }
+  }
+  Expect(wrong == 0, "sizes that are bound");
+  Expect(bound > 10000, "classes hold most sizes");
+}
+
+// It must do as a vector does, both within its own room and past it.
+void CheckShortList() {
+  ShortList<int, 3> list;
+  std::vector<int> expected;
+  size_t wrong = 0;
+  for (int i = 0; i < 2000; ++i) {
+    const ptrdiff_t place = ptrdiff_t(generator() % (expected.size() + 1));
+    if (i % 50 == 0) {
+      list.resize(size_t(i % 7), i), expected.resize(size_t(i % 7), i);
+    } else if (place == std::ssize(expected) || generator() % 3) {
+      list.insert(list.begin() + place, i % 5), expected.insert(expected.begin() + place, i % 5);
+    } else if (i % 4) {
+      list.erase(list.begin() + place), expected.erase(expected.begin() + place);
+    } else {
+      list.remove(i % 5), std::erase(expected, i % 5);
+    }
+    const ShortList<int, 3> copy = list;
+    list = {i};
+    list = copy;
+    wrong += !std::ranges::equal(list, expected);
+  }
+  Expect(wrong == 0, "a short list");
 }
 
 }  // namespace
@@ -281,10 +373,12 @@ int main() {
     }
   }
   CheckArrays();
-  CheckProgram(1, 3, 2, 37);
-  CheckProgram(2, 7, 19, 6);
-  CheckProgram(41, 9, 70, 33);
-  CheckProgram(41, 9, 70, 33, true);
+  CheckShortList();
+  CheckSizeClasses();
+  CheckProgram(1, 3, 2, {37, 2, 3, 38, 16, 300});
+  CheckProgram(2, 7, 19, {6, 7, 19, 2});
+  CheckProgram(41, 9, 70, {33, 5, 20});
+  CheckProgram(41, 9, 70, {33, 5, 20}, true);
   std::printf("%s: %d of %d checks passed\n", kernels::ThisCpu().target_name, checks - failures,
               checks);
   return failures != 0;

@@ -3,6 +3,7 @@
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include <algorithm>
+#include <typeinfo>
 
 #include "program/tensor_iterator.h"
 #include "rnn/layer.h"
@@ -159,7 +160,7 @@ class Fuzzer : public FuzzedDataProvider {
   void RunProgram() {
     AttributeMap map;
     std::vector<OwnedTensor> tensors;
-    const int64_t common = Size();
+    int64_t common = Size();
     const auto shape = [&] {
       Ints dims(size_t(Below(5)), common);
       for (int64_t& dim : dims) dim = Below(4) == 3 ? Size() : dim;
@@ -353,13 +354,32 @@ class Fuzzer : public FuzzedDataProvider {
     std::vector<Tensor> constants(tensors.begin(), tensors.end());
     for (size_t i = 0; i < data_inputs; ++i) constants[i] = Below(3) == 2 ? constants[i] : Tensor{};
     const program::TensorIterator iterator(AttributesOf(map), constants, output_count);
-    std::vector<Tensor> inputs;
-    for (const size_t input : iterator.run_time_inputs()) inputs.push_back(tensors[input]);
-    OwnedOutputs outputs;
-    iterator.Run(inputs, outputs, &pool_);
+    if (Below(2)) iterator.ExpectToVary({iterator.run_time_inputs().size(), {size_t(Below(4))}});
+    for (int64_t calls = 4 - Below(4); calls > 0; --calls) {
+      RunOrRefuse(iterator, tensors);
+      const int64_t old_size = Below(2) ? Size() : common, new_size = Below(2) ? Below(40) : Size();
+      if (old_size == common) common = new_size;
+      for (size_t i = 0; i < data_inputs; ++i) {
+        if (constants[i]) continue;
+        Ints dims = tensors[i].dims;
+        std::ranges::replace(dims, old_size, new_size);
+        tensors[i] = MakeTensor(tensors[i].type, dims);
+      }
+    }
   }
 
  private:
+  void RunOrRefuse(const program::TensorIterator& iterator, std::span<const OwnedTensor> tensors) {
+    std::vector<Tensor> inputs;
+    for (const size_t input : iterator.run_time_inputs()) inputs.push_back(tensors[input]);
+    OwnedOutputs outputs;
+    try {
+      iterator.Run(inputs, outputs, &pool_);
+    } catch (const std::invalid_argument&) {
+      // The next sizes may suit it.
+    }
+  }
+
   Pool pool_{1};
 };
 
@@ -370,8 +390,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   ort_recurrent::testing::Fuzzer fuzzer(data, size);
   try {
     fuzzer.Below(3) ? fuzzer.RunProgram() : fuzzer.RunLayer();
-  } catch (const std::exception&) {
-    // A refusal is a right answer.
+  } catch (const std::exception& error) {
+    // A refusal is a right answer, but a plain logic_error is the planner's own mistake.
+    if (typeid(error) == typeid(std::logic_error)) throw;
   }
   return 0;
 }
