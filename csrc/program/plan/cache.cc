@@ -17,20 +17,6 @@ constexpr size_t kMaxBoundBytes = size_t{1} << 20;
 // However large they are: a summary, a plan and the plan for the last chunk.
 constexpr size_t kMinPlans = 3;
 
-struct Distance {
-  double growth = 1;  // of a step's work, from the sample to the call
-  double factor = 1;  // by which a chunk's work differs, either way
-};
-
-Distance DistanceBetween(std::span<const double> sample, std::span<const double> call) {
-  Distance distance;
-  for (size_t i = 0; i < sample.size(); ++i) {
-    const double ratio = call[i] / sample[i], factor = std::max(ratio, 1 / ratio);
-    if (factor > distance.factor) distance = {ratio, factor};
-  }
-  return distance;
-}
-
 template <class Shape>
 double CyclesOfCall(const SummaryOf<Shape>& summary, const PlanRequest& request) {
   return summary.step_cycles * double(summary.is_steady ? request.steps - request.first_step : 1);
@@ -40,35 +26,26 @@ double CyclesOfCall(const SummaryOf<Shape>& summary, const PlanRequest& request)
 
 std::optional<PlanCache::Match> PlanCache::FindMatch(const PlanKey& key,
                                                      const PlanRequest& request) {
-  const std::vector<double> volumes = VolumesOf(program_, request);
   const std::lock_guard lock(mutex_);
   std::optional<Match> match;
   std::list<Kept>::iterator nearest;
-  double least_factor = INFINITY;
+  double least_factor = INFINITY;  // by which a chunk's work differs from the sample's, either way
   for (auto kept = plans_.begin(); kept != plans_.end(); ++kept) {
-    if (!kept->key.IsLike(key)) continue;
-    const bool is_exact = kept->is_exact;
-    auto [growth, factor] = DistanceBetween(kept->volumes, volumes);
-    const auto [shorter, longer] = std::minmax(kept->chunk_steps, request.chunk_steps);
-    if (shorter) factor *= double(longer) / double(shorter);
-    if (is_exact ? kept->key != key : factor >= least_factor) continue;
+    if (kept->is_exact ? kept->key != key : !kept->key.IsLike(key)) continue;
     std::optional<RealSizes> real = kept->plan->sizes.Bind(key.numbers);
     if (!real || !std::ranges::equal(kept->numbers, key.numbers, {}, std::cref(*real))) continue;
-    match = {kept->plan, std::move(*real), growth, is_exact};
+    const Size& elements = kept->plan->free_elements;
+    const double growth = double((*real)(elements) + 1) / double(elements.sample() + 1);
+    const double chunk_growth = growth * double(request.chunk_steps + 1) / double(kept->chunk_steps + 1);
+    const double factor = kept->is_exact ? 0 : std::max(chunk_growth, 1 / chunk_growth);
+    if (factor >= least_factor) continue;
+    match = {kept->plan, std::move(*real), growth, kept->is_exact};
     nearest = kept;
     least_factor = factor;
-    if (is_exact) break;
   }
   if (!match) return std::nullopt;
   plans_.splice(plans_.begin(), plans_, nearest);
   const Plan& plan = *match->plan;
-  // The value of a keyed input may be a size, which no input's volume shows.
-  if (plan.largest_free_count.sample() &&
-      std::ranges::any_of(program_.inputs, &InputPort::is_keyed)) {
-    const double ratio =
-        double(match->real(plan.largest_free_count)) / double(plan.largest_free_count.sample());
-    if (ratio > least_factor) match->growth = least_factor = ratio;
-  }
   if (least_factor <= cost::kFarFromSample) return match;
   nearest->cycles_far_away += CyclesOfCall(plan.outline, request) * match->growth;
   const bool may_lack_threads = request.threads > 1 && match->growth > 1;
@@ -104,7 +81,7 @@ PlanCache::Match PlanCache::Make(const PlanKey& key, const PlanRequest& request,
   plan->sizes.Close();
 
   const std::lock_guard lock(mutex_);
-  plans_.push_front({key, std::move(numbers), VolumesOf(program_, request), request.chunk_steps,
+  plans_.push_front({key, std::move(numbers), request.chunk_steps,
                      plan, plan->Bytes(), is_exact});
   plan_bytes_ += plans_.front().bytes;
   while (plans_.size() > kMaxPlans || (plan_bytes_ > kMaxPlanBytes && plans_.size() > kMinPlans)) {

@@ -35,7 +35,6 @@ class PlanCache {
   struct Kept {
     PlanKey key;  // the sample's
     Sizes numbers;
-    std::vector<double> volumes;
     int64_t chunk_steps;
     std::shared_ptr<const Plan> plan;
     size_t bytes;

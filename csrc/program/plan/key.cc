@@ -127,19 +127,4 @@ PlanSizes SizesOf(const Program& program, const PlanRequest& request, SizeSpan n
   return sizes;
 }
 
-std::vector<double> VolumesOf(const Program& program, const PlanRequest& request) {
-  std::vector<double> volumes;
-  volumes.reserve(request.inputs.size());
-  for (size_t place = 0; place < request.inputs.size(); ++place) {
-    const Dims shape = SeenInStep(program, request, place).dims;
-    const std::optional<size_t> steps = AxisOfSteps(program, place, shape);
-    double volume = 1;
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      if (axis != steps) volume *= double(std::max<int64_t>(shape[axis], 1));
-    }
-    volumes.push_back(volume);
-  }
-  return volumes;
-}
-
 }  // namespace ort_recurrent::program

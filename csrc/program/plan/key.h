@@ -35,7 +35,4 @@ Sizes FreeWhatVaries(const PlanKey& key, std::span<const PlanKey* const> others,
 // Returns the request in terms of those numbers.
 PlanSizes SizesOf(const Program& program, const PlanRequest& request, SizeSpan numbers);
 
-// Returns the elements of each input that one step sees.
-std::vector<double> VolumesOf(const Program& program, const PlanRequest& request);
-
 }  // namespace ort_recurrent::program

@@ -36,8 +36,7 @@ struct Recorder {
 void EstimateCosts(const Work& work, Plan& plan) {
   plan.planning_cycles = cost::kPlanningCyclesPerTask * double(work.tasks.size() + 1);
   for (const Array& array : work.arrays) {
-    if (!array.count.is_fixed() && array.count.sample() > plan.largest_free_count.sample())
-      plan.largest_free_count = array.count;
+    if (!array.count.is_fixed()) plan.free_elements += array.count;
   }
   for (const Task& task : work.tasks) {
     if (task.stage != Stage::kChunk) continue;

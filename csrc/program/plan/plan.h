@@ -58,7 +58,7 @@ struct Plan {
   Outline outline;
   Blueprint blueprint;
   double planning_cycles = 0;
-  Size largest_free_count;  // of a step's arrays whose counts vary, or else 0
+  Size free_elements;  // in all of a step's arrays whose sizes vary
 };
 
 struct BoundPlan {
