@@ -67,6 +67,7 @@ inline constexpr int64_t kRowsForPacking = 16;
 // Up to this many rows do not repay transposing the other matrix, and fewer columns than this leave
 // too many lanes idle.
 inline constexpr int64_t kRowsForDots = 4;
+inline constexpr int64_t kRowsForShortDots = 2;
 inline constexpr int64_t kColumnsForDots = 4;
 
 // ---- Lengths

@@ -21,6 +21,7 @@ constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     WeightedSum,
     Depthwise,
     Contract,
+    kMasksLastPanel,
     MultiplyAlongDepth,
     SoftmaxRows<false>,
     SoftmaxRows<true>,

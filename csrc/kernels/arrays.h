@@ -67,7 +67,7 @@ struct ReductionKernel {
 
 // out[row][column] = addend + the sum over k of a[row, k] b[k][column]. Lists of offsets say where
 // each row and each k lie, so a may be a window on an image and neither side is ever gathered. A
-// sum is taken in one order whatever the other rows and columns are. Reads whole vectors of b.
+// sum is taken in one order whatever the other rows and columns are. It may read whole vectors of b.
 struct Contraction {
   struct Row {
     ptrdiff_t out, a, addend;
@@ -120,6 +120,7 @@ struct ArrayKernels {
   // The same, if every row has the same weights, which differ by column.
   void (*depthwise)(const Stencil&, Operands);
   void (*contract)(const Contraction&, Operands, Panels);
+  bool masks_last_panel;  // so that it reads nothing past the columns of b
   void (*dots)(const Dots&, Operands);
   void (*softmax)(const RowReduction&, Operands);
   void (*log_softmax)(const RowReduction&, Operands);

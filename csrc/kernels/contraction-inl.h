@@ -7,6 +7,9 @@
 namespace ort_recurrent::kernels {
 namespace {
 
+// Only AVX-512 does that for nothing.
+constexpr bool kMasksLastPanel = HWY_ARCH_X86 && kManyRegisters;
+
 // Beyond this, the rows' addresses do not fit in registers.
 constexpr size_t kMaxTileHeight = 8;
 
@@ -33,6 +36,7 @@ template <size_t kRows, size_t kPanels>
 void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t tiles) {
   const Tag<float> d;
   constexpr size_t kL = kLanes<float>;
+  const FirstLanes last{t.last_lanes};
   for (; tiles; --tiles, rows += kRows) {
     Vec<float> sums[kRows][kPanels];
     const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
@@ -82,7 +86,8 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
         Vec<float> b[kPanels];
         ORT_RECURRENT_UNROLL
         for (size_t s = 0; s < kPanels; ++s) {
-          b[s] = hn::LoadU(d, t.b + term->b + ptrdiff_t(s) * t.panel_stride);
+          const float* const panel = t.b + term->b + ptrdiff_t(s) * t.panel_stride;
+          b[s] = kMasksLastPanel && s + 1 == kPanels ? last(panel) : hn::LoadU(d, panel);
           if constexpr (kRows > 1) KeepInRegister(b[s]);
         }
         ORT_RECURRENT_UNROLL
@@ -95,7 +100,6 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
       }
     }
 
-    const FirstLanes last{t.last_lanes};
     if (t.addend_kind == Contraction::kByRow) {
       for_each_sum([&](Vec<float>& sum, size_t r, size_t) __attribute__((always_inline)) {
         sum = hn::Add(sum, hn::Set(d, t.addend[rows[r].addend]));

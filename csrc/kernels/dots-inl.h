@@ -20,35 +20,42 @@ HWY_INLINE Vec<float> SumsOfLanes(const Vec<float>* vectors) {
   }
 }
 
+// Returns a vector of products. `offset` takes the number of one, and a stride.
+template <bool kSharesA, class Offset>
+HWY_INLINE Vec<float> VectorOfDots(const Dots& dots, const float* a, const float* b, Offset offset) {
+  constexpr size_t kL = kLanes<float>;
+  Vec<float> sums[kL];
+  ORT_RECURRENT_UNROLL
+  for (size_t i = 0; i < kL; ++i) sums[i] = hn::Zero(Tag<float>());
+  const auto add = [&](size_t k, auto load) __attribute__((always_inline)) {
+    const Vec<float> first = load(a + k);
+    ORT_RECURRENT_UNROLL
+    for (size_t i = 0; i < kL; ++i) {
+      const Vec<float> own = kSharesA ? first : load(a + k + offset(i, dots.a_stride));
+      sums[i] = hn::MulAdd(own, load(b + k + offset(i, dots.b_stride)), sums[i]);
+    }
+  };
+  size_t k = 0;
+  for (; k + kL <= dots.depth; k += kL) add(k, WholeVectors());
+  if (k < dots.depth) add(k, FirstLanes{dots.depth - k});
+  return SumsOfLanes<kL>(sums);
+}
+
 void MultiplyAlongDepth(const Dots& given, Operands operands) {
   const Dots dots = given;  // a copy, which the stores cannot alias
-  constexpr size_t kL = kLanes<float>, kSideBySide = 4;
-  const size_t whole = dots.depth / kL * kL;
-  for (size_t first = 0; first < dots.count; first += kL) {
-    const size_t count = Least(kL, dots.count - first);
-    Vec<float> sums[kL];
-    ORT_RECURRENT_UNROLL
-    for (size_t group = 0; group < kL; group += kSideBySide) {
-      const float *a[kSideBySide], *b[kSideBySide];
-      ORT_RECURRENT_UNROLL
-      for (size_t i = 0; i < kSideBySide; ++i) {
-        // Past the end, the last is computed again.
-        const ptrdiff_t index = ptrdiff_t(first + Least(group + i, count - 1));
-        a[i] = static_cast<const float*>(operands[1]) + index * dots.a_stride;
-        b[i] = static_cast<const float*>(operands[2]) + index * dots.b_stride;
-        sums[group + i] = hn::Zero(Tag<float>());
-      }
-      if (group >= count) continue;
-      const auto add = [&](size_t k, auto load) __attribute__((always_inline)) {
-        ORT_RECURRENT_UNROLL
-        for (size_t i = 0; i < kSideBySide; ++i)
-          sums[group + i] = hn::MulAdd(load(a[i] + k), load(b[i] + k), sums[group + i]);
-      };
-      for (size_t k = 0; k < whole; k += kL) add(k, WholeVectors());
-      if (whole < dots.depth) add(whole, FirstLanes{dots.depth - whole});
-    }
-    const Vec<float> results = SumsOfLanes<kL>(sums);
-    float* const out = static_cast<float*>(operands[0]) + ptrdiff_t(first) * dots.out_stride;
+  constexpr size_t kL = kLanes<float>;
+  const size_t count = Least(kL, dots.count);
+  const auto in_turn = [](size_t i, ptrdiff_t stride) { return ptrdiff_t(i) * stride; };
+  const auto up_to_last = [&](size_t i, ptrdiff_t stride) { return in_turn(Least(i, count - 1), stride); };
+  for (size_t next = 0; next < dots.count; next += kL) {
+    // The last vector steps back, and computes some products again.
+    const ptrdiff_t first = ptrdiff_t(Least(next, dots.count - count));
+    const float* const a = static_cast<const float*>(operands[1]) + first * dots.a_stride;
+    const float* const b = static_cast<const float*>(operands[2]) + first * dots.b_stride;
+    const Vec<float> results = count == kL && dots.a_stride == 0
+                                   ? VectorOfDots<true>(dots, a, b, in_turn)
+                                   : VectorOfDots<false>(dots, a, b, up_to_last);
+    float* const out = static_cast<float*>(operands[0]) + first * dots.out_stride;
     if (dots.out_stride == 1) {
       StoreFirst(results, out, count);
     } else {

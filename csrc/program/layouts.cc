@@ -192,11 +192,26 @@ void MarkTransposedFactors(Program& program) {
   }
 }
 
+void MarkAttendedCaches(Program& program) {
+  std::vector<bool> is_factor(program.register_count), is_output(program.register_count);
+  for (const OutputPort& port : program.outputs) {
+    if (port.kind == OutputPort::kLast) is_output[port.source] = true;
+  }
+  for (auto each = program.instructions.rbegin(); each != program.instructions.rend(); ++each) {
+    const size_t result = each->first_result;
+    if (each->name == "MatMul") is_factor[size_t(each->operands[1])] = true;
+    if (!is_factor[result]) continue;
+    if (each->name == "Transpose") is_factor[size_t(each->operands[0])] = true;
+    each->is_attended_cache = each->name == "Concat" && is_output[result];
+  }
+}
+
 }  // namespace
 
 void ChooseLayouts(Program& program) {
   program.layouts = LayoutChooser(program).Choose();
   MarkTransposedFactors(program);
+  MarkAttendedCaches(program);
 }
 
 }  // namespace ort_recurrent::program

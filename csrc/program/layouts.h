@@ -5,7 +5,7 @@
 
 namespace ort_recurrent::program {
 
-// Sets `Program::layouts`, and `has_transposed_factor` in its instructions.
+// Sets `Program::layouts`, and the marks on its instructions.
 // It reads no size but those of weights, so every plan agrees with it.
 void ChooseLayouts(Program& program);
 

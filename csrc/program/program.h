@@ -38,6 +38,8 @@ struct Instruction {
   std::shared_ptr<const void> packed{};  // what `load` made, for `lower`
   // Of a MatMul: its second operand comes from a Transpose, as the keys of an attention are.
   bool has_transposed_factor = false;
+  // Of a Concat: it is an output, which a MatMul reads too, so it is joined once and for both.
+  bool is_attended_cache = false;
 };
 
 // Bools, float16 and 8-bit quantised values are held as floats.

@@ -68,7 +68,7 @@ Traits Describe(const Contracting&, const Task& task) {
           .cycles_per_iteration = OwnCount(task, 1) * vectors / cost::kMultiplyAddsPerCycle,
           .can_fail = false,
           .takes_epilogue = true,
-          .overread_operands = FillsVectors(task.operands[0].dims.back()) ? 0 : 0b100u,
+          .overread_operands = ReadsPastColumns(task.operands[0].dims.back()) ? 0b100u : 0,
           .weights_operand = 2};
 }
 

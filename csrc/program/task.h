@@ -22,9 +22,9 @@ class TensorIterator;
 
 inline const kernels::ArrayKernels& ArrayKernels() { return *kernels::ThisCpu().target->arrays; }
 inline int64_t Lanes() { return int64_t(kernels::ThisCpu().target->f32.lanes); }
-// Whether so many floats are whole vectors in every call.
-inline bool FillsVectors(const Size& count) {
-  return count.is_fixed() && count.sample() % Lanes() == 0;
+// Whether a product with so many columns may read past the last of them.
+inline bool ReadsPastColumns(const Size& columns) {
+  return !ArrayKernels().masks_last_panel && (!columns.is_fixed() || columns.sample() % Lanes());
 }
 
 // How often an array's values change.

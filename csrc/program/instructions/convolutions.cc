@@ -128,7 +128,7 @@ class Convolution {
     if (by_channel_ && !filters_.is_depthwise() && !overhangs) return builder_.Whole(x_);
     const Order& order = by_channel_ ? kChannelsLast : kChannelsFirst;
     const bool lacks_padding = !by_channel_ && !filters_.is_depthwise() &&
-                               !FillsVectors(shape_[kWidth]) &&
+                               ReadsPastColumns(shape_[kWidth]) &&
                                builder_.work.ArrayOf(x_.Largest()).home == Array::kPort;
     return lacks_padding ? builder_.Copied(x_, order) : InLayout(builder_, x_, order);
   }

@@ -141,9 +141,10 @@ bool RepaysPanels(const Builder& builder, const View& a, const View& b) {
 // transposed back for too few rows. That changes the order of the sums, so it must not depend on
 // the strides, which differ between a step and a clip.
 bool HasDepthLanes(const View& a, const View& b, bool is_b_transposed) {
-  if (is_b_transposed && a.dims[a.rank() - 2] <= cost::kRowsForDots)
-    return a.dims.back() >= Lanes() / 2;
-  return b.dims.back() < cost::kColumnsForDots && a.dims.back() >= Lanes();
+  const Size &rows = a.dims[a.rank() - 2], &depth = a.dims.back();
+  if (is_b_transposed && rows <= (depth < 2 * Lanes() ? cost::kRowsForShortDots : cost::kRowsForDots))
+    return depth >= Lanes() / 2;
+  return b.dims.back() < cost::kColumnsForDots && depth >= Lanes();
 }
 
 // out [..., columns], a [..., depth], b [..., depth, columns].
@@ -180,7 +181,7 @@ View MatMul(Builder& builder, View a, View b, bool is_b_transposed) {
   } else {
     b = builder.WithContiguous(b, b.rank() - 1);
     const bool lacks_padding =
-        builder.work.ArrayOf(b).home == Array::kPort && !FillsVectors(columns);
+        builder.work.ArrayOf(b).home == Array::kPort && ReadsPastColumns(columns);
     if (lacks_padding) b = builder.Copied(b, PlainOrder(b.rank()));
   }
   loops.push_back(a.dims[a.rank() - 2]);

@@ -234,11 +234,13 @@ Kernel MakeKernel(const Dotting&, KernelRequest& request) {
   for (const Loop& loop : request.nest.loops) longest = std::max(longest, loop.count);
   const Loop each =
       request.nest.Take([&](const Loop& loop) { return loop.count >= std::min(longest, Lanes()); });
-  const kernels::Dots dots{size_t(each.count),
-                           size_t(request.real(request.task.operands[1].dims.back())),
-                           each.strides[0], each.strides[1], each.strides[2]};
-  return [dots, run = ArrayKernels().dots](kernels::Operands operands, RunContext&) {
-    run(dots, operands);
+  // The kernel is quicker if its first factor is the one that repeats.
+  const size_t a = each.strides[2] == 0 ? 2 : 1, b = 3 - a;
+  const size_t depth = size_t(request.real(request.task.operands[1].dims.back()));
+  const kernels::Dots dots{size_t(each.count), depth, each.strides[0], each.strides[a], each.strides[b]};
+  return [dots, a, b, run = ArrayKernels().dots](kernels::Operands operands, RunContext&) {
+    void* const ordered[] = {operands[0], operands[a], operands[b]};
+    run(dots, ordered);
   };
 }
 
