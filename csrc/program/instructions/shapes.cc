@@ -87,7 +87,8 @@ Order OrderForReshape(const Value& x, const Sizes& shape) {
     if (old_count == new_count) groups.push_back({{}, 0});
     groups.back().axes.push_back(axis);
     const size_t place = size_t(std::ranges::find(present, axis) - present.begin());
-    if (x.shape[axis] > 1) groups.back().inmost = std::max(groups.back().inmost, place);
+    if (x.shape[axis] > 1 && x.Largest().strides[axis] != 0)
+      groups.back().inmost = std::max(groups.back().inmost, place);
     old_count *= x.shape[axis];
     while (new_count < old_count) new_count *= shape[next++];
   }

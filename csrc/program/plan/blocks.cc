@@ -93,7 +93,7 @@ class Blocker {
   }
 
   bool MayUseThreads(Setting setting) const {
-    return setting.cache == Cache::kL2 && !setting.is_on_worker;
+    return setting.cache != Cache::kL1 && !setting.is_on_worker;
   }
 
   bool IsLarge(const Task& task, Setting setting) const {
@@ -160,10 +160,15 @@ class Blocker {
 
   std::optional<Group> LargestGroup(std::span<const Task> tasks, size_t last,
                                     const std::vector<bool>& is_taken, Setting setting) const {
-    // An axis that is too short to divide would leave the work as large as it is.
+    // An axis that is too short to divide would leave the work as large as it is, and one that does
+    // not divide evenly would leave threads idle, as a batch of 3 does on 2.
     const auto merit = [&](const Group& group) {
-      return std::pair(ChooseBlocks(tasks, group, setting).units.sample() < group.units().sample(),
-                       group.members().size());
+      const Blocks blocks = ChooseBlocks(tasks, group, setting);
+      const int64_t count = group.units().sample() / blocks.units.sample(),
+                    threads = int64_t(threads_);
+      const bool is_even = count % threads == 0 || count >= 2 * cost::kBlocksPerWorker * threads;
+      return std::tuple(blocks.workers > 1 && is_even,
+                        blocks.units.sample() < group.units().sample(), group.members().size());
     };
     std::optional<Group> best;
     for (size_t axis = tasks[last].within.size(); axis < tasks[last].loop_axes; ++axis) {
