@@ -1,7 +1,10 @@
 """The cost model's counts, and what is decided by them. No test depends on the fitted prices."""
 
+import sys
+
 import pytest
 
+import ort_recurrent
 from graphs import Graph, check_rewrite
 from internals import analyse
 from ort_recurrent.compiler import costs, policy
@@ -87,3 +90,18 @@ def test_the_budget_goes_to_the_layers_that_gain_most_a_byte(set_prices, monkeyp
     stayed = [each for each in outcome.left if each.op == "MatMul"]
     assert all("gain more for each byte" in each.reason for each in stayed)
     assert outcome.compiled[0].ops.get("MatMul", 0) == 2 - left
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets go of mapped weights")
+def test_a_session_whose_weights_are_mapped_has_no_budget(set_prices, monkeypatch, tmp_path):
+    set_prices(Work(nodes=1000), Work())
+    monkeypatch.setattr(policy, "WEIGHT_BUDGET", 0)
+    monkeypatch.setenv("ORT_RECURRENT_CACHE", str(tmp_path / "cache"))
+    _, model = tagger(40, 40)
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+
+    def leaves_layers(given):
+        status = ort_recurrent.status(ort_recurrent.InferenceSession(given))
+        return "gain more for each byte" in str(status)
+
+    assert leaves_layers(path.read_bytes()) and not leaves_layers(path)

@@ -44,33 +44,33 @@ class Work(NamedTuple):
 
 
 IN_ORT = Work(
-    nodes=340,
-    moved=0.0947,
-    computed=0.115,
-    functions=0.247,
-    sums=0.0172,
-    products=0.0101,
-    idle_lanes=0.00883,
-    windows=0.167,
-    picture_windows=0.00468,
-    weights=0.0239,
+    nodes=448,
+    moved=0.0999,
+    computed=0.122,
+    functions=0.231,
+    sums=0.0462,
+    products=0.0111,
+    idle_lanes=0.0109,
+    windows=0.184,
+    picture_windows=0.0109,
+    weights=0.0269,
 )
 IN_A_PROGRAM = Work(
-    regions=951,
-    edges=0.0223,
-    nodes=71.3,
-    moved=0.0373,
-    computed=0.0213,
-    functions=0.0775,
-    sums=0.0876,
-    products=0.00771,
-    idle_lanes=0.00153,
-    windows=0.0261,
-    picture_windows=0.0133,
-    weights=0.0158,
+    regions=1110,
+    edges=0.0259,
+    nodes=92,
+    moved=0.0338,
+    computed=0.0258,
+    functions=0.0678,
+    sums=0.0624,
+    products=0.00842,
+    idle_lanes=0.00213,
+    windows=0.0189,
+    picture_windows=0.0199,
+    weights=0.0176,
 )
 # Nine in ten predicted speed-ups are within this factor of the measured ones.
-ERROR = 1.39
+ERROR = 1.38
 
 
 class Estimate(NamedTuple):

@@ -36,6 +36,7 @@ class Settings:
     weights: WeightType | None = None
     keep_float: Collection[str] = ()
     for_streaming: bool = False  # keep every state and axis of time, so that they can be exposed
+    is_mapped: bool = False  # the result's weights will leave memory once they are packed
 
     def __post_init__(self) -> None:
         check_weight_type(self.weights)

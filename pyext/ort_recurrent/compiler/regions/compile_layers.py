@@ -52,7 +52,8 @@ def compile_layers(editor: Editor, has_state: bool) -> None:
         return
     has_cell = any(RecurrentNode.read(node).form == "Cell" for node in editor.made_recurrent_ops())
     graph, runs_per_frame = editor.model.graph, has_state or has_cell
-    too_heavy = {} if runs_per_frame else beyond_weight_budget(editor.facts, [*all_nodes(graph)])
+    has_budget = not runs_per_frame and not editor.settings.is_mapped
+    too_heavy = beyond_weight_budget(editor.facts, [*all_nodes(graph)]) if has_budget else {}
     _compile_graph(editor, graph, runs_per_frame, too_heavy)
 
 

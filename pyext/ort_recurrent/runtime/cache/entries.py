@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import weakref
 import zlib
 from collections.abc import Callable
@@ -142,6 +143,11 @@ class Cache:
             cache_folder.remove(cache_folder.entry_path(self._folder, key))
         if not self._put_in_folder(key, record, None):
             self._keep(key, Entry(record), 0)
+
+    def will_map(self, model: SplitModel) -> bool:
+        """Return whether such a model goes to files, whose pages our kernels can let go of."""
+        fits = model.size() <= cache_folder.MAX_BYTES
+        return self._folder is not None and fits and sys.platform == "linux"
 
     def put(self, key: str, record: Record, model: SplitModel) -> StoredModel | None:
         """Store a model, and return it; None if it is past 2 GB and may not be written."""

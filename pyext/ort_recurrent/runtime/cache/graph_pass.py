@@ -24,13 +24,16 @@ class Passed(NamedTuple):
     account: tuple[str, ...]
 
 
-def run_pass(model: SplitModel, weights: WeightType | None, keep_float: Collection[str]) -> Passed:
+def run_pass(
+    model: SplitModel, weights: WeightType | None, keep_float: Collection[str], is_mapped: bool
+) -> Passed:
     """Rewrite a model, copying its weights as little as possible. This imports `onnx`."""
     from ort_recurrent.compiler.editing.editor import Settings
     from ort_recurrent.compiler.graph.split_model import SplitModel
     from ort_recurrent.compiler.pipeline import compile_model
 
-    outcome = compile_model(model.proto, Settings(weights, keep_float), model.weights)
+    settings = Settings(weights, keep_float, is_mapped=is_mapped)
+    outcome = compile_model(model.proto, settings, model.weights)
     if model.size() > _WORTH_COLLECTING:
         gc.collect()  # the pass's graph has cycles, and would keep the weights alive
     rewritten = None if outcome.model is None else SplitModel(outcome.model, model.weights)

@@ -170,7 +170,8 @@ class CachedRewrite:
         check(outline)
         stamps = self._stamps(outline)
         files = self._read_external_data(model, outline)
-        result, reason, is_bug, account = run_pass(model, *self._settings)
+        is_mapped = self._cache.will_map(model)
+        result, reason, is_bug, account = run_pass(model, *self._settings, is_mapped)
         if result is None:
             if not model.has_own_ops():
                 if is_bug:
