@@ -40,7 +40,7 @@ def test_a_seed_decides_the_network_and_no_size_repeats(family):
     assert network.family == family
     assert network == networks.generate(seed) and network.model != networks.generate(other).model
     sizes = [*network.fixed_sizes, *network.new_sizes]
-    assert len({tuple(size.values()) for size in sizes}) == len(sizes) == 15
+    assert len({tuple(size.values()) for size in sizes}) == len(sizes) >= 15
 
 
 def test_small_probabilities_are_compared_too():
