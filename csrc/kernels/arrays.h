@@ -67,7 +67,8 @@ struct ReductionKernel {
 
 // out[row][column] = addend + the sum over k of a[row, k] b[k][column]. Lists of offsets say where
 // each row and each k lie, so a may be a window on an image and neither side is ever gathered. A
-// sum is taken in one order whatever the other rows and columns are. It may read whole vectors of b.
+// sum is taken in one order whatever the other rows and columns are. It may read whole vectors of
+// b.
 struct Contraction {
   struct Row {
     ptrdiff_t out, a, addend;

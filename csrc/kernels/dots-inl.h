@@ -22,7 +22,8 @@ HWY_INLINE Vec<float> SumsOfLanes(const Vec<float>* vectors) {
 
 // Returns a vector of products. `offset` takes the number of one, and a stride.
 template <bool kSharesA, class Offset>
-HWY_INLINE Vec<float> VectorOfDots(const Dots& dots, const float* a, const float* b, Offset offset) {
+HWY_INLINE Vec<float> VectorOfDots(const Dots& dots, const float* a, const float* b,
+                                   Offset offset) {
   constexpr size_t kL = kLanes<float>;
   Vec<float> sums[kL];
   ORT_RECURRENT_UNROLL
@@ -46,7 +47,9 @@ void MultiplyAlongDepth(const Dots& given, Operands operands) {
   constexpr size_t kL = kLanes<float>;
   const size_t count = Least(kL, dots.count);
   const auto in_turn = [](size_t i, ptrdiff_t stride) { return ptrdiff_t(i) * stride; };
-  const auto up_to_last = [&](size_t i, ptrdiff_t stride) { return in_turn(Least(i, count - 1), stride); };
+  const auto up_to_last = [&](size_t i, ptrdiff_t stride) {
+    return in_turn(Least(i, count - 1), stride);
+  };
   for (size_t next = 0; next < dots.count; next += kL) {
     // The last vector steps back, and computes some products again.
     const ptrdiff_t first = ptrdiff_t(Least(next, dots.count - count));

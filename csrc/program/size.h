@@ -170,7 +170,9 @@ class SizeClass {
 inline Size Greater(const Size& a, const Size& b) { return -Lesser(-a, -b); }
 inline Size Abs(const Size& size) { return size < 0 ? -size : size; }
 // For a test whose failure only forgoes a gain, and so need not narrow the class.
-inline bool AreKeptEqual(const Size& a, const Size& b) { return a.sample() == b.sample() && a == b; }
+inline bool AreKeptEqual(const Size& a, const Size& b) {
+  return a.sample() == b.sample() && a == b;
+}
 // These take sizes that are not negative.
 inline Size DividedUp(const Size& a, const Size& b) { return (a + b - 1) / b; }
 inline Size RoundedUp(const Size& a, const Size& b) { return DividedUp(a, b) * b; }

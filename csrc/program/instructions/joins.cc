@@ -24,7 +24,8 @@ void LowerConcat(Lowering& l) {
     if (l.builder.TypeOf(value) != l.builder.TypeOf(values[0])) Fail("its pieces differ in type");
   }
   const Value joined = Value::Joined(values, axis);
-  l.Define(l.instruction.is_attended_cache ? l.builder.Copied(joined, PlainOrder(joined.rank())) : joined);
+  l.Define(l.instruction.is_attended_cache ? l.builder.Copied(joined, PlainOrder(joined.rank()))
+                                           : joined);
 }
 
 // Returns x several times over, in one piece however many those are.

@@ -142,7 +142,8 @@ bool RepaysPanels(const Builder& builder, const View& a, const View& b) {
 // the strides, which differ between a step and a clip.
 bool HasDepthLanes(const View& a, const View& b, bool is_b_transposed) {
   const Size &rows = a.dims[a.rank() - 2], &depth = a.dims.back();
-  if (is_b_transposed && rows <= (depth < 2 * Lanes() ? cost::kRowsForShortDots : cost::kRowsForDots))
+  if (is_b_transposed &&
+      rows <= (depth < 2 * Lanes() ? cost::kRowsForShortDots : cost::kRowsForDots))
     return depth >= Lanes() / 2;
   return b.dims.back() < cost::kColumnsForDots && depth >= Lanes();
 }

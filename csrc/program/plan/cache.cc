@@ -36,7 +36,8 @@ std::optional<PlanCache::Match> PlanCache::FindMatch(const PlanKey& key,
     if (!real || !std::ranges::equal(kept->numbers, key.numbers, {}, std::cref(*real))) continue;
     const Size& elements = kept->plan->free_elements;
     const double growth = double((*real)(elements) + 1) / double(elements.sample() + 1);
-    const double chunk_growth = growth * double(request.chunk_steps + 1) / double(kept->chunk_steps + 1);
+    const double chunk_growth =
+        growth * double(request.chunk_steps + 1) / double(kept->chunk_steps + 1);
     const double factor = kept->is_exact ? 0 : std::max(chunk_growth, 1 / chunk_growth);
     if (factor >= least_factor) continue;
     match = {kept->plan, std::move(*real), growth, kept->is_exact};
@@ -81,8 +82,7 @@ PlanCache::Match PlanCache::Make(const PlanKey& key, const PlanRequest& request,
   plan->sizes.Close();
 
   const std::lock_guard lock(mutex_);
-  plans_.push_front({key, std::move(numbers), request.chunk_steps,
-                     plan, plan->Bytes(), is_exact});
+  plans_.push_front({key, std::move(numbers), request.chunk_steps, plan, plan->Bytes(), is_exact});
   plan_bytes_ += plans_.front().bytes;
   while (plans_.size() > kMaxPlans || (plan_bytes_ > kMaxPlanBytes && plans_.size() > kMinPlans)) {
     for (auto bound = bound_.begin(); bound != bound_.end();) {

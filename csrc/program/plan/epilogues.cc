@@ -62,7 +62,8 @@ class EpilogueFuser {
   // For x * gate.
   std::optional<Activation> HardSwishIn(const View& x, const View& gate) const {
     const Task* const last = OnlyWriterOf(gate);
-    if (!last || FunctionOf(*last) != "HardSigmoid" || !IsSamePlace(last->operands[1], x)) return std::nullopt;
+    if (!last || FunctionOf(*last) != "HardSigmoid" || !IsSamePlace(last->operands[1], x))
+      return std::nullopt;
     const Elementwise& line = *last->As<Elementwise>();
     return {{{Epilogue::kHardSwish, line.alpha, line.beta, 0, 1}, x, 2}};
   }

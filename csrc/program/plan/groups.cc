@@ -24,14 +24,16 @@ std::optional<Group::Footprint> Group::FootprintIn(size_t array) const {
     const View& view = tasks_[use.member.task].operands[use.operand];
     const Size share = ShareOf(use.member), own_stride = view.strides[use.member.axis] * share;
     if (!first) first = &view, stride = own_stride, low = high = view.offset;
-    if (!AreKeptEqual(own_stride, stride) || !std::ranges::equal(SizeSpan(view.strides).first(shared_axes),
-                                                    SizeSpan(first->strides).first(shared_axes), AreKeptEqual)) {
+    if (!AreKeptEqual(own_stride, stride) ||
+        !std::ranges::equal(SizeSpan(view.strides).first(shared_axes),
+                            SizeSpan(first->strides).first(shared_axes), AreKeptEqual)) {
       return std::nullopt;
     }
     Size least = view.offset, most = view.offset;
     for (size_t axis = shared_axes; axis < view.rank(); ++axis) {
       const Size count = axis == use.member.axis ? share : view.dims[axis];
-      if (!count.IsAlways(1)) (view.strides[axis] < 0 ? least : most) += (count - 1) * view.strides[axis];
+      if (!count.IsAlways(1))
+        (view.strides[axis] < 0 ? least : most) += (count - 1) * view.strides[axis];
     }
     low = Lesser(low, least);
     high = Greater(high, most);

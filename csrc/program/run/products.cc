@@ -237,7 +237,8 @@ Kernel MakeKernel(const Dotting&, KernelRequest& request) {
   // The kernel is quicker if its first factor is the one that repeats.
   const size_t a = each.strides[2] == 0 ? 2 : 1, b = 3 - a;
   const size_t depth = size_t(request.real(request.task.operands[1].dims.back()));
-  const kernels::Dots dots{size_t(each.count), depth, each.strides[0], each.strides[a], each.strides[b]};
+  const kernels::Dots dots{size_t(each.count), depth, each.strides[0], each.strides[a],
+                           each.strides[b]};
   return [dots, a, b, run = ArrayKernels().dots](kernels::Operands operands, RunContext&) {
     void* const ordered[] = {operands[0], operands[a], operands[b]};
     run(dots, ordered);
