@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/limits.h"
+
 namespace ort_recurrent::program {
 namespace {
 
@@ -108,6 +110,8 @@ Size Size::Product(const Size& a, const Size& b) {
   if (b.is_fixed()) return slope ? Size(int64_t(sample), int64_t(slope), a.term_) : int64_t(sample);
   Factors left(a);
   const Factors right(b);
+  // Squaring doubles the terms, and a sample of 0 or 1 never overflows.
+  if (left.terms.size() + right.terms.size() > kMaxRank) return a.Pinned() * b.Pinned();
   for (Term* const term : right.terms) left.terms.push_back(term);
   return Factors::Multiplied(left.terms) * (left.number * right.number);
 }

@@ -154,6 +154,17 @@ def test_keyed_integers_of_any_magnitude(use):
     assert not all(isinstance(each, str) for each in outcomes)
 
 
+def test_the_formula_of_a_size_that_is_squared_many_times_stays_short():
+    b = Builder()
+    power = m = b.input(ir.Value(name="m"), INT64, [])
+    for _ in range(60):
+        power = b.elementwise("Mul", power, power)
+    b.program.keyed_inputs.append(m)
+    b.program.outputs.append(LastOutput(power))
+    session = session_with(model_of(b.program, {"m": np.array(0)})[0])
+    assert [session.run(None, {"m": np.array(m)})[0] for m in (0, 1, -1)] == [0, 1, 1]
+
+
 def test_callers_on_many_threads_meet_new_sizes_at_once():
     network = networks.generate(next(networks.seeds_from(0, 1, ["caches"])))
     model, dice = ort_recurrent.rewrite(network.model), Dice(0)

@@ -1,5 +1,7 @@
 // Gives each array a place in an arena. Arrays that are never live together share memory.
 #include <algorithm>
+#include <set>
+#include <unordered_map>
 
 #include "base/free_list.h"
 #include "program/plan/accesses.h"
@@ -59,7 +61,8 @@ class Arena {
   void Return(const Array& array) {
     if (array.count.is_fixed())
       return fixed_.Return(size_t(array.arena_offset.sample()), size_t(RoomFor(array).sample()));
-    for (Shelf& shelf : shelves_) shelf.is_free |= shelf.arrays.back() == &array;
+    const size_t shelf = shelf_of_.at(&array);
+    free_shelves_.emplace(shelves_[shelf].room.sample(), shelf);
   }
 
   // Places the shelves, and returns the size of the arena.
@@ -76,23 +79,33 @@ class Arena {
   struct Shelf {
     Size room;
     std::vector<Array*> arrays;
-    bool is_free;
   };
 
-  void TakeShelf(Array& array, const Size& room) {
-    const auto misfit = [&](const Shelf& shelf) {
-      return shelf.is_free ? std::abs(shelf.room.sample() - room.sample()) : INT64_MAX;
+  // Takes the free shelf that is nearest in size, and of those the oldest.
+  std::optional<size_t> TakeFreeShelf(int64_t room) {
+    if (free_shelves_.empty()) return std::nullopt;
+    const auto misfit = [&](auto shelf) {
+      return std::pair(std::abs(shelf->first - room), shelf->second);
     };
-    const auto best = std::ranges::min_element(shelves_, {}, misfit);
-    if (best == shelves_.end() || !best->is_free)
-      return shelves_.push_back({room, {&array}, false});
-    best->room = Greater(best->room, room);
-    best->arrays.push_back(&array);
-    best->is_free = false;
+    auto best = free_shelves_.lower_bound({room, 0});
+    if (best != free_shelves_.begin()) {
+      const auto smaller = free_shelves_.lower_bound({std::prev(best)->first, 0});
+      if (best == free_shelves_.end() || misfit(smaller) < misfit(best)) best = smaller;
+    }
+    return free_shelves_.extract(best).value().second;
+  }
+
+  void TakeShelf(Array& array, const Size& room) {
+    const size_t index = shelf_of_[&array] = TakeFreeShelf(room.sample()).value_or(shelves_.size());
+    if (index == shelves_.size()) shelves_.push_back({room, {}});
+    shelves_[index].room = Greater(shelves_[index].room, room);
+    shelves_[index].arrays.push_back(&array);
   }
 
   FreeList fixed_{kMaxSize};
   std::vector<Shelf> shelves_;
+  std::set<std::pair<int64_t, size_t>> free_shelves_;  // the room in the sample, and the index
+  std::unordered_map<const Array*, size_t> shelf_of_;
 };
 
 }  // namespace
