@@ -36,7 +36,11 @@ class RecurrentKernel final : public Kernel {
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       const Input input = op.inputs[i];
       if (layer_.spec().tensor_names[input].empty()) continue;
-      layer_.Needs(input) ? needed_.push_back(i) : UnloadFilePages(constants[input]);
+      if (layer_.Needs(input)) {
+        needed_.push_back(i);
+      } else {
+        UnloadFilePages(constants[input]);
+      }
     }
   }
 

@@ -20,12 +20,6 @@ namespace {
 // One stage's choice may tip another's.
 constexpr int kRounds = 2;
 
-bool KeepsLayout(const std::string& name) {
-  static const char* const kKeeping[] = {"AveragePool", "Choose", "Concat", "LayerNorm", "MaxPool",
-                                         "Pad",         "Resize", "Slice",  "Softmax"};
-  return ElementwiseOpcode(name) || std::ranges::count(kKeeping, name);
-}
-
 // Whether it computes on whole images, or looks only at their shapes.
 bool ReadsAll(const Instruction& instruction) {
   const std::string& name = instruction.name;
@@ -173,45 +167,16 @@ class LayoutChooser {
   std::vector<Stage> stages_;    // by root
 };
 
-void MarkTransposedFactors(Program& program) {
-  std::vector<bool> is_transposed(program.register_count);
-  const auto holds_for = [&](int64_t operand) {
-    return operand >= 0 && is_transposed[size_t(operand)];
-  };
-  for (Instruction& instruction : program.instructions) {
-    const Ints& order = instruction.integers;
-    if (instruction.name == "MatMul") {
-      instruction.has_transposed_factor = holds_for(instruction.operands[1]);
-    } else if (instruction.name == "Transpose") {
-      const int64_t rank = std::ssize(order);
-      is_transposed[instruction.first_result] = rank >= 2 && order[size_t(rank - 2)] == rank - 1;
-    } else if (KeepsLayout(instruction.name) && instruction.name != "Concat") {
-      is_transposed[instruction.first_result] =
-          std::ranges::any_of(instruction.operands, holds_for);
-    }
-  }
-}
-
-void MarkAttendedCaches(Program& program) {
-  std::vector<bool> is_factor(program.register_count), is_output(program.register_count);
-  for (const OutputPort& port : program.outputs) {
-    if (port.kind == OutputPort::kLast) is_output[port.source] = true;
-  }
-  for (auto each = program.instructions.rbegin(); each != program.instructions.rend(); ++each) {
-    const size_t result = each->first_result;
-    if (each->name == "MatMul") is_factor[size_t(each->operands[1])] = true;
-    if (!is_factor[result]) continue;
-    if (each->name == "Transpose") is_factor[size_t(each->operands[0])] = true;
-    each->is_attended_cache = each->name == "Concat" && is_output[result];
-  }
-}
-
 }  // namespace
 
-void ChooseLayouts(Program& program) {
-  program.layouts = LayoutChooser(program).Choose();
-  MarkTransposedFactors(program);
-  MarkAttendedCaches(program);
+bool KeepsLayout(const std::string& name) {
+  static const char* const kKeeping[] = {"AveragePool", "Choose", "Concat", "LayerNorm", "MaxPool",
+                                         "Pad",         "Resize", "Slice",  "Softmax"};
+  return ElementwiseOpcode(name) || std::ranges::count(kKeeping, name);
+}
+
+std::vector<ImageLayout> ChooseLayouts(const Program& program) {
+  return LayoutChooser(program).Choose();
 }
 
 }  // namespace ort_recurrent::program

@@ -5,8 +5,11 @@
 
 namespace ort_recurrent::program {
 
-// Sets `Program::layouts`, and the marks on its instructions.
-// It reads no size but those of weights, so every plan agrees with it.
-void ChooseLayouts(Program& program);
+// Whether the instruction of this name lays its result out as its operands are.
+bool KeepsLayout(const std::string& name);
+
+// Returns a layout for each register. It reads no size but those of weights, so every plan agrees
+// with it.
+std::vector<ImageLayout> ChooseLayouts(const Program& program);
 
 }  // namespace ort_recurrent::program

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "base/mapped_pages.h"
+#include "program/attention.h"
 #include "program/instructions/lowering.h"
 #include "program/layouts.h"
 
@@ -58,21 +60,24 @@ void CheckOperands(const Instruction& instruction, size_t registers) {
     Fail("it takes ", opcode.least_operands, " to ", opcode.most_operands, " operands, but has ",
          count);
   }
-  for (const int64_t operand : instruction.operands) {
-    if (operand != -1 || !opcode.may_omit_operands) Index(operand, registers, "earlier register");
+  for (size_t i = 0; i < count; ++i) {
+    // No instruction can do without its first.
+    const bool is_omitted = i > 0 && opcode.may_omit_operands && instruction.operands[i] == -1;
+    if (!is_omitted) Index(instruction.operands[i], registers, "earlier register");
   }
 }
 
-// Returns the number of registers.
 // Of the operands that it was `given`, an instruction has packed those that it no longer lists.
 void UnloadPacked(Dims given, const Instruction& instruction, std::span<const Tensor> constants) {
-  for (const int64_t operand : given) {
-    const bool is_constant = size_t(operand) < constants.size() && constants[size_t(operand)];
-    if (is_constant && !std::ranges::count(instruction.operands, operand))
+  std::set<int64_t> packed(given.begin(), given.end());
+  for (const int64_t operand : instruction.operands) packed.erase(operand);
+  for (const int64_t operand : packed) {
+    if (size_t(operand) < constants.size() && constants[size_t(operand)])
       UnloadFilePages(constants[size_t(operand)]);
   }
 }
 
+// Returns the number of registers.
 size_t ReadInstructions(Program& program, const Attributes& attributes,
                         std::span<const Tensor> constants) {
   const Strings names = attributes.Get<Strings>("instructions");
@@ -267,7 +272,8 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
       run_time_inputs.push_back(i);
     }
   }
-  ChooseLayouts(*this);
+  layouts = ChooseLayouts(*this);
+  MarkAttention(*this);
 }
 
 }  // namespace ort_recurrent::program

@@ -206,6 +206,13 @@ def test_a_wrong_program_is_refused(change, expected):
         run_iterator([floats(4, 3), floats(3)], 1, **valid | change)
 
 
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_a_convolution_without_an_image_is_refused(op):
+    convolution = program((op, [-1, 1], [1, 0, 1, 1, 0, 0]))
+    with pytest.raises(Exception, match="no earlier register -1"):
+        run_iterator([floats(1, 2, 5), floats(2, 2, 3)], 1, [1], last_outputs=[0, 2], **convolution)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.float16])
 @pytest.mark.parametrize("greatest", [0, 3, 255])
 def test_integer_linear_is_exact_whatever_the_range_of_a_row(dtype, greatest):

@@ -32,19 +32,19 @@ class ProgramLowering {
     for (const SlicedInput& port : program_.sliced) BindSlices(port);
     for (size_t i = 0; i < parts.size(); ++i) BindState(program_.back_edges[i], parts[i]);
     for (const BackEdge& edge : program_.back_edges) Require(edge.source);
-    summary_.output_shapes.resize(program_.outputs.size());
+    outline_.output_shapes.resize(program_.outputs.size());
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
       if (program_.outputs[i].kind != OutputPort::kState) BindOutput(i);
     }
     if (program_.continue_while) BindExit(Require(*program_.continue_while));
-    summary_.is_steady = !builder_.holds_for_one_step;
+    outline_.is_steady = !builder_.holds_for_one_step;
     CloseBackEdges();
-    return summary_;
+    return outline_;
   }
 
   // Replaces `parts` if another lowering would do better with others.
   bool Improve(PartsOfStates& parts) {
-    if (!builder_.batches_steps || RunsOnce() || !summary_.is_steady) return false;
+    if (!builder_.batches_steps || RunsOnce() || !outline_.is_steady) return false;
     if (!ImproveParts(builder_.work, states_, nexts_)) return false;
     for (size_t i = 0; i < parts.size(); ++i) parts[i] = states_[i].parts();
     return true;
@@ -67,7 +67,7 @@ class ProgramLowering {
     Array& array = builder_.work.arrays[whole.array];
     array.changes = Changes::kByStep;
     array.step_stride = slices.stride;
-    if (CountOf(SizeSpan(whole.dims).first(slices.axis)) > 1) summary_.fits_any_length = false;
+    if (CountOf(SizeSpan(whole.dims).first(slices.axis)) > 1) outline_.fits_any_length = false;
     whole.dims[slices.axis] = size;
     return whole;
   }
@@ -200,7 +200,7 @@ class ProgramLowering {
   }
 
   void WriteWhole(size_t output, const Value& value) {
-    summary_.output_shapes[output] = value.shape;
+    outline_.output_shapes[output] = value.shape;
     builder_.Copy(value, Port(OutputPortNumber(output), program_.outputs[output].type, value.shape),
                   LastStage());
   }
@@ -210,7 +210,7 @@ class ProgramLowering {
     Value value = Require(port.source);
     if (port.kind == OutputPort::kLast) return WriteWhole(output, value);
     if (port.adds_axis) value = value.WithAxis(AxisOf(value.WithAxis(0).shape, port.axis));
-    summary_.output_shapes[output] = value.shape;
+    outline_.output_shapes[output] = value.shape;
     const Slices<Size> slices = SlicesOf(port, value.shape, request_.steps);
     const View whole = Port(OutputPortNumber(output), port.type,
                             ConcatenatedShape(port, value.shape, request_.steps));
@@ -231,13 +231,13 @@ class ProgramLowering {
       const Value &old = *registers_[edge.input], &next = *registers_[edge.source];
       if (builder_.TypeOf(next) != builder_.TypeOf(old))
         Fail("the state of input ", edge.input, " changes its type");
-      if (next.shape != old.shape) summary_.is_steady = false;
-      summary_.state_shapes.push_back(next.shape);
+      if (next.shape != old.shape) outline_.is_steady = false;
+      outline_.state_shapes.push_back(next.shape);
       nexts_.push_back(next);
     }
     std::vector<Value> finals = nexts_;
     for (size_t i = 0; i < states_.size(); ++i) {
-      if (summary_.is_steady) finals[i] = states_[i].Replace(builder_, nexts_[i]);
+      if (outline_.is_steady) finals[i] = states_[i].Replace(builder_, nexts_[i]);
       const size_t port = OutputPortNumber(program_.outputs.size()) + i;
       builder_.Copy(finals[i], Port(port, builder_.TypeOf(finals[i]), finals[i].shape),
                     Stage::kCarry);
@@ -255,7 +255,7 @@ class ProgramLowering {
   std::map<size_t, std::string> faults_;  // why a register has no value
   std::vector<State> states_;             // by back edge, unless there is one step
   std::vector<Value> nexts_;              // by back edge
-  Outline summary_;
+  Outline outline_;
 };
 
 }  // namespace
@@ -264,8 +264,8 @@ Outline LowerProgram(const Program& program, const PlanSizes& request, Builder& 
   PartsOfStates parts(program.back_edges.size());
   for (int trial = 0;; ++trial) {
     ProgramLowering lowering(program, request, builder);
-    Outline summary = lowering.Lower(parts);
-    if (trial == kMaxTrials || !lowering.Improve(parts)) return summary;
+    Outline outline = lowering.Lower(parts);
+    if (trial == kMaxTrials || !lowering.Improve(parts)) return outline;
     builder = Builder(builder.batches_steps);
   }
 }

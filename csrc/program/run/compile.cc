@@ -49,6 +49,12 @@ KernelCall Timed(KernelCall call, TaskRecord& record) {
   }};
 }
 
+// What is left over after some blocks may be nothing.
+bool IsEmpty(const Task& task, const RealSizes& real) {
+  const SizeSpan loops = SizeSpan(task.operands[0].dims).first(task.loop_axes);
+  return std::ranges::any_of(loops, [&](const Size& count) { return real(count) == 0; });
+}
+
 // Returns a task's kernel and loops, without addresses. With 0 threads it uses no pool.
 KernelCall CallOf(const Task& task, const Work& work, const RealSizes& real, size_t threads,
                   Routine& routine) {
@@ -80,7 +86,7 @@ class Compiler {
     while (!tasks.empty()) {
       size_t count = 1;
       if (tasks[0].within.size() == depth) {
-        if (!IsEmpty(tasks[0])) calls.push_back(CompileTask(tasks[0]));
+        if (!IsEmpty(tasks[0], real_)) calls.push_back(CompileTask(tasks[0]));
       } else {
         const size_t loop = tasks[0].within[depth];
         while (count < tasks.size() && tasks[count].within.size() > depth &&
@@ -95,12 +101,6 @@ class Compiler {
   }
 
  private:
-  // What is left over after some blocks may be nothing.
-  bool IsEmpty(const Task& task) const {
-    const SizeSpan loops = SizeSpan(task.operands[0].dims).first(task.loop_axes);
-    return std::ranges::any_of(loops, [&](const Size& count) { return real_(count) == 0; });
-  }
-
   KernelCall CompileLoop(const SharedLoop& loop, std::span<const Task> tasks) {
     const bool on_workers = loop.wanted > 1;
     LoopBody body;
@@ -142,11 +142,12 @@ class Compiler {
   // Returns a constant's address.
   const void* DataOf(size_t index) {
     const Array& array = work_.arrays[index];
-    if (!array.formulas.empty() && !real_.is_sample()) return Bound(index);
+    if (!array.formulas.empty() && !real_.is_sample()) return WithRealSizes(index);
     return array.data;
   }
 
-  const void* Bound(size_t index) {
+  // Returns a copy of a constant that follows from sizes, as it is in this call.
+  const void* WithRealSizes(size_t index) {
     const void*& data = bound_constants_[index];
     if (data) return data;
     const Array& array = work_.arrays[index];
@@ -201,7 +202,7 @@ void Blueprint::MakeFixedKernels() {
   Routine needs;
   fixed_calls.resize(work.tasks.size());
   for (size_t t = 0; t < work.tasks.size(); ++t) {
-    if (HasFixedKernel(work.tasks[t]))
+    if (HasFixedKernel(work.tasks[t]) && !IsEmpty(work.tasks[t], {}))
       fixed_calls[t] = CallOf(work.tasks[t], work, {}, threads, needs);
   }
   fixed_workspace_bytes = needs.workspace_bytes;

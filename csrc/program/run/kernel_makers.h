@@ -47,13 +47,17 @@ struct Nest {
 };
 
 struct KernelRequest {
+  void NeedWorkspace(size_t bytes) {
+    routine.workspace_bytes = std::max(routine.workspace_bytes, bytes);
+  }
+
   const Task& task;
   const Work& work;
   const RealSizes& real;
   Nest nest;
   size_t threads;
   bool has_pool;
-  Routine& routine;  // which must be told of the workspace that the kernel needs
+  Routine& routine;
 };
 
 Kernel MakeKernel(const Copying&, KernelRequest& request);
@@ -68,9 +72,11 @@ Kernel MakeKernel(const TapReducing& reducing, KernelRequest& request);
 Kernel MakeKernel(const WindowReducing& reducing, KernelRequest& request);
 
 Kernel MakeKernel(const Convolving& convolving, KernelRequest& request);
+
 Kernel MakeKernel(const Contracting&, KernelRequest& request);
 Kernel MakeKernel(const Dotting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
+
 Kernel MakeKernel(const Recurring& layer, KernelRequest& request);
 
 Kernel MakeKernel(const Sampling& sampling, KernelRequest& request);

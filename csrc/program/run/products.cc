@@ -1,9 +1,7 @@
-// The kernels of products and of recurrent layers. With too few rows for the planner to share in
-// blocks, they share their columns among the threads.
-#include <utility>
+// The kernels of matrix products.
+#include "program/run/products.h"
 
-#include "program/run/windows.h"
-#include "rnn/driver.h"
+#include <utility>
 
 namespace ort_recurrent::program {
 namespace {
@@ -11,51 +9,8 @@ namespace {
 using Loop = Nest::Loop;
 using kernels::Contraction;
 
-// Enough rows to hide the fetching of the weights, and few enough to stay in L2 beside them.
-constexpr size_t kRowsAtOnce = cost::kRowsForMemory;
 // The lists of rows and of terms stay with the plan.
 constexpr size_t kMaxListedRows = 4096;
-
-// Shares the panels of one product among threads.
-class PanelSplitter {
- public:
-  PanelSplitter() = default;
-  PanelSplitter(const KernelRequest& request, size_t rows, size_t panels, size_t depth)
-      : panels_(panels) {
-    // With few rows, the time goes to reading the weights.
-    const double work = double(std::max<size_t>(rows, 4) * panels) * double(depth);
-    const double most = request.has_pool ? double(std::min(CeilDiv(panels, 4), MostWorkers())) : 1;
-    wanted_ = size_t(std::max(1.0, std::min(work / cost::kMultiplyAddsPerProductWorker, most)));
-    workers_ = std::min(wanted_, request.threads);
-  }
-
-  template <class Multiply>
-  void Run(const RunContext& context, const Multiply& multiply) const {
-    if (wanted_ == 1 || !context.pool)
-      return multiply(kernels::Panels{0, panels_, context.backwards});
-    context.pool_size->Run(*context.pool, workers_, wanted_, [&](size_t i) {
-      const size_t first = panels_ * i / workers_;
-      multiply(kernels::Panels{first, panels_ * (i + 1) / workers_ - first, context.backwards});
-    });
-  }
-
- private:
-  size_t panels_ = 0;
-  size_t wanted_ = 1;
-  size_t workers_ = 1;
-};
-
-// Makes the list that of an outer loop around it. `shifted` moves an entry on by so many
-// iterations.
-template <class Entry, class Shift>
-void Repeat(std::vector<Entry>& list, int64_t count, Shift shifted) {
-  const size_t size = list.size();
-  list.resize(size * size_t(count));
-  for (int64_t iteration = 1; iteration < count; ++iteration) {
-    for (size_t i = 0; i < size; ++i)
-      list[size_t(iteration) * size + i] = shifted(list[i], iteration);
-  }
-}
 
 // Takes loops from the nest for as long as they suit, and lists their rows.
 template <class Suits>
@@ -75,13 +30,6 @@ std::vector<Contraction::Row> TakeRows(Nest& nest, Suits suits) {
   }
 }
 
-void RepeatTerms(std::vector<Contraction::Term>& terms, int64_t count, int64_t a_stride,
-                 int64_t b_stride) {
-  Repeat(terms, count, [&](Contraction::Term term, int64_t iteration) {
-    return Contraction::Term{term.a + iteration * a_stride, term.b + iteration * b_stride};
-  });
-}
-
 std::vector<Contraction::Term> TermsOf(const Task& task, const RealSizes& real) {
   const View &a = task.operands[1], &b = task.operands[2];
   std::vector<Contraction::Term> terms(1);
@@ -91,103 +39,7 @@ std::vector<Contraction::Term> TermsOf(const Task& task, const RealSizes& real) 
   return terms;
 }
 
-void NeedWorkspace(KernelRequest& request, size_t bytes) {
-  request.routine.workspace_bytes = std::max(request.routine.workspace_bytes, bytes);
-}
-
-// Lists the rows as it goes, since each block of positions meets the edges in its own way.
-class Convolver {
- public:
-  Convolver(const Convolving& convolving, KernelRequest& request)
-      : windows_(convolving.windows, request),
-        columns_(size_t(request.real(request.task.operands[0].dims.back()))),
-        epilogue_(request.task.epilogue) {
-    const RealSizes& real = request.real;
-    const View& x = request.task.operands[1];
-    // [taps, taps, inputs, panels, lanes]
-    const Ints weights = real(SizeSpan(request.task.operands[2].strides).last(5));
-    const int64_t inputs = real(x.dims.back());
-    terms_.resize(1);
-    RepeatTerms(terms_, inputs, 1, weights[2]);
-    RepeatTerms(terms_, windows_.across.taps, windows_.across.tap_stride, weights[1]);
-    RepeatTerms(terms_, windows_.down.taps, windows_.down.tap_stride, weights[0]);
-    panel_stride_ = weights[3];
-    zeros_.resize(size_t(inputs));
-    for (int64_t tap = 0; tap < windows_.down.taps; ++tap)
-      first_of_each_line_ |= Bit(tap * windows_.across.taps);
-    const size_t rows = size_t(windows_.positions.count * windows_.repeats.count);
-    at_once_ = std::min(kRowsAtOnce, RoundUp(CeilDiv(rows, CeilDiv(rows, kRowsAtOnce)), 6));
-    splitter_ = {request, std::min(rows, at_once_), CeilDiv(columns_, size_t(Lanes())),
-                 terms_.size()};
-    request.routine.kept_bytes += terms_.size() * sizeof(terms_[0]);
-  }
-
-  void operator()(kernels::Operands operands, RunContext& context) const {
-    Contraction::Row rows[kRowsAtOnce];
-    Contraction product{rows,
-                        0,
-                        terms_.data(),
-                        terms_.size(),
-                        columns_,
-                        panel_stride_,
-                        Contraction::kByColumn,
-                        epilogue_,
-                        {zeros_.data(), zeros_.size()}};
-    size_t count = 0;
-    const auto multiply = [&] {
-      product.row_count = std::exchange(count, 0);
-      splitter_.Run(context, [&](kernels::Panels panels) { run_(product, operands, panels); });
-    };
-    const RealSlide &down = windows_.down, &across = windows_.across;
-    const int64_t out_stride = windows_.positions.strides[0];
-    // Rows with the same taps come together, so that their tiles leave out the others.
-    windows_.ForEachRectangle(operands, [&](const Rectangle& part) {
-      const uint64_t outside = TapsOutside(part);
-      for (int64_t image = 0; image < part.images; ++image) {
-        for (int64_t line = 0; line < part.down.count(); ++line) {
-          Contraction::Row row{
-              part.out + image * windows_.repeats.strides[0] + line * across.count * out_stride,
-              part.x + image * windows_.repeats.strides[1] + line * down.stride, 0, outside};
-          for (int64_t column = 0; column < part.across.count(); ++column) {
-            rows[count++] = row;
-            row.out += out_stride;
-            row.a += across.stride;
-            if (count == at_once_) multiply();
-          }
-        }
-      }
-    });
-    if (count) multiply();
-  }
-
- private:
-  static uint64_t Bit(int64_t index) { return index < 64 ? uint64_t{1} << index : 0; }
-  static uint64_t Bits(int64_t first, int64_t count) { return Bit(first + count) - Bit(first); }
-
-  uint64_t TapsOutside(const Rectangle& part) const {
-    const int64_t width = windows_.across.taps;
-    const uint64_t inside = Bits(part.across.first_tap, part.across.taps) * first_of_each_line_ &
-                            Bits(part.down.first_tap * width, part.down.taps * width);
-    return Bits(0, windows_.down.taps * width) & ~inside;
-  }
-
-  RealWindows windows_;
-  size_t columns_;
-  kernels::Epilogue epilogue_;
-  std::vector<Contraction::Term> terms_;
-  std::vector<float> zeros_;  // one for each input
-  size_t at_once_;
-  int64_t panel_stride_;
-  uint64_t first_of_each_line_ = 0;  // a bit for each of those taps
-  PanelSplitter splitter_;
-  decltype(kernels::ArrayKernels::contract) run_ = ArrayKernels().contract;
-};
-
 }  // namespace
-
-Kernel MakeKernel(const Convolving& convolving, KernelRequest& request) {
-  return Convolver(convolving, request);
-}
 
 Kernel MakeKernel(const Contracting&, KernelRequest& request) {
   const Task& task = request.task;
@@ -253,7 +105,7 @@ Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
   });
   const Matrix<float>& matrix = *product.matrix;
   const size_t at_once = CeilDiv(rows.size(), CeilDiv(rows.size(), kRowsAtOnce));
-  NeedWorkspace(request, at_once * matrix.prepared_row_bytes());
+  request.NeedWorkspace(at_once * matrix.prepared_row_bytes());
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]);
   const PanelSplitter splitter(request, at_once, matrix.panel_count(), matrix.depth());
   const size_t out_stride = rows.size() > 1 ? size_t(rows[1].out) : 0;
@@ -273,34 +125,6 @@ Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
                         panels.backwards, epilogue);
       });
     }
-  };
-}
-
-Kernel MakeKernel(const Recurring& layer, KernelRequest& request) {
-  const Task& task = request.task;
-  const Loop rows = request.nest.TakeRows();
-  Sequence<float> planned = *layer.sequence;
-  planned.rows = size_t(rows.count);
-  planned.steps = size_t(request.real(layer.steps));
-  for (size_t i = 0; i < task.operands.size(); ++i) {
-    const Ints own = request.real(SizeSpan(task.operands[i].strides).subspan(task.loop_axes));
-    // Lowering has made the inputs' features contiguous, but a result lies as its layout says.
-    const int64_t by_feature = task.operands[i].dims.back().sample() > 1 ? own[2] : 1;
-    if (layer.roles[i]) {
-      (planned.*layer.roles[i]).strides = {own[0], own[1], rows.strides[i], by_feature};
-    }
-    if (!layer.roles[i]) planned.projected_stride = size_t(rows.strides[i]);
-  }
-  const Schedule schedule = MakeSchedule(planned, request.threads);
-  NeedWorkspace(request, ScratchBytes(planned, schedule));
-  return [planned, schedule, roles = layer.roles](kernels::Operands operands, RunContext& context) {
-    Sequence<float> s = planned;
-    for (size_t i = 0; i < roles.size(); ++i) {
-      if (roles[i]) (s.*roles[i]).data = static_cast<std::byte*>(operands[i]);
-      if (!roles[i]) s.projected = static_cast<const float*>(operands[i]);
-    }
-    s.start_backwards = context.backwards;
-    RunSequence(s, schedule, context.workspace, context.pool, context.pool_size);
   };
 }
 
