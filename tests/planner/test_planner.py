@@ -1,5 +1,6 @@
 """Each pass of the planner does its work. The tests read plans, and use no clock."""
 
+import os
 import re
 
 import numpy as np
@@ -221,6 +222,16 @@ def test_neighbours_share_a_loop_over_blocks():
     assert re.search(r" times.*:\n.* = Sin\(.*\n.* = Exp\(.*\n.* = Cos\(", after)
     # An array between them is reused by every block, so its stride in their loop is 0.
     assert re.search(r"tmp0\[\d+:0 ", after)
+
+
+@pytest.mark.skipif(os.cpu_count() == 1, reason="no plan wants more threads than there are cores")
+def test_work_that_its_outer_group_cannot_share_is_shared_within_it():
+    g = Graph()
+    x = g.Cos(g.Exp(g.Sin(g.input("x", g.random(20, 16384)))))
+    # The product has too few rows to divide, and the others are in its group.
+    text = planned(g, g.MatMul(x, g.weights(16384, 128))).text
+    assert re.search(r"useful threads:\n(.* times:\n)*.* = Sin\(", text)
+    assert depth_of(line_with(text, "product(")) == 1
 
 
 def scratch_bytes(plan):

@@ -19,7 +19,8 @@ def program(*instructions):
     }
 
 
-def run_iterator(inputs, outputs, constants=(), threads=1, **attributes):
+def iterator_model(inputs, outputs, constants=(), **attributes):
+    """Return a model that is one node with these attributes, and its feeds."""
     names = [f"i{i}" for i in range(len(inputs))]
     arrays = dict(zip(names, inputs, strict=True))
     fixed = {names[i]: arrays.pop(names[i]) for i in constants}
@@ -29,9 +30,12 @@ def run_iterator(inputs, outputs, constants=(), threads=1, **attributes):
     node = helper.make_node(op, names, results, "iterator", domain="ort_recurrent", **attributes)
     types = map(helper.tensor_dtype_to_np_dtype, attributes.get("output_types", [1] * outputs))
     declared = [declare(name, value.dtype) for name, value in arrays.items()]
-    return enabled(
-        make_model([node], declared, list(map(declare, results, types)), fixed), threads
-    ).run(None, arrays)
+    return make_model([node], declared, list(map(declare, results, types)), fixed), arrays
+
+
+def run_iterator(inputs, outputs, constants=(), threads=1, **attributes):
+    model, feeds = iterator_model(inputs, outputs, constants, **attributes)
+    return enabled(model, threads).run(None, feeds)
 
 
 def floats(*shape, seed=0):
