@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import os
 import signal
+import sys
 import threading
+import weakref
 
 import numpy as np
 import onnxruntime as ort
@@ -15,6 +18,7 @@ import ort_recurrent
 from frame_models import frame_at, frame_model, random_frames
 from helpers import assert_same, rewritten, stock
 from ort_recurrent import Stream, StreamPool
+from ort_recurrent.runtime.locks import process_lock
 from ort_recurrent.runtime.streams import repeated
 from state_models import draw, parsed, sampler
 
@@ -228,3 +232,23 @@ def test_a_failed_step_does_not_reach_the_flush():
     with pytest.raises(Exception, match="x"):
         stream.step({"gain": np.float32([9]), "x": draw(1, 2, 2)})
     assert_same(stream.flush(), expected)
+
+
+def test_a_lock_whose_owner_is_collected_with_its_class_prints_no_error(monkeypatch):
+    """That is what becomes of a global pool when Python exits."""
+    gc.collect()
+    errors = []
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+
+    class Owner:
+        def __init__(self):
+            self.lock, self.cycle = process_lock(when_freed=self.forget), self
+
+        def forget(self):
+            pass
+
+    gc.collect(0)  # so that the method is collected after the lock
+    lock = weakref.ref(Owner().lock)
+    del Owner
+    gc.collect()
+    assert lock() is None and not errors

@@ -6,10 +6,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
-# Each lock, and the method to call if a fork frees it. Neither is kept alive from here.
-_locks: weakref.WeakKeyDictionary[Any, weakref.WeakMethod[Any] | None] = weakref.WeakKeyDictionary()
+# Each lock, and the owner and the function to call if a fork frees it. Neither a lock nor its owner
+# is kept alive from here. A `WeakMethod` would print an error if Python exited with a pool open.
+_locks: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], Callable[..., None]] | None] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def process_lock(when_freed: Callable[[], None] | None = None) -> threading.RLock:
@@ -19,7 +23,8 @@ def process_lock(when_freed: Callable[[], None] | None = None) -> threading.RLoc
     The lock is Python's own, so no signal handler can run between taking it and entering a block.
     """
     lock = threading.RLock()
-    _locks[lock] = weakref.WeakMethod(when_freed) if when_freed else None
+    method = cast(MethodType | None, when_freed)
+    _locks[lock] = (weakref.ref(method.__self__), method.__func__) if method else None
     return lock
 
 
@@ -29,8 +34,8 @@ def _free_abandoned_locks() -> None:
             lock.release()
             continue
         lock._at_fork_reinit()  # as `logging` does with its own
-        if when_freed and (method := when_freed()):
-            method()
+        if when_freed and (owner := when_freed[0]()) is not None:
+            when_freed[1](owner)
 
 
 if hasattr(os, "register_at_fork"):
