@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from functools import partial
 
 import numpy as np
 import onnx
@@ -129,12 +130,33 @@ def test_pictures_share_a_run_unless_copying_them_costs_more(side, shares, caplo
     assert check_against_stock(model, stock(model), shapes, caplog) == shares
 
 
-def test_a_file_that_was_replaced_proves_nothing(tmp_path, caplog):
+@pytest.mark.parametrize("open_session", [ort.InferenceSession, ort_recurrent.InferenceSession])
+@pytest.mark.parametrize("name", ["softmax", "mean", "one scale", "size as data"])
+def test_a_file_that_was_replaced_proves_nothing(name, open_session, tmp_path, caplog):
     path = tmp_path / "model.onnx"
-    onnx.save(mixing := model_with("m = Hardmax <axis = 0> (u)  v = Mul(m, u)"), path)
-    session = ort_recurrent.InferenceSession(path)
+    onnx.save(mixing := model_with(MIXES[name]), path)
+    session = open_session(path)
     onnx.save(model_with("v = Relu(u)"), path)
     check_against_stock(mixing, session, dict.fromkeys("xh", (2, 8)), caplog)
+
+
+def test_a_replaced_file_is_found_out_though_one_silent_caller_steps_first(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(mixing := model_with(MIXES["mean"]), path)
+    pool = StreamPool(ort.InferenceSession(path))
+    onnx.save(model_with("v = Relu(u)"), path)
+    pool.step([pool.open()], {"x": np.zeros((1, 2, 8), np.float32)})
+    x = draw(3, 2, 8)
+    expected = np.stack([Stream(stock(mixing)).step({"x": row})["y"] for row in x])
+    assert_same(pool.step([pool.open() for _ in x], {"x": x}), {"y": expected})
+
+
+def test_a_stock_session_from_a_file_uses_its_batch_unless_it_draws(tmp_path, caplog):
+    onnx.save(model := model_with("v = Relu(u)"), path := tmp_path / "model.onnx")
+    shapes = dict.fromkeys("xh", (2, 8))
+    assert check_against_stock(model, ort.InferenceSession(path), shapes, caplog)
+    onnx.save(model := model_with("k = RandomUniformLike <seed = 1.0> (u)  v = Add(u, k)"), path)
+    assert not check_against_stock(model, ort.InferenceSession(path), shapes, caplog)
 
 
 def staged_ops(model):
@@ -347,3 +369,24 @@ def test_a_state_that_is_not_copied_shares_no_memory_with_the_caller(open_sessio
     y = stream.step({"x": x})["y"]
     x[...] = y[...] = 7
     assert_same(stream.state, {"h": np.ones(3, np.float32), "g": np.zeros(3, np.float32)})
+
+
+@pytest.mark.parametrize("open_session", [stock, rewritten])
+@pytest.mark.parametrize("update", ["Concat <axis = 0> (h, u)", "Add(h, u)"])
+def test_a_state_that_changes_its_shape_is_refused_with_advice_that_helps(update, open_session):
+    model = parsed(
+        f"""g (float[2, 8] x, float[P, 8] h) => (float[2, 8] y, float[Q, 8] h_out) {{
+            a = MatMul(x, K)  u = Tanh(a)  h_out = {update}
+            m = ReduceMax <axes = [0]> (h_out)  y = Add(m, x)
+        }}""",
+        K=draw(8, 8),
+    )
+    session, initial, x = open_session(model), {"h": draw(1, 8)}, draw(3, 2, 8)
+    stream, pool = Stream(session, initial=initial), StreamPool(session, initial=initial)
+    callers = [pool.open() for _ in x]
+    steps = (stream.step, x[0]), (stream.run, x), (partial(pool.step, callers), x)
+    for step, given in steps:
+        with pytest.raises(ValueError, match="must keep its shape, so pass initial="):
+            step({"x": given})
+    assert_same(stream.state, initial)
+    assert_same(pool.state(callers[0]), initial)

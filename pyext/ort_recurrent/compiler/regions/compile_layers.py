@@ -87,7 +87,7 @@ def _compile_graph(
 ) -> None:
     for node in _GraphCompiler(editor, graph, runs_per_frame).compile(too_heavy):
         for inner in subgraphs(node):
-            # In another loop, shapes may change with each step, and each would cost a plan.
+            # In another loop, shapes may change with each step, so no gain is sure.
             if op_of(node) == "If" or any(n in editor.made and is_recurrent(n) for n in inner):
                 _compile_graph(editor, inner, runs_per_frame, too_heavy)
             else:

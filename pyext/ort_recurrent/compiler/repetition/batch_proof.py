@@ -53,8 +53,8 @@ from ort_recurrent.compiler.streaming.time_axis import (
 _SIZED_OPS = ("Expand", "Reshape", "Resize", "Tile")
 # Chunks of time would not get the draws that the whole does, so the records give these no axes.
 _DRAWS_FOR_EACH_ENTRY = ("Bernoulli", "RandomNormalLike", "RandomUniformLike")
-# These treat each entry of a first axis on its own, in their first few inputs, though their
-# records give them no axes: `streaming` would take those to mean that it can give them chunks.
+# These treat each entry of a first axis on its own, if all of their first few inputs have it. A
+# record cannot say that, or gives no axes, which `streaming` would take as leave to cut chunks.
 _BATCH_FIRST = {"ConvInteger": 1, "GridSample": 2, "LRN": 1, "Multinomial": 1, "QLinearConv": 1}
 _MIXES = "it is not known to keep the entries of the batch apart"
 

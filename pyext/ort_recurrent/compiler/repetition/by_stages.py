@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ort_recurrent.base import pool_costs
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.state_evidence import Port
 from ort_recurrent.compiler.editing.editor import Editor
@@ -32,13 +33,6 @@ from ort_recurrent.compiler.repetition.batch_proof import (
 )
 from ort_recurrent.compiler.repetition.by_loop import repeat_by_loop
 from ort_recurrent.compiler.repetition.by_ports import Repetition, declare_axis, repeat_by_ports
-
-# What a caller costs or saves, in bytes that could be copied in that time: a step of a loop, a call
-# of a program or of the whole model, and the reading of weights.
-_BYTES_FOR_A_LOOP = 8 << 10
-_BYTES_FOR_A_CALL = 8 << 10
-_WEIGHTS_FOR_A_BYTE = 4
-_COPIES_IN_A_LOOP = 4  # of each tensor that goes into or out of it
 
 
 def repeated_stages(
@@ -82,7 +76,7 @@ class _Stages:
         self.facts.refresh()
         self.varying = {value for value in self.graph.inputs if value.name in repetition.varying}
         self.nodes: list[onnx.NodeProto] = []  # of the new graph
-        self.gain = _BYTES_FOR_A_CALL  # over a run for each caller
+        self.gain = pool_costs.BYTES_FOR_A_CALL  # over a run for each caller
         self.first = repetition.varying[0]  # an input by which to count the callers
 
     def repeated(self) -> onnx.ModelProto:
@@ -145,10 +139,10 @@ class _Stages:
         if is_one_program:
             repeat_by_ports(stage, repetition)
             weights = sum(_bytes_of(self.facts(v)) for v in read if self.facts(v).load)
-            self.gain += _BYTES_FOR_A_CALL + weights // _WEIGHTS_FOR_A_BYTE
+            self.gain += pool_costs.BYTES_FOR_A_CALL + weights // pool_costs.WEIGHTS_FOR_A_BYTE
         else:
             copied = sum(_bytes_of(self.facts(value)) for value in (*inputs, *outputs))
-            self.gain -= _BYTES_FOR_A_LOOP + _COPIES_IN_A_LOOP * copied
+            self.gain -= pool_costs.BYTES_FOR_A_LOOP + pool_costs.COPIES_IN_A_LOOP * copied
             self._loop(stage, repetition, nodes, outputs)
         kept = {value.name for value in outputs}
         for node in stage.graph:

@@ -27,6 +27,11 @@ from ort_recurrent.runtime.streams.model import (
 from ort_recurrent.runtime.streams.repeated import RepeatedSteps, Rows
 from ort_recurrent.runtime.streams.source import evidence_of
 
+_KEEP_THE_SHAPE = (
+    "a state must keep its shape, so pass initial= at its full size, or carry a state that grows "
+    "by hand"
+)
+
 
 class UnclearState(ValueError):
     """An input was left out, and nothing shows which output feeds it."""
@@ -74,7 +79,7 @@ def next_state(
     results: Mapping[str, Any],
     pairs: Mapping[str, str],
     copy: bool,
-    advice: str = "",
+    advice: str | None = None,
 ) -> Arrays:
     """Return the state in a step's results. Raises ValueError if its shape changed."""
     new_state, convert = {}, np.array if copy else np.asarray
@@ -83,7 +88,7 @@ def next_state(
         if new.shape != old.shape:
             raise ValueError(
                 f"the state {name!r} has shape {old.shape}, but this step makes it "
-                f"{new.shape}{advice}"
+                f"{new.shape}; {advice or _KEEP_THE_SHAPE}"
             )
     return new_state
 

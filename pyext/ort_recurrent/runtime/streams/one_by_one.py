@@ -13,9 +13,6 @@ from ort_recurrent.runtime.streams.direct import DirectStep
 from ort_recurrent.runtime.streams.model import Arrays
 from ort_recurrent.runtime.streams.repeated import Rows, stack_of
 
-# Up to this many bytes for a caller, copying its tensors costs less than having ORT convert them.
-MOST_BOUND_BYTES = 32 << 10
-
 
 class EachRowBound:
     """Binds the session to each row of one set of buffers, once for all counts of callers."""

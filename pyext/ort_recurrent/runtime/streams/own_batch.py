@@ -1,7 +1,7 @@
 """Steps a pool's callers in one run of its session, as the entries of the model's own batch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,11 @@ class OwnBatch:
 
     def try_run(self, rows: Rows, states: Arrays, count: int) -> Arrays | None:
         """Return every output with a row for each caller, or None if the run fails."""
-        feeds, varying = rows.arrays | states, {*rows.varying, *states}
+        return self.try_joined(rows.arrays | states, {*rows.varying, *states}, count)
+
+    def try_joined(self, inputs: Arrays, varying: Collection[str], count: int) -> Arrays | None:
+        """Do as `try_run` does, on inputs of which ``varying`` have a row for each caller."""
+        feeds = dict(inputs)
         for name, axis in self._inputs.items():
             spread = _beside_batch(feeds[name], axis, None if name in varying else count)
             feeds[name] = spread.reshape(_merged(spread.shape, axis))

@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 
 from ort_recurrent._core import RowStepper
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
+from ort_recurrent.base.pool_costs import MOST_BOUND_BYTES
 from ort_recurrent.runtime.locks import process_lock
 from ort_recurrent.runtime.streams.bound import BindRows, BoundRows, BoundStep
 from ort_recurrent.runtime.streams.core import StreamCore, next_state, state_names
 from ort_recurrent.runtime.streams.direct import DirectStep
 from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
-from ort_recurrent.runtime.streams.one_by_one import MOST_BOUND_BYTES, DirectRows, EachRowBound
+from ort_recurrent.runtime.streams.one_by_one import DirectRows, EachRowBound
 from ort_recurrent.runtime.streams.repeated import Rows, emptied, stacked
 from ort_recurrent.runtime.streams.timed_steps import checked_frame_count
 from ort_recurrent.runtime.streams.together import Together, Ways

@@ -20,6 +20,7 @@ from ort_recurrent.base.messages import report_bug
 from ort_recurrent.base.signatures import GATE_COUNT
 from ort_recurrent.base.state_evidence import Evidence
 from ort_recurrent.runtime.cache.entries import DamagedEntry
+from ort_recurrent.runtime.cache.rewrites import GRAPH_PASS
 from ort_recurrent.runtime.library import has_own_ops, keeps_standard_ops, replaces_standard_ops
 from ort_recurrent.runtime.session_options import DATA_FOLDER, config_entry
 from ort_recurrent.runtime.sessions.derived import given_model, second_core
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     import onnx
 
 Result = TypeVar("Result")
+
+_BATCH_PROOF = "ort_recurrent.compiler.repetition.batch_proof"
 
 # Weights help only to find cells that are spelled out, which is not worth copies of more than this.
 _MOST_WEIGHTS_TO_READ = 256 << 20
@@ -89,58 +92,56 @@ def runs_our_kernels(session: ort.InferenceSession) -> bool:
     return replaces_standard_ops(options) and has_own_ops(given_options(session))
 
 
-@_once
-def evidence_of(session: ort.InferenceSession) -> Evidence | None:
-    """Return what the session's graph shows of its state, or None if that cannot be read."""
-    import_whole("ort_recurrent.compiler.pipeline")
+def may_be_replaced(session: ort.InferenceSession) -> bool:
+    """Return whether the session's model is read again from a file that may now hold another."""
+    return not kept_on(session).running and not isinstance(given_model(session), bytes)
+
+
+def _graph_of(session: ort.InferenceSession, with_weights: bool = False) -> onnx.ModelProto | None:
+    """Return the session's model: as it was given if possible, since programs hide their axes.
+
+    ``with_weights`` asks for its external data too, unless that is large.
+    """
+    import_whole(GRAPH_PASS)
     from ort_recurrent.compiler.graph.model_files import (
         external_tensors,
         load_external_data,
         parse_model,
     )
-    from ort_recurrent.compiler.pipeline import evidence_in
 
-    model = None
+    running, given = kept_on(session).running, given_model(session)
     with ignoring(OSError, ValueError):
-        if given := given_model(session):
-            model = parse_model(given)
-            sizes = (math.prod(tensor.dims) * 4 for tensor in external_tensors(model))
-            if sum(sizes) <= _MOST_WEIGHTS_TO_READ:
-                load_external_data(model, given, config_entry(given_options(session), DATA_FOLDER))
-        elif running := kept_on(session).running:
-            model = running.model.read().joined()
-    evidence = None if model is None else evidence_in(model)
-    if evidence is None:
-        return None
-    # The file may hold another model by now.
-    inputs = {port.name for port in session.get_inputs()}
-    outputs = {port.name for port in session.get_outputs()}
-    is_same = inputs == evidence.inputs.keys() - evidence.optional
-    return evidence if is_same and outputs == evidence.outputs.keys() else None
-
-
-def _graph_of(session: ort.InferenceSession) -> onnx.ModelProto | None:
-    """Return the session's model: as it was given if possible, since programs hide their axes."""
-    import_whole("ort_recurrent.compiler.repetition.batch_proof")
-    from ort_recurrent.compiler.graph.model_files import parse_model
-
-    running = kept_on(session).running
-    with ignoring(OSError, ValueError, DamagedEntry):
-        if given := given_model(session):
+        if given:
             model, source = parse_model(given), given if isinstance(given, bytes) else Path(given)
+            sizes = (math.prod(tensor.dims) * 4 for tensor in external_tensors(model))
+            if with_weights and sum(sizes) <= _MOST_WEIGHTS_TO_READ:
+                load_external_data(model, given, config_entry(given_options(session), DATA_FOLDER))
             # The file may hold another model by now.
             if running.rewritten.is_of(source) if running else _has_ports_of(model, session):
                 return model
+    with ignoring(OSError, ValueError, DamagedEntry):
         if running:
             return running.model.read().joined()
     return None
 
 
 def _has_ports_of(model: onnx.ModelProto, session: ort.InferenceSession) -> bool:
-    inputs = {port.name for port in session.get_inputs()}
-    outputs = [port.name for port in session.get_outputs()]
-    has_inputs = inputs <= {value.name for value in model.graph.input}
-    return has_inputs and outputs == [value.name for value in model.graph.output]
+    from ort_recurrent.compiler.graph.model_files import initializer_names
+
+    inputs = {value.name for value in model.graph.input}.difference(initializer_names(model))
+    outputs = {value.name for value in model.graph.output}
+    has_inputs = inputs == {port.name for port in session.get_inputs()}
+    return has_inputs and outputs == {port.name for port in session.get_outputs()}
+
+
+@_once
+def evidence_of(session: ort.InferenceSession) -> Evidence | None:
+    """Return what the session's graph shows of its state, or None if that cannot be read."""
+    if (model := _graph_of(session, with_weights=True)) is None:
+        return None
+    from ort_recurrent.compiler.pipeline import evidence_in
+
+    return evidence_in(model)
 
 
 @_once
@@ -148,6 +149,7 @@ def work_of(session: ort.InferenceSession) -> Work | None:
     """Return the fixed costs of a run, or None if the model cannot be read."""
     if (model := _graph_of(session)) is None:
         return None
+    import_whole(_BATCH_PROOF)
     from ort_recurrent.compiler.graph.model_files import nodes_in
     from ort_recurrent.compiler.repetition.batch_proof import weight_bytes
 
@@ -176,6 +178,7 @@ def _find_batch_axes(
             return f"input {port.name!r} has no free axis for a batch"
     if (model := _graph_of(session)) is None:
         return "the model cannot be read again, to look for a batch"
+    import_whole(_BATCH_PROOF)
     from ort_recurrent.compiler.graph.nodes import Declined
     from ort_recurrent.compiler.repetition.batch_proof import find_batch_axes
 

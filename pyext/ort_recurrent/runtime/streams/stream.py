@@ -265,9 +265,8 @@ class Stream(StreamCore):
         state, pairs = self._state_for(inputs)
         results = self._model.run({**inputs, **state})
         is_shared = not self._model.gives_new_state(pairs)
-        new_state = next_state(
-            state, results, pairs, is_shared, "; call reset() to change the batch"
-        )
+        advice = None if self._is_at_start else "call reset() to change the batch"
+        new_state = next_state(state, results, pairs, is_shared, advice)
         outputs = without_state(results, pairs)
 
         shapes, timing = _shapes_of(inputs), self._model.timing

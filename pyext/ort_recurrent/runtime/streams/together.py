@@ -4,20 +4,20 @@ from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from ort_recurrent._core import BoundRun
+from ort_recurrent.base import pool_costs
 from ort_recurrent.base.messages import log_slow
+from ort_recurrent.runtime.streams.batch_trial import check_batch
 from ort_recurrent.runtime.streams.bound import bind
 from ort_recurrent.runtime.streams.model import Arrays, StreamModel, overrides
 from ort_recurrent.runtime.streams.own_batch import OwnBatch
 from ort_recurrent.runtime.streams.repeated import RepeatedSteps, Rows
-from ort_recurrent.runtime.streams.source import StaysSlow, batch_axes_of, draws, work_of
-
-# Callers that run together share the calls of the nodes and the reading of the weights, but their
-# tensors are copied in and out. These say how many bytes of copies each saving pays for.
-_BYTES_FOR_A_RUN = 16 << 10
-_BYTES_FOR_A_NODE = 1 << 10
-_WEIGHTS_FOR_A_BYTE = 4
-# Joining and splitting in Python takes as long as this many steps of a model this small.
-_FEW_CALLERS, _FEW_NODES, _FEW_WEIGHTS = 8, 32, 1 << 19
+from ort_recurrent.runtime.streams.source import (
+    StaysSlow,
+    batch_axes_of,
+    draws,
+    may_be_replaced,
+    work_of,
+)
 
 
 class Together(Protocol):
@@ -50,6 +50,7 @@ class Ways:
         self._model, self._repeated = model, repeated
         # Each is the way, or why there is none.
         self._known: dict[tuple[object, ...], Together | str] = {}
+        self._trusted: set[OwnBatch] = set()
         self._logged: set[str] = set()
 
     def for_step(self, varying: Collection[str], row: Arrays) -> Iterator[Together]:
@@ -65,6 +66,8 @@ class Ways:
             if key not in self._known:
                 self._known[key] = self._find(kind, names, scalars)
             way = self._known[key]
+            if isinstance(way, OwnBatch) and way not in self._trusted and way.fits(row):
+                way = self._known[key] = self._tried(way, names, row)
             if isinstance(way, str):
                 reasons.append(way)
             elif not isinstance(way, OwnBatch) or way.fits(row):
@@ -84,8 +87,12 @@ class Ways:
         if isinstance(way, _Derived) and draws(session):
             return 0  # the two sessions would repeat each other's draws
         work = work_of(session)
-        is_light = work and work.nodes < _FEW_NODES and work.weight_bytes < _FEW_WEIGHTS
-        return _FEW_CALLERS if is_light else 2
+        is_light = (
+            work
+            and work.nodes < pool_costs.FEW_NODES
+            and work.weight_bytes < pool_costs.FEW_WEIGHTS
+        )
+        return pool_costs.FEW_CALLERS if is_light else pool_costs.FEW_HEAVY_CALLERS
 
     def give_up(self, way: Together) -> None:
         """Stop trying a way that failed on a step which then succeeded."""
@@ -101,12 +108,24 @@ class Ways:
         if not self._model.optional.isdisjoint(row):
             return "an input overrides a weight"
         size = sum(value.nbytes for value in row.values())
-        if size <= _BYTES_FOR_A_RUN or (work := work_of(self._model.session)) is None:
+        if size <= pool_costs.BYTES_FOR_A_RUN or (work := work_of(self._model.session)) is None:
             return None
-        saved = work.nodes * _BYTES_FOR_A_NODE + work.weight_bytes // _WEIGHTS_FOR_A_BYTE
-        if size > _BYTES_FOR_A_RUN + saved:
+        saved = (
+            work.nodes * pool_costs.BYTES_FOR_A_NODE
+            + work.weight_bytes // pool_costs.WEIGHTS_FOR_A_BYTE
+        )
+        if size > pool_costs.BYTES_FOR_A_RUN + saved:
             return "copying a caller's tensors would cost more than sharing a run saves"
         return None
+
+    def _tried(self, batch: OwnBatch, varying: tuple[str, ...], row: Arrays) -> Together | str:
+        if may_be_replaced(self._model.session):
+            try:
+                check_batch(self._model, batch, varying, row)
+            except StaysSlow as reason:
+                return str(reason)
+        self._trusted.add(batch)
+        return batch
 
     def _find(
         self, kind: str, varying: tuple[str, ...], scalars: tuple[str, ...]
