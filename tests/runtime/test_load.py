@@ -47,8 +47,14 @@ def test_a_thousand_sessions_leak_nothing():
             enabled(model).run(None, feeds)
         return resident_bytes()
 
-    warm = cycle(100)
-    assert cycle(1000) - warm < 1 << 20
+    # The heap may grow once, after what other tests left in it. A leak grows it in every round.
+    before = cycle(100)
+    for _ in range(3):
+        growth = cycle(1000) - before
+        if growth < 1 << 20:
+            break
+        before += growth
+    assert growth < 1 << 20
 
 
 @measures_memory
