@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/limits.h"
+#include "lender.h"
 #include "rnn/layer.h"
 #include "stepper.h"
 
@@ -122,4 +123,5 @@ PYBIND11_MODULE(_core, module) {
   BindLimits(module);
   py::class_<Layer>(module, "Layer").def(py::init(&MakeLayer)).def("run", &RunLayer);
   BindStepper(module);
+  BindLender(module);
 }

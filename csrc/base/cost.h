@@ -25,6 +25,8 @@ inline constexpr double kCyclesPerBlockWorker = 15000;
 inline constexpr double kCyclesPerChunkWorker = 30000;
 // The least share of one product, in vector multiply-adds.
 inline constexpr double kMultiplyAddsPerProductWorker = 40000;
+// Weights from memory count as this many rows: each thread brings a bandwidth of its own.
+inline constexpr size_t kRowsAsSlowAsFarWeights = 64;
 // A worker's part of one recurrent step must be worth a few cache misses between cores.
 inline constexpr double kCyclesPerStepPart = 1500;
 // A worker that takes whole chunks reads all of the weights, which needs this many steps to repay.
@@ -70,6 +72,9 @@ inline constexpr int64_t kRowsForDots = 4;
 inline constexpr int64_t kRowsForShortDots = 2;
 inline constexpr int64_t kColumnsForDots = 4;
 
+// Projecting the queries, and not a cache, must take this many times fewer multiplications.
+inline constexpr int64_t kGainFromReassociating = 2;
+
 // ---- Lengths
 
 // The most steps of a program that run as one chunk.
@@ -108,7 +113,9 @@ inline size_t InnerL2Block() { return ThisMachine().l2_bytes / 6; }
 // Weights up to these sizes stay in the cache, which they share with others of their kind.
 inline size_t WeightsInL1() { return ThisMachine().l1_bytes / 3; }
 inline size_t WeightsInL2() { return ThisMachine().l2_bytes / 3; }
-// Likewise for the weights of a recurrent step, which have the cache almost to themselves.
+// With more than this in one program, none of them do.
+inline size_t WeightsFarBeyondL2() { return ThisMachine().l2_bytes * 4; }
+// Up to these, the weights of a recurrent step stay, as they have the cache almost to themselves.
 inline size_t StepWeightsInL1() { return ThisMachine().l1_bytes; }
 inline size_t StepWeightsInL2() { return ThisMachine().l2_bytes / 2; }
 // For the values of a chunk of steps, without and with weights to read.
@@ -116,6 +123,7 @@ inline size_t ChunkInL1() { return ThisMachine().l1_bytes / 2; }
 inline size_t ChunkInL2() { return ThisMachine().l2_bytes / 4; }
 // A step's value this large is better used while it is in the cache than kept for a chunk.
 inline size_t BulkyValue() { return ThisMachine().l1_bytes / 4; }
+inline size_t BulkyBesideFarWeights() { return ThisMachine().l2_bytes / 12; }
 // A computed matrix larger than this competes for a few sets of the cache unless it is packed.
 inline size_t MatrixWorthPacking() { return ThisMachine().l1_bytes; }
 // Past these sizes as float32, weights are kept in 16 bits: those that came so, and those that lose

@@ -38,13 +38,16 @@ struct ScratchShelf {
 Buffer::Buffer(size_t bytes) : size_(bytes) {
 #if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
   if (bytes >= kHugePage) {
-    void* mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+    // The last part gets a huge page too, if that wastes little.
+    const size_t whole = RoundUp(bytes, kHugePage);
+    const size_t huge = whole - bytes <= bytes / 8 ? whole : whole - kHugePage;
+    void* mapping = mmap(nullptr, whole + kHugePage, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
       throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
     data_ = {reinterpret_cast<std::byte*>(RoundUp(reinterpret_cast<uintptr_t>(mapping), kHugePage)),
-             {mapping, bytes + kHugePage}};
-    madvise(data(), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+             {mapping, whole + kHugePage}};
+    madvise(data(), huge, MADV_HUGEPAGE);
     return;
   }
 #endif

@@ -7,6 +7,8 @@
 
 #include <cstddef>
 
+#include "base/loans.h"
+
 namespace ort_recurrent {
 
 class Replay;
@@ -25,6 +27,8 @@ struct ReplayApi {
   // The session and the bound memory must still be alive. False if the run fails.
   bool (*run)(Replay*);
   void (*release)(Replay*);
+  // Offers caches to the program that this thread runs next, through ORT. Null ends the offer.
+  void (*lend)(Lending*);
 };
 
 }  // namespace ort_recurrent

@@ -18,11 +18,14 @@ enum class PanelFormat : uint8_t {
   kNative,    // [depth][lanes] of the compute type
   kFloat16,   // [depth][lanes], widened as they are read
   kBFloat16,  // likewise
-  kInt8,      // [lanes] float scales, [lanes] int32 column sums, then [depth / 4][lanes][4] int8
-  kInt16,     // likewise with [depth / 2][lanes][2] int16; the column sums are not used
+  kInt8,      // a vector for each LevelHeader, then [depth / 4][lanes][4] int8
+  kInt16,     // likewise with [depth / 2][lanes][2] int16; of the header, only the scales are used
   kUnpacked,  // an UnpackedPanel, for weights that are used too little to repay packing
 };
 inline constexpr size_t kPanelFormatCount = 6;
+
+// The scales are floats, and the others int32.
+enum LevelHeader : size_t { kScales, kColumnSums, kZeroPoints, kHeaderVectors };
 
 struct UnpackedPanel {
   const void* weights;  // [columns][depth] of the compute type
@@ -30,9 +33,15 @@ struct UnpackedPanel {
 };
 
 // Starts each row that multiplies a matrix of integers; the row's levels follow.
-struct QuantizedRow {
+struct alignas(16) QuantizedRow {
   float scale;
   int32_t zero_point;  // 0 for int16
+  int32_t steps;  // the sum of its levels less the zero point; 0 will do if the matrix has none
+};
+
+// How a model rounds a tensor to levels from 0 to 255.
+struct Quantization {
+  float scale, zero_point;
 };
 
 // A sum of int16 products restarts after each block of the depth. Within a block, the Euclidean
@@ -62,9 +71,10 @@ struct Product {
   const T* bias;  // [panel_count * lanes], or null
   T* out;         // [row_count][out_stride]
   size_t out_stride;
-  bool backwards;             // last panel first
-  bool is_beyond_l2 = false;  // the panels are probably not in it
-  Epilogue epilogue{};        // for float only
+  bool backwards;                   // last panel first
+  bool is_beyond_l2 = false;        // the panels are probably not in it
+  Epilogue epilogue{};              // for float only
+  const std::byte* next = nullptr;  // the panels of a later product, to fetch after these
 };
 
 // ---- Gates --------------------------------------------------------------------------------------
@@ -176,8 +186,9 @@ struct Target {
   CellKernels<float> f32;
   CellKernels<double> f64;
   bool widens_in_hardware;  // float16 to float32
+  bool takes_lowest_int8;   // as a weight
   void (*to_int8_row)(const float* row, size_t depth, QuantizedRow* out);
-  void (*bytes_to_int8_row)(const float* row, size_t depth, QuantizedRow* out);
+  void (*to_given_int8_row)(const float* row, size_t depth, Quantization, QuantizedRow* out);
   void (*to_int16_row)(const float* row, size_t depth, QuantizedRow* out);
   void (*from_float16)(const uint16_t* in, size_t count, float* out);
   void (*from_bfloat16)(const uint16_t* in, size_t count, float* out);

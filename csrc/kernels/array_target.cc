@@ -3,6 +3,7 @@
 #include "kernels/depthwise-inl.h"
 #include "kernels/dots-inl.h"
 #include "kernels/elementwise-inl.h"
+#include "kernels/linear_attention-inl.h"
 #include "kernels/reductions-inl.h"
 #include "kernels/resampling-inl.h"
 #include "kernels/softmax-inl.h"
@@ -17,6 +18,8 @@ constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     kIdentity,
     kInverseDeviation,
     Transpose<Tag<float>>,
+    Interleave<Tag<float>>,
+    Deinterleave<Tag<float>>,
     ReverseRows<Tag<float>>,
     WeightedSum,
     Depthwise,
@@ -27,6 +30,7 @@ constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     SoftmaxRows<true>,
     SampleGrid,
     ResizeAxis,
+    AttendLinearly,
 };
 
 }  // namespace ort_recurrent::kernels

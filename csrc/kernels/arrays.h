@@ -103,6 +103,26 @@ struct Dots {
   ptrdiff_t out_stride, a_stride, b_stride;
 };
 
+// One head of a state [depth][width], through some tokens. With key k and value v, each token does
+//   S = decay S;  S += k (v - k S) rate;  and for each of its queries, output = scale q S.
+struct LinearAttention {
+  enum Operand : size_t { kOutput, kPresent, kPast, kQuery, kKey, kValue, kDecay, kRate };
+  static constexpr size_t kOperandCount = 8;
+  // The workspace must hold so many vectors for each row of the state.
+  static constexpr size_t kMostVectors = 4;
+
+  // The rows of the output and of the query are the queries. Those of the decay are the state's.
+  struct Strides {
+    ptrdiff_t token, row;
+  };
+
+  size_t tokens, queries, depth, width;
+  Strides strides[kOperandCount];
+  bool decays;    // or else the decay is all ones
+  bool corrects;  // or else it adds k v
+  float scale;
+};
+
 // The vectors of columns that one call computes.
 struct Panels {
   size_t first, count;
@@ -115,6 +135,9 @@ struct ArrayKernels {
   ElementwiseKernel identity;
   ElementwiseKernel inverse_deviation;  // 1 / sqrt(x + alpha)
   void (*transpose)(const Transposition&, Operands);
+  // Transpositions to and from two or three columns with no gaps. The other side has a vector.
+  void (*interleave)(const Transposition&, Operands);
+  void (*deinterleave)(const Transposition&, Operands);
   // Each row of the input, `in_stride` apart, is read backwards. It has a vector at least.
   void (*reverse)(const Transposition&, Operands);
   void (*weighted_sum)(const Stencil&, Operands);
@@ -127,6 +150,7 @@ struct ArrayKernels {
   void (*log_softmax)(const RowReduction&, Operands);
   void (*sample_grid)(const GridSampling&, Operands);
   void (*resize_axis)(const AxisResizing&, Operands);
+  void (*attend_linearly)(const LinearAttention&, Operands, float* workspace);
 };
 
 }  // namespace ort_recurrent::kernels

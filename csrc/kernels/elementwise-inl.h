@@ -99,6 +99,15 @@ HWY_INLINE Floats Log(Floats x) {
   return hn::IfThenElse(hn::And(hn::Gt(x, hn::Zero(d)), hn::IsFinite(x)), hn::Log(d, x), edge);
 }
 
+// max(a, b) + log(1 + exp(-|a - b|)). The sum with 1 rounds, as it does where a model spells it
+// out.
+HWY_INLINE Floats LogAddExp(Floats a, Floats b) {
+  const Floats one = Splat<Floats>(1), distance = hn::Abs(hn::Sub(a, b));
+  // Further off, the sum is 1, and a subnormal power would only be slow.
+  const Floats power = ExpOfNegative(hn::Neg(AtMost(distance, Splat<Floats>(20))));
+  return hn::Add(hn::Max(a, b), LogOfOneMore(hn::Sub(hn::Add(one, power), one)));
+}
+
 // Abramowitz and Stegun 7.1.26, and near zero the Taylor series, which keeps relative accuracy.
 HWY_INLINE Floats Erf(Floats x) {
   const Floats one = Splat<Floats>(1), size = hn::Abs(x), square = hn::Mul(x, x);
@@ -112,10 +121,9 @@ HWY_INLINE Floats Erf(Floats x) {
   return hn::IfThenElse(hn::Lt(size, Splat<Floats>(0.6)), near, far);
 }
 
-// The level of x, less the zero point. Levels run from alpha to beta, and NaN takes the lowest.
+// The level of x, less the zero point. Levels run from alpha to beta.
 HWY_INLINE Floats Quantize(const Elements& e) {
-  const Floats steps = hn::Div(e.a, e.b), low = hn::Sub(e.alpha, e.c), high = hn::Sub(e.beta, e.c);
-  const Floats within = AtMost(hn::IfThenElse(hn::Gt(steps, low), steps, low), high);
+  const Floats within = StepsWithin(e.a, e.b, hn::Sub(e.alpha, e.c), hn::Sub(e.beta, e.c));
   return hn::Add(hn::Round(within), Splat<Floats>(0));  // an integer is never -0
 }
 
@@ -137,6 +145,7 @@ constexpr ElementwiseKernel kElementwise[] = {
     MapOf<2>("Pow", [](E e) { return Pow(e.a, e.b); }),
     MapOf<2>("FMod",
              [](E e) { return EachLane(e.a, e.b, [](double a, double b) { return fmod(a, b); }); }),
+    MapOf<2>("LogAddExp", [](E e) { return LogAddExp(e.a, e.b); }),
     MapOf<2>("PRelu", [](E e) { return Activate(ActivationKind::kLeakyRelu, e.a, e.b, e.b); }),
     // It rounds twice, as the Mul and the Add that it stands for do: a * a - a * a must be 0.
     MapOf<3>("MulAdd", [](E e) { return hn::Add(hn::Mul(e.a, e.b), e.c); }),
@@ -169,6 +178,7 @@ constexpr ElementwiseKernel kElementwise[] = {
     MapOf<1>("Sin", [](E e) { return Sine<false>(e.a); }),
     MapOf<1>("Cos", [](E e) { return Sine<true>(e.a); }),
     MapOf<1>("Atan", [](E e) { return hn::Atan(Tag<float>(), e.a); }),
+    MapOf<1>("Silu", [](E e) { return hn::Mul(e.a, SigmoidFraction(e.a).Value()); }),
     ActivationMap<ActivationKind::kSigmoid>("Sigmoid"),
     ActivationMap<ActivationKind::kTanh>("Tanh"),
     ActivationMap<ActivationKind::kRelu>("Relu"),

@@ -1,5 +1,5 @@
-// Sine, cosine and powers, on one vector. Unusual lanes go to the C library, and only those do, so
-// that no result depends on its neighbours.
+// Sine, cosine, powers and the like, on one vector. Unusual lanes go to the C library, and only
+// those do, so that no result depends on its neighbours.
 #pragma once
 
 #include "kernels/activations-inl.h"
@@ -13,6 +13,22 @@ HWY_INLINE V Polynomial(V x, double highest, Rest... rest) {
   V sum = Splat<V>(highest);
   ((sum = hn::MulAdd(sum, x, Splat<V>(rest))), ...);
   return sum;
+}
+
+// For x <= 0, by the Taylor series, which spares a division.
+HWY_INLINE Floats ExpOfNegative(Floats x) {
+  // The power is raised, so that only the last product can be subnormal. At the bound it is 0.
+  constexpr int kRaised = 24;
+  constexpr double k = 1.0 / (1 << kRaised);
+  const auto [power, rest] = ReduceExp<1, kRaised>(AtLeast(x, Splat<Floats>(-104.6)));
+  return hn::Mul(power, Polynomial(rest, k / 720, k / 120, k / 24, k / 6, k / 2, k, k));
+}
+
+// log(1 + x) for x from 0 to 1, within 1e-8, and with relative accuracy near 0.
+HWY_INLINE Floats LogOfOneMore(Floats x) {
+  const Floats rest = Polynomial(x, 0.00434048948, -0.0257462302, 0.0717318889, -0.130721213,
+                                 0.188034643, -0.247574079, 0.333070522, -0.499988833);
+  return hn::MulAdd(hn::Mul(x, x), rest, x);
 }
 
 // For whole numbers of any size.

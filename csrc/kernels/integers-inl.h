@@ -42,8 +42,10 @@ struct Int8Dot {
 #endif
 #if defined(ORT_RECURRENT_VNNI) || defined(__ARM_FEATURE_DOTPROD)
   static constexpr size_t kMaxRows = kManyRegisters ? 6 : 4;
+  static constexpr bool kTakesLowest = true;
 #else
   static constexpr size_t kMaxRows = 4;
+  static constexpr bool kTakesLowest = false;  // a weight of -128 cannot change its sign
 #endif
 
   static constexpr size_t Width(size_t rows) {
@@ -131,10 +133,10 @@ struct IntegerTiles {
       for (size_t s = 0; s < kPanels; ++s) dots[r][s] = Dot::Zero();
     }
     const size_t stride = tile.panel_bytes / 4, end = tile.end;
-    const int32_t* weights = reinterpret_cast<const int32_t*>(tile.panels) + 2 * kL;
+    const int32_t* weights = reinterpret_cast<const int32_t*>(tile.panels) + kHeaderVectors * kL;
     uintptr_t prefetch = tile.prefetch;
     for (size_t k = tile.begin; k < end; k += kDepthPerLoad, weights += kL) {
-      if constexpr (kRows > 1) PrefetchToL2(prefetch, tile.prefetch_step);
+      PrefetchToL2<kPanels>(prefetch, tile.prefetch_step);
       Ints w[kPanels];
       ORT_RECURRENT_UNROLL
       for (size_t s = 0; s < kPanels; ++s) {
@@ -152,22 +154,29 @@ struct IntegerTiles {
     }
     const Tile<float> local = tile;  // a copy, which the stores cannot alias
     const std::byte* start = local.panels - local.begin / kDepthPerLoad * kBytesPerLoad;
-    const float* scales = reinterpret_cast<const float*>(start);
-    const int32_t* column_sums = reinterpret_cast<const int32_t*>(start) + kL;
+    const auto header = [&](LevelHeader vector, size_t s) __attribute__((always_inline)) {
+      return hn::Load(Tag<int32_t>(),
+                      reinterpret_cast<const int32_t*>(start) + vector * kL + s * stride);
+    };
     ORT_RECURRENT_UNROLL
     for (size_t r = 0; r < kRows; ++r) {
       const Ints zero_point = hn::Set(Tag<int32_t>(), rows[r]->zero_point);
+      const int32_t steps = rows[r]->steps;
       const Vec<float> row_scale = hn::Set(Tag<float>(), rows[r]->scale);
       ORT_RECURRENT_UNROLL
       for (size_t s = 0; s < kPanels; ++s) {
         Ints sum = dots[r][s].Total();
         if constexpr (sizeof(Level) == 1) {
-          const Ints column_sum = hn::Load(Tag<int32_t>(), column_sums + s * stride);
-          sum = hn::Sub(sum, hn::Mul(zero_point, column_sum));
+          sum = hn::Sub(sum, hn::Mul(zero_point, header(kColumnSums, s)));
+          if (steps)
+            sum = hn::Sub(sum, hn::Mul(hn::Set(Tag<int32_t>(), steps), header(kZeroPoints, s)));
         }
-        const Vec<float> scaled =
-            hn::Mul(hn::ConvertTo(Tag<float>(), sum), hn::Load(Tag<float>(), scales + s * stride));
-        StoreSum(hn::Mul(scaled, row_scale), local, r, s);
+        const Vec<float> scale = hn::BitCast(Tag<float>(), header(kScales, s));
+        const Vec<float> whole = hn::ConvertTo(Tag<float>(), sum);
+        // For int8, ORT's order decides the last bit. The two scales of int16 could underflow.
+        StoreSum(sizeof(Level) == 1 ? hn::Mul(whole, hn::Mul(row_scale, scale))
+                                    : hn::Mul(hn::Mul(whole, scale), row_scale),
+                 local, r, s);
       }
     }
   }

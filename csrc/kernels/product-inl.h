@@ -7,6 +7,7 @@
 #include "kernels/epilogue-inl.h"
 
 namespace ort_recurrent::kernels {
+
 namespace {
 
 // With 32 registers, 6 x 4 sums, 4 weights and a broadcast fit; with 16, 4 x 3.
@@ -45,10 +46,14 @@ HWY_INLINE void KeepInRegister([[maybe_unused]] V& vector) {
 }
 
 // A request for a line that L2 has already would only take bandwidth from the tile's own loads.
+template <size_t kPanels>
 HWY_INLINE void PrefetchToL2(uintptr_t& address, size_t step) {
   if (step == 0) return;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  if (step > 64) __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
+  ORT_RECURRENT_UNROLL
+  for (size_t ahead = 0; ahead < (kPanels + 1) * sizeof(Vec<float>); ahead += 64) {
+    if (ahead >= step) break;
+    __builtin_prefetch(reinterpret_cast<const void*>(address + ahead), 0, 2);
+  }
   address += step;
 }
 
@@ -94,6 +99,7 @@ struct FloatTiles {
     const Stored* weights = reinterpret_cast<const Stored*>(tile.panels);
     uintptr_t prefetch = tile.prefetch;
     for (size_t k = tile.begin; k < end; ++k, weights += kLanes<T>) {
+      PrefetchToL2<kPanels>(prefetch, tile.prefetch_step);
       if constexpr (kRows == 1) {
         // Eight widened weights would not fit beside the sums, so each is used at once.
         const Vec<T> x = hn::Set(Tag<T>(), rows[0][k]);
@@ -103,7 +109,6 @@ struct FloatTiles {
         }
         continue;
       }
-      PrefetchToL2(prefetch, tile.prefetch_step);
       Vec<T> w[kPanels];
       ORT_RECURRENT_UNROLL
       for (size_t s = 0; s < kPanels; ++s) {
@@ -181,12 +186,22 @@ HWY_INLINE void RunTiles(const Product<T>& p, Tile<T>& tile, size_t first, size_
 }
 
 // While the tiles of one group of panels run, they fetch the next group into L2. This is how far
-// to move on each time round their loops. With a single tile there is no time to spare.
+// to move on each time round their loops. A single tile has no time to spare, unless it
+// waits for memory anyway, and in long panels the CPU's own prefetching does better.
 template <class Tiles, class T>
-size_t PrefetchStep(const Product<T>& p) {
-  if (!p.is_beyond_l2 || p.row_count <= Tiles::kMaxRows) return 0;
-  const size_t group_bytes = Tiles::Width(Tiles::kMaxRows) * Tiles::kBytesPerLoad;
-  return Least(128, CeilDiv(group_bytes, CeilDiv(p.row_count, Tiles::kMaxRows)));
+size_t PrefetchStep(const Product<T>& p, size_t width) {
+  constexpr size_t kLongPanelBytes = 20 << 10;
+  if (!p.next && !p.is_beyond_l2) return 0;
+  if (p.row_count <= Tiles::kMaxRows && (!p.next || p.panel_bytes > kLongPanelBytes)) return 0;
+  return CeilDiv(width * Tiles::kBytesPerLoad, CeilDiv(p.row_count, Tiles::kMaxRows));
+}
+
+// Returns where the panels lie that are used after those from `first` on.
+template <class T>
+uintptr_t PanelsAfter(const Product<T>& p, size_t first, size_t width) {
+  const uintptr_t own = reinterpret_cast<uintptr_t>(p.panels + first * p.panel_bytes);
+  if (p.next && first + width == p.panel_count) return reinterpret_cast<uintptr_t>(p.next);
+  return own + (p.backwards ? 0 - width : width) * p.panel_bytes;
 }
 
 template <class Tiles>
@@ -194,13 +209,12 @@ void Multiply(const Product<typename Tiles::Sum>& p) {
   const size_t widest = Tiles::Width(Least(p.row_count, Tiles::kMaxRows));
   Tile<typename Tiles::Sum> tile;
   tile.panel_bytes = p.panel_bytes;
-  tile.prefetch_step = PrefetchStep<Tiles>(p);
+  tile.prefetch_step = PrefetchStep<Tiles>(p, widest);
   for (size_t done = 0, width; done < p.panel_count; done += width) {
     width = NextPiece(p.panel_count - done, widest);
     const size_t first = p.backwards ? p.panel_count - done - width : done;
     const std::byte* panels = p.panels + first * p.panel_bytes;
-    tile.prefetch =
-        reinterpret_cast<uintptr_t>(panels) + (p.backwards ? 0 - widest : width) * p.panel_bytes;
+    tile.prefetch = PanelsAfter(p, first, width);
     size_t begin = 0;
     do {
       tile.panels = panels + begin / Tiles::kDepthPerLoad * Tiles::kBytesPerLoad;
@@ -242,7 +256,7 @@ template <class Half>
 void MultiplyHalves(const Product<float>& p) {
   using Tiles = FloatTiles<float, Half>;
   if (p.row_count <= 3 * Tiles::kMaxRows) return Multiply<Tiles>(p);
-  MultiplyThroughStack(p, PrefetchStep<Tiles>(p),
+  MultiplyThroughStack(p, PrefetchStep<Tiles>(p, Tiles::Width(Tiles::kMaxRows)),
                        [](const std::byte* panel, size_t begin, size_t depth, float* out) {
                          const Half* from =
                              reinterpret_cast<const Half*>(panel) + begin * kLanes<float>;

@@ -17,19 +17,23 @@ HWY_INLINE Vec<float> LoadUpTo(const float* row, size_t k, size_t end) {
   return k + kLanes<float> <= end ? hn::LoadU(d, row + k) : hn::LoadN(d, row + k, end - k);
 }
 
-HWY_INLINE void WriteInt8Levels(const float* row, size_t depth, float inverse, int32_t zero_level,
-                                QuantizedRow* out) {
-  const Tag<float> d;
-  out->zero_point = zero_level + Int8Dot::kOffset;
-  uint8_t* bytes = reinterpret_cast<uint8_t*>(out + 1);
+// Writes the levels that steps_of(x) puts above the zero point. It must give 0 for 0.
+template <class StepsOf>
+HWY_INLINE void WriteInt8Levels(const float* row, size_t depth, int32_t zero_level,
+                                QuantizedRow* out, StepsOf steps_of) {
+  const Tag<int32_t> d32;
   const hn::Rebind<uint8_t, Tag<float>> d8;
+  uint8_t* bytes = reinterpret_cast<uint8_t*>(out + 1);
+  Ints total = hn::Zero(d32);
   for (size_t k = 0; k < depth; k += kLanes<float>) {
-    const Ints level =
-        hn::Add(hn::NearestInt(hn::Mul(LoadUpTo(row, k, depth), hn::Set(d, inverse))),
-                hn::Set(Tag<int32_t>(), zero_level));
+    const Ints steps = hn::NearestInt(steps_of(LoadUpTo(row, k, depth)));
     const auto offset = hn::Set(d8, static_cast<uint8_t>(Int8Dot::kOffset));
-    hn::StoreU(hn::Xor(hn::DemoteTo(d8, level), offset), d8, bytes + k);
+    const auto levels = hn::DemoteTo(d8, hn::Add(steps, hn::Set(d32, zero_level)));
+    hn::StoreU(hn::Xor(levels, offset), d8, bytes + k);
+    total = hn::Add(total, steps);
   }
+  out->zero_point = zero_level + Int8Dot::kOffset;
+  out->steps = hn::ReduceSum(d32, total);
 }
 
 // 256 levels that span the row's own values, and zero.
@@ -48,13 +52,20 @@ void ToInt8Row(const float* row, size_t depth, QuantizedRow* out) {
   const float inverse = finite && scale > 1e-37f ? 1 / scale : 0;
   const int32_t zero_level = inverse > 0 ? static_cast<int32_t>(0.5f - lowest * inverse) : 0;
   out->scale = finite ? scale : NAN;
-  WriteInt8Levels(row, depth, inverse, zero_level, out);
+  WriteInt8Levels(row, depth, zero_level, out,
+                  [&](Vec<float> x) { return hn::Mul(x, hn::Set(d, inverse)); });
+  out->steps = 0;
 }
 
-// For a row of whole numbers from 0 to 255, which are their own levels.
-void BytesToInt8Row(const float* row, size_t depth, QuantizedRow* out) {
-  out->scale = 1;
-  WriteInt8Levels(row, depth, 1, 0, out);
+// Rounds as the instruction Quantize does, given a zero point that is a level.
+void ToGivenInt8Row(const float* row, size_t depth, Quantization given, QuantizedRow* out) {
+  const Tag<float> d;
+  const int32_t zero = given.zero_point > 0 ? int32_t(fminf(given.zero_point, 255)) : 0;
+  const Vec<float> scale = hn::Set(d, given.scale);
+  const Vec<float> low = hn::Set(d, float(-zero)), high = hn::Set(d, float(255 - zero));
+  out->scale = given.scale;
+  WriteInt8Levels(row, depth, zero, out,
+                  [&](Vec<float> x) { return StepsWithin(x, scale, low, high); });
 }
 
 // The greatest sum of squares of a block, or NaN. `factor` first multiplies each value.
@@ -98,7 +109,7 @@ void ToInt16Row(const float* row, size_t depth, QuantizedRow* out) {
   const float scale = Int16Scale(row, depth);
   const bool finite = scale <= FLT_MAX;
   const Vec<float> inverse = hn::Set(Tag<float>(), finite && scale > 1e-37f ? 1 / scale : 0);
-  *out = {finite ? scale : NAN, 0};
+  *out = {finite ? scale : NAN, 0, 0};
   int16_t* levels = reinterpret_cast<int16_t*>(out + 1);
   const auto write = [&](size_t k, Vec<float> first, Vec<float> second) {
     // Adding 1.5 * 2^23 rounds to an integer, whose low 16 bits are then those of the float.

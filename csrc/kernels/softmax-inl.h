@@ -7,15 +7,6 @@
 namespace ort_recurrent::kernels {
 namespace {
 
-// For x <= 0, by the Taylor series, which spares a division.
-HWY_INLINE Floats ExpOfNegative(Floats x) {
-  // The power is raised, so that only the last product can be subnormal. At the bound it is 0.
-  constexpr int kRaised = 24;
-  constexpr double k = 1.0 / (1 << kRaised);
-  const auto [power, rest] = ReduceExp<1, kRaised>(AtLeast(x, Splat<Floats>(-104.6)));
-  return hn::Mul(power, Polynomial(rest, k / 720, k / 120, k / 24, k / 6, k / 2, k, k));
-}
-
 // A NaN need not win, since it reaches every result through the sum.
 struct Peaking {
   static constexpr float kNeutral = -INFINITY;

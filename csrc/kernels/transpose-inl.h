@@ -67,6 +67,43 @@ void Transpose(const Transposition& given, Operands operands) {
 }
 
 template <class D>
+void Interleave(const Transposition& given, Operands operands) {
+  const Transposition t = given;  // a copy, which the stores cannot alias
+  const D d;
+  for (size_t next = 0; next < t.rows; next += kLanes<float>) {
+    const size_t row = Least(next, t.rows - kLanes<float>);
+    const float* const in = static_cast<const float*>(operands[1]) + row;
+    float* const out = static_cast<float*>(operands[0]) + row * t.columns;
+    const Vec<float> a = hn::LoadU(d, in), b = hn::LoadU(d, in + t.in_stride);
+    if (t.columns == 2) {
+      hn::StoreInterleaved2(a, b, d, out);
+    } else {
+      hn::StoreInterleaved3(a, b, hn::LoadU(d, in + 2 * t.in_stride), d, out);
+    }
+  }
+}
+
+template <class D>
+void Deinterleave(const Transposition& given, Operands operands) {
+  const Transposition t = given;  // a copy, which the stores cannot alias
+  const D d;
+  for (size_t next = 0; next < t.columns; next += kLanes<float>) {
+    const size_t column = Least(next, t.columns - kLanes<float>);
+    const float* const in = static_cast<const float*>(operands[1]) + column * t.rows;
+    float* const out = static_cast<float*>(operands[0]) + column;
+    Vec<float> a, b, c;
+    if (t.rows == 2) {
+      hn::LoadInterleaved2(d, in, a, b);
+    } else {
+      hn::LoadInterleaved3(d, in, a, b, c);
+      hn::StoreU(c, d, out + 2 * t.out_stride);
+    }
+    hn::StoreU(a, d, out);
+    hn::StoreU(b, d, out + t.out_stride);
+  }
+}
+
+template <class D>
 void ReverseRows(const Transposition& given, Operands operands) {
   const Transposition t = given;  // a copy, which the stores cannot alias
   const D d;

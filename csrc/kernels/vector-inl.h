@@ -53,6 +53,13 @@ HWY_INLINE V Within(V x, double low, double high) {
   return HWY_ARCH_X86 ? hn::Min(raised, top) : hn::IfThenElse(hn::Lt(raised, top), raised, top);
 }
 
+// x / scale, between two bounds. NaN takes the lower one, as it does in ORT's quantisation.
+template <class V>
+HWY_INLINE V StepsWithin(V x, V scale, V low, V high) {
+  const V steps = hn::Div(x, scale);
+  return AtMost(hn::IfThenElse(hn::Gt(steps, low), steps, low), high);
+}
+
 // Stores as many of the first lanes as the low bits of `count` say: half a vector, a quarter and so
 // on.
 template <class V, class T>

@@ -45,7 +45,7 @@ DataType StoredType(const MatrixSource& source, std::span<const ColumnRun> runs,
 
 // These throw unless no product with the column can overflow. They return the column sum that its
 // panel holds.
-int32_t CheckColumn(std::span<const int8_t> column) {
+int32_t CheckColumn(std::span<const int8_t> column, bool takes_lowest) {
   if (column.size() > kMaxInt8Depth) {
     Fail("int8 weights may have ", kMaxInt8Depth, " inputs at most, but have ", column.size());
   }
@@ -55,11 +55,12 @@ int32_t CheckColumn(std::span<const int8_t> column) {
     sum += level;
     lowest = std::min(lowest, level);
   }
-  if (lowest == INT8_MIN) Fail("int8 weights must lie in [-127, 127], but one is -128");
+  if (lowest == INT8_MIN && !takes_lowest)
+    Fail("int8 weights must lie in [-127, 127], but one is -128");
   return sum;
 }
 
-int32_t CheckColumn(std::span<const int16_t> column) {
+int32_t CheckColumn(std::span<const int16_t> column, bool) {
   using kernels::kInt16Block, kernels::kLongestInt16Column;
   for (size_t k = 0; k < column.size(); k += kInt16Block) {
     int64_t squares = 0;
@@ -163,15 +164,20 @@ void Matrix<T>::PackLevels(const MatrixSource& source, std::span<const ColumnRun
   quantize_ = sizeof(Level) == 1 ? target_->to_int8_row : target_->to_int16_row;
   // Room for a QuantizedRow, and for the last vector of levels.
   prepared_row_bytes_ = PaddedStride<std::byte>(column_bytes + sizeof(Level) * kCacheLine);
-  MakePanels(format, (2 + CeilDiv(column_bytes, 4)) * 4 * lanes, [&](size_t s, std::byte* panel) {
+  const bool takes_lowest = source.zero_points && target_->takes_lowest_int8;
+  const size_t vectors = kernels::kHeaderVectors + CeilDiv(column_bytes, 4);
+  MakePanels(format, vectors * 4 * lanes, [&](size_t s, std::byte* panel) {
     std::memset(panel, 0, panel_bytes_);
     for (size_t c = 0; c < runs[s].count; ++c) {
       const Level* column = static_cast<const Level*>(source.data) + (runs[s].first + c) * depth_;
-      const int32_t sum = CheckColumn(std::span(column, depth_));
-      std::memcpy(panel + 4 * c, source.scales + runs[s].first + c, 4);
-      std::memcpy(panel + 4 * (lanes + c), &sum, 4);
+      const auto lane_of = [&](size_t vector) { return panel + 4 * (vector * lanes + c); };
+      const int32_t sum = CheckColumn(std::span(column, depth_), takes_lowest);
+      std::memcpy(lane_of(kernels::kScales), source.scales + runs[s].first + c, 4);
+      std::memcpy(lane_of(kernels::kColumnSums), &sum, 4);
+      if (source.zero_points)
+        std::memcpy(lane_of(kernels::kZeroPoints), source.zero_points + runs[s].first + c, 4);
       const std::byte* from = reinterpret_cast<const std::byte*>(column);
-      std::byte* lane = panel + 4 * (2 * lanes + c);
+      std::byte* lane = lane_of(kernels::kHeaderVectors);
       size_t k = 0;
       for (; k + 4 <= column_bytes; k += 4) std::memcpy(lane + k * lanes, from + k, 4);
       if (k < column_bytes) std::memcpy(lane + k * lanes, from + k, column_bytes - k);

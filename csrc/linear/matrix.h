@@ -17,6 +17,7 @@ struct MatrixSource {
   const void* data;
   const float* scales;  // [columns], for int8 and int16
   size_t depth;
+  const int32_t* zero_points = nullptr;  // [columns], only from a LevelMatrix
 };
 
 // The source's columns that one panel holds: a vector of them at most.
@@ -48,15 +49,14 @@ class Matrix {
   // That a product reads.
   size_t bytes() const { return bytes_; }
 
-  // For other kernels to read: the first panel if they are kNative and likely in L2, or else null.
-  const T* cached_panels() const {
-    const bool usable = format_ == kernels::PanelFormat::kNative && !is_beyond_l2_;
-    return usable ? reinterpret_cast<const T*>(panels_.get()) : nullptr;
+  bool is_beyond_l2() const { return is_beyond_l2_; }
+
+  // For other kernels to read: the first panel if they are kNative, or else null.
+  const T* float_panels() const {
+    const bool is_native = format_ == kernels::PanelFormat::kNative;
+    return is_native ? reinterpret_cast<const T*>(panels_.get()) : nullptr;
   }
   size_t panel_bytes() const { return panel_bytes_; }
-
-  // For int8 weights: the rows already hold whole numbers from 0 to 255, and are not to be scaled.
-  void TakeRowsAsBytes() { quantize_ = target_->bytes_to_int8_row; }
 
   // Scratch that Prepare needs for each row.
   size_t prepared_row_bytes() const { return prepared_row_bytes_; }
@@ -64,15 +64,19 @@ class Matrix {
   const void* const* Prepare(const void* const* rows, size_t count, const void** prepared,
                              std::byte* scratch) const;
 
-  // `bias` and `out` start at the first panel's column.
+  // `bias` and `out` start at the first panel's column. If it is told of the `next` matrix, it goes
+  // forwards, and fetches the same share of that.
   void Multiply(const void* const* rows, size_t row_count, size_t first_panel, size_t panels,
                 const T* bias, T* out, size_t out_stride, bool backwards,
-                kernels::Epilogue epilogue = {}) const {
-    multiply_({rows, row_count, panels_.get() + first_panel * panel_bytes_, panel_bytes_, panels,
-               depth_, bias, out, out_stride, backwards, is_beyond_l2_, epilogue});
+                kernels::Epilogue epilogue = {}, const Matrix* next = nullptr) const {
+    const std::byte* const later =
+        next ? next->PanelAt(first_panel * next->panel_count_ / panel_count_) : nullptr;
+    multiply_({rows, row_count, PanelAt(first_panel), panel_bytes_, panels, depth_, bias, out,
+               out_stride, backwards && !next, is_beyond_l2_, epilogue, later});
   }
 
  private:
+  const std::byte* PanelAt(size_t index) const { return panels_.get() + index * panel_bytes_; }
   const kernels::CellKernels<T>& cell() const { return kernels::CellKernelsOf<T>(*target_); }
   // Chooses the format, and has `fill` write each panel, given its index and its place.
   template <class Fill>

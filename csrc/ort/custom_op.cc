@@ -47,4 +47,19 @@ CustomOp::CustomOp(Schema schema) : OrtCustomOp{}, schema_(std::move(schema)) {
   };
 }
 
+// ORT takes an op's schema from its first entry, which no opset selects, so ONNX's own stays in
+// force and only the kernel changes. Neither entry may declare inputs or outputs.
+void AddReplacement(std::vector<Schema>& schemas, const char* name, KernelMaker make_kernel,
+                    int first_version, int last_version) {
+  schemas.push_back({name, make_kernel, {}, {}, nullptr, 999, 999});
+  schemas.push_back({name, make_kernel, {}, {}, nullptr, first_version, last_version});
+}
+
+std::vector<Schema> StandardSchemas() {
+  std::vector<Schema> schemas;
+  AddRecurrentSchemas(schemas);
+  AddStatefulSchemas(schemas);
+  return schemas;
+}
+
 }  // namespace ort_recurrent::ort

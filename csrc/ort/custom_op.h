@@ -25,9 +25,11 @@ struct Parameter {
   ONNXTensorElementDataType type = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
 };
 
+using KernelMaker = std::unique_ptr<Kernel> (*)(const char* name, const NodeInfo& node);
+
 struct Schema {
   const char* name;
-  std::unique_ptr<Kernel> (*make_kernel)(const char* name, const NodeInfo& node);
+  KernelMaker make_kernel;
   std::vector<Parameter> inputs{}, outputs{};
   void (*infer_shapes)(const char* name, OrtShapeInferContext* context) = nullptr;
   int first_version = 1;
@@ -46,8 +48,14 @@ class CustomOp : public OrtCustomOp {
   Schema schema_;
 };
 
-// The ops that take the place of ORT's own kernels, in the default domain.
+// Adds an op of the default domain that takes the place of ORT's own kernel in these opsets.
+void AddReplacement(std::vector<Schema>& schemas, const char* name, KernelMaker make_kernel,
+                    int first_version, int last_version);
+
+// All of those, and two families of them.
 std::vector<Schema> StandardSchemas();
+void AddRecurrentSchemas(std::vector<Schema>& schemas);
+void AddStatefulSchemas(std::vector<Schema>& schemas);
 // Those of the domain ort_recurrent.
 std::vector<Schema> SequenceAndCellSchemas();
 std::vector<Schema> IteratorSchemas();

@@ -2,6 +2,7 @@
 #include <fstream>
 
 #include "ort/custom_op.h"
+#include "ort/lending.h"
 #include "ort/replay.h"
 
 namespace ort_recurrent::ort {
@@ -36,24 +37,17 @@ class TraceFile {
   std::string path_, node_;
 };
 
-std::vector<Tensor> Constants(const NodeInfo& node) {
-  std::vector<Tensor> constants;
-  for (size_t i = 0; i < node.input_count(); ++i) {
-    constants.push_back(node.InputName(i).empty() ? Tensor{} : node.Constant(i));
-  }
-  return constants;
-}
-
 class IteratorKernel final : public Kernel {
  public:
   explicit IteratorKernel(const NodeInfo& node)
-      : iterator_(node.attributes(), Constants(node), node.output_count()) {
+      : iterator_(node.attributes(), node.Constants(), node.output_count()) {
     program::FreeAxes free_axes;
     for (const size_t input : iterator_.run_time_inputs()) {
       const bool is_given = !node.InputName(input).empty();
       is_constant_.push_back(is_given && node.Constant(input));
       free_axes.push_back(is_given ? node.FreeAxes(input) : std::vector<size_t>{});
     }
+    for (size_t i = 0; i < node.output_count(); ++i) output_names_.push_back(node.OutputName(i));
     if (!node.SessionSetting(kTraceExactEntry)) iterator_.ExpectToVary(std::move(free_axes));
     if (const std::optional<std::string> path = node.SessionSetting(kTraceFileEntry)) {
       trace_file_ = std::make_unique<TraceFile>(*path, node);
@@ -65,6 +59,7 @@ class IteratorKernel final : public Kernel {
     std::vector<Tensor> inputs;
     inputs.reserve(iterator_.run_time_inputs().size());
     for (const size_t input : iterator_.run_time_inputs()) inputs.push_back(call.Input(input));
+    if (TryRunOnLoans(iterator_, inputs, output_names_, call)) return;
     RunAndRecord(iterator_, inputs, is_constant_, call, call);
   }
 
@@ -72,6 +67,7 @@ class IteratorKernel final : public Kernel {
   std::unique_ptr<TraceFile> trace_file_;  // it outlives the plans
   program::TensorIterator iterator_;
   std::vector<bool> is_constant_;  // by run-time input
+  std::vector<std::string> output_names_;
 };
 
 }  // namespace

@@ -70,10 +70,7 @@ std::string NodeInfo::Name() const {
 
 std::string NodeInfo::FirstOutputName() const {
   for (size_t i = 0; i < output_count(); ++i) {
-    const auto output = ReadText([&](char* out, size_t* size) {
-      return api->KernelInfo_GetOutputName(info_, i, out, size);
-    });
-    if (output && !output->empty()) return *output;
+    if (const std::string name = OutputName(i); !name.empty()) return name;
   }
   return {};
 }
@@ -114,11 +111,25 @@ std::string NodeInfo::InputName(size_t index) const {
       .value_or("");
 }
 
+std::string NodeInfo::OutputName(size_t index) const {
+  return ReadText([&](char* out, size_t* size) {
+           return api->KernelInfo_GetOutputName(info_, index, out, size);
+         })
+      .value_or("");
+}
+
 Tensor NodeInfo::Constant(size_t index) const {
   int is_constant = 0;
   const OrtValue* value = nullptr;
   Check(api->KernelInfoGetConstantInput_tensor(info_, index, &is_constant, &value));
   return is_constant ? Describe(value) : Tensor{};
+}
+
+std::vector<Tensor> NodeInfo::Constants() const {
+  std::vector<Tensor> constants;
+  for (size_t i = 0; i < input_count(); ++i)
+    constants.push_back(InputName(i).empty() ? Tensor{} : Constant(i));
+  return constants;
 }
 
 std::vector<size_t> NodeInfo::FreeAxes(size_t index) const {

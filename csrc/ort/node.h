@@ -20,7 +20,9 @@ class NodeInfo {
   size_t input_count() const;
   size_t output_count() const;
   std::string InputName(size_t index) const;         // empty for one that is left out
+  std::string OutputName(size_t index) const;        // likewise
   Tensor Constant(size_t index) const;               // absent unless it never changes
+  std::vector<Tensor> Constants() const;             // for every input
   std::vector<size_t> FreeAxes(size_t index) const;  // of an input, as far as ORT knows its shape
   Attributes attributes() const;
 

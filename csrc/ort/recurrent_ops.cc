@@ -61,18 +61,10 @@ std::unique_ptr<Kernel> MakeKernel(const char* name, const NodeInfo& node) {
 
 }  // namespace
 
-std::vector<Schema> StandardSchemas() {
-  std::vector<Schema> schemas;
+void AddRecurrentSchemas(std::vector<Schema>& schemas) {
   for (const Op& op : RecurrentOps()) {
-    if (op.form != OpForm::kStandard) continue;
-    // ORT takes an op's schema from its first entry, which no opset selects, so ONNX's own stays
-    // in force and only the kernel changes. Neither entry may declare inputs or outputs.
-    schemas.push_back(
-        {.name = op.name, .make_kernel = MakeKernel, .first_version = 999, .last_version = 999});
-    schemas.push_back(
-        {.name = op.name, .make_kernel = MakeKernel, .first_version = 7, .last_version = 998});
+    if (op.form == OpForm::kStandard) AddReplacement(schemas, op.name, MakeKernel, 7, 998);
   }
-  return schemas;
 }
 
 std::vector<Schema> SequenceAndCellSchemas() {

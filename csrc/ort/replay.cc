@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/cost.h"
+#include "ort/lending.h"
 
 namespace ort_recurrent {
 
@@ -97,7 +98,7 @@ void Release(Replay* replay) { delete replay; }
 
 }  // namespace
 
-const ReplayApi kReplayApi = {StartRecording, StopRecording, RunAgain, Release};
+const ReplayApi kReplayApi = {StartRecording, StopRecording, RunAgain, Release, Lend};
 
 void RunAndRecord(const program::TensorIterator& iterator, std::span<Tensor> inputs,
                   const std::vector<bool>& is_constant, Outputs& outputs, ThreadPool& pool) {

@@ -40,11 +40,36 @@ void MarkAttendedCaches(Program& program) {
   }
 }
 
+void MarkProjections(Program& program) {
+  std::vector<size_t> readers(program.register_count);
+  for (const Instruction& instruction : program.instructions) {
+    for (const int64_t operand : instruction.operands) {
+      if (operand >= 0 && instruction.name != "Shape") ++readers[size_t(operand)];
+    }
+  }
+  for (const BackEdge& edge : program.back_edges) ++readers[edge.source];
+  for (const OutputPort& port : program.outputs) {
+    if (port.kind != OutputPort::kState) ++readers[port.source];
+  }
+  std::vector<const Instruction*> linears(program.register_count);
+  const auto linear_behind = [&](int64_t operand) {
+    return readers[size_t(operand)] == 1 ? linears[size_t(operand)] : nullptr;
+  };
+  for (Instruction& instruction : program.instructions) {
+    const std::string& name = instruction.name;
+    if (name == "Linear") linears[instruction.first_result] = &instruction;
+    if (name == "Reshape" || name == "Transpose" || name == "Squeeze" || name == "Unsqueeze")
+      linears[instruction.first_result] = linear_behind(instruction.operands[0]);
+    if (name == "MatMul") instruction.projection = linear_behind(instruction.operands[1]);
+  }
+}
+
 }  // namespace
 
 void MarkAttention(Program& program) {
   MarkTransposedFactors(program);
   MarkAttendedCaches(program);
+  MarkProjections(program);
 }
 
 }  // namespace ort_recurrent::program

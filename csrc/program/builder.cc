@@ -12,6 +12,9 @@ namespace {
 
 // Beyond this, a plan computes its constants in each call rather than keep them.
 constexpr size_t kMaxKnownBytes = size_t{64} << 20;
+// Likewise for one array.
+constexpr int64_t kMostFoldedCount = 1 << 19;
+static_assert(kMostFoldedCount >= kMaxKnownCount);
 // Sizes and conditions have no more elements than this, and are always kept.
 constexpr int64_t kAlwaysKnownCount = 64;
 
@@ -47,7 +50,7 @@ View Builder::Allocate(const Sizes& shape, const Order& order, DataType type) {
   Array array{.type = type, .count = CountOf(shape)};
   array.is_deferred =
       !array.count.is_fixed() ||
-      array.count.sample() > (known_bytes_ > kMaxKnownBytes ? kAlwaysKnownCount : kMaxKnownCount);
+      array.count.sample() > (known_bytes_ > kMaxKnownBytes ? kAlwaysKnownCount : kMostFoldedCount);
   if (array.is_deferred) array.changes = Changes::kByCall;
   return View::Dense(Add(array), shape, order);
 }

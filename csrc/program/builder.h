@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/limits.h"
+#include "program/lent_caches.h"
 #include "program/task.h"
 #include "program/value.h"
 
@@ -19,6 +20,9 @@ class Builder {
   View Allocate(const Sizes& shape, const Order& order, DataType type = DataType::kFloat32);
   // Wraps memory, which must outlive the plan and end in padding.
   View Constant(const void* data, const Sizes& shape, DataType type = DataType::kFloat32);
+  View Constant(const Tensor& kept) {
+    return Constant(kept.data, {kept.dims.begin(), kept.dims.end()}, kept.type);
+  }
   // Copies the data into the plan.
   View Literal(const void* data, const Sizes& shape, DataType type);
   // Returns a constant of int64, though its values may differ from call to call.
@@ -68,6 +72,7 @@ class Builder {
   std::optional<size_t> instruction;
   // What the program has chosen for that instruction's result.
   ImageLayout layout = ImageLayout::kAny;
+  LentCaches caches;
   Work work;
 
  private:

@@ -48,6 +48,25 @@ void Call::Run() {
   }
 }
 
+void Call::RunOnLoans(std::span<const LentPort> ports, std::span<Loan> loans) {
+  for (Loan& loan : loans) loan.answer = Loan::kRefused;
+  if (steps_ != 1) return;
+  lent_ = ports;
+  loans_ = loans;
+  std::shared_ptr<const BoundPlan> plan = PlanFor(1, false);
+  for (size_t i = 0; i < loans.size(); ++i) {
+    const Ints& change = plan->summary.cache_changes[i];
+    if (change.empty()) continue;
+    Loan& loan = loans[i];
+    loan.dropped = change[0];
+    loan.length = change[1];
+    loan.reach = change[2];
+    loan.answer = loan.reach > loan.room ? Loan::kTooShort : Loan::kTaken;
+  }
+  if (std::ranges::count(loans, Loan::kTaken, &Loan::answer) == std::ssize(loans))
+    RunRound(std::move(plan), 1, 1);
+}
+
 size_t Call::WorkersForChunks(const Summary& summary, size_t steps) const {
   if (!pool_ || !program_.back_edges.empty() || program_.continue_while) return 1;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
@@ -90,7 +109,8 @@ int64_t Call::PlannedSteps() const {
 }
 
 std::shared_ptr<const BoundPlan> Call::PlanFor(int64_t chunk_steps, bool any_length) const {
-  return memory_.plans.Find({inputs_, PlannedSteps(), chunk_steps, threads_, done_}, any_length);
+  return memory_.plans.Find({inputs_, PlannedSteps(), chunk_steps, threads_, done_, lent_},
+                            any_length);
 }
 
 Tensor& Call::StateOf(size_t back_edge) const {
@@ -125,7 +145,8 @@ void Call::AllocateConcatenated(const Summary& summary) {
 
 void Call::AllocateFinal(const Summary& summary) {
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
-    if (!IsConcatenated(i)) Allocate(i, summary.output_shapes[i]);
+    const bool is_lent = std::ranges::count(lent_, i, &LentPort::output) > 0;
+    if (!IsConcatenated(i) && !is_lent) Allocate(i, summary.output_shapes[i]);
   }
 }
 
@@ -216,6 +237,7 @@ void Call::RunRound(std::shared_ptr<const BoundPlan> plan, int64_t chunk_steps, 
   const Scratch scratch(routine.ScratchBytes());
   RunContext context = routine.Begin(scratch.data(), pool_, &memory_.pool_size,
                                      memory_.start_backwards.load(std::memory_order_relaxed));
+  context.loans = loans_.data();
   BindPorts(context);
   FindMovingPorts(summary);
   RunCalls(routine.stages[size_t(Stage::kFirst)], context);

@@ -21,6 +21,7 @@ class Call {
        ThreadPool* pool);
 
   void Run();
+  void RunOnLoans(std::span<const LentPort> ports, std::span<Loan> loans);
 
  private:
   // A port whose address advances with the steps. All sizes are in bytes.
@@ -60,6 +61,8 @@ class Call {
   Outputs& outputs_;
   ThreadPool* const pool_;
   const size_t threads_;
+  std::span<const LentPort> lent_;
+  std::span<const Loan> loans_;
 
   int64_t steps_;  // an exit lowers it
   int64_t done_ = 0;

@@ -68,12 +68,14 @@ void CheckOperands(const Instruction& instruction, size_t registers) {
 }
 
 // Of the operands that it was `given`, an instruction has packed those that it no longer lists.
-void UnloadPacked(Dims given, const Instruction& instruction, std::span<const Tensor> constants) {
+void NotePacked(Dims given, const Instruction& instruction, std::span<const Tensor> constants,
+                std::set<int64_t>& all) {
   std::set<int64_t> packed(given.begin(), given.end());
   for (const int64_t operand : instruction.operands) packed.erase(operand);
   for (const int64_t operand : packed) {
-    if (size_t(operand) < constants.size() && constants[size_t(operand)])
-      UnloadFilePages(constants[size_t(operand)]);
+    if (size_t(operand) >= constants.size() || !constants[size_t(operand)]) continue;
+    UnloadFilePages(constants[size_t(operand)]);
+    all.insert(operand);
   }
 }
 
@@ -91,6 +93,7 @@ size_t ReadInstructions(Program& program, const Attributes& attributes,
     Fail("attribute floats must hold ", 2 * names.size(), " values, but holds ", floats.size());
   }
   size_t registers = program.inputs.size();
+  std::set<int64_t> packed;
   for (size_t i = 0; i < names.size(); ++i) {
     try {
       Instruction instruction{names[i],      FindOpcode(names[i]), operands[i], integers[i],
@@ -98,7 +101,7 @@ size_t ReadInstructions(Program& program, const Attributes& attributes,
       CheckOperands(instruction, registers);
       if (instruction.opcode.load) {
         instruction.opcode.load(instruction, attributes.Within(Join("i", i, "_")), constants);
-        UnloadPacked(operands[i], instruction, constants);
+        NotePacked(operands[i], instruction, constants, packed);
       }
       registers += instruction.results;
       program.tests_first_step |= instruction.name == "FirstStep";
@@ -106,6 +109,10 @@ size_t ReadInstructions(Program& program, const Attributes& attributes,
     } catch (const std::invalid_argument& error) {
       Fail("instruction ", i, " (", Quoted(names[i]), "): ", error.what());
     }
+  }
+  for (const int64_t input : packed) {
+    const Tensor& constant = constants[size_t(input)];
+    program.packed_bytes += size_t(CountOf(constant.dims)) * SizeOf(constant.type);
   }
   return registers;
 }
@@ -265,7 +272,8 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
     if (!is_read[i]) continue;
     if (!IsProgramType(inputs[i].type))
       Fail("the register of input ", i, " cannot be ", ToString(inputs[i].type));
-    if (IsProgramType(invariants[i].type) && CountOf(invariants[i].dims) <= kMaxKnownCount) {
+    inputs[i].is_constant = IsProgramType(invariants[i].type);
+    if (inputs[i].is_constant && CountOf(invariants[i].dims) <= kMaxKnownCount) {
       Keep(inputs[i], invariants[i]);
     } else {
       inputs[i].place = run_time_inputs.size();

@@ -38,6 +38,8 @@ struct Instruction {
   std::shared_ptr<const void> packed{};  // what `load` made, for `lower`
   // Of a MatMul: its second operand comes from a Transpose, as the keys of an attention are.
   bool has_transposed_factor = false;
+  // Of a MatMul: the Linear whose result is its second operand, rearranged, and has no other use.
+  const Instruction* projection = nullptr;
   // Of a Concat: it is an output, which a MatMul reads too, so it is joined once and for both.
   bool is_attended_cache = false;
 };
@@ -58,6 +60,7 @@ constexpr bool IsProgramType(DataType type) {
 struct InputPort {
   DataType type = DataType::kFloat32;  // of its register
   bool is_keyed = false;
+  bool is_constant = false;
   // A small constant is copied, to where kernels may read past its end.
   Tensor kept{};
   Ints kept_dims{};
@@ -102,6 +105,7 @@ struct Program {
   std::vector<OutputPort> outputs;
   std::vector<Instruction> instructions;
   size_t register_count;
+  size_t packed_bytes = 0;           // of the constants that its instructions have packed
   std::vector<ImageLayout> layouts;  // by register
   bool tests_first_step = false;     // it has a FirstStep instruction
 };

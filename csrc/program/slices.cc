@@ -33,7 +33,7 @@ Slices<Int> SlicesOf(const SlicedInput& port, std::span<const Int> shape) {
   // Going backwards, `start` is the first part's last entry.
   const Int first = port.stride < 0 ? start - port.part_size + 1 : start;
   const Int entry = CountOf(shape) != 0 ? CountOf(shape.subspan(axis + 1)) : 0;
-  return {axis, steps, first * entry, steps > 1 ? port.stride * entry : 0};
+  return {axis, steps, first * entry, steps > 1 ? port.stride * entry : 0, first};
 }
 
 template <class Shape, class Int>

@@ -12,6 +12,7 @@ struct Slices {
   size_t axis;
   Int steps;
   Int offset, stride;
+  Int first_entry = 0;  // of an input's axis, in the first part
 };
 
 template <class Int>

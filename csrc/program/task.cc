@@ -108,11 +108,18 @@ Traits Describe(const Multiplying& product, const Task&) {
           .cycles_per_iteration = vectors / cost::kMultiplyAddsPerCycle,
           .can_fail = false,
           .takes_epilogue = true,
-          .packed_bytes = product.matrix->bytes()};
+          .packed_bytes = product.matrix->bytes(),
+          .has_far_weights = product.next != nullptr};
 }
 
 Traits Describe(const Gathering&, const Task&) {
   return {.name = "gather", .cycles_per_iteration = 0.25};
+}
+
+Traits Describe(const Scattering& scattering, const Task& task) {
+  return {.name = "scatter",
+          .cycles_per_iteration = PassCycles(task),
+          .has_fixed_sizes = AreFixed(scattering.dims) && AreFixed(scattering.strides)};
 }
 
 Traits Describe(const Sampling& sampling, const Task& task) {
@@ -150,8 +157,22 @@ Traits Describe(const Recurring& layer, const Task&) {
           .has_fixed_sizes = layer.steps.is_fixed()};
 }
 
-Traits Describe(const Calling&, const Task&) {
-  return {.name = "inner_loop", .cycles_per_iteration = 1000};
+Traits Describe(const Attending&, const Task& task) {
+  using A = kernels::LinearAttention;
+  const double vectors = OwnCount(task, A::kOutput) / double(Lanes());
+  const double depth = double(task.operands[A::kKey].dims.back().sample());
+  return {.name = "linear_attention",
+          .cycles_per_iteration = 4 * vectors * depth / cost::kMultiplyAddsPerCycle,
+          .can_fail = false,
+          .makes_own_blocks = true};
+}
+
+Traits Describe(const Calling& call, const Task&) {
+  const auto is_fixed = [](const Calling::Part& part) { return AreFixed(part.shape); };
+  return {.name = "inner_loop",
+          .cycles_per_iteration = 1000,
+          .has_fixed_sizes = std::ranges::all_of(call.inputs, is_fixed) &&
+                             std::ranges::all_of(call.outputs, is_fixed)};
 }
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include <variant>
 
 #include "kernels/arrays.h"
+#include "linear/level_matrix.h"
 #include "program/view.h"
 #include "rnn/sequence.h"
 
@@ -31,11 +32,12 @@ inline bool ReadsPastColumns(const Size& columns) {
 enum class Changes : uint8_t { kNever, kByCall, kByStep };
 
 struct Array {
-  // All but ports end in padding, which a kernel may read.
   enum Home : uint8_t { kScratch, kState, kDelayLine, kPort, kConstant };
 
   Size bytes() const { return count * int64_t(SizeOf(type)); }
   size_t sample_bytes() const { return size_t(count.sample()) * SizeOf(type); }
+  // All others end in padding, which a kernel may read.
+  bool lacks_padding() const { return home == kPort && !is_lent; }
 
   Home home = kScratch;
   DataType type = DataType::kFloat32;
@@ -46,7 +48,9 @@ struct Array {
   Size step_stride = 0;  // from one step's values to the next's
   Size remembered = 0;   // of a delay line: the elements at its end that the next chunk needs
   size_t port = 0;
-  const void* data = nullptr;             // of a constant
+  bool is_lent = false;  // see lent_caches.h
+  // Of a constant. A port that never changes has it too, but only while the plan is made.
+  const void* data = nullptr;
   std::shared_ptr<const Buffer> owner{};  // of `data`, if that is the plan's
   // Integers that are worked out from sizes are constants too. `data` has the sample's, and these
   // are the entries that differ from call to call.
@@ -128,14 +132,23 @@ struct WindowReducing {
   bool averages = false;
 };
 
-// out [whole panels], x [contiguous inputs].
+// out [whole panels], x [contiguous inputs], and with `levels` a Quantization [2].
 struct Multiplying {
   const Matrix<float>* matrix;
   const std::vector<float>* bias;
+  const LevelMatrix* levels = nullptr;  // that owns the matrix
+  const Matrix<float>* next = nullptr;  // of the next such task, if both are far from the core
 };
 
 // out, table [entries], index.
 struct Gathering {};
+
+// out [elements], x [elements], indices [points, axes], updates [points, contiguous entry]. It
+// copies x, and then writes an entry at each point.
+struct Scattering {
+  Sizes dims, strides;           // of x and of out
+  std::optional<size_t> loan{};  // whose memory both are, so that nothing is copied
+};
 
 // out [channels], x [channels, height, width], grid [2].
 struct Sampling {
@@ -164,22 +177,30 @@ struct Recurring {
   Size steps;
 };
 
+// The operands of kernels::LinearAttention: output [tokens, queries, width], the states [depth,
+// width], query [tokens, queries, depth], and the others [tokens, entries].
+struct Attending {
+  bool decays, corrects;
+  float scale;
+};
+
 // Another program. Its results and its inputs are packed into a few operands, each [elements].
 struct Calling {
   struct Part {
     size_t operand;
-    int64_t offset;
+    Size offset;
     DataType type;
-    Ints shape;
+    Sizes shape;
   };
 
   const TensorIterator* callee;
   std::vector<Part> outputs, inputs;
 };
 
-using Operation = std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing,
-                               Contracting, Dotting, Convolving, WindowReducing, Multiplying,
-                               Gathering, Sampling, Resizing, Repairing, Recurring, Calling>;
+using Operation =
+    std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing, Contracting, Dotting,
+                 Convolving, WindowReducing, Multiplying, Gathering, Scattering, Sampling, Resizing,
+                 Repairing, Recurring, Attending, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {
@@ -193,7 +214,7 @@ struct Guard {
 // carry the states over to another plan or to finish the call.
 enum class Stage : uint8_t { kFirst, kChunk, kCarry, kLast };
 inline constexpr size_t kStageCount = 4;
-inline constexpr size_t kMaxOperands = 6;
+inline constexpr size_t kMaxOperands = 8;
 
 struct Task {
   template <class T>
@@ -228,6 +249,8 @@ struct Work {
   std::vector<Array> arrays;
   std::vector<Task> tasks;  // in the order that they run
   std::vector<SharedLoop> loops;
+  // Whether the program has so many weights that none stay in L2 from one use to the next.
+  bool has_far_weights = false;
 };
 
 // Puts the loops that the task runs itself in its result's order, and merges those that allow it.
@@ -252,6 +275,7 @@ struct Traits {
   // A product has weights that its rows share: as an operand, or in matrices that it holds.
   std::optional<size_t> weights_operand{};
   size_t packed_bytes = 0;
+  bool has_far_weights = false;  // however few, they are not in L2
   // Whether any sizes that the operation itself holds are fixed.
   bool has_fixed_sizes = true;
   // Its second operand is a whole image, of which each position reads a little.

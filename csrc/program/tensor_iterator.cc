@@ -12,6 +12,11 @@ void TensorIterator::Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool*
   Call(program_, memory_, inputs, outputs, pool).Run();
 }
 
+void TensorIterator::RunOnLoans(std::span<Tensor> inputs, std::span<const LentPort> ports,
+                                std::span<Loan> loans, Outputs& outputs, ThreadPool* pool) const {
+  Call(program_, memory_, inputs, outputs, pool).RunOnLoans(ports, loans);
+}
+
 double TensorIterator::RoughCycles(std::span<const Tensor> inputs) const {
   const int64_t steps = CountSteps(program_, inputs);
   if (steps == 0) return 0;
@@ -58,8 +63,7 @@ std::shared_ptr<const Summary> TensorIterator::EstimateLastStep(
   return estimate;
 }
 
-std::vector<std::pair<DataType, Ints>> TensorIterator::FixedOutputs(
-    std::span<const Tensor> inputs) const {
+std::vector<Ints> TensorIterator::FixedOutputShapes(std::span<const Tensor> inputs) const {
   const int64_t steps = program_.step_count ? 2 : CountSteps(program_, inputs);
   std::shared_ptr<const Summary> estimate;
   try {
@@ -69,18 +73,17 @@ std::vector<std::pair<DataType, Ints>> TensorIterator::FixedOutputs(
     const auto is_state = [](const OutputPort& port) { return port.kind == OutputPort::kState; };
     if (!std::ranges::all_of(program_.outputs, is_state)) throw;
   }
-  std::vector<std::pair<DataType, Ints>> outputs;
+  std::vector<Ints> outputs;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const OutputPort& port = program_.outputs[i];
     if (port.kind == OutputPort::kState && (!estimate || steps == 0)) {
       const Dims first = inputs[PlaceOfState(port.source)].dims;
-      outputs.emplace_back(port.type, Ints(first.begin(), first.end()));
+      outputs.emplace_back(first.begin(), first.end());
       continue;
     }
     const Ints& shape = estimate->output_shapes[i];
-    outputs.emplace_back(port.type, port.kind == OutputPort::kConcatenated
-                                        ? ConcatenatedShape(port, shape, steps)
-                                        : shape);
+    outputs.push_back(port.kind == OutputPort::kConcatenated ? ConcatenatedShape(port, shape, steps)
+                                                             : shape);
   }
   return outputs;
 }

@@ -11,11 +11,15 @@ class TensorIterator {
   TensorIterator(const Attributes& attributes, std::span<const Tensor> constants, size_t outputs)
       : program_(attributes, constants, outputs), memory_{PlanCache(program_)} {}
 
+  const Program& program() const { return program_; }
   // The inputs that Run takes, in its order.
   const std::vector<size_t>& run_time_inputs() const { return program_.run_time_inputs; }
 
   // Runs the program, and overwrites entries of `inputs`. Safe to call from many threads.
   void Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const;
+  // Answers the loans, whose data are among the inputs, and runs only if it takes them all.
+  void RunOnLoans(std::span<Tensor> inputs, std::span<const LentPort> ports, std::span<Loan> loans,
+                  Outputs& outputs, ThreadPool* pool) const;
 
   // Lets even the first plan serve other sizes of these axes. Call it before the first run.
   void ExpectToVary(FreeAxes axes) const { memory_.plans.ExpectToVary(std::move(axes)); }
@@ -26,9 +30,9 @@ class TensorIterator {
   double RoughCycles(std::span<const Tensor> inputs) const;
 
   // A loop inside a program must have results whose shapes depend on no value. CheckNestable throws
-  // if that is not so. FixedOutputs returns those types and shapes, and reads no data.
+  // if that is not so. FixedOutputShapes returns those shapes, and reads no data.
   void CheckNestable() const;
-  std::vector<std::pair<DataType, Ints>> FixedOutputs(std::span<const Tensor> inputs) const;
+  std::vector<Ints> FixedOutputShapes(std::span<const Tensor> inputs) const;
 
  private:
   size_t PlaceOfState(size_t back_edge) const {

@@ -56,7 +56,7 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
     for (size_t r = 0; r < rows; ++r, ++count) {
       const size_t row = first_row + r;
       cells[count] = {
-          matrices.recurrent.cached_panels(),
+          matrices.recurrent.float_panels(),
           DataOrNull(vectors.recurrent_bias),
           s.projected ? s.projected + row * s.projected_stride : projected + r * steps * width,
           ptrdiff_t(width),
@@ -83,7 +83,7 @@ bool HasSmallCells(const Sequence<float>& s) {
   for (size_t d = 0; d < s.spec.directions; ++d) {
     const Matrices<float>::Direction& matrices = s.matrices.directions[d];
     const bool is_plain = s.spec.usual_activations[d] && s.vectors.directions[d].peepholes.empty();
-    if (!is_plain || !matrices.input.cached_panels() || !matrices.recurrent.cached_panels() ||
+    if (!is_plain || !matrices.input.float_panels() || !matrices.recurrent.float_panels() ||
         matrices.second.panel_count()) {
       return false;
     }

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -42,6 +42,13 @@ class BoundRun:
         outputs: Sequence[int],
         has_threads: bool,
     ) -> None: ...
+
+class CacheLender:
+    weight_bytes: int
+    def __init__(self, replay_api: int, caches: Sequence[tuple[str, str, int]]) -> None: ...
+    def run(self, run: Callable[..., list[Any]], feeds: dict[str, Any]) -> list[Any] | set[str]: ...
+
+def take_back(arrays: Iterable[Any]) -> None: ...
 
 class Stepper:
     def __init__(

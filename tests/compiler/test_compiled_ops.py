@@ -5,13 +5,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import stateful_cases
 from graphs import Graph
 from helpers import assert_close, enabled, stock
 from internals import as_one_program
 from node_cases import ORT_ERRORS
 from ort_recurrent.compiler.graph.nodes import Declined
+from samples import SIZES, Sample
 
-SIZES = [1, 2, 3, 5, 7, 8, 17, 33]
 CASES_OF_EACH = 80
 MAKERS = []
 
@@ -19,39 +20,6 @@ MAKERS = []
 def case(make):
     MAKERS.append(make)
     return make
-
-
-class Sample(Graph):
-    opset = 21
-
-    def pick(self, *options):
-        return options[self.rng.integers(len(options))]
-
-    def maybe(self):
-        return bool(self.rng.integers(2))
-
-    def numbers(self, count, low, high):
-        return self.rng.integers(low, high + 1, count).tolist()
-
-    def sizes(self, count, largest=33):
-        return [self.pick(*(size for size in SIZES if size <= largest)) for _ in range(count)]
-
-    def data(self, *shape, fixed=(), values=None):
-        """Add an input. Each axis is free half of the time, unless it is among ``fixed``."""
-        declared = [n if i in fixed or self.maybe() else None for i, n in enumerate(shape)]
-        values = self.random(*shape, scale=1) if values is None else values
-        return self.input(f"x{len(self.feeds)}", values, declared)
-
-    def some(self, **attributes):
-        return {name: value for name, value in attributes.items() if self.maybe()}
-
-    def sliding(self, count):
-        """Return a kernel's sizes, and the attributes that say how it moves."""
-        kernel = self.numbers(count, 1, 5)
-        moves = self.some(strides=self.numbers(count, 1, 3), dilations=self.numbers(count, 1, 3))
-        pads = [int(self.rng.integers(size)) for size in kernel * 2]
-        padding = self.pick("SAME_UPPER", "SAME_LOWER", "VALID")
-        return kernel, moves | self.pick({}, {"pads": pads}, {"pads": pads}, {"auto_pad": padding})
 
 
 def convolution(g, transposed):
@@ -348,6 +316,113 @@ def shape_arithmetic(g):
         lambda: g.Div(x, g.Cast(g.Size(x), to=1)),
     ]
     return g.pick(*options)()
+
+
+@case
+def linear_attention(g):
+    g.opset, domain = g.pick((27, {}), (21, stateful_cases.ORTS))
+    return stateful_cases.linear_attention(g, domain)
+
+
+@case
+def causal_conv(g):
+    g.opset, domain = g.pick((27, {}), (21, stateful_cases.ORTS))
+    return stateful_cases.causal_conv(g, domain)
+
+
+def by_heads(g, is_packed, batch, heads, tokens, size):
+    if is_packed:
+        return g.data(batch, tokens, heads * size, fixed=[2])
+    return g.data(batch, heads, tokens, size, fixed=[1, 3])
+
+
+@case
+def attention(g):
+    g.opset = g.pick(23, 24, 25)
+    batch, groups, queries, keys = g.pick(1, 2), g.pick(1, 2), g.pick(1, 3, 9), g.pick(1, 3, 9)
+    heads, size, width, is_packed = groups * g.pick(1, 3), g.pick(4, 16), g.pick(3, 16), g.maybe()
+    inputs = [by_heads(g, is_packed, batch, heads, queries, size)]
+    inputs += [by_heads(g, is_packed, batch, groups, keys, each) for each in (size, width)]
+    earlier = g.pick(None, None, 0, 1, 20)
+    total = keys + (earlier or 0)
+    shape = g.pick((), (g.pick(1, heads),), (g.pick(1, batch), g.pick(1, heads)))
+    mask = g.random(*shape, queries, total)
+    mask = g.pick(None, mask, mask > -0.2, np.where(mask > -0.2, mask, -np.inf).astype("f"))
+    inputs.append("" if mask is None else g.data(*mask.shape, values=mask))
+    if earlier is not None:
+        inputs += [by_heads(g, False, batch, groups, earlier, each) for each in (size, width)]
+    elif g.opset > 23 and g.maybe():
+        inputs += ["", "", g.data(batch, values=g.rng.integers(0, keys + 1, batch))]
+    attributes = g.some(is_causal=1, scale=0.3, softcap=2.0)
+    attributes |= {"q_num_heads": heads, "kv_num_heads": groups} if is_packed else {}
+    return g.Attention(*inputs, outputs=1 if earlier is None else 3, **attributes)
+
+
+@case
+def rotary_embedding(g):
+    g.opset = 23
+    batch, heads, tokens, size = g.pick(1, 2), g.pick(1, 3), g.pick(1, 4), g.pick(2, 8, 36)
+    is_packed, turned = g.maybe(), g.pick(size, 2)
+    attributes = g.some(interleaved=1) | ({"num_heads": heads} if is_packed else {})
+    attributes |= {"rotary_embedding_dim": turned} if turned < size else {}
+    inputs = [by_heads(g, is_packed, batch, heads, tokens, size)]
+    if g.maybe():
+        inputs += [g.data(batch, tokens, turned // 2, fixed=[2]) for _ in "cs"]
+    else:
+        inputs += [g.weights(9, turned // 2) for _ in "cs"]
+        inputs.append(g.data(batch, tokens, values=g.rng.integers(0, 9, (batch, tokens))))
+    return g.RotaryEmbedding(*inputs, **attributes)
+
+
+@case
+def tensor_scatter(g):
+    g.opset, shape = 24, g.sizes(g.pick(2, 3, 4), 8)
+    axis, mode = int(g.rng.integers(1, len(shape))), g.pick("linear", "circular")
+    count = int(g.rng.integers(1, shape[axis] + 1))
+    inputs = [g.data(*shape), g.data(*shape[:axis], count, *shape[axis + 1 :])]
+    if g.pick(0, 1, 1):
+        last = shape[axis] - count if mode == "linear" else 30
+        inputs.append(g.data(shape[0], values=g.rng.integers(0, last + 1, shape[0])))
+    return g.TensorScatter(*inputs, axis=g.pick(axis, axis - len(shape)), mode=mode)
+
+
+@case
+def scatter_at_run_time(g):
+    shape = g.sizes(g.pick(1, 2, 4), 8)
+    depth, order = int(g.rng.integers(1, len(shape) + 1)), g.rng.permutation(len(shape))
+    places = g.rng.permutation(np.prod(shape[:depth]))[: g.pick(0, 1, 5)]
+    indices = np.stack(np.unravel_index(places, shape[:depth]), -1) - g.maybe() * np.array(
+        shape[:depth]
+    )
+    x = g.Transpose(g.data(*np.array(shape)[np.argsort(order)].tolist()), perm=order.tolist())
+    given = g.data(*indices.shape, fixed=[1], values=indices)
+    return g.ScatterND(x, given, g.data(len(places), *shape[depth:]))
+
+
+@case
+def gather_runs(g):
+    rows, size, length = g.pick(1, 5), 40, g.pick(8, 17, 40)
+    indices = g.rng.integers(0, size - length + 1, (rows, 1)) + np.arange(length)
+    indices[-1, -1] -= g.pick(0, 0, 1, size)  # then it is no run
+    x = (
+        g.Transpose(g.data(size, rows, fixed=[0, 1]))
+        if g.maybe()
+        else g.data(rows, size, fixed=[0, 1])
+    )
+    return g.GatherElements(x, indices, axis=1)
+
+
+@case
+def narrow_transpose(g):
+    shape = g.pick([g.pick(2, 3), g.pick(7, 16, 37)], [g.pick(7, 16, 37), g.pick(2, 3)])
+    return g.Transpose(g.data(g.pick(1, 2), *shape), perm=[0, 2, 1])
+
+
+@case
+def log_add_exp(g):
+    a, b = (g.data(*shape, values=g.random(*shape, scale=12)) for shape in [(3, 17), (17,)])
+    powers = g.Exp(g.Neg(g.Abs(g.Sub(*g.pick((a, b), (b, a), (a, a))))))
+    return g.Add(g.Max(a, b), g.Log(g.Add(g.pick(1.0, 1.0, 2.0), powers)))
 
 
 def outcome(g, model):

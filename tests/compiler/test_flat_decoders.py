@@ -155,11 +155,11 @@ def test_a_cache_that_grows_or_slides_is_compiled(declared, keeps_size):
     assert check_rewrite(attending_frame(g, declared, keeps_size), g.feeds) == ["TensorIterator"]
 
 
-def test_a_large_frame_stays():
+def test_a_large_frame_is_compiled():
     g = Graph()
     s = leaky_frame(g, 2100)
-    (decision,) = ort_recurrent.explain(g.model(g.MatMul(s, g.weights(2100, 2100)), s))
-    assert "so many weights" in decision.reason
+    model = g.model(g.MatMul(s, g.weights(2100, 2100)), s)
+    assert check_rewrite(model, g.feeds, tolerance=1e-3) == ["TensorIterator"]
 
 
 def test_steps_that_measure_their_own_values():

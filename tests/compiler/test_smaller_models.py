@@ -233,21 +233,10 @@ def test_a_state_of_levels():
     assert_identical(compiled(model).run(None, g.feeds), stock(model).run(None, g.feeds))
 
 
-@pytest.mark.parametrize(
-    ("step", "reason"),
-    [
-        (lambda b, x: b.Add(x, x), "integers of 8 bits"),
-        (
-            lambda b, x: b.MatMulInteger(b.Expand(x, [200, 4]), np.ones((4, 700), np.int8)),
-            "ORT multiplies faster",
-        ),
-        (lambda b, x: b.MatMulInteger(x, np.ones((4, 70_000), np.int8)), "ORT multiplies faster"),
-    ],
-)
-def test_what_stays_quantised(step, reason):
-    model = each_step(Graph(), lambda b, x: [step(b, x)], np.full((3, 1, 4), 200, np.uint8))
+def test_arithmetic_on_bytes_stays():
+    model = each_step(Graph(), lambda b, x: [b.Add(x, x)], np.full((3, 1, 4), 200, np.uint8))
     (decision,) = ort_recurrent.explain(model)
-    assert reason in decision.reason
+    assert "integers of 8 bits" in decision.reason
 
 
 def saved_by_ort(model, folder):

@@ -192,13 +192,13 @@ def test_a_synthesis_filter_compiles(stride):
     assert "ConvTranspose" not in check_rewrite(model, g.feeds)
 
 
-def test_quantized_layers_stay_together():
+def test_quantized_layers_compile():
     g = Graph()
     y, _ = gru(g, g.input("x", g.random(5, 2, 4)), 4)
     levels, scale, zero = g.DynamicQuantizeLinear(y, outputs=3)
     sums = g.MatMulInteger(levels, g.rng.integers(-9, 9, (8, 6), np.int8), zero)
     scores = g.Add(g.Mul(g.Cast(sums, to=1), g.Mul(scale, 0.1)), g.weights(6))
-    assert "TensorIterator" not in check_rewrite(g.model(scores), g.feeds, tolerance=0.02)
+    assert "MatMulInteger" not in check_rewrite(g.model(scores), g.feeds, tolerance=0.02)
 
 
 @pytest.mark.parametrize("kind", ["fourier", "symmetric"])

@@ -202,25 +202,67 @@ class Fuzzer : public FuzzedDataProvider {
     Ints all_operands, all_integers;
     int64_t registers = int64_t(tensors.size());
     for (int64_t count = Below(10); count > 0; --count) {
-      std::string name = Pick({"Add",           "Tanh",          "Quantize",    "QuantizationScale",
-                               "Where",         "Pow",           "Log",         "Slice",
-                               "Transpose",     "Squeeze",       "Unsqueeze",   "Reshape",
-                               "Expand",        "Concat",        "Gather",      "Linear",
-                               "IntegerLinear", "FirstStep",     "Fail",        "MatMul",
-                               "ReduceMean",    "ReduceMax",     op.name,       "Relu",
-                               "PRelu",         "Mod",           "Div",         "Less",
-                               "Cast",          "Shape",         "Range",       "Choose",
-                               "Pad",           "Window",        "LayerNorm",   "Conv",
-                               "ConvTranspose", "MaxPool",       "AveragePool", "ArgMax",
-                               "ArgMin",        "Put",           "CumSum",      "GatherElements",
-                               "RepairProduct", "RepairFourier", "Loop",        "GridSample",
-                               "Resize",        "Softmax",       "LogSoftmax"});
+      std::string name = Pick({"Add",
+                               "Tanh",
+                               "Quantize",
+                               "QuantizationScale",
+                               "Where",
+                               "Pow",
+                               "Log",
+                               "Slice",
+                               "Transpose",
+                               "Squeeze",
+                               "Unsqueeze",
+                               "Reshape",
+                               "Expand",
+                               "Concat",
+                               "Gather",
+                               "Linear",
+                               "IntegerLinear",
+                               "FirstStep",
+                               "Fail",
+                               "MatMul",
+                               "ReduceMean",
+                               "ReduceMax",
+                               op.name,
+                               "Relu",
+                               "PRelu",
+                               "Mod",
+                               "Div",
+                               "Less",
+                               "Cast",
+                               "Shape",
+                               "Range",
+                               "Choose",
+                               "Pad",
+                               "Window",
+                               "LayerNorm",
+                               "Conv",
+                               "ConvTranspose",
+                               "MaxPool",
+                               "AveragePool",
+                               "ArgMax",
+                               "ArgMin",
+                               "Put",
+                               "CumSum",
+                               "GatherElements",
+                               "RepairProduct",
+                               "RepairFourier",
+                               "Loop",
+                               "GridSample",
+                               "Resize",
+                               "Softmax",
+                               "LogSoftmax",
+                               "Scatter",
+                               "QuantizedLinear",
+                               "LinearAttention",
+                               "CausalConv"});
       const auto is_one_of = [&](std::initializer_list<std::string> names) {
         return std::ranges::count(names, name) > 0;
       };
       Ints operands = {any()}, integers;
       size_t results = 1;
-      if (is_one_of({"Where", "Range", "Choose", "Put", "Quantize"}))
+      if (is_one_of({"Where", "Range", "Choose", "Put", "Quantize", "Scatter"}))
         operands = {any(), any(), any()};
       if (is_one_of({"Add", "QuantizationScale", "Pow", "Concat", "Gather", "MatMul", "PRelu",
                      "Mod", "Div", "Less", "GatherElements", "Loop", "GridSample", "Resize"}))
@@ -231,6 +273,13 @@ class Fuzzer : public FuzzedDataProvider {
         operands = {any(), Usually(linear_at), Usually(linear_at + 1),
                     Usually(quantized ? linear_at + 1 : -1)};
       if (name == "IntegerLinear") operands = {any(), Usually(linear_at)};
+      if (name == "QuantizedLinear")
+        operands = {any(), any(), any(), Usually(linear_at), Usually(-1), Usually(linear_at + 1)};
+      if (is_one_of({"LinearAttention", "CausalConv"})) {
+        for (int64_t more = name == "CausalConv" ? 3 : 5; more > 0; --more)
+          operands.push_back(Below(4) ? any() : -1);
+        results = 2;
+      }
       if (name.starts_with("Repair"))
         operands = {any(), any(), Usually(name == "RepairProduct" ? linear_at : linear_at + 1)};
       if (name == "Slice")
@@ -276,6 +325,8 @@ class Fuzzer : public FuzzedDataProvider {
         integers = {Usually(Below(3)), Usually(Below(3)), Below(2)};
       } else if (name == "Resize") {
         integers = {Usually(Below(2)), Usually(Below(6)), Usually(Below(5))};
+      } else if (is_one_of({"LinearAttention", "CausalConv"})) {
+        integers = {Small(), Usually(1)};
       } else if (name == "Window") {
         integers = {axis(), Small(), Small(), Small()};
       } else if (is_one_of({"Conv", "ConvTranspose", "MaxPool", "AveragePool"})) {

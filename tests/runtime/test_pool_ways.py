@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from functools import partial
 
 import numpy as np
 import onnx
@@ -369,24 +368,3 @@ def test_a_state_that_is_not_copied_shares_no_memory_with_the_caller(open_sessio
     y = stream.step({"x": x})["y"]
     x[...] = y[...] = 7
     assert_same(stream.state, {"h": np.ones(3, np.float32), "g": np.zeros(3, np.float32)})
-
-
-@pytest.mark.parametrize("open_session", [stock, rewritten])
-@pytest.mark.parametrize("update", ["Concat <axis = 0> (h, u)", "Add(h, u)"])
-def test_a_state_that_changes_its_shape_is_refused_with_advice_that_helps(update, open_session):
-    model = parsed(
-        f"""g (float[2, 8] x, float[P, 8] h) => (float[2, 8] y, float[Q, 8] h_out) {{
-            a = MatMul(x, K)  u = Tanh(a)  h_out = {update}
-            m = ReduceMax <axes = [0]> (h_out)  y = Add(m, x)
-        }}""",
-        K=draw(8, 8),
-    )
-    session, initial, x = open_session(model), {"h": draw(1, 8)}, draw(3, 2, 8)
-    stream, pool = Stream(session, initial=initial), StreamPool(session, initial=initial)
-    callers = [pool.open() for _ in x]
-    steps = (stream.step, x[0]), (stream.run, x), (partial(pool.step, callers), x)
-    for step, given in steps:
-        with pytest.raises(ValueError, match="must keep its shape, so pass initial="):
-            step({"x": given})
-    assert_same(stream.state, initial)
-    assert_same(pool.state(callers[0]), initial)

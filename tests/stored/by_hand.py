@@ -8,8 +8,11 @@ from ort_recurrent.compiler.program.builder import Builder
 from ort_recurrent.compiler.program.instructions.control import Fail, FirstStep
 from ort_recurrent.compiler.program.instructions.convolutions import Divisor, Pool
 from ort_recurrent.compiler.program.instructions.layers import (
+    CausalConv,
     IntegerLinear,
+    LinearAttention,
     LogSoftmax,
+    QuantizedLinear,
     RepairFourier,
     RepairProduct,
     Softmax,
@@ -24,6 +27,7 @@ from ort_recurrent.compiler.program.instructions.resampling import (
     Rounding,
 )
 from ort_recurrent.compiler.program.instructions.resizing import SizeOf, SizesIn
+from ort_recurrent.compiler.program.instructions.searches import Scatter
 from ort_recurrent.compiler.program.ports import (
     BackEdge,
     ConcatenatedOutput,
@@ -61,9 +65,9 @@ def elementwise():
     both = "Add Sub Mul Div Min Max FMod Less LessOrEqual Greater GreaterOrEqual Equal"
     groups = [
         ("Floor Ceil Round Exp Erf Sin Cos Atan IsNaN IsNonzero Neg Abs Sign", [x]),
-        ("Sigmoid Tanh Relu Softsign Softplus", [x]),
+        ("Sigmoid Tanh Relu Softsign Softplus Silu", [x]),
         ("Reciprocal Sqrt Log", [positive]),
-        (f"{both} PRelu", [x, y]),
+        (f"{both} PRelu LogAddExp", [x, y]),
         (f"{both} FloorDiv Mod", [i, j]),
         ("Not", [p]),
         ("And Or Xor", [p, q]),
@@ -105,6 +109,7 @@ def moves():
         b.gather(x, indices, 1),
         b.gather_elements(x, np.array([[5, 0], [2, 2]]), 1),
         b.put(x, count, b.random(2), 1),
+        b.apply(Scatter(), x, b.fed(np.array([[1, -1], [0, 2]])), b.random(2)),
     )
 
 
@@ -124,6 +129,28 @@ def sums():
         b.linear(x, b.random(2, 4), b.random(2)),
         b.apply(IntegerLinear(), b.fed(np.float32([0, 7, 255])), np.int8([[1, -127, 9]])),
     )
+
+
+def quantized_products():
+    b = Sample()
+    weights, zeros = np.int8([[1, -128, 127, 9], [-128, 0, 5, 6]]), np.int8([3, -7])
+    operands = b.fed(b.random(3, 4)), b.fed(np.float32(0.02)), 100.0, weights
+    return b.giving(
+        b.apply(QuantizedLinear(), *operands),
+        b.apply(QuantizedLinear(), *operands, zeros, b.random(2) / 50, b.random(2)),
+    )
+
+
+def layers_with_state():
+    b = Sample()
+    query, key, value, decay, beta = (b.fed(b.random(1, 3, n) / 2) for n in (8, 4, 6, 2, 1))
+    state, x = b.fed(b.random(1, 2, 2, 3)), b.fed(b.random(1, 3, 5))
+    instructions = [
+        b.add_instruction(LinearAttention(4, 2, 0.0), query, key, value, state, decay, beta),
+        b.add_instruction(LinearAttention(4, 2, 0.5), query, key, value),
+        b.add_instruction(CausalConv(2, 1), x, b.random(3, 1, 3), b.random(3), b.random(1, 3, 4)),
+    ]
+    return b.giving(*(result for each in instructions for result in each.results))
 
 
 def repairs():
@@ -223,6 +250,8 @@ SAMPLES = [
     tensor_types,
     moves,
     sums,
+    quantized_products,
+    layers_with_state,
     repairs,
     convolutions,
     resampling,

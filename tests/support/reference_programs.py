@@ -81,7 +81,7 @@ def evaluate(op, operands):
     """Return an operation's results. A bool is the float 0 or 1."""
     kind = type(op).__name__
     results = _RULES[kind](op, *operands)
-    arrays = map(np.asarray, results if kind in ("Recurrent", "Loop") else [results])
+    arrays = map(np.asarray, results if isinstance(results, list | tuple) else [results])
     return [array.astype(np.float64) if array.dtype == bool else array for array in arrays]
 
 
@@ -115,6 +115,8 @@ FUNCTIONS = {
     "FloorDiv": np.floor_divide,
     "LessOrEqual": np.less_equal,
     "GreaterOrEqual": np.greater_equal,
+    "LogAddExp": np.logaddexp,
+    "Silu": lambda x: x / (1 + np.exp(-x)),
     "PRelu": lambda x, slope: np.where(x >= 0, x, slope * x),
     "Pow": np.power,
     "MulAdd": lambda a, b, c: a * b + c,
@@ -344,6 +346,54 @@ def _put(op, x, index, entry):
     return changed
 
 
+def _scatter(op, x, indices, updates):
+    changed = x.copy()
+    changed[tuple(np.moveaxis(indices.astype(np.int64), -1, 0))] = updates
+    return changed
+
+
+def _quantized_linear(op, x, scale, zero, weights, zeros=None, scales=None, bias=None):
+    steps = np.clip(np.rint(np.float32(x) / np.float32(scale)), -zero, 255 - zero)
+    sums = steps @ (weights - (0 if zeros is None else zeros[:, None])).T
+    return sums * scale * (1 if scales is None else scales) + (0 if bias is None else bias)
+
+
+def _linear_attention(op, query, key, value, state=None, decay=None, beta=None):
+    heads, depth = op.state_heads, query.shape[2] // op.query_heads
+    outputs = max(heads, op.query_heads)
+
+    def by_head(packed, size, count=heads):
+        split = packed.reshape(*packed.shape[:2], packed.shape[2] // size, size)
+        return np.repeat(split, count // split.shape[2], axis=2)
+
+    query, key = by_head(query, depth, outputs), by_head(key, depth)
+    value = by_head(value, value.shape[2] // heads)
+    if state is None:
+        state = np.zeros((len(query), heads, depth, value.shape[3]))
+    answers = np.zeros((*query.shape[:3], value.shape[3]))
+    for t in range(query.shape[1]):
+        update = value[:, t]
+        if decay is not None:
+            state = state * np.exp(by_head(decay, decay.shape[2] // heads)[:, t, :, :, None])
+        if beta is not None:
+            update = by_head(beta, 1)[:, t] * (
+                update - np.einsum("bhk,bhkv->bhv", key[:, t], state)
+            )
+        state = state + key[:, t, :, :, None] * update[:, :, None]
+        shared = np.repeat(state, outputs // heads, axis=1)
+        answers[:, t] = np.einsum("bhk,bhkv->bhv", query[:, t], shared)
+    return [answers.reshape(*answers.shape[:2], -1) * (op.scale or depth**-0.5), state]
+
+
+def _causal_conv(op, x, weights, bias=None, state=None):
+    length, history = x.shape[2], (weights.shape[2] - 1) * op.dilation
+    joined = np.concatenate([np.zeros((*x.shape[:2], history)) if state is None else state, x], 2)
+    starts = range(0, history + 1, op.dilation)
+    y = sum(weights[:, :, k] * joined[:, :, at : at + length] for k, at in enumerate(starts))
+    y = y + (0 if bias is None else bias[:, None])
+    return [y / (1 + np.exp(-y)) if op.has_silu else y, joined[:, :, length:]]
+
+
 def _repair_product(op, estimate, x, signs):
     is_finite = np.isfinite(x)
     repaired = (np.where(is_finite, 0, x)[..., None, :] * signs).sum(-1)
@@ -364,6 +414,10 @@ _RULES = {
     "CumSum": lambda op, x: x.cumsum(op.axis),
     "GatherElements": _gather_elements,
     "Put": _put,
+    "Scatter": _scatter,
+    "QuantizedLinear": _quantized_linear,
+    "LinearAttention": _linear_attention,
+    "CausalConv": _causal_conv,
     "GridSample": grid_sample,
     "Resize": resize,
     "RepairProduct": _repair_product,

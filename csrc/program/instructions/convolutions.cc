@@ -129,7 +129,7 @@ class Convolution {
     const Order& order = by_channel_ ? kChannelsLast : kChannelsFirst;
     const bool lacks_padding = !by_channel_ && !filters_.is_depthwise() &&
                                ReadsPastColumns(shape_[kWidth]) &&
-                               builder_.work.ArrayOf(x_.Largest()).home == Array::kPort;
+                               builder_.work.ArrayOf(x_.Largest()).lacks_padding();
     return lacks_padding ? builder_.Copied(x_, order) : InLayout(builder_, x_, order);
   }
 

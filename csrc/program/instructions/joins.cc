@@ -23,6 +23,8 @@ void LowerConcat(Lowering& l) {
     }
     if (l.builder.TypeOf(value) != l.builder.TypeOf(values[0])) Fail("its pieces differ in type");
   }
+  if (const std::optional<View> joined = l.builder.caches.TryAppend(l.builder, values, axis))
+    return l.Define(*joined);
   const Value joined = Value::Joined(values, axis);
   l.Define(l.instruction.is_attended_cache ? l.builder.Copied(joined, PlainOrder(joined.rank()))
                                            : joined);

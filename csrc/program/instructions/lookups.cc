@@ -1,6 +1,7 @@
-// Instructions that count, and that pick by an index.
+// Instructions that count, and that pick or write by an index.
 #include <algorithm>
 
+#include "base/cost.h"
 #include "program/instructions/integers.h"
 #include "program/instructions/lowering.h"
 
@@ -62,9 +63,27 @@ void LowerGather(Lowering& l) {
   l.Define(out);
 }
 
+// Whether the indices are constant, and count up by one from 0 or more along their last axis. A
+// relative position bias is shifted into place like that.
+bool AreRuns(Builder& builder, const View& indices, const Size& size) {
+  if (builder.ChangesOf(indices) != Changes::kNever ||
+      builder.work.ArrayOf(indices).follows_sizes || !indices.is_fixed() || !size.is_fixed() ||
+      indices.dims.back() < cost::kLongLoop)
+    return false;
+  const View listed = builder.Copied(indices, PlainOrder(indices.rank()));
+  if (builder.ChangesOf(listed) != Changes::kNever || !builder.TryToKnow(listed)) return false;
+  const int64_t* const index = static_cast<const int64_t*>(builder.work.ArrayOf(listed).data);
+  const int64_t length = indices.dims.back().sample(), count = listed.count().sample();
+  for (int64_t i = 0; i < count; ++i) {
+    if (index[i] < 0 || index[i] >= size.sample() || (i % length && index[i] != index[i - 1] + 1))
+      return false;
+  }
+  return count > 0;
+}
+
 void LowerGatherElements(Lowering& l) {
   View table = l.Whole(0);
-  const View indices = l.builder.Converted(l.Whole(1), DataType::kInt64);
+  View indices = l.builder.Converted(l.Whole(1), DataType::kInt64);
   const size_t axis = AxisOf(table.dims, l.Integer(0));
   bool fits = indices.rank() == table.rank();
   for (size_t i = 0; fits && i < table.rank(); ++i)
@@ -74,9 +93,49 @@ void LowerGatherElements(Lowering& l) {
   const View out =
       l.builder.Allocate(indices.dims, PlainOrder(indices.rank()), l.builder.TypeOf(table));
   View entry{table.array, table.offset, indices.dims, table.strides};
-  entry.strides[axis] = 0;
-  entry = entry.WithAxis(entry.rank(), table.dims[axis], table.strides[axis]);
+  Size entries = table.dims[axis];
+  if (axis + 1 == table.rank() && AreRuns(l.builder, indices, entries)) {
+    entries -= out.dims[axis] - 1;
+    indices =
+        l.builder.Copied(indices.Narrowed(axis, 0, 1), PlainOrder(out.rank())).Broadcast(out.dims);
+  } else {
+    entry.strides[axis] = 0;
+  }
+  entry = entry.WithAxis(entry.rank(), entries, table.strides[axis]);
   l.builder.Emit({Gathering{}, {out, entry, indices}, out.rank()});
+  l.Define(out);
+}
+
+// As ONNX's ScatterND.
+void LowerScatter(Lowering& l) {
+  Builder& builder = l.builder;
+  const Value &x = l.Operand(0), &indices = l.Operand(1), &updates = l.Operand(2);
+  if (builder.TypeOf(indices) != DataType::kInt64 || builder.TypeOf(updates) != builder.TypeOf(x))
+    Fail("its indices must be int64, and its updates of its data's type");
+  const int64_t depth = indices.rank() ? indices.shape.back().Pinned() : 0;
+  if (depth < 1 || size_t(depth) > x.rank())
+    Fail("indices of shape ", ToString(indices.shape), " do not fit shape ", ToString(x.shape));
+  Sizes shape(indices.shape.begin(), indices.shape.end() - 1);
+  const Size points = CountOf(shape), entry = CountOf(SizeSpan(x.shape).subspan(size_t(depth)));
+  std::copy(x.shape.begin() + depth, x.shape.end(), std::back_inserter(shape));
+  if (updates.shape != shape)
+    Fail("its updates must have shape ", ToString(shape), ", but have ", ToString(updates.shape));
+
+  const Order order = MemoryOrder({&x.Largest(), 1});
+  const auto flat = [&](const View& view) { return view.Permuted(order).Reshaped({view.count()}); };
+  std::optional<View> source = flat(l.Whole(0));
+  if (!source || (source->strides[0] != 1 && source->count() > 1))
+    source = flat(builder.Copied(x, order));
+  const auto lent = builder.caches.TryOverwrite(builder, *source);
+  View out = lent ? View::Dense(lent->array, x.shape, order)
+                  : builder.Allocate(x.shape, order, builder.TypeOf(x));
+  if (lent) out.offset = source->offset;
+  const auto in_rows = [&](const Value& value, const Size& length) {
+    return *builder.Copied(value, PlainOrder(value.rank())).Reshaped({points, length});
+  };
+  builder.Emit({Scattering{out.dims, out.strides, lent ? std::optional(lent->loan) : std::nullopt},
+                {*flat(out), *source, in_rows(indices, depth), in_rows(updates, entry)},
+                0});
   l.Define(out);
 }
 
@@ -84,6 +143,7 @@ constexpr Opcode kOpcodes[] = {
     {"Range", 3, 3, LowerRange},
     {"Gather", 2, 2, LowerGather},
     {"GatherElements", 2, 2, LowerGatherElements},
+    {"Scatter", 3, 3, LowerScatter},
 };
 
 }  // namespace

@@ -6,9 +6,12 @@ namespace ort_recurrent::program {
 namespace {
 
 constexpr decltype(&ShapeOpcode) kFamilies[] = {
-    ElementwiseOpcode, ShapeOpcode,       JoinOpcode,       LookupOpcode,    ReductionOpcode,
-    ProductOpcode,     ConvolutionOpcode, PoolOpcode,       RecurrentOpcode, SearchOpcode,
-    ControlOpcode,     RepairOpcode,      ResamplingOpcode,
+    ElementwiseOpcode,     ShapeOpcode,      JoinOpcode,
+    LookupOpcode,          ReductionOpcode,  ProductOpcode,
+    ConvolutionOpcode,     PoolOpcode,       RecurrentOpcode,
+    SearchOpcode,          ControlOpcode,    RepairOpcode,
+    ResamplingOpcode,      InnerLoopOpcode,  QuantizedProductOpcode,
+    LinearAttentionOpcode, CausalConvOpcode,
 };
 
 }  // namespace

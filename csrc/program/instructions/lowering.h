@@ -23,6 +23,8 @@ class Lowering {
     return registers_[size_t(instruction.operands[operand])].has_value();
   }
   Value& Operand(size_t operand) const;
+  // Returns a register that an operand was computed from.
+  Value& Register(size_t number) const { return *registers_[number]; }
   // Returns the operand, or throws unless it is float32.
   Value& FloatOperand(size_t operand) const;
   View Whole(size_t operand) const { return builder.Whole(Operand(operand)); }
@@ -58,15 +60,25 @@ std::optional<Opcode> JoinOpcode(const std::string& name);
 std::optional<Opcode> LookupOpcode(const std::string& name);
 std::optional<Opcode> SearchOpcode(const std::string& name);
 std::optional<Opcode> ControlOpcode(const std::string& name);
+std::optional<Opcode> InnerLoopOpcode(const std::string& name);
 std::optional<Opcode> RepairOpcode(const std::string& name);
 std::optional<Opcode> ReductionOpcode(const std::string& name);
 std::optional<Opcode> ProductOpcode(const std::string& name);
+std::optional<Opcode> QuantizedProductOpcode(const std::string& name);
 std::optional<Opcode> ConvolutionOpcode(const std::string& name);
 std::optional<Opcode> PoolOpcode(const std::string& name);
 std::optional<Opcode> ResamplingOpcode(const std::string& name);
 std::optional<Opcode> RecurrentOpcode(const std::string& name);
+std::optional<Opcode> LinearAttentionOpcode(const std::string& name);
+std::optional<Opcode> CausalConvOpcode(const std::string& name);
 
 std::optional<Opcode> FindIn(std::span<const Opcode> opcodes, const std::string& name);
+
+// The `load` of an instruction that has several results, and nothing to pack.
+template <size_t kCount>
+void HasResults(Instruction& instruction, const Attributes&, std::span<const Tensor>) {
+  instruction.results = kCount;
+}
 
 // For instructions that take any number of operands.
 inline constexpr size_t kManyOperands = kMaxInstructions;

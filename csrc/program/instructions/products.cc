@@ -1,110 +1,43 @@
-// Linear and IntegerLinear, whose matrices are packed when the model loads, and MatMul.
+// Linear, whose matrix is packed when the model loads, and MatMul.
+#include "program/instructions/products.h"
+
 #include <algorithm>
 
 #include "base/cost.h"
-#include "program/instructions/lowering.h"
 
 namespace ort_recurrent::program {
 namespace {
 
-struct Dense {
-  Matrix<float> matrix;
-  std::vector<float> bias;  // padded to whole panels, or empty
-  int64_t columns;
-};
-
-// Rows lie in memory as those of `a` do, each with contiguous columns.
-View AllocateProduct(Builder& builder, const View& a, const Size& columns) {
-  const View rows = a.WithoutAxis(a.rank() - 1);
-  Order order = MemoryOrder({&rows, 1});
-  order.push_back(rows.rank());
-  return builder.Allocate(rows.WithAxis(rows.rank(), columns).dims, order);
-}
-
-// The view for every iteration of `loops`.
-View Looped(const View& view, SizeSpan loops) {
-  Sizes shape(loops.begin(), loops.end());
-  std::ranges::copy(view.dims, std::back_inserter(shape));
-  return view.Broadcast(shape);
-}
-
-// Checks and packs weights [outputs, inputs], a bias, and scales for integers.
-Dense Packed(const Tensor& weights, const Tensor& bias, const Tensor& scales) {
-  const bool quantized = IsQuantized(weights.type);
-  if (weights.dims.size() != 2 || CountOf(weights.dims) == 0 ||
-      !(quantized || IsHalf(weights.type) || weights.type == DataType::kFloat32)) {
-    Fail("its weights must be a matrix of float32, float16, bfloat16, int16 or int8, but are ",
-         ToString(weights.type), " of shape ", ToString(weights.dims));
-  }
-  for (const Tensor& vector : {bias, scales}) {
-    if (vector && (vector.type != DataType::kFloat32 ||
-                   !std::ranges::equal(vector.dims, weights.dims.first(1)))) {
-      Fail("its bias and scales must be float32 of shape [", weights.dims[0], "], but one is ",
-           ToString(vector.type), " of shape ", ToString(vector.dims));
-    }
-  }
-  if (quantized != bool(scales))
-    Fail("it must have scales if and only if its weights are int8 or int16");
-  const kernels::Target& target = *kernels::ThisCpu().target;
-  const size_t columns = size_t(weights.dims[0]), lanes = target.f32.lanes;
-  const MatrixSource source{weights.type, weights.data, static_cast<const float*>(scales.data),
-                            size_t(weights.dims[1])};
-  Dense dense{{target, source, InterleavedRuns(columns, kOneBlock, lanes), MatrixUse::kConstant},
-              {},
-              weights.dims[0]};
-  if (bias) {
-    dense.bias.resize(RoundUp(columns, lanes));
-    ReadValues(bias.type, bias.data, 1, columns, dense.bias.data());
-  }
-  return dense;
+Matrix<float> Packed(const MatrixSource& source, size_t columns) {
+  return {*kernels::ThisCpu().target, source, InterleavedRuns(columns, kOneBlock, size_t(Lanes())),
+          MatrixUse::kConstant};
 }
 
 void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Tensor> constants) {
   const auto constant = [&](size_t i) { return ConstantOperand(instruction, i, constants); };
-  instruction.packed = std::make_shared<const Dense>(Packed(constant(1), constant(2), constant(3)));
-  instruction.operands.resize(1);
-}
-
-// A product of whole numbers. With int8 weights, x holds bytes, which go into the integer kernel as
-// they are. Otherwise it is a float product, which is exact while its sums stay below 2^24.
-void LoadIntegerLinear(Instruction& instruction, const Attributes&,
-                       std::span<const Tensor> constants) {
-  const Tensor weights = ConstantOperand(instruction, 1, constants);
-  const bool is_int8 = weights.type == DataType::kInt8;
-  if (weights.dims.size() != 2 || CountOf(weights.dims) == 0 ||
-      !(is_int8 || weights.type == DataType::kFloat16)) {
-    Fail("its weights must be a matrix of int8 or float16, but are ", ToString(weights.type),
-         " of shape ", ToString(weights.dims));
-  }
-  const std::vector<float> ones(size_t(weights.dims[0]), 1);
-  const Tensor scales{DataType::kFloat32, ones.data(), weights.dims.first(1)};
-  Dense dense = Packed(weights, {}, is_int8 ? scales : Tensor{});
-  if (is_int8) dense.matrix.TakeRowsAsBytes();
-  instruction.packed = std::make_shared<const Dense>(std::move(dense));
+  instruction.packed = std::make_shared<const Dense>(constant(1), constant(2), constant(3));
   instruction.operands.resize(1);
 }
 
 void LowerLinear(Lowering& l) {
-  const auto& [matrix, bias, columns] = l.Packed<Dense>();
+  const Dense& dense = l.Packed<Dense>();
   const View x = l.WholeFloats(0);
-  const int64_t depth = int64_t(matrix.depth());
-  if (x.rank() == 0 || x.dims.back() != depth) {
-    Fail("its operand must have ", depth, " columns, but has shape ", ToString(x.dims));
-  }
+  CheckInputs(x, dense.matrix.depth());
   const size_t loop_axes = x.rank() - 1;
-  if (!matrix.cached_panels()) {
-    return l.Define(MultiplyByMatrix(l.builder, x, matrix, bias).Narrowed(loop_axes, 0, columns));
+  const bool fits_panels = dense.columns % Lanes() == 0 && x.strides.back().IsAlways(1);
+  const bool is_far =
+      dense.matrix.is_beyond_l2() || (l.builder.work.has_far_weights && fits_panels);
+  if (!dense.matrix.float_panels() || is_far) {
+    const View padded = MultiplyByMatrix(l.builder, x, dense.matrix, dense.bias);
+    return l.Define(padded.Narrowed(loop_axes, 0, dense.columns));
   }
   // A contraction takes x in any layout, and writes no more than the columns.
   const SizeSpan loops = SizeSpan(x.dims).first(loop_axes);
-  View panels =
-      l.builder.Constant(matrix.cached_panels(), {int64_t(matrix.bytes() / sizeof(float))});
-  panels.dims = {depth, int64_t(matrix.panel_count()), Lanes()};
-  panels.strides = {Lanes(), int64_t(matrix.panel_bytes() / sizeof(float)), 1};
-  const View out = AllocateProduct(l.builder, x, columns);
+  const View panels = PanelsOf(l.builder, dense.matrix);
+  const View out = AllocateProduct(l.builder, x, dense.columns);
   Task task{Contracting{}, {out, x, Looped(panels, loops)}, loop_axes};
-  if (!bias.empty())
-    task.operands.push_back(Looped(l.builder.Constant(bias.data(), {columns}), loops));
+  if (!dense.bias.empty())
+    task.operands.push_back(Looped(l.builder.Constant(dense.bias.data(), {dense.columns}), loops));
   l.builder.Emit(std::move(task));
   l.Define(out);
 }
@@ -156,6 +89,97 @@ Task DotsTask(const View& out, const View& a, const View& b) {
       Dotting{}, {out, a.WithAxis(a.rank() - 1, out.dims.back()), b.Permuted(order)}, out.rank()};
 }
 
+void LowerMatMul(Lowering& l) {
+  const View a = l.WholeFloats(0), b = l.WholeFloats(1);
+  if (a.rank() == 0 || b.rank() == 0) Fail("its operands must not be scalars");
+  if (l.instruction.projection) {
+    if (const std::optional<View> product = TryReassociating(l, a, b)) return l.Define(*product);
+  }
+  l.Define(MatMul(l.builder, a, b,
+                  l.instruction.has_transposed_factor && !l.builder.IsFromConstants(b)));
+}
+
+constexpr Opcode kOpcodes[] = {
+    {"Linear", 2, 4, LowerLinear, true, LoadLinear},
+    {"MatMul", 2, 2, LowerMatMul},
+};
+
+}  // namespace
+
+Dense::Dense(const Tensor& weights, const Tensor& given_bias, const Tensor& scales) {
+  const bool quantized = IsQuantized(weights.type);
+  if (weights.dims.size() != 2 || CountOf(weights.dims) == 0 ||
+      !(quantized || IsHalf(weights.type) || weights.type == DataType::kFloat32)) {
+    Fail("its weights must be a matrix of float32, float16, bfloat16, int16 or int8, but are ",
+         ToString(weights.type), " of shape ", ToString(weights.dims));
+  }
+  CheckOneForEachOutput(given_bias, "bias", DataType::kFloat32, weights);
+  CheckOneForEachOutput(scales, "scales", DataType::kFloat32, weights);
+  if (quantized != bool(scales))
+    Fail("it must have scales if and only if its weights are int8 or int16");
+  columns = weights.dims[0];
+  bias = PaddedBias(given_bias);
+  matrix = Packed(
+      {weights.type, weights.data, static_cast<const float*>(scales.data), size_t(weights.dims[1])},
+      size_t(columns));
+}
+
+const Matrix<float>& Dense::Transposed() const {
+  std::call_once(transposing_, [&] {
+    const size_t count = size_t(columns), lanes = matrix.lanes();
+    std::vector<float> by_input(matrix.depth() * count);
+    for (size_t first = 0; first < count; first += lanes) {
+      const float* panel =
+          matrix.float_panels() + first / lanes * matrix.panel_bytes() / sizeof(float);
+      for (size_t k = 0; k < matrix.depth(); ++k)
+        std::copy_n(panel + k * lanes, std::min(lanes, count - first),
+                    &by_input[k * count + first]);
+    }
+    transposed_ = Packed({DataType::kFloat32, by_input.data(), nullptr, count}, matrix.depth());
+  });
+  return transposed_;
+}
+
+void CheckOneForEachOutput(const Tensor& vector, const char* name, DataType type,
+                           const Tensor& weights) {
+  if (!vector || (vector.type == type && std::ranges::equal(vector.dims, weights.dims.first(1))))
+    return;
+  Fail("its ", name, " must be ", ToString(type), " of shape [", weights.dims[0], "], and not ",
+       ToString(vector.type), " of shape ", ToString(vector.dims));
+}
+
+std::vector<float> PaddedBias(const Tensor& bias) {
+  if (!bias) return {};
+  std::vector<float> padded(RoundUp(size_t(bias.dims[0]), size_t(Lanes())));
+  ReadValues(bias.type, bias.data, 1, size_t(bias.dims[0]), padded.data());
+  return padded;
+}
+
+void CheckInputs(const View& x, size_t inputs) {
+  if (x.rank() == 0 || x.dims.back() != int64_t(inputs))
+    Fail("its operand must have ", inputs, " columns, but has shape ", ToString(x.dims));
+}
+
+View AllocateProduct(Builder& builder, const View& a, const Size& columns) {
+  const View rows = a.WithoutAxis(a.rank() - 1);
+  Order order = MemoryOrder({&rows, 1});
+  order.push_back(rows.rank());
+  return builder.Allocate(rows.WithAxis(rows.rank(), columns).dims, order);
+}
+
+View Looped(const View& view, SizeSpan loops) {
+  Sizes shape(loops.begin(), loops.end());
+  std::ranges::copy(view.dims, std::back_inserter(shape));
+  return view.Broadcast(shape);
+}
+
+View PanelsOf(Builder& builder, const Matrix<float>& matrix) {
+  View panels = builder.Constant(matrix.float_panels(), {int64_t(matrix.bytes() / sizeof(float))});
+  panels.dims = {int64_t(matrix.depth()), int64_t(matrix.panel_count()), Lanes()};
+  panels.strides = {Lanes(), int64_t(matrix.panel_bytes() / sizeof(float)), 1};
+  return panels;
+}
+
 View MatMul(Builder& builder, View a, View b, bool is_b_transposed) {
   if (a.rank() == 1) {
     const View product = MatMul(builder, a.WithAxis(0), b, is_b_transposed);
@@ -181,8 +205,7 @@ View MatMul(Builder& builder, View a, View b, bool is_b_transposed) {
     b = InPanels(builder, b);
   } else {
     b = builder.WithContiguous(b, b.rank() - 1);
-    const bool lacks_padding =
-        builder.work.ArrayOf(b).home == Array::kPort && ReadsPastColumns(columns);
+    const bool lacks_padding = builder.work.ArrayOf(b).lacks_padding() && ReadsPastColumns(columns);
     if (lacks_padding) b = builder.Copied(b, PlainOrder(b.rank()));
   }
   loops.push_back(a.dims[a.rank() - 2]);
@@ -195,21 +218,6 @@ View MatMul(Builder& builder, View a, View b, bool is_b_transposed) {
   builder.Emit(has_dots ? DotsTask(out, a, b) : Task{Contracting{}, {out, a, b}, loops.size()});
   return out;
 }
-
-void LowerMatMul(Lowering& l) {
-  const View a = l.WholeFloats(0), b = l.WholeFloats(1);
-  if (a.rank() == 0 || b.rank() == 0) Fail("its operands must not be scalars");
-  l.Define(MatMul(l.builder, a, b,
-                  l.instruction.has_transposed_factor && !l.builder.IsFromConstants(b)));
-}
-
-constexpr Opcode kOpcodes[] = {
-    {"Linear", 2, 4, LowerLinear, true, LoadLinear},
-    {"IntegerLinear", 2, 2, LowerLinear, false, LoadIntegerLinear},
-    {"MatMul", 2, 2, LowerMatMul},
-};
-
-}  // namespace
 
 View MultiplyByMatrix(Builder& builder, const View& x, const Matrix<float>& matrix,
                       const std::vector<float>& bias) {

@@ -111,7 +111,7 @@ class Blocker {
       if (other != axis && SharesWeights(task, other))
         other_rows *= task.operands[0].dims[other].sample();
     }
-    const size_t weights = Bytes(task, axis, false);
+    const size_t weights = TraitsOf(task).has_far_weights ? SIZE_MAX : Bytes(task, axis, false);
     const int64_t rows = weights <= cost::WeightsInL1()   ? cost::kRowsForTiles
                          : weights <= cost::WeightsInL2() ? cost::kRowsForL2
                                                           : cost::kRowsForMemory;
@@ -122,6 +122,7 @@ class Blocker {
     if (setting.cache == Cache::kL2) return true;
     if (TraitsOf(task).makes_own_blocks) return false;
     if (!IsProduct(task)) return true;
+    if (TraitsOf(task).has_far_weights) return false;
     if (setting.cache == Cache::kInnerL2) return Bytes(task, axis, false) <= setting.room();
     const size_t each = Bytes(task, axis, true) / size_t(task.operands[0].dims[axis].sample());
     const int64_t least = LeastIterations(task, axis);

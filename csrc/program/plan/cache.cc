@@ -22,6 +22,12 @@ double CyclesOfCall(const SummaryOf<Shape>& summary, const PlanRequest& request)
   return summary.step_cycles * double(summary.is_steady ? request.steps - request.first_step : 1);
 }
 
+// An exact plan is made once it would have repaid its making.
+double CyclesUntilExact(const Plan& plan) {
+  const double saved_share = plan.deferred_cycles / (plan.outline.step_cycles + 1);
+  return plan.planning_cycles / (saved_share + 1 / cost::kRunsPerExactPlan);
+}
+
 }  // namespace
 
 std::optional<PlanCache::Match> PlanCache::FindMatch(const PlanKey& key,
@@ -104,8 +110,7 @@ void PlanCache::Drop(std::list<Bound>::iterator old) {
 std::shared_ptr<const BoundPlan> PlanCache::KeepBound(PlanKey key, const Match& match) {
   const auto plan = std::make_shared<const BoundPlan>(Bind(match.plan, match.real, match.growth));
   const size_t bytes = plan->routine.kept_bytes + sizeof(BoundPlan) + 32 * key.numbers.size();
-  const double cycles_until_exact =
-      match.is_exact ? INFINITY : cost::kRunsPerExactPlan * match.plan->planning_cycles;
+  const double cycles_until_exact = match.is_exact ? INFINITY : CyclesUntilExact(*match.plan);
   const std::lock_guard lock(mutex_);
   if (const auto old = bound_by_hash_.find(key.hash); old != bound_by_hash_.end())
     Drop(old->second);

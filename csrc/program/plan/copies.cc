@@ -91,8 +91,8 @@ class CopyRemover {
     std::vector<View> moved;
     for (const Access& use : accesses_[own]) {
       const std::optional<View> view = relocation->Apply(ViewOf(use));
-      const bool lacks_padding = work_.arrays[other].home == Array::kPort &&
-                                 ReadsPastEnd(work_.tasks[use.task], use.operand);
+      const bool lacks_padding =
+          work_.arrays[other].lacks_padding() && ReadsPastEnd(work_.tasks[use.task], use.operand);
       if (!view || lacks_padding) return;
       moved.push_back(*view);
     }

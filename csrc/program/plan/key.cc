@@ -13,6 +13,11 @@ namespace {
 constexpr int64_t kAnyLength = -1;
 // The numbers before those of the inputs.
 constexpr size_t kFirstType = 4;
+constexpr size_t kNumbersOfALoan = 4;
+
+size_t FirstSizeOf(const PlanRequest& request) {
+  return kFirstType + request.inputs.size() + kNumbersOfALoan * request.lent.size();
+}
 
 Tensor SeenInStep(const Program& program, const PlanRequest& request, size_t place) {
   const size_t input = program.run_time_inputs[place];
@@ -43,11 +48,13 @@ std::optional<size_t> AxisOfSteps(const Program& program, size_t place, Dims sha
 }  // namespace
 
 PlanKey::PlanKey(const Program& program, const PlanRequest& request, bool any_length)
-    : first_size(kFirstType + request.inputs.size()) {
+    : first_size(FirstSizeOf(request)) {
   numbers.reserve(first_size + 2 + 4 * request.inputs.size());
   numbers = {int64_t(request.threads), request.chunk_steps == 0, any_length,
              program.tests_first_step && request.first_step == 0};
-  numbers.resize(first_size);
+  numbers.resize(kFirstType + request.inputs.size());
+  for (const auto& [place, output, axis, capacity] : request.lent)
+    numbers.insert(numbers.end(), {int64_t(place), int64_t(output), axis, capacity});
   numbers.insert(numbers.end(), {any_length ? kAnyLength : request.steps, request.chunk_steps});
   for (size_t place = 0; place < request.inputs.size(); ++place) {
     const Tensor seen = SeenInStep(program, request, place);
@@ -63,7 +70,8 @@ PlanKey::PlanKey(const Program& program, const PlanRequest& request, bool any_le
 }
 
 bool PlanKey::IsLike(const PlanKey& other) const {
-  return std::ranges::equal(Dims(numbers).first(first_size), Dims(other.numbers).first(first_size));
+  return std::ranges::equal(Dims(numbers).first(first_size),
+                            Dims(other.numbers).first(other.first_size));
 }
 
 bool PlanKey::is_for_any_length() const { return numbers[first_size] == kAnyLength; }
@@ -104,7 +112,7 @@ Sizes FreeWhatVaries(const PlanKey& key, std::span<const PlanKey* const> others,
 }
 
 PlanSizes SizesOf(const Program& program, const PlanRequest& request, SizeSpan numbers) {
-  numbers = numbers.subspan(kFirstType + request.inputs.size());
+  numbers = numbers.subspan(FirstSizeOf(request));
   const auto take = [&](size_t count) {
     const SizeSpan taken = numbers.first(count);
     numbers = numbers.subspan(count);
@@ -115,7 +123,8 @@ PlanSizes SizesOf(const Program& program, const PlanRequest& request, SizeSpan n
                   steps[0].IsAlways(kAnyLength) ? request.steps : steps[0],
                   steps[1],
                   request.threads,
-                  request.first_step == 0};
+                  request.first_step == 0,
+                  request.lent};
   for (size_t place = 0; place < request.inputs.size(); ++place) {
     const Tensor seen = SeenInStep(program, request, place);
     Sizes shape = take(seen.dims.size());

@@ -14,7 +14,7 @@ struct PlanKey {
   bool is_for_any_length() const;
   bool operator==(const PlanKey& other) const { return numbers == other.numbers; }
 
-  // First the threads, the types and the ranks; then the steps, sizes and keyed values.
+  // First the threads, the types, the ranks and any loans; then the steps, sizes and keyed values.
   Ints numbers;
   size_t first_size;
   size_t hash;

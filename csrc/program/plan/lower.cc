@@ -1,10 +1,9 @@
-// From a program to tasks. Instructions are lowered on demand, so one that nothing needs, such as
-// the branch that a Choose does not take, may be wrong for these shapes.
+// From a program to the tasks of one step, with the copies to and from its ports and states.
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "base/cost.h"
+#include "program/evaluation.h"
 #include "program/instructions/sweeps.h"
 #include "program/plan/passes.h"
 #include "program/plan/states.h"
@@ -25,20 +24,25 @@ class ProgramLowering {
       : program_(program),
         request_(request),
         builder_(builder),
-        registers_(program.register_count) {}
+        step_(program, builder, [this](size_t input) { return InRegister(input, Input(input)); }) {}
 
   Outline Lower(const PartsOfStates& parts) {
     builder_.is_first_step = request_.is_first_step;
+    builder_.work.has_far_weights = program_.packed_bytes > cost::WeightsFarBeyondL2();
+    builder_.caches.Expect(request_.lent);
     for (const SlicedInput& port : program_.sliced) BindSlices(port);
     for (size_t i = 0; i < parts.size(); ++i) BindState(program_.back_edges[i], parts[i]);
-    for (const BackEdge& edge : program_.back_edges) Require(edge.source);
+    for (const BackEdge& edge : program_.back_edges) step_.Require(edge.source);
     outline_.output_shapes.resize(program_.outputs.size());
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
       if (program_.outputs[i].kind != OutputPort::kState) BindOutput(i);
     }
-    if (program_.continue_while) BindExit(Require(*program_.continue_while));
+    if (program_.continue_while) BindExit(step_.Require(*program_.continue_while));
     outline_.is_steady = !builder_.holds_for_one_step;
     CloseBackEdges();
+    outline_.cache_changes = builder_.caches.Changes(builder_.work);
+    // With a loan refused, the plan will never run.
+    if (std::ranges::any_of(outline_.cache_changes, &Sizes::empty)) builder_.work.tasks.clear();
     return outline_;
   }
 
@@ -82,10 +86,16 @@ class ProgramLowering {
       Fail("input ", index, " must be float32, float16, int8, uint8, int32, int64 or bool, but is ",
            ToString(tensor.type));
     }
-    if (input.kept)
-      return builder_.Constant(tensor.data, {tensor.dims.begin(), tensor.dims.end()}, tensor.type);
+    if (input.kept) return builder_.Constant(tensor);
     const auto& [sample, shape, keyed_values] = request_.inputs[input.place];
-    if (!input.is_keyed) return Port(input.place, tensor.type, shape);
+    if (!input.is_keyed) {
+      const View port = Port(input.place, tensor.type, shape);
+      if (input.is_constant && sample.data && port.is_fixed()) {
+        builder_.work.arrays[port.array].changes = Changes::kNever;
+        builder_.work.arrays[port.array].data = sample.data;
+      }
+      return builder_.caches.Open(builder_.work, input.place, port);
+    }
     if (StorageOf(tensor.type) == DataType::kInt64)
       return builder_.LiteralSizes(keyed_values, shape);
     Pinned(keyed_values);
@@ -103,111 +113,33 @@ class ProgramLowering {
 
   void BindSlices(const SlicedInput& port) {
     if (program_.inputs[port.input].is_keyed) {
-      registers_[port.input] = InRegister(port.input, Input(port.input));
+      step_.registers[port.input] = InRegister(port.input, Input(port.input));
       return;
     }
     const View whole = Input(port.input);
     const Slices<Size> slices = SlicesOf(port, SizeSpan(whole.dims));
     const View part = PartOf(whole, slices, port.part_size);
-    registers_[port.input] =
+    step_.registers[port.input] =
         InRegister(port.input, port.keeps_axis ? part : part.WithoutAxis(slices.axis));
   }
 
   void BindState(const BackEdge& edge, const std::vector<StatePart>& parts) {
     const View initial = InRegister(edge.input, Input(edge.input));
-    registers_[edge.input] = initial;
+    step_.registers[edge.input] = initial;
     if (!RunsOnce())
-      registers_[edge.input] = states_.emplace_back(builder_, initial, parts).current();
-  }
-
-  // Lowers the instruction, or returns an operand that must be defined first. `next` is the first
-  // operand that has not been looked at.
-  std::optional<size_t> TryLowering(const Instruction& instruction, size_t& next) {
-    Lowering lowering(instruction, builder_, registers_);
-    for (; next < instruction.operands.size(); ++next) {
-      if (next > 0 && instruction.opcode.needs && !instruction.opcode.needs(lowering, next))
-        continue;
-      const int64_t operand = instruction.operands[next];
-      if (operand >= 0 && !registers_[size_t(operand)]) return size_t(operand);
-    }
-    instruction.opcode.lower(lowering);
-    return std::nullopt;
-  }
-
-  struct Pending {
-    size_t result, next_operand;
-  };
-
-  const Instruction& SourceOf(size_t result) const {
-    return std::ranges::upper_bound(program_.instructions, result, {},
-                                    &Instruction::first_result)[-1];
-  }
-
-  // Defines the register, or returns an operand that must be defined first.
-  std::optional<size_t> TryDefining(Pending& wanted) {
-    if (const auto known = faults_.find(wanted.result); known != faults_.end()) Fail(known->second);
-    if (wanted.result < program_.inputs.size()) {
-      builder_.instruction.reset();
-      registers_[wanted.result] = InRegister(wanted.result, Input(wanted.result));
-      return std::nullopt;
-    }
-    const Instruction& source = SourceOf(wanted.result);
-    const size_t index = size_t(&source - program_.instructions.data());
-    builder_.instruction = index;
-    builder_.layout = program_.layouts[source.first_result];
-    try {
-      return TryLowering(source, wanted.next_operand);
-    } catch (const std::invalid_argument& error) {
-      Fail("instruction ", index, " (", source.name, "): ", error.what());
-    }
-  }
-
-  // Whether it waits for one side of a choice that only the data will make.
-  bool WaitsForBranch(const Pending& waiting) {
-    const Instruction& source = SourceOf(waiting.result);
-    if (!source.opcode.needs || waiting.next_operand == 0) return false;
-    Lowering lowering(source, builder_, registers_);
-    return source.opcode.needs(lowering, 1) && source.opcode.needs(lowering, 2);
-  }
-
-  // A branch that does not fit may never be taken, so its choice goes on without it. Returns
-  // whether there was such a choice.
-  bool SkipBranch(std::vector<Pending>& pending, const char* fault) {
-    do {
-      faults_.try_emplace(pending.back().result, fault);
-      pending.pop_back();
-    } while (!pending.empty() && !WaitsForBranch(pending.back()));
-    if (!pending.empty()) ++pending.back().next_operand;
-    return !pending.empty();
-  }
-
-  // Without recursion, since a chain may be as long as the program.
-  Value& Require(size_t wanted) {
-    std::vector<Pending> pending = {{wanted, 0}};
-    while (!pending.empty()) {
-      try {
-        if (registers_[pending.back().result]) {
-          pending.pop_back();
-        } else if (const auto operand = TryDefining(pending.back())) {
-          pending.push_back({*operand, 0});
-        }
-      } catch (const std::invalid_argument& error) {
-        if (!SkipBranch(pending, error.what())) throw;
-      }
-    }
-    builder_.instruction.reset();
-    return *registers_[wanted];
+      step_.registers[edge.input] = states_.emplace_back(builder_, initial, parts).current();
   }
 
   void WriteWhole(size_t output, const Value& value) {
     outline_.output_shapes[output] = value.shape;
+    if (builder_.caches.Close(output, value)) return;
     builder_.Copy(value, Port(OutputPortNumber(output), program_.outputs[output].type, value.shape),
                   LastStage());
   }
 
   void BindOutput(size_t output) {
     const OutputPort& port = program_.outputs[output];
-    Value value = Require(port.source);
+    Value value = step_.Require(port.source);
     if (port.kind == OutputPort::kLast) return WriteWhole(output, value);
     if (port.adds_axis) value = value.WithAxis(AxisOf(value.WithAxis(0).shape, port.axis));
     outline_.output_shapes[output] = value.shape;
@@ -228,7 +160,7 @@ class ProgramLowering {
 
   void CloseBackEdges() {
     for (const BackEdge& edge : program_.back_edges) {
-      const Value &old = *registers_[edge.input], &next = *registers_[edge.source];
+      const Value &old = *step_.registers[edge.input], &next = *step_.registers[edge.source];
       if (builder_.TypeOf(next) != builder_.TypeOf(old))
         Fail("the state of input ", edge.input, " changes its type");
       if (next.shape != old.shape) outline_.is_steady = false;
@@ -251,10 +183,9 @@ class ProgramLowering {
   const Program& program_;
   const PlanSizes& request_;
   Builder& builder_;
-  Registers registers_;
-  std::map<size_t, std::string> faults_;  // why a register has no value
-  std::vector<State> states_;             // by back edge, unless there is one step
-  std::vector<Value> nexts_;              // by back edge
+  Evaluation step_;
+  std::vector<State> states_;  // by back edge, unless there is one step
+  std::vector<Value> nexts_;   // by back edge
   Outline outline_;
 };
 

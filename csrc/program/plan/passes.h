@@ -19,6 +19,7 @@ void HoistInvariants(Work& work);
 void BatchSteps(Work& work, const Size& steps);
 // Returns the best number of steps in a chunk, for work that has been through BatchSteps.
 int64_t BestChunkSteps(const Work& work);
+void LinkProducts(Work& work);
 void RemoveCopies(Work& work);
 // Makes each guard a shared loop.
 void NestGuards(Work& work);

@@ -42,6 +42,7 @@ void EstimateCosts(const Work& work, Plan& plan) {
     if (task.stage != Stage::kChunk) continue;
     plan.outline.step_cycles += EstimatedCycles(task);
     plan.outline.weight_bytes += double(PackedBytes(task));
+    if (work.ArrayOf(task.operands[0]).is_deferred) plan.deferred_cycles += EstimatedCycles(task);
   }
 }
 
@@ -92,6 +93,7 @@ void MakePlan(const Program& program, const PlanSizes& request, Plan& plan) {
   EstimateCosts(work, plan);
   if (request.chunk_steps > 1) BatchSteps(work, request.chunk_steps);
   recorder.After("segments");
+  if (work.has_far_weights) LinkProducts(work);
   RemoveCopies(work);
   recorder.After("copies");
   if (has_guards) NestGuards(work);
@@ -126,9 +128,9 @@ BoundPlan Bind(std::shared_ptr<const Plan> plan, const RealSizes& real, double g
     return result;
   };
   return {plan,
-          {bound(outline.output_shapes), bound(outline.state_shapes), outline.is_steady,
-           outline.fits_any_length, outline.best_chunk_steps, outline.step_cycles * growth,
-           outline.weight_bytes},
+          {bound(outline.output_shapes), bound(outline.state_shapes), bound(outline.cache_changes),
+           outline.is_steady, outline.fits_any_length, outline.best_chunk_steps,
+           outline.step_cycles * growth, outline.weight_bytes},
           Compile(plan->blueprint, real)};
 }
 

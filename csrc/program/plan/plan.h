@@ -3,6 +3,7 @@
 // immutable, so concurrent calls share them.
 #pragma once
 
+#include "program/lent_caches.h"
 #include "program/program.h"
 #include "program/run/routine.h"
 
@@ -15,6 +16,7 @@ struct PlanRequest {
   int64_t chunk_steps;             // 0 asks only for a Summary
   size_t threads;
   int64_t first_step = 0;  // of those that the plan is for
+  std::span<const LentPort> lent{};
 };
 
 // A request as the planner sees it, with formulas for the sizes that may vary.
@@ -28,6 +30,7 @@ struct PlanSizes {
   Size steps, chunk_steps;
   size_t threads;
   bool is_first_step;
+  std::span<const LentPort> lent;
 };
 
 // A summary holds what a call must know before it can choose its chunks.
@@ -35,6 +38,7 @@ template <class Shape>
 struct SummaryOf {
   std::vector<Shape> output_shapes;  // for a concatenated one, of one step's part
   std::vector<Shape> state_shapes;   // after a step
+  std::vector<Shape> cache_changes;  // see LentCaches::Changes
   // False if a step changes a state's shape, or is told that it is the first. Then a plan serves
   // for one step only.
   bool is_steady = true;
@@ -58,6 +62,7 @@ struct Plan {
   Outline outline;
   Blueprint blueprint;
   double planning_cycles = 0;
+  double deferred_cycles = 0;  // of a step's work on constants alone, which an exact plan may save
   Size free_elements;  // in all of a step's arrays whose sizes vary
 };
 

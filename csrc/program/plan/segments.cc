@@ -34,7 +34,9 @@ size_t BytesRead(const Work& work, const Task& task, bool by_step) {
 // has still more weights to read.
 bool KeepsTogether(const Work& work, const Task& task, const Array& array) {
   if (array.home == Array::kState) return true;
-  const bool is_bulky = array.home == Array::kScratch && array.sample_bytes() >= cost::BulkyValue();
+  // A product between two such values would go step by step too, and read its weights in each.
+  const size_t bulky = work.has_far_weights ? cost::BulkyBesideFarWeights() : cost::BulkyValue();
+  const bool is_bulky = array.home == Array::kScratch && array.sample_bytes() >= bulky;
   return is_bulky &&
          !(IsProduct(task) && BytesRead(work, task, false) > BytesRead(work, task, true));
 }

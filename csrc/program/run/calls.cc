@@ -5,37 +5,51 @@
 namespace ort_recurrent::program {
 namespace {
 
-void* DataOf(const Calling::Part& part, kernels::Operands operands) {
-  return static_cast<std::byte*>(operands[part.operand]) + size_t(part.offset) * SizeOf(part.type);
+struct RealPart {
+  void* DataIn(kernels::Operands operands) const {
+    return static_cast<std::byte*>(operands[operand]) + offset * SizeOf(type);
+  }
+
+  size_t operand, offset;
+  DataType type;
+  Ints shape;
+};
+
+std::vector<RealPart> RealParts(const std::vector<Calling::Part>& parts, const RealSizes& real) {
+  std::vector<RealPart> bound;
+  for (const Calling::Part& part : parts)
+    bound.push_back({part.operand, size_t(real(part.offset)), part.type, real(part.shape)});
+  return bound;
 }
 
 class PackedOutputs final : public Outputs {
  public:
-  PackedOutputs(const Calling& call, kernels::Operands operands)
-      : call_(call), operands_(operands) {}
+  PackedOutputs(const std::vector<RealPart>& parts, kernels::Operands operands)
+      : parts_(parts), operands_(operands) {}
 
   void* Allocate(size_t index, DataType, Dims dims) override {
-    const Calling::Part& part = call_.outputs[index];
-    if (!std::ranges::equal(dims, part.shape))
+    if (!std::ranges::equal(dims, parts_[index].shape))
       Fail("result ", index, " of an inner loop changes its shape");
-    return DataOf(part, operands_);
+    return parts_[index].DataIn(operands_);
   }
 
  private:
-  const Calling& call_;
+  const std::vector<RealPart>& parts_;
   kernels::Operands operands_;
 };
 
 }  // namespace
 
-Kernel MakeKernel(const Calling& call, KernelRequest&) {
-  return [call](kernels::Operands operands, RunContext& context) {
+Kernel MakeKernel(const Calling& call, KernelRequest& request) {
+  return [callee = call.callee, arguments = RealParts(call.inputs, request.real),
+          results = RealParts(call.outputs, request.real)](kernels::Operands operands,
+                                                           RunContext& context) {
     std::vector<Tensor> inputs;
-    inputs.reserve(call.inputs.size());
-    for (const Calling::Part& part : call.inputs)
-      inputs.push_back({part.type, DataOf(part, operands), part.shape});
-    PackedOutputs outputs(call, operands);
-    call.callee->Run(inputs, outputs, context.pool);
+    inputs.reserve(arguments.size());
+    for (const RealPart& part : arguments)
+      inputs.push_back({part.type, part.DataIn(operands), part.shape});
+    PackedOutputs outputs(results, operands);
+    callee->Run(inputs, outputs, context.pool);
   };
 }
 

@@ -46,6 +46,18 @@ struct Nest {
   ShortList<Loop, 6> loops;  // the outermost first
 };
 
+// Makes the list that of an outer loop around it. `shifted` moves an entry on by so many
+// iterations.
+template <class Entry, class Shift>
+void Repeat(std::vector<Entry>& list, int64_t count, Shift shifted) {
+  const size_t size = list.size();
+  list.resize(size * size_t(count));
+  for (int64_t iteration = 1; iteration < count; ++iteration) {
+    for (size_t i = 0; i < size; ++i)
+      list[size_t(iteration) * size + i] = shifted(list[i], iteration);
+  }
+}
+
 struct KernelRequest {
   void NeedWorkspace(size_t bytes) {
     routine.workspace_bytes = std::max(routine.workspace_bytes, bytes);
@@ -62,6 +74,7 @@ struct KernelRequest {
 
 Kernel MakeKernel(const Copying&, KernelRequest& request);
 Kernel MakeKernel(const Gathering&, KernelRequest& request);
+Kernel MakeKernel(const Scattering& scattering, KernelRequest& request);
 
 Kernel MakeKernel(const Elementwise& elementwise, KernelRequest& request);
 Kernel MakeKernel(const ScalarWork& work, KernelRequest& request);
@@ -78,6 +91,7 @@ Kernel MakeKernel(const Dotting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
 
 Kernel MakeKernel(const Recurring& layer, KernelRequest& request);
+Kernel MakeKernel(const Attending& attending, KernelRequest& request);
 
 Kernel MakeKernel(const Sampling& sampling, KernelRequest& request);
 Kernel MakeKernel(const Resizing& resizing, KernelRequest& request);

@@ -84,8 +84,32 @@ auto ElementCopier(DataType to, DataType from) {
   });
 }
 
+Kernel TransposingKernel(const Loop& rows, const Loop& columns,
+                         void (*run)(const kernels::Transposition&, kernels::Operands)) {
+  const kernels::Transposition t{size_t(rows.count), size_t(columns.count), rows.strides[0],
+                                 columns.strides[1]};
+  return [t, run](kernels::Operands operands, RunContext&) { run(t, operands); };
+}
+
+// For a transposition whose one side is pairs or triples, with no gaps.
+std::optional<Kernel> InterleavingCopy(Nest& nest) {
+  if (nest.loops.size() < 2) return std::nullopt;
+  const Loop rows = nest.loops[nest.loops.size() - 2], columns = nest.loops.back();
+  if (columns.strides[0] != 1 || rows.strides[1] != 1) return std::nullopt;
+  const bool joins = columns.count <= 3 && rows.strides[0] == columns.count;
+  const bool parts = rows.count <= 3 && columns.strides[1] == rows.count;
+  if (!(joins || parts) || std::min(rows.count, columns.count) < 2 ||
+      std::max(rows.count, columns.count) < Lanes())
+    return std::nullopt;
+  nest.TakeInnermost();
+  nest.TakeInnermost();
+  return TransposingKernel(rows, columns,
+                           joins ? ArrayKernels().interleave : ArrayKernels().deinterleave);
+}
+
 std::optional<Kernel> VectorCopy(KernelRequest& request) {
   Nest& nest = request.nest;
+  if (std::optional<Kernel> kernel = InterleavingCopy(nest)) return kernel;
   if (nest.loops.empty() || nest.loops.back().strides[0] != 1 || nest.loops.back().count < 4)
     return std::nullopt;
   const Loop columns = nest.loops.back();
@@ -111,12 +135,32 @@ std::optional<Kernel> VectorCopy(KernelRequest& request) {
       nest.Take([](const Loop& loop) { return loop.strides[1] == 1 && loop.count >= 4; });
   if (rows.count == 1) return std::nullopt;
   nest.TakeInnermost();
-  const kernels::Transposition t{size_t(rows.count), size_t(columns.count), rows.strides[0],
-                                 columns.strides[1]};
-  return [t, run = ArrayKernels().transpose](kernels::Operands operands, RunContext&) {
-    run(t, operands);
-  };
+  return TransposingKernel(rows, columns, ArrayKernels().transpose);
 }
+
+// An index that is negative counts from the end.
+int64_t CheckedIndex(const char* instruction, int64_t index, int64_t size) {
+  if (index < -size || index >= size)
+    Fail(instruction, ": index ", index, " is out of range for an axis of size ", size);
+  return index < 0 ? index + size : index;
+}
+
+// The contiguous runs of an entry of a tensor, in the order of its axes. Sizes are in elements.
+struct Runs {
+  Runs(Dims dims, Dims strides) {
+    while (!dims.empty() && (dims.back() == 1 || strides[dims.size() - 1] == length)) {
+      length *= dims.back();
+      dims = dims.first(dims.size() - 1);
+    }
+    for (size_t axis = dims.size(); axis-- > 0;) {
+      Repeat(starts, dims[axis],
+             [&](int64_t start, int64_t i) { return start + i * strides[axis]; });
+    }
+  }
+
+  int64_t length = 1;
+  std::vector<int64_t> starts{0};
+};
 
 }  // namespace
 
@@ -148,12 +192,41 @@ Kernel MakeKernel(const Gathering&, KernelRequest& request) {
           stride = request.real(table.strides.back())](kernels::Operands operands, RunContext&) {
     for (int64_t i = 0; i < picks.count; ++i) {
       const int64_t index = static_cast<const int64_t*>(operands[2])[i * picks.strides[2]];
-      if (index < -size || index >= size)
-        Fail("Gather: index ", index, " is out of range for an axis of size ", size);
-      const int64_t at = i * picks.strides[1] + (index < 0 ? index + size : index) * stride;
+      const int64_t at = i * picks.strides[1] + CheckedIndex("Gather", index, size) * stride;
       std::byte* to = static_cast<std::byte*>(operands[0]) + i * picks.strides[0] * element;
       const std::byte* from = static_cast<const std::byte*>(operands[1]) + at * element;
       bytes == sizeof(float) ? std::memcpy(to, from, sizeof(float)) : std::memcpy(to, from, bytes);
+    }
+  };
+}
+
+Kernel MakeKernel(const Scattering& scattering, KernelRequest& request) {
+  const RealSizes& real = request.real;
+  const View &out = request.task.operands[0], &indices = request.task.operands[2];
+  const int64_t element = int64_t(SizeOf(request.work.ArrayOf(out).type));
+  const Ints dims = real(scattering.dims), strides = real(scattering.strides);
+  const size_t depth = size_t(real(indices.dims.back()));
+  Runs runs(Dims(dims).subspan(depth), Dims(strides).subspan(depth));
+  request.routine.kept_bytes += runs.starts.size() * sizeof(int64_t);
+  return [=, runs = std::move(runs), bytes = size_t(real(out.dims.back()) * element),
+          points = real(indices.dims[indices.rank() - 2]),
+          lent = scattering.loan](kernels::Operands operands, RunContext& context) {
+    std::byte* const whole = static_cast<std::byte*>(operands[0]);
+    const Loan* const loan = lent ? context.loans + *lent : nullptr;
+    if (!loan) std::memcpy(whole, operands[1], bytes);
+    const int64_t* index = static_cast<const int64_t*>(operands[2]);
+    const std::byte* update = static_cast<const std::byte*>(operands[3]);
+    for (int64_t point = 0; point < points; ++point) {
+      int64_t at = 0;
+      for (size_t axis = 0; axis < depth; ++axis)
+        at += CheckedIndex("Scatter", *index++, dims[axis]) * strides[axis];
+      for (const int64_t start : runs.starts) {
+        std::byte* const place = whole + (at + start) * element;
+        const size_t length = size_t(runs.length * element);
+        if (loan && !loan->save(loan->owner, place, length)) throw std::bad_alloc();
+        std::memcpy(place, update, length);
+        update += length;
+      }
     }
   };
 }

@@ -12,9 +12,10 @@ using kernels::Contraction;
 // The lists of rows and of terms stay with the plan.
 constexpr size_t kMaxListedRows = 4096;
 
-// Takes loops from the nest for as long as they suit, and lists their rows.
+// Takes loops from the nest for as long as they suit, and lists their rows. `addend` is the
+// operand that their third offset is for.
 template <class Suits>
-std::vector<Contraction::Row> TakeRows(Nest& nest, Suits suits) {
+std::vector<Contraction::Row> TakeRows(Nest& nest, size_t addend, Suits suits) {
   std::vector<Contraction::Row> rows(1);
   while (true) {
     const Loop loop = nest.Take([&](const Loop& each) {
@@ -25,7 +26,7 @@ std::vector<Contraction::Row> TakeRows(Nest& nest, Suits suits) {
     Repeat(rows, loop.count, [&](Contraction::Row row, int64_t iteration) {
       const auto& s = loop.strides;
       return Contraction::Row{row.out + iteration * s[0], row.a + iteration * s[1],
-                              row.addend + iteration * s[3], 0};
+                              row.addend + iteration * s[addend], 0};
     });
   }
 }
@@ -62,7 +63,7 @@ Kernel MakeKernel(const Contracting&, KernelRequest& request) {
                    .count;
   }
   auto rows =
-      TakeRows(request.nest, [](const Loop& loop, const auto&) { return loop.strides[2] == 0; });
+      TakeRows(request.nest, 3, [](const Loop& loop, const auto&) { return loop.strides[2] == 0; });
   auto terms = TermsOf(task, real);
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]) + terms.size() * sizeof(terms[0]);
 
@@ -99,7 +100,7 @@ Kernel MakeKernel(const Dotting&, KernelRequest& request) {
 
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
   // The rows of x may lie anywhere, but those of the result must be evenly spaced.
-  auto rows = TakeRows(request.nest, [](const Loop& loop, const auto& so_far) {
+  auto rows = TakeRows(request.nest, 2, [](const Loop& loop, const auto& so_far) {
     return loop.strides[0] > 0 &&
            (so_far.size() == 1 || loop.strides[0] == so_far[1].out * int64_t(so_far.size()));
   });
@@ -107,22 +108,31 @@ Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
   const size_t at_once = CeilDiv(rows.size(), CeilDiv(rows.size(), kRowsAtOnce));
   request.NeedWorkspace(at_once * matrix.prepared_row_bytes());
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]);
-  const PanelSplitter splitter(request, at_once, matrix.panel_count(), matrix.depth());
+  const PanelSplitter splitter(request, at_once, matrix.panel_count(), matrix.depth(), product.next);
   const size_t out_stride = rows.size() > 1 ? size_t(rows[1].out) : 0;
+  const int64_t quantization_stride =
+      product.levels ? request.real(request.task.operands[2].strides.back()) : 0;
   return [&matrix, &bias = *product.bias, rows = std::move(rows), at_once, out_stride, splitter,
+          levels = product.levels, next = product.next, quantization_stride,
           epilogue = request.task.epilogue](kernels::Operands operands, RunContext& context) {
     const void* batch[kRowsAtOnce];
     for (size_t first = 0; first < rows.size(); first += at_once) {
       const size_t count = std::min(at_once, rows.size() - first);
-      for (size_t i = 0; i < count; ++i)
-        batch[i] = static_cast<const float*>(operands[1]) + rows[first + i].a;
-      matrix.Prepare(batch, count, batch, context.workspace);
+      for (size_t i = 0; i < count; ++i) {
+        const float* const row = static_cast<const float*>(operands[1]) + rows[first + i].a;
+        batch[i] = row;
+        if (!levels) continue;
+        const float* const own = static_cast<const float*>(operands[2]) + rows[first + i].addend;
+        batch[i] = levels->Prepare(row, {own[0], own[quantization_stride]},
+                                   context.workspace + i * matrix.prepared_row_bytes());
+      }
+      if (!levels) matrix.Prepare(batch, count, batch, context.workspace);
       splitter.Run(context, [&](kernels::Panels panels) {
         const size_t column = panels.first * matrix.lanes();
         matrix.Multiply(batch, count, panels.first, panels.count,
                         bias.empty() ? nullptr : &bias[column],
                         static_cast<float*>(operands[0]) + rows[first].out + column, out_stride,
-                        panels.backwards, epilogue);
+                        panels.backwards, epilogue, next);
       });
     }
   };

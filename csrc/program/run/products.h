@@ -12,10 +12,11 @@ inline constexpr size_t kRowsAtOnce = cost::kRowsForMemory;
 class PanelSplitter {
  public:
   PanelSplitter() = default;
-  PanelSplitter(const KernelRequest& request, size_t rows, size_t panels, size_t depth)
+  PanelSplitter(const KernelRequest& request, size_t rows, size_t panels, size_t depth, bool has_far_weights = false)
       : panels_(panels) {
     // With few rows, the time goes to reading the weights.
-    const double work = double(std::max<size_t>(rows, 4) * panels) * double(depth);
+    const size_t least_rows = has_far_weights ? cost::kRowsAsSlowAsFarWeights : 4;
+    const double work = double(std::max(rows, least_rows) * panels) * double(depth);
     const double most = request.has_pool ? double(std::min(CeilDiv(panels, 4), MostWorkers())) : 1;
     wanted_ = size_t(std::max(1.0, std::min(work / cost::kMultiplyAddsPerProductWorker, most)));
     workers_ = std::min(wanted_, request.threads);
@@ -36,18 +37,6 @@ class PanelSplitter {
   size_t wanted_ = 1;
   size_t workers_ = 1;
 };
-
-// Makes the list that of an outer loop around it. `shifted` moves an entry on by so many
-// iterations.
-template <class Entry, class Shift>
-void Repeat(std::vector<Entry>& list, int64_t count, Shift shifted) {
-  const size_t size = list.size();
-  list.resize(size * size_t(count));
-  for (int64_t iteration = 1; iteration < count; ++iteration) {
-    for (size_t i = 0; i < size; ++i)
-      list[size_t(iteration) * size + i] = shifted(list[i], iteration);
-  }
-}
 
 inline void RepeatTerms(std::vector<kernels::Contraction::Term>& terms, int64_t count,
                         int64_t a_stride, int64_t b_stride) {

@@ -28,6 +28,12 @@ void RunLoops(const KernelCall& call, size_t depth, Pointers pointers, RunContex
 void RunCalls(const std::vector<KernelCall>& calls, RunContext& context) {
   Pointers pointers{};
   for (const KernelCall& call : calls) {
+    // Many weights push even the list of calls out of the caches.
+    if (&calls.back() - &call >= 2) {
+      (&call)[1].kernel.Prefetch();
+      for (size_t line = 0; line < sizeof(KernelCall); line += kCacheLine)
+        __builtin_prefetch(reinterpret_cast<const std::byte*>(&call + 2) + line);
+    }
     for (size_t k = 0; k < call.operand_count; ++k) {
       pointers[k] =
           reinterpret_cast<void*>(context.bases[call.addresses[k].slot] + call.addresses[k].offset);
@@ -68,7 +74,8 @@ RunContext Routine::BeginWorker(const RunContext& caller, size_t worker) const {
   uintptr_t* const bases = reinterpret_cast<uintptr_t*>(own);
   std::copy_n(caller.bases, slot_count, bases);
   bases[kPrivateArena] = reinterpret_cast<uintptr_t>(own + ContextBytes());
-  return {*this, bases, own + BasesBytes(), nullptr, nullptr, nullptr, caller.backwards};
+  return {*this,   bases,   own + BasesBytes(), nullptr,
+          nullptr, nullptr, caller.backwards,   caller.loans};
 }
 
 }  // namespace ort_recurrent::program

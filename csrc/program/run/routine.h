@@ -4,6 +4,7 @@
 #include <array>
 #include <memory>
 
+#include "base/loans.h"
 #include "base/threads.h"
 #include "program/task.h"
 #include "program/trace.h"
@@ -24,6 +25,7 @@ struct RunContext {
   ThreadPool* pool;      // null on a worker
   PoolSize* pool_size;
   bool backwards;  // the order to read weights in, which alternates
+  const Loan* loans = nullptr;
 };
 
 // A function with its geometry, which copies share.
@@ -39,6 +41,7 @@ class Kernel {
   void operator()(kernels::Operands operands, RunContext& context) const {
     call_(function_.get(), operands, context);
   }
+  void Prefetch() const { __builtin_prefetch(function_.get()); }
 
  private:
   std::shared_ptr<const void> function_;

@@ -21,3 +21,10 @@ FEW_HEAVY_CALLERS = 2
 
 # Up to this many bytes for a caller, copying its tensors costs less than having ORT convert them.
 MOST_BOUND_BYTES = 32 << 10
+
+# Caches are changed in place if a caller's state has this many bytes, and each of them this many.
+LEAST_LENT_BYTES, LEAST_CACHE_BYTES = 256 << 10, 16 << 10
+# Beside more weights than this for each byte, copying the state costs too little to matter.
+WEIGHTS_FOR_A_LENT_BYTE = 32
+# In a pool, callers whose caches stay in place run one at a time, and so each reads the weights.
+WEIGHTS_FOR_A_POOLS_LENT_BYTE = 6

@@ -7,6 +7,8 @@ FORMAT_VERSION = 3
 PROGRAM_OPS = ("TensorIterator", "TypedTensorIterator")
 
 GATE_COUNT = {"LSTM": 4, "GRU": 3, "RNN": 1}
+# The standard ops whose kernels `enable` replaces.
+REPLACED_OPS = frozenset({*GATE_COUNT, "LinearAttention", "CausalConvWithState"})
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 MATRICES = ("W", "R", "projection")
 

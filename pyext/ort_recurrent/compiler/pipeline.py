@@ -27,7 +27,7 @@ from ort_recurrent.compiler.cells.standard_nodes import (
 from ort_recurrent.compiler.editing.editor import Editor, Settings
 from ort_recurrent.compiler.editing.normalize import normalize
 from ort_recurrent.compiler.editing.programs import program_of
-from ort_recurrent.compiler.editing.report import CompiledLayers, Decision, LeftToOrt
+from ort_recurrent.compiler.editing.report import APART, CompiledLayers, Decision, LeftToOrt
 from ort_recurrent.compiler.editing.schemas import check_own_attributes
 from ort_recurrent.compiler.graph.held_weights import HeldWeights
 from ort_recurrent.compiler.graph.model_files import ModelLike, load_model, nodes_in
@@ -38,7 +38,11 @@ from ort_recurrent.compiler.loops.growing_tensors import list_growing_tensors
 from ort_recurrent.compiler.loops.read_evidence import read_evidence
 from ort_recurrent.compiler.loops.rewrite import rewrite_loops
 from ort_recurrent.compiler.prepare.decided_branches import inline_decided_branches
-from ort_recurrent.compiler.prepare.scalar_bounds import pin_scalar_bounds, unify_short_circuits
+from ort_recurrent.compiler.prepare.scalar_bounds import (
+    pin_scalar_bounds,
+    pin_scalar_offsets,
+    unify_short_circuits,
+)
 from ort_recurrent.compiler.prepare.stale_shapes import drop_stale_shapes
 from ort_recurrent.compiler.prepare.unfuse import fuse_again, unfuse
 from ort_recurrent.compiler.prepare.widen_float16 import widen_float16
@@ -167,6 +171,7 @@ def restructure(editor: Editor) -> None:
     absorb_layouts = [Pass(absorb_output_layouts), Pass(absorb_input_layouts)]
     passes = [
         Pass(pin_scalar_bounds, only_prepares=True),
+        Pass(pin_scalar_offsets, only_prepares=True),
         Pass(unfuse, only_prepares=True),
         Pass(inline_decided_branches, only_prepares=True),
         Pass(unify_short_circuits, only_prepares=True),
@@ -265,7 +270,7 @@ def _left_to_ort(editor: Editor) -> list[LeftToOrt]:
     left = []
     for node in all_nodes(graph):
         if node.domain != DOMAIN and node.op_type not in ("Constant", "Identity"):
-            reason = report.why_left.get(node, "it lies apart from what is compiled")
+            reason = report.why_left.get(node, APART)
             left.append(LeftToOrt(label(node), node.op_type, declined.get(label(node), reason)))
     return left
 

@@ -15,11 +15,10 @@ from ort_recurrent.compiler.graph.symbols import Int
 
 # Which nodes go into a program
 
-# With more weights than this, a frame's time goes to its products, and not to calling its nodes.
-MOST_WEIGHTS_IN_A_FRAME = 1 << 22
 # ORT keeps its own copy of the weights that we pack. Over whole sequences, we pack this many bytes.
 WEIGHT_BUDGET = 44 << 20
-# Past these, ORT's 8-bit kernels gain more on a product than ORT loses on the nodes around it.
+# Past these, ORT's 8-bit kernels gain more on a product between DequantizeLinears and a
+# QuantizeLinear than ORT loses on the nodes around it. A program holds a table of 8 bits as floats.
 MOST_QUANTIZED_WEIGHTS = 1 << 18
 MOST_QUANTIZED_WORK = 1 << 19  # rows times weights
 FREE_ROWS = 8  # what a free number of rows counts as
@@ -33,8 +32,9 @@ SMALL_BUFFER = 1 << 13
 MOST_NODES_IN_VAIN = 4
 # A layer before a loop moves into it up to this size. A larger one wants more rows than a chunk.
 MOST_SUNK_WEIGHTS = 1 << 15
-# An unrolled chain needs this many equal steps to become a loop.
+# An unrolled chain needs this many equal steps to become a loop, and no more weights than this.
 FEWEST_UNROLLED_STEPS = 3
+MOST_UNROLLED_WEIGHTS = 1 << 22
 # An inner loop that appends to a list rewrites all of its entries in each step.
 MOST_INNER_APPENDS = 64
 # A batch of an unbounded loop should take about a millisecond a row, which hides ORT's Loop.
@@ -43,8 +43,11 @@ MOST_STEPS_IN_A_BATCH = 1024
 
 # Which instructions a program uses
 
-# With fewer weights, the kernel for 8 bits does not repay the preparing of its rows.
-FEWEST_WEIGHTS_FOR_BYTES = 1 << 13
+# A convolution on integers gathers and rounds each window, which enough outputs must repay.
+FEWEST_OUTPUTS_FOR_BYTES = 32
+FEWEST_TERMS_FOR_BYTES = 32
+# From this size on, a pointwise Conv in one dimension is a Linear, which fetches its weights ahead.
+FEWEST_WEIGHTS_TO_FETCH = 1 << 15
 # A stack of up to this many constant matrices takes a product each, whose weights are packed.
 MOST_SEPARATE_PRODUCTS = 64
 # A constant this small takes about the room of the instruction that it replaces.
@@ -88,6 +91,12 @@ def is_cheap_to_copy(buffer: Fact, entry_size: Int) -> bool:
 def gains_by_joining_phases(outputs: int, strides: Sequence[int]) -> bool:
     """Return whether a ConvTranspose is faster with the phases of its strides as channels."""
     return math.prod(strides) > 1 and outputs <= MOST_OUTPUTS_FOR_PHASES[len(strides) > 1]
+
+
+def gains_by_bytes(weights_shape: Sequence[int]) -> bool:
+    """Return whether a ConvInteger is faster on the kernel for 8 bits than on floats."""
+    outputs, terms = weights_shape[0], math.prod(weights_shape[1:])
+    return outputs >= FEWEST_OUTPUTS_FOR_BYTES and terms >= FEWEST_TERMS_FOR_BYTES
 
 
 def is_large_when_quantized(facts: FactSource, node: ir.Node, weights: ir.Value) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from ort_recurrent.base import denormals
-from ort_recurrent.base.signatures import GATE_COUNT
+from ort_recurrent.base.signatures import REPLACED_OPS
 from ort_recurrent.runtime.locks import process_lock
 from ort_recurrent.runtime.session_options import config_entry, flushes_denormals, has_op
 
@@ -89,7 +89,7 @@ def enable_own_ops(options: ort.SessionOptions) -> None:
 def with_ops(copy: ort.SessionOptions, ops: Collection[str]) -> ort.SessionOptions:
     """Register just these ops, as each costs memory, on a copy of options, and return it."""
     if keeps_standard_ops(copy):
-        ops = [op for op in ops if op not in GATE_COUNT]
+        ops = [op for op in ops if op not in REPLACED_OPS]
     copy.add_session_config_entry(_ONLY_OPS, " ".join(["only", *ops]))  # never empty
     copy.register_custom_ops_library(get_library_path())
     with _enabling:

@@ -9,7 +9,7 @@ import onnxruntime as ort
 from ort_recurrent.base.state_metadata import for_user, read_pairs
 from ort_recurrent.base.timing_metadata import ModelTiming, read_timing
 from ort_recurrent.cli.checking.frames import Outputs, metadata_in
-from ort_recurrent.runtime.streams.core import first_state
+from ort_recurrent.runtime.streams.first_state import first_state
 from ort_recurrent.runtime.streams.model import Arrays, StreamModel
 from ort_recurrent.runtime.streams.source import metadata_of
 from ort_recurrent.runtime.streams.stream import Stream
@@ -55,4 +55,4 @@ def exposed_pairs(session: ort.InferenceSession, original_feeds: Arrays) -> dict
 
 def zero_state(session: ort.InferenceSession, pairs: Mapping[str, str], feeds: Arrays) -> Arrays:
     """Return zeros for the states, in the sizes that go with these inputs."""
-    return first_state(StreamModel(session), pairs, feeds, {}, pairs)[0]
+    return first_state(StreamModel(session), pairs, feeds, {}, pairs).values

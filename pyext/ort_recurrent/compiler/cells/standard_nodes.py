@@ -156,15 +156,16 @@ def _replace(editor: Editor, node: ir.Node, standard: RecurrentNode, decision: D
 
 
 def rewrite_quantized_lstms(editor: Editor) -> None:
-    """Take over ORT's DynamicQuantizeLSTM, keeping its integer weights where they fit our form."""
+    """Make ORT's DynamicQuantizeLSTM one of our ops, with its own weights where they fit our form.
+
+    Our int8 rounds differently, so it must be asked for. Otherwise the node goes into a program.
+    """
+    if editor.settings.weights != "int8":
+        return
     for node in all_nodes(editor.model.graph):
         if op_of(node) != QUANTIZED_LSTM:
             continue
         with editor.report.deciding(label(node), node.op_type) as decision:
-            if editor.settings.weights != "int8":
-                raise Declined(
-                    "our int8 rounds differently, so it takes over only with weights='int8'"
-                )
             named = zip(INPUTS["LSTM"], node.inputs, strict=False)
             inputs = {name: value for name, value in named if value is not None}
             standard = RecurrentNode("LSTM", "", dict(inputs), attributes_of(node))

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from ort_recurrent.compiler.graph.nodes import Declined
+from ort_recurrent.compiler.graph.nodes import Declined, label
+
+# Why a node stays, if no pass has looked at it.
+APART = "it lies apart from what is compiled"
 
 
 @dataclasses.dataclass
@@ -48,6 +51,7 @@ class Report:
         self.decisions: list[Decision] = []
         self.compiled: list[CompiledLayers] = []
         self.why_left: dict[ir.Node, str] = {}
+        self.in_programs: set[ir.Node] = set()  # the layers that `compiled` counts
         self._decisions_of: dict[ir.Node, list[Decision]] = {}  # for each new op of ours
 
     @contextlib.contextmanager
@@ -59,6 +63,13 @@ class Report:
             yield decision
         except Declined as declined:
             decision.reason = str(declined)
+
+    def decide_for_layer(self, node: ir.Node) -> None:
+        """Record a decision on a recurrent node that is compiled as any other layer is."""
+        with self.deciding(label(node), node.op_type) as decision:
+            if node not in self.in_programs:
+                raise Declined(self.why_left.get(node, APART))
+            decision.becomes = "TensorIterator"
 
     def leave(self, nodes: Iterable[ir.Node], reason: str) -> None:
         """Record why these nodes are left to ORT."""

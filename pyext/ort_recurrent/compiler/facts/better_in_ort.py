@@ -7,14 +7,16 @@ import onnx_ir as ir
 from ort_recurrent.base.signatures import DOMAIN
 from ort_recurrent.compiler import costs, policy
 from ort_recurrent.compiler.facts.finder import Facts
-from ort_recurrent.compiler.graph.nodes import made_by, op_of, operands, subgraphs
+from ort_recurrent.compiler.graph.nodes import made_by, op_of, operand, operands, subgraphs
 from ort_recurrent.compiler.graph.recurrent_node import is_recurrent
 from ort_recurrent.compiler.ops.record import Trait, has_trait
-from ort_recurrent.compiler.ops.table import FLOAT_LAYERS
+from ort_recurrent.compiler.ops.table import FLOAT_LAYERS, ops_with
 from ort_recurrent.compiler.program.registers import LEVELS
 
 # A step may run for several frames or callers at once, which share its program's fixed cost.
 _SHARE_OF_A_FRAME = 0.75
+# The ops that round by scales which the model holds. ORT fuses whole chains of these.
+_STATIC = {"QuantizeLinear"} | ops_with(Trait.QUANTIZED) - ops_with(Trait.INTEGER_SUMS)
 
 
 def better_in_ort(
@@ -22,7 +24,9 @@ def better_in_ort(
 ) -> dict[ir.Node, str]:
     """Return the reason for each of a graph's nodes that ORT should keep."""
     reasons = {}
-    takes_quantized = runs_per_frame and not any(_needs_integer_kernel(facts, n) for n in nodes)
+    is_dynamic = not any(op_of(node) in _STATIC for node in nodes)
+    needs_ort = any(_needs_integer_kernel(facts, node) for node in nodes)
+    takes_quantized = (runs_per_frame or is_dynamic) and not needs_ort
     for node in nodes:
         if not takes_quantized and _is_quantized(facts, node):
             reasons[node] = "ORT fuses it with the quantized nodes around it"
@@ -79,6 +83,8 @@ def why_no_gain(
     facts: Facts, region: Sequence[ir.Node], results: Iterable[ir.Value], runs_per_frame: bool
 ) -> str | None:
     """Return why a region is not worth a program, or None if it is expected to gain."""
+    if any(has_trait(node, Trait.RECURRENT_LAYER) for node in region):
+        return None
     work = costs.work_of_region(facts, region, results)
     if runs_per_frame:
         # Only as one program can a cell and its layer run for many frames or callers at once.
@@ -109,20 +115,24 @@ def has_few_weights(facts: Facts, nodes: Iterable[ir.Node]) -> bool:
         for value in operands(node)
         if facts(value).load
     }
-    return sum(facts(value).size or 0 for value in constants) <= policy.MOST_WEIGHTS_IN_A_FRAME
+    return sum(facts(value).size or 0 for value in constants) <= policy.MOST_UNROLLED_WEIGHTS
 
 
 def _needs_integer_kernel(facts: Facts, node: ir.Node) -> bool:
-    """Return whether the node is a convolution on integers, or reads many quantized weights."""
+    """Return whether the node is a product for which ORT has a kernel on integers, and we none."""
+    if has_trait(node, Trait.INTEGER_SUMS):
+        return not facts(operand(node, 1)).load
+    if has_trait(node, Trait.QUANTIZED):
+        return has_trait(node, Trait.CONVOLUTION)
     for value in operands(node):
-        if facts(value).dtype not in LEVELS and not made_by(value, "DequantizeLinear"):
+        if not made_by(value, "DequantizeLinear"):
             continue
         if (facts(value).size or 0) > policy.MOST_QUANTIZED_WEIGHTS:
             return True
         is_matrix = has_trait(node, Trait.MATRIX_PRODUCT) and facts(value).load
         if is_matrix and policy.is_large_when_quantized(facts, node, value):
             return True
-    return has_trait(node, Trait.CONVOLUTION | Trait.QUANTIZED)
+    return False
 
 
 def _is_quantized(facts: Facts, node: ir.Node) -> bool:

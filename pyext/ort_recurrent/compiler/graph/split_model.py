@@ -8,7 +8,7 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.message import Message
 
-from ort_recurrent.base.signatures import DOMAIN, GATE_COUNT
+from ort_recurrent.base.signatures import DOMAIN, REPLACED_OPS
 from ort_recurrent.compiler.graph.held_weights import HeldWeights
 from ort_recurrent.compiler.graph.model_files import (
     graphs_in,
@@ -86,7 +86,7 @@ class SplitModel:
     def library_ops(self) -> list[str]:
         """Return the ops in it for which our library has kernels."""
         nodes = nodes_in(self.proto)
-        return sorted({n.op_type for n in nodes if n.domain == DOMAIN or n.op_type in GATE_COUNT})
+        return sorted({n.op_type for n in nodes if n.domain == DOMAIN or n.op_type in REPLACED_OPS})
 
     def is_one_node(self) -> bool:
         """Return whether the model is one node of ours, apart from constants and copies."""

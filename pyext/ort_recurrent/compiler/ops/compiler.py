@@ -24,14 +24,16 @@ from ort_recurrent.compiler.ops.emitter import Emitter
 from ort_recurrent.compiler.ops.table import ops_of_kind, record_of
 from ort_recurrent.compiler.ops.wrapping import cannot_wrap
 from ort_recurrent.compiler.program.instructions.control import FirstStep
-from ort_recurrent.compiler.program.instructions.moves import ShapeOf
-from ort_recurrent.compiler.program.instructions.resizing import SizeOf
+from ort_recurrent.compiler.program.instructions.elementwise import Cast
+from ort_recurrent.compiler.program.instructions.moves import Gather, Move, ShapeOf
+from ort_recurrent.compiler.program.instructions.resizing import Resizing, SizeOf
 from ort_recurrent.compiler.program.limits import check_instruction, check_program
 from ort_recurrent.compiler.program.passes import optimize
 from ort_recurrent.compiler.program.ports import LastOutput, Program
 from ort_recurrent.compiler.program.registers import (
     BOOL,
     FLOAT,
+    INT64,
     TENSOR_TYPES,
     Register,
     Source,
@@ -39,6 +41,7 @@ from ort_recurrent.compiler.program.registers import (
 )
 
 _ELEMENTWISE = ops_of_kind(Elementwise) | {"Identity"}
+_SIZE_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "FloorDiv", "Mod", "FMod", "Min", "Max")
 
 
 class Compiler(Emitter):
@@ -247,17 +250,35 @@ class Compiler(Emitter):
     def known(self, value: ir.Value) -> Register:
         with contextlib.suppress(Declined):
             return self._from_sizes(value)
-        if _inputs_behind(self[value]) != []:
+        register = self[value]
+        inputs = _inputs_behind(register)
+        if inputs is None or (inputs and not self._follows_positions(register, inputs)):
             raise Declined(f"{value.name!r} is not known in advance")
-        return self[value]
+        self._key(inputs)
+        return register
+
+    def _follows_positions(self, register: Register, inputs: list[Register]) -> bool:
+        """Return whether it is arithmetic on a few integers that the model takes, such as offsets.
+
+        The planner treats those as sizes, so one plan serves for all their values.
+        """
+        values = [self._outside_values.get(each) for each in inputs]
+        are_given = all(value is not None and value.is_graph_input() for value in values)
+        are_few = all(math.prod(each.fixed_shape or ()) <= MAX_KEYED_COUNT for each in inputs)
+        are_sized = all(each.shape is None or each.fixed_shape is not None for each in inputs)
+        is_plain = are_given and are_few and are_sized and not self.takes_steps
+        return is_plain and all(map(_keeps_formulas, _registers_behind(register)))
+
+    def _key(self, inputs: list[Register]) -> None:
+        keyed = self.program.keyed_inputs
+        keyed += [each for each in inputs if each not in keyed]
 
     def condition(self, value: ir.Value) -> Register:
         register = self[value]
         inputs = _inputs_behind(register)
         if inputs is None or not all(map(self._can_be_keyed, inputs)):
             raise Declined(f"the condition {value.name!r} depends on the data")
-        keyed = self.program.keyed_inputs
-        keyed += [each for each in inputs if each not in keyed]
+        self._key(inputs)
         return register
 
     def _can_be_keyed(self, register: Register) -> bool:
@@ -287,25 +308,45 @@ def _is_only_matched(value: ir.Value) -> bool:
     return value.is_graph_input() and all(op_of(node) == "Equal" for node in value.consumers())
 
 
-def _inputs_behind(register: Register) -> list[Register] | None:
-    """Return the inputs whose elements a register comes from, other than constants.
-
-    None if a value on the way may be too large for the planner to compute.
-    """
-    inputs, seen, pending = [], set(), [register]
+def _registers_behind(register: Register) -> Iterator[Register]:
+    """Yield the register, and those whose elements it comes from."""
+    seen, pending = set(), [register]
     while pending:
         register = pending.pop()
         if register in seen:
             continue
         seen.add(register)
-        shape = () if register.shape is None else register.fixed_shape
+        yield register
+        if register.instruction and not isinstance(register.operation, ShapeOf | FirstStep):
+            pending += register.instruction.reads
+
+
+def _inputs_behind(register: Register) -> list[Register] | None:
+    """Return the inputs whose elements a register comes from, other than constants.
+
+    None if a value on the way may be too large for the planner to compute.
+    """
+    inputs = []
+    for each in _registers_behind(register):
+        shape = () if each.shape is None else each.fixed_shape
         if shape is None or math.prod(shape) > MAX_KNOWN_COUNT:
             return None
-        if register.instruction is None:
-            inputs += [register] if register.constant is None else []
-        elif not isinstance(register.operation, ShapeOf | FirstStep):
-            pending += register.instruction.reads
+        if each.instruction is None and each.constant is None:
+            inputs.append(each)
     return inputs
+
+
+def _keeps_formulas(register: Register) -> bool:
+    """Return whether the planner can work out the register from integers that are formulas."""
+    operation = register.operation
+    if register.type != INT64:
+        return False
+    if isinstance(operation, Gather) and register.instruction:
+        table, index = register.instruction.reads
+        return table.fixed_shape is not None and index.constant is not None and index.rank == 0
+    if operation is None or operation.name in _SIZE_ARITHMETIC or operation == Cast(INT64):
+        return True
+    return isinstance(operation, Move | ShapeOf | Resizing)
 
 
 def compile_nodes(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ort_recurrent.compiler import policy
 from ort_recurrent.compiler.graph.fact import Array, Shape
 from ort_recurrent.compiler.graph.geometry import Padding, Sweep, reduced_shape
 from ort_recurrent.compiler.graph.nodes import Declined
@@ -190,7 +191,10 @@ class Conv(Convolution):
     def is_plain_product(self) -> bool:
         """Return whether it is a product over the channels, best compiled as a Linear."""
         is_pointwise = all(map(self.is_pointwise, self.kernel(), self.sweeps()))
-        suits_linear = set(self.lengths()) == {1} or len(self.lengths()) > 2
+        is_large = (
+            len(self.lengths()) == 1 and (self.fact(1).size or 0) >= policy.FEWEST_WEIGHTS_TO_FETCH
+        )
+        suits_linear = set(self.lengths()) == {1} or len(self.lengths()) > 2 or is_large
         return is_pointwise and suits_linear and self.attribute("group", 1) == 1
 
     def product(self, b: Emitter, matrix: Array, bias: Array | None) -> Register:

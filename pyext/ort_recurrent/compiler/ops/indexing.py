@@ -15,7 +15,8 @@ from ort_recurrent.compiler.ops.axes import MIXED, AxisUse, Kept, kept_except
 from ort_recurrent.compiler.ops.emitter import Emitter
 from ort_recurrent.compiler.ops.moving import Move
 from ort_recurrent.compiler.ops.record import Op, SameShape, Trait, describes, unknown_sizes
-from ort_recurrent.compiler.program.registers import FLOAT, Register
+from ort_recurrent.compiler.program.instructions.searches import Scatter
+from ort_recurrent.compiler.program.registers import FLOAT, LEVELS, Register
 
 _MAX_CLASSES = 1 << 20
 _MAX_LISTED_ENTRIES = 1 << 13  # scattered writes list the source of every entry
@@ -50,6 +51,11 @@ class Gather(Move):
 
     def cannot_fail(self) -> bool:
         return self.valid_indices() is not None
+
+    def why_slower(self, in_loop: bool) -> str | None:
+        table = self.fact()
+        is_large = table.dtype in LEVELS and (table.size or 0) > policy.MOST_QUANTIZED_WEIGHTS
+        return "reads a large table of 8 bits" if is_large and not in_loop else None
 
     def lower(self, b: Emitter) -> Register:
         return b.gather(b[self.input()], b[self.input(1)], self.axis())
@@ -102,8 +108,8 @@ class ScatterND(SameShape):
     keeps_type = True
     folds = True
     limits = (
-        "constant and distinct indices, or in a loop any one entry of a small or narrow buffer; "
-        "no `reduction`"
+        "no `reduction`, and no constant index twice; in a loop, indices that are not constant "
+        "must name one entry of a small or narrow buffer"
     )
 
     def points(self) -> tuple[Array, list[int]]:
@@ -121,8 +127,8 @@ class ScatterND(SameShape):
         return _from_the_front(self, points, sizes), sizes
 
     def lower(self, b: Emitter) -> Register:
-        if b.takes_steps and not self.fact(1).load:
-            return self._write_entry(b)
+        if not self.fact(1).load:
+            return self._write_entry(b) if b.takes_steps else self._write_anywhere(b)
         shape, (points, sizes), updates = self.input_shape(), self.points(), b[self.input(2)]
         entry, listed = shape[len(sizes) :], self.input_shape(1)[:-1]
         given = self.input_shape(2)
@@ -162,6 +168,14 @@ class ScatterND(SameShape):
         if depth > rank or self.input_rank(2) != len(listed) + rank - depth:
             raise self.declined("is not valid")
         return depth
+
+    def _write_anywhere(self, b: Emitter) -> Register:
+        if self.attribute("reduction", "none") != "none":
+            raise self.declined("has a reduction")
+        depth = self.input_shape(1)[-1:]
+        if not depth or not isinstance(depth[0], int) or depth[0] < 1:
+            raise self.declined("has indices of an unknown depth")
+        return b.apply(Scatter(), *(b[value] for value in self.inputs))
 
     def _write_entry(self, b: Emitter) -> Register:
         """Lower `y[i] = new`, or `y[i, j] = new`, for indices that depend on the data."""

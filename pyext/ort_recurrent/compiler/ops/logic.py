@@ -9,7 +9,7 @@ from ort_recurrent.compiler.graph.symbols import AllPositive, Expr, Int, bounds_
 from ort_recurrent.compiler.ops.arithmetic import Binary
 from ort_recurrent.compiler.ops.elementwise import Elementwise, Unary, are_numbers
 from ort_recurrent.compiler.ops.emitter import Emitter
-from ort_recurrent.compiler.ops.quantization import sums_as_floats
+from ort_recurrent.compiler.ops.integer_products import sums_as_floats
 from ort_recurrent.compiler.ops.record import Trait, Types, describes, has_trait, named_type
 from ort_recurrent.compiler.ops.wrapping import fits
 from ort_recurrent.compiler.program.registers import BOOL, FLOAT, Register

@@ -208,6 +208,6 @@ class BatchNormalization(PerChannel):
         return b.elementwise("Add", scaled, plus.reshape(shape))
 
 
-@describes("LRN", "MeanVarianceNormalization", "RotaryEmbedding")
+@describes("LRN", "MeanVarianceNormalization")
 class OtherLayer(SameShape):
     """A layer of which only the shape is known."""

@@ -9,14 +9,14 @@ from ort_recurrent.compiler.ops.emitter import Emitter, shape_in
 from ort_recurrent.compiler.ops.record import Op, Trait, describes, unknown_sizes
 from ort_recurrent.compiler.program.registers import Register
 
-TOO_LARGE = "is a large product of 8 bits, which ORT multiplies faster"
+_TOO_LARGE = "is a large product of 8 bits, which ORT multiplies faster"
 
 
 def _why_slower_if_quantized(op: Op) -> str | None:
     # ORT may make one kernel on integers of a product and the DequantizeLinears before it.
     is_quantized = all(made_by(value, "DequantizeLinear") for value in op.inputs[:2])
     is_large = is_quantized and policy.is_large_when_quantized(op.facts, op.node, op.input(1))
-    return TOO_LARGE if is_large else None
+    return _TOO_LARGE if is_large else None
 
 
 def multiply(b: Emitter, left: Register, right: Register) -> Register:

@@ -47,6 +47,7 @@ class Trait(Flag):
     FOURIER = auto()
     QUANTIZED = auto()  # it multiplies integers of 8 bits
     INTEGER_SUMS = auto()  # and gives their sums as int32
+    RECURRENT_LAYER = auto()  # it has steps of its own, and becomes part of a program
 
     # Functions
     ACTIVATION = auto()

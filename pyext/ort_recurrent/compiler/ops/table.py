@@ -9,15 +9,18 @@ from ort_recurrent.compiler.graph.nodes import Declined, op_of
 from ort_recurrent.compiler.ops import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     branching,
     convolutions,
     einsum,
     indexing,
+    integer_products,
     logic,
     moving,
     normalization,
     products,
     quantization,
+    quantized_lstm,
     recurrent,
     reductions,
     resampling,
@@ -25,6 +28,7 @@ from ort_recurrent.compiler.ops import (  # noqa: F401
     sizes,
     slicing,
     spectra,
+    stateful,
 )
 from ort_recurrent.compiler.ops.record import RECORDS, TRAITS, Op, Trait
 

@@ -1,4 +1,4 @@
-"""Give scalar shapes to the trip counts and conditions of control flow, as programs need."""
+"""Give scalar shapes to trip counts, conditions and the bounds of slices, as programs need."""
 
 import onnx_ir as ir
 
@@ -9,6 +9,7 @@ from ort_recurrent.compiler.graph.nodes import (
     is_used,
     made_by,
     op_of,
+    operand,
     operands,
     subgraphs,
 )
@@ -28,6 +29,32 @@ def pin_scalar_bounds(editor: Editor) -> None:
     for node in list(all_nodes(editor.model.graph)):
         if op_of(node) == "Loop":
             _pin(editor, LoopNode(node))
+
+
+def pin_scalar_offsets(editor: Editor) -> None:
+    """Reshape to scalars the model's inputs that are unsqueezed to give a Slice its bounds.
+
+    A Slice fails unless its bounds are vectors, so then all that they come from are scalars.
+    """
+    graph = editor.model.graph
+    pending = []
+    for node in graph:
+        for bound in operands(node)[1:3] if op_of(node) == "Slice" else ():
+            if unsqueeze := made_by(bound, "Unsqueeze"):
+                pending.append(operand(unsqueeze))
+    seen = set()
+    while pending:
+        value = pending.pop()
+        if value in seen or editor.facts(value).rank is not None:
+            continue
+        seen.add(value)
+        if value.is_graph_input():
+            uses, scalar = list(value.uses()), editor.as_scalar(graph[0], value)
+            for reader, index in uses:
+                reader.replace_input_with(index, scalar)
+            editor.note_change()
+        elif maker := made_by(value, *_ELEMENTWISE):
+            pending += operands(maker)
 
 
 def _pin(editor: Editor, view: LoopNode) -> None:

@@ -48,7 +48,8 @@ _CLASSES: dict[str, type[Operation]] = {
     for each in (
         *(Cast, moves.Range, moves.Slice, moves.Transpose, moves.Squeeze, moves.Unsqueeze),
         *(moves.Concat, moves.Pad, moves.Window, moves.Gather),
-        *(control.Choose, control.FirstStep, control.Fail, layers.IntegerLinear),
+        *(control.Choose, control.FirstStep, control.Fail),
+        *(layers.IntegerLinear, layers.QuantizedLinear, layers.LinearAttention, layers.CausalConv),
         *(
             resizing.Reshape,
             resizing.Expand,
@@ -60,7 +61,7 @@ _CLASSES: dict[str, type[Operation]] = {
         ),
         *(layers.RepairProduct, layers.RepairFourier),
         *(convolutions.Conv, convolutions.ConvTranspose),
-        *(searches.CumSum, searches.Put, searches.GatherElements),
+        *(searches.CumSum, searches.Put, searches.Scatter, searches.GatherElements),
         *(resampling.GridSample, resampling.Resize),
     )
 }

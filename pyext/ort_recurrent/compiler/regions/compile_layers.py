@@ -21,7 +21,6 @@ from ort_recurrent.compiler.editing.report import CompiledLayers
 from ort_recurrent.compiler.facts.better_in_ort import (
     better_in_ort,
     beyond_weight_budget,
-    has_few_weights,
     slower_in_a_program,
     why_no_gain,
 )
@@ -40,6 +39,7 @@ from ort_recurrent.compiler.graph.nodes import (
 from ort_recurrent.compiler.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.compiler.loops.read_evidence import read_evidence
 from ort_recurrent.compiler.ops.compiler import compile_nodes, why_not_compiled
+from ort_recurrent.compiler.ops.record import Trait, has_trait
 from ort_recurrent.compiler.ops.table import FLOAT_LAYERS
 from ort_recurrent.compiler.program.ports import Program
 from ort_recurrent.compiler.regions.frame_state import possibly_carried
@@ -47,39 +47,48 @@ from ort_recurrent.compiler.regions.partition import connected_parts, group_by_d
 
 
 def compile_layers(editor: Editor, has_state: bool) -> None:
-    if not editor.made:
-        _compile_frame_without_cell(editor)
-        return
-    has_cell = any(RecurrentNode.read(node).form == "Cell" for node in editor.made_recurrent_ops())
-    graph, runs_per_frame = editor.model.graph, has_state or has_cell
+    graph = editor.model.graph
+    recurrent = [node for node in all_nodes(graph) if has_trait(node, Trait.RECURRENT_LAYER)]
+    if editor.made:
+        forms = (RecurrentNode.read(node).form for node in editor.made_recurrent_ops())
+        _compile_model(editor, runs_per_frame=has_state or "Cell" in forms)
+    elif not any(node.domain == DOMAIN for node in all_nodes(graph)):
+        is_frame = _compile_frame_without_cell(editor)
+        if recurrent and not is_frame:
+            _compile_model(editor, runs_per_frame=False)
+    decided = {decision.node for decision in editor.report.decisions}
+    for node in recurrent:
+        if label(node) not in decided:
+            editor.report.decide_for_layer(node)
+
+
+def _compile_model(editor: Editor, runs_per_frame: bool) -> None:
+    graph = editor.model.graph
     has_budget = not runs_per_frame and not editor.settings.is_mapped
     too_heavy = beyond_weight_budget(editor.facts, [*all_nodes(graph)]) if has_budget else {}
     _compile_graph(editor, graph, runs_per_frame, too_heavy)
 
 
-def _compile_frame_without_cell(editor: Editor) -> None:
-    """Compile a model that has no cell, if it carries state from frame to frame."""
+def _compile_frame_without_cell(editor: Editor) -> bool:
+    """Compile a model with no cell if it carries state between frames. Return whether it does."""
     graph = editor.model.graph
-    if any(node.domain == DOMAIN for node in all_nodes(graph)):
-        return
     if any(op_of(node) in ("Loop", "Scan") for node in graph):
-        return  # its states would pass for a frame's, and `explain` says why it stays
+        return False  # its states would pass for a frame's, and `explain` says why it stays
     evidence = read_evidence(editor)
     assert evidence.flow is not None
     carried = list(possibly_carried(editor.facts, graph, evidence.flow))
     if not carried:
-        return
+        return False
     pairs = find_state(evidence, {})
     first = next((name for name in carried if name in pairs), None)
     # An input that is not known to be state may be the signal, so the report does not name it.
     subject = (first, "carried state") if first else (graph.name or "", "graph")
     with editor.report.deciding(*subject) as decision:
-        if not has_few_weights(editor.facts, all_nodes(graph)):
-            raise Declined("the model has so many weights that ORT loses little between its nodes")
-        _compile_graph(editor, graph, runs_per_frame=True, too_heavy={})
+        _compile_model(editor, runs_per_frame=True)
         if not editor.made:
             raise Declined("the model has too few nodes in a row that a program can take")
         decision.becomes = "TensorIterator"
+    return True
 
 
 def _compile_graph(
@@ -263,5 +272,6 @@ class _GraphCompiler:
         products = (node for node in taken if op_of(node) in FLOAT_LAYERS)
         editor.made[new].update(map(label, products))
         editor.has_compiled_layers = True
+        editor.report.in_programs.update(taken)
         ops = Counter(n.op_type for n in taken if n.op_type not in ("Constant", "Identity"))
         editor.report.compiled.insert(0, CompiledLayers(label(new), dict(ops)))

@@ -26,9 +26,10 @@ from ort_recurrent.compiler.program.ports import Program
 from ort_recurrent.compiler.program.registers import Instruction, Register
 
 # An instruction has the name of the op that it computes, but for the Linears and LayerNorm.
-_PRODUCTS = FLOAT_LAYERS | ops_with(Trait.CONTRACTION | Trait.FOURIER) | {"Linear", "IntegerLinear"}
+_LINEARS = {"Linear", "IntegerLinear", "QuantizedLinear"}
+_PRODUCTS = FLOAT_LAYERS | ops_with(Trait.CONTRACTION | Trait.FOURIER) | _LINEARS
 _BOUNDED = ops_with(Trait.BOUNDED).union(INPUTS)
-_ACTIVATIONS = ops_with(Trait.ACTIVATION) | _BOUNDED
+_ACTIVATIONS = ops_with(Trait.ACTIVATION) | _BOUNDED | {"LogAddExp", "Silu"}
 _NORMALIZATIONS = ops_with(Trait.NORMALIZES) | {"LayerNorm"}
 _MAGNITUDES = ops_with(Trait.MAGNITUDE)
 

@@ -5,36 +5,21 @@ state and the caller's outputs. Once shapes repeat, the fast paths of `bound` ta
 whatever does not fit their buffers comes back to a plain step.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike
 
-from ort_recurrent.base.find_state import find_state
-from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.base.state_evidence import Evidence, Port, evidence_of_run
-from ort_recurrent.base.state_metadata import StatePair, output_names
+from ort_recurrent.runtime.streams.caches import LentCaches
+from ort_recurrent.runtime.streams.first_state import FirstState, first_state
 from ort_recurrent.runtime.streams.model import (
     Arrays,
     StreamModel,
     copies_of,
-    dtype_of,
-    multiple_in,
 )
 from ort_recurrent.runtime.streams.repeated import RepeatedSteps, Rows
-from ort_recurrent.runtime.streams.source import evidence_of
-
-_KEEP_THE_SHAPE = (
-    "a state must keep its shape, so pass initial= at its full size, or carry a state that grows "
-    "by hand"
-)
-
-
-class UnclearState(ValueError):
-    """An input was left out, and nothing shows which output feeds it."""
 
 
 class StreamCore:
@@ -46,12 +31,15 @@ class StreamCore:
         state: Mapping[str, str] | None,
         initial: Mapping[str, ArrayLike] | None,
         rows_are: str,
+        weights_for_a_lent_byte: int,
     ) -> None:
         self._model = StreamModel(session)
         self._repeated = RepeatedSteps(session, rows_are)
+        self._caches = LentCaches(self._model, weights_for_a_lent_byte)
         self._initial = self._model.checked_state(initial or {})
         # The output that feeds each state input. It is complete once a step has succeeded.
         self._pairs = self._model.given_pairs(state)
+        self._first_shapes: dict[str, tuple[int, ...]] = {}  # of a first step's inputs and state
 
     def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Return a step's inputs, with any OrtValue as an array. None of them may be state."""
@@ -66,31 +54,49 @@ class StreamCore:
         """Return the checked inputs of many frames or callers."""
         return Rows(self._model, self._checked(inputs), self._repeated.axis_name)
 
-    def _first_state(
-        self, inputs: Mapping[str, Any], given: Arrays
-    ) -> tuple[Arrays, dict[str, str]]:
-        """Return the state that a first step starts from, zero unless ``given``, and its pairs."""
+    def _first_state(self, inputs: Mapping[str, Any], given: Arrays) -> FirstState:
+        """Return the state that a first step starts from, which is zero unless ``given``."""
         names = state_names(self._model, inputs, given, self._pairs)
         return first_state(self._model, names, inputs, copies_of(given), self._pairs or {})
 
+    def _check_change(
+        self, state: Arrays, following: Arrays, inputs: Mapping[str, Any], advice: str = ""
+    ) -> None:
+        """Raise ValueError if a step's state could not go into the next, or is another batch's.
+
+        A state of one row broadcasts to a larger batch, whose rows would all go on from it.
+        """
+        new_sizes = {
+            size
+            for name, shape in self._first_shapes.items()
+            if name in inputs
+            for first, size in zip(shape, np.shape(inputs[name]), strict=False)
+            if first == 1 != size
+        }
+        for name, old in state.items():
+            new = following[name].shape
+            sizes = zip(old.shape, new, strict=False)
+            has_spread = any(before == 1 and after in new_sizes for before, after in sizes)
+            is_another_batch = has_spread and old.shape == self._first_shapes.get(name)
+            if is_another_batch or (new != old.shape and not self._model.takes(name, new)):
+                raise ValueError(
+                    f"the state {name!r} has shape {old.shape}, but this step makes it {new}"
+                    + (advice if is_another_batch else "")
+                )
+
 
 def next_state(
-    state: Arrays,
-    results: Mapping[str, Any],
-    pairs: Mapping[str, str],
-    copy: bool,
-    advice: str | None = None,
+    state: Arrays, results: Mapping[str, Any], pairs: Mapping[str, str], copy: bool
 ) -> Arrays:
-    """Return the state in a step's results. Raises ValueError if its shape changed."""
-    new_state, convert = {}, np.array if copy else np.asarray
-    for name, old in state.items():
-        new = new_state[name] = convert(results[pairs[name]], old.dtype, order="C")
-        if new.shape != old.shape:
-            raise ValueError(
-                f"the state {name!r} has shape {old.shape}, but this step makes it "
-                f"{new.shape}; {advice or _KEEP_THE_SHAPE}"
-            )
-    return new_state
+    """Return the state in a step's results."""
+    convert = np.array if copy else np.asarray
+    return {
+        name: convert(results[pairs[name]], old.dtype, order="C") for name, old in state.items()
+    }
+
+
+def shapes_of(arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: np.shape(value) for name, value in arrays.items()}
 
 
 def state_names(
@@ -115,155 +121,3 @@ def state_names(
         if not pairs or name not in model.recorded:
             raise ValueError(f"the step lacks input {name!r}, which is not state")
     return names
-
-
-def first_state(
-    model: StreamModel,
-    names: Collection[str],
-    inputs: Mapping[str, Any],
-    given: Arrays,
-    known_pairs: Mapping[str, str],
-) -> tuple[Arrays, dict[str, str]]:
-    """Return the state, which is zero unless it is ``given``, and the output for each.
-
-    A free axis takes its size from an input's axis of the same name. Failing that, it takes the
-    size that the model accepts and gives back, which is found by trying.
-    """
-    known = _pairs_without_running(model, names, known_pairs)
-    seen = sizes_of_free_axes(model, {**inputs, **given})
-    shapes = {}
-    for name in names:
-        if name not in given:
-            shapes[name] = [size_by_name(dim, seen) for dim in model.ports[name].shape]
-    unsized = [name for name, shape in shapes.items() if None in shape]
-
-    def attempt(size: int) -> tuple[Arrays, dict[str, str]]:
-        state = dict(given)
-        for name, shape in shapes.items():
-            sizes = [size if dim is None else dim for dim in shape]
-            state[name] = np.zeros(sizes, dtype_of(model.ports[name]))
-        if not unsized and known.keys() == state.keys():
-            return state, known
-        outputs = model.run_trial({**inputs, **state})
-        pairs = _pairs_from_trial(model, inputs, state, outputs, known)
-        for name in unsized:
-            if np.shape(outputs[pairs[name]]) != state[name].shape:
-                raise ValueError(f"a step changes the shape of {name!r}")
-        return state, pairs
-
-    if not unsized:
-        return attempt(1)
-
-    candidates = {size for sizes in seen.values() for size in sizes if size}
-    if any(1 in np.shape(value) for value in inputs.values()):
-        candidates.add(1)
-    accepted = []
-    failure = None
-    for size in sorted(candidates):
-        try:
-            accepted.append(attempt(size))
-        except Exception as error:  # ORT's errors have no narrower base
-            reraise_interrupt(error)
-            if not isinstance(failure, UnclearState):
-                failure = error
-        # A batch of one broadcasts, so a model would accept it with any other size too.
-        if size == 1 and accepted:
-            break
-    if len(accepted) == 1:
-        return accepted[0]
-    if not accepted and isinstance(failure, UnclearState):
-        raise failure
-    message = (
-        f"the size of the state {unsized[0]!r}, of shape {model.ports[unsized[0]].shape}, is not "
-        f"clear: of the candidates {sorted(candidates)}, the model keeps {len(accepted)}. "
-        "Give it in the step if it is not state, or pass initial={input: array}"
-    )
-    if failure and not accepted:
-        message += f", or fix this: {failure}"
-    raise ValueError(message) from failure
-
-
-def sizes_of_free_axes(model: StreamModel, feeds: Mapping[str, Any]) -> dict[str | None, set[int]]:
-    """Return the sizes that the feeds give to each name of an axis; None stands for no name."""
-    sizes = defaultdict(set)
-    for name, value in feeds.items():
-        for dim, size in zip(model.ports[name].shape, np.shape(value), strict=False):
-            if not isinstance(dim, int):
-                sizes[dim].add(size)
-    return dict(sizes)
-
-
-def size_by_name(dim: int | str | None, seen: Mapping[str | None, set[int]]) -> int | None:
-    """Return a declared axis's size, or None: "2*batch" is 6 if every "batch" seen is 3."""
-    if isinstance(dim, int):
-        return dim
-    if not dim:
-        return None
-    for times, name in (multiple_in(dim) or (1, dim), (1, dim)):
-        if len(seen.get(name, ())) == 1:
-            return times * min(seen[name])
-    return None
-
-
-def _pairs_without_running(
-    model: StreamModel, names: Collection[str], given: Mapping[str, str]
-) -> dict[str, str]:
-    """Return the outputs for those of the states that the caller, the record or the graph pair."""
-    found = model.recorded
-    if not model.has_record and given.keys() != set(names):
-        if evidence := evidence_of(model.session):
-            found = find_state(evidence, _as_pairs(given))
-        else:  # the file may be gone, and a trial of an unread model may take its random draws
-            found = find_state(_declared(model), _as_pairs(given), left_out=list(names))
-    pairs = output_names(found) | dict(given)
-    return {name: pairs[name] for name in names if pairs.get(name) in model.output_names}
-
-
-def _declared(model: StreamModel) -> Evidence:
-    """Return what the session's getters alone show."""
-
-    def ports(declared: Iterable[Any]) -> dict[str, Port]:
-        return {
-            port.name: Port(
-                port.type, tuple(d if isinstance(d, int) else None for d in port.shape) or None
-            )
-            for port in declared
-        }
-
-    inputs, outputs = ports(model.ports.values()), ports(model.session.get_outputs())
-    return Evidence(inputs, outputs, None, model.optional)
-
-
-def _pairs_from_trial(
-    model: StreamModel,
-    inputs: Mapping[str, Any],
-    state: Arrays,
-    outputs: Mapping[str, Any],
-    known: dict[str, str],
-) -> dict[str, str]:
-    """Return the output for each state, now that the real shapes are known too."""
-    if known.keys() == state.keys():
-        return known
-    feeds = {**inputs, **state}
-    in_order = {name: feeds[name] for name in model.ports if name in feeds}
-    in_graph = None if model.has_record else evidence_of(model.session)
-    evidence = evidence_of_run(in_order, outputs, in_graph, model.optional, model.has_record)
-    pairs = output_names(find_state(evidence, _as_pairs(known), left_out=list(state)))
-    free = [output for output in outputs if output not in pairs.values()]
-    for name in state:
-        if name in pairs:
-            continue
-        alike = [output for output in free if evidence.outputs[output] == evidence.inputs[name]]
-        if alike:
-            reason = f"no output is clearly its next value; the candidates are {alike}"
-        else:
-            reason = f"none of the outputs {free} has its shape and type"
-        raise UnclearState(
-            f"the step lacks input {name!r}, and {reason}. "
-            "Give it in the step, or pass state={output: input}"
-        )
-    return pairs
-
-
-def _as_pairs(outputs: Mapping[str, str]) -> dict[str, StatePair]:
-    return {name: StatePair(output) for name, output in outputs.items()}

@@ -7,6 +7,7 @@ import numpy as np
 
 from ort_recurrent.runtime.session_options import runs_on_cpu
 from ort_recurrent.runtime.sessions.internals import core_of
+from ort_recurrent.runtime.streams.caches import LentCaches
 from ort_recurrent.runtime.streams.model import StreamModel
 
 
@@ -23,12 +24,19 @@ class DirectStep:
         return is_on_cpu and keeps_types and is_own
 
     def __init__(
-        self, model: StreamModel, inputs: Collection[str], pairs: Mapping[str, str]
+        self,
+        model: StreamModel,
+        inputs: Collection[str],
+        pairs: Mapping[str, str],
+        caches: LentCaches,
     ) -> None:
+        self._pairs, self.caches = pairs, caches
         self._session, self._inputs = model.session, frozenset(inputs)
         self.states = list(pairs)
         self.outputs = [name for name in model.output_names if name not in pairs.values()]
         self._fetched = [*pairs.values(), *self.outputs]
+        self._changing: frozenset[str] = frozenset()
+        self.has_changed_shape = False  # of any state, in the last run
 
     def shapes_of(self, inputs: Mapping[str, Any]) -> list[tuple[int, ...]] | None:
         """Return the inputs' shapes, or None unless all are the usual arrays, and not empty."""
@@ -42,9 +50,22 @@ class DirectStep:
         return shapes
 
     def run(self, feeds: dict[str, Any]) -> list[Any] | None:
-        """Return the next states and then the other outputs, or None if a state changes shape."""
-        results: list[Any] = core_of(self._session).run(self._fetched, feeds, None)
+        """Return the next states and then the other outputs.
+
+        Return None if a state changes its shape, unless `allow` has let it. Whoever goes on from
+        the old state, as then or after an error, must first call `take_back` on it.
+        """
+        results = self.caches.try_run(feeds, self._pairs, self._fetched)
+        if results is None:
+            results = core_of(self._session).run(self._fetched, feeds, None)
+        self.has_changed_shape = False
         for index, name in enumerate(self.states):
             if results[index].shape != feeds[name].shape:
-                return None
+                if name not in self._changing:
+                    return None
+                self.has_changed_shape = True
         return results
+
+    def allow(self, changing: Collection[str]) -> None:
+        """Let these states change their shapes, as a plain step has seen them do."""
+        self._changing = self._changing.union(changing)

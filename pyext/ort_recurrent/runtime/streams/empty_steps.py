@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
-from ort_recurrent.runtime.streams.core import UnclearState
 from ort_recurrent.runtime.streams.model import Arrays, StreamModel, without_state
+from ort_recurrent.runtime.streams.pairs import UnclearState
 from ort_recurrent.runtime.streams.source import runs_our_kernels
 
 StateSource = Callable[[Mapping[str, Any]], tuple[Arrays, dict[str, str]]]

@@ -104,6 +104,13 @@ class StreamModel:
         """Run the session, and return every output by name."""
         return self._by_name(self.session.run(self.output_names, dict(feeds)))
 
+    def has_fixed_shape(self, name: str) -> bool:
+        return all(isinstance(dim, int) for dim in self.ports[name].shape)
+
+    def takes(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Return whether an input may have this shape."""
+        return _fits(shape, self.ports[name].shape)
+
     def gives_new_state(self, pairs: Mapping[str, str]) -> bool:
         """Return whether a run gives each state an array that nothing else holds."""
         return len(set(pairs.values())) == len(pairs) and not overrides(self.session, "run")
@@ -160,7 +167,7 @@ class StreamModel:
                 )
             port = self.ports[name]
             array = np.array(value, dtype_of(port), order="C")
-            if not _fits(array.shape, port.shape):
+            if not self.takes(name, array.shape):
                 raise ValueError(
                     f"the state {name!r} must have shape {port.shape}, but has {array.shape}"
                 )

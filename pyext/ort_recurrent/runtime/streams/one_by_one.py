@@ -39,7 +39,8 @@ class DirectRows:
     """Steps each caller on its own arrays, for states that are large or inputs whose shapes vary.
 
     It takes inputs of the ranks of ``rows``. After ``patience`` repeats of the shapes, it hands
-    one step back, to be bound; if that is None, never.
+    one step back, to be bound; if that is None, never. None of that holds while the first caller's
+    caches may stay in place.
     """
 
     def __init__(
@@ -53,17 +54,13 @@ class DirectRows:
     def try_step(self, states: list[Any], inputs: Mapping[str, Any]) -> Arrays | None:
         """Step the callers, giving each list of states new arrays, and return the outputs.
 
-        Return None, with the lists unchanged, if the step needs the checks of a plain one.
+        Return None, with the lists unchanged, if the step needs the checks of a plain one. See
+        `DirectStep.run` for what their arrays then need.
         """
         step, count = self._step, len(states)
         if (shapes := step.shapes_of(inputs)) is None or not all(states):
             return None
-        if not 0 < count <= self._most_callers:
-            return None
-        self._repeats = self._repeats + 1 if shapes == self._shapes else 0
-        self._shapes = shapes
-        if self._repeats == self._patience:
-            self._repeats = 0
+        if not count or not (step.caches.may_lend(states[0]) or self._is_patient(count, shapes)):
             return None
         for name, rank in self._ranks.items():
             if inputs[name].ndim != rank or (name in self._varying and len(inputs[name]) != count):
@@ -87,3 +84,13 @@ class DirectRows:
         for row, state in enumerate(states):
             state[:] = all_results[row][:first]
         return outputs
+
+    def _is_patient(self, count: int, shapes: list[tuple[int, ...]]) -> bool:
+        if count > self._most_callers:
+            return False
+        self._repeats = self._repeats + 1 if shapes == self._shapes else 0
+        self._shapes = shapes
+        if self._repeats != self._patience:
+            return True
+        self._repeats = 0
+        return False

@@ -9,12 +9,12 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike
 
-from ort_recurrent._core import RowStepper
+from ort_recurrent._core import RowStepper, take_back
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
-from ort_recurrent.base.pool_costs import MOST_BOUND_BYTES
+from ort_recurrent.base.pool_costs import MOST_BOUND_BYTES, WEIGHTS_FOR_A_POOLS_LENT_BYTE
 from ort_recurrent.runtime.locks import process_lock
 from ort_recurrent.runtime.streams.bound import BindRows, BoundRows, BoundStep
-from ort_recurrent.runtime.streams.core import StreamCore, next_state, state_names
+from ort_recurrent.runtime.streams.core import StreamCore, next_state, shapes_of, state_names
 from ort_recurrent.runtime.streams.direct import DirectStep
 from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
 from ort_recurrent.runtime.streams.one_by_one import DirectRows, EachRowBound
@@ -51,6 +51,7 @@ class _Rollback:
         """Give the states back the arrays that they had before the step."""
         for state, arrays in zip(states, self._before, strict=True):
             state[:] = arrays
+            take_back(arrays)
 
 
 class StreamPool(StreamCore):
@@ -66,8 +67,9 @@ class StreamPool(StreamCore):
         *,
         initial: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        super().__init__(session, state, initial, "callers")
+        super().__init__(session, state, initial, "callers", WEIGHTS_FOR_A_POOLS_LENT_BYTE)
         self._start: Arrays | None = None  # a new caller's state, which the first step sizes
+        self._changing: set[str] = set()  # the states that a step has been seen to reshape
         self._states: dict[int, _State] = {}
         self._numbers = itertools.count()  # none is used twice
         self._bound: list[BoundRows] = []  # the newest first
@@ -184,8 +186,22 @@ class StreamPool(StreamCore):
     def _started(self, given: Arrays, who: str) -> _State:
         if self._start is None:
             return _State(given)
-        arrays = _filled(self._start, given, who) if given else self._start.values()
+        arrays = self._filled(self._start, given, who) if given else self._start.values()
         return _State(given, [array.copy() for array in arrays])
+
+    def _filled(self, start: Arrays, given: Arrays, who: str) -> list[Any]:
+        """Return arrays in the order of ``start``, which stands in for what is not given."""
+        for name, value in given.items():
+            if name not in start:
+                raise ValueError(
+                    f"{who} has a state {name!r}, but the pool's states are {list(start)}"
+                )
+            if value.shape != start[name].shape and name not in self._changing:
+                raise ValueError(
+                    f"the state {name!r} of {who} has shape {value.shape}, but the pool's has "
+                    f"{start[name].shape}"
+                )
+        return [given.get(name, value) for name, value in start.items()]
 
     def _try_direct_step(self, states: list[_State], inputs: Mapping[str, Any]) -> Arrays | None:
         if self._direct is None:
@@ -193,10 +209,13 @@ class StreamPool(StreamCore):
         try:
             if self._model.timing is not None and states:
                 checked_frame_count(self._model, self._rows_of(inputs).row(0))
-            return self._direct.try_step(states, inputs)
+            if (outputs := self._direct.try_step(states, inputs)) is not None:
+                return outputs
         except Exception as error:  # a plain step gives the usual one
             reraise_interrupt(error)
-            return None
+        for state in states:
+            take_back(state)
+        return None
 
     def _plain_step(
         self, callers: Sequence[int], states: list[_State], inputs: Mapping[str, Any]
@@ -210,7 +229,7 @@ class StreamPool(StreamCore):
             return emptied(without_state(self._model.run_trial(first | start), pairs))
 
         arrays = [
-            state or _filled(start, self._by_name(state), f"caller {caller}")
+            state or self._filled(start, self._by_name(state), f"caller {caller}")
             for caller, state in zip(callers, states, strict=True)
         ]
         new_states, outputs, bound = self._run(rows, arrays, start, pairs)
@@ -240,7 +259,16 @@ class StreamPool(StreamCore):
         for state in states:
             brought |= self._by_name(state)
         given = {name: np.zeros_like(value) for name, value in brought.items()} | self._initial
-        start, pairs = self._first_state(row, given)
+        first = None
+        if brought and not all(map(self._model.has_fixed_shape, brought)):
+            # But that of a cache that has grown is not where a new caller starts.
+            with ignoring(ValueError):
+                first = self._first_state(row, self._initial)
+        if first is None or not first.changing:
+            first = self._first_state(row, given)
+        start, pairs = first.values, first.pairs
+        self._changing.update(first.changing)
+        self._first_shapes = shapes_of(row | start)
         in_order = [name for name in self._model.ports if name in start]
         return {name: start[name] for name in in_order}, {name: pairs[name] for name in in_order}
 
@@ -254,10 +282,20 @@ class StreamPool(StreamCore):
         # Binding costs as much as many steps, so shapes that keep changing are not bound.
         may_bind = len(self._bound) < _MAX_BOUND_FORMS or shapes == self._last_shapes
         self._last_shapes = shapes
-        for way in self._ways.for_step(varying, first | start) if varying else ():
+        if self._caches.may_lend(states[0]) and DirectStep.can_run(self._model, pairs):
+            ran = self._run_each(rows, states, start, pairs, may_bind=False, may_go_on=False)
+            self._direct = self._direct_rows(rows, pairs, None, most_callers=0)
+            return ran
+        own = start
+        if self._changing:
+            own = dict(zip(start, states[0], strict=True))
+            if len({tuple(array.shape for array in state) for state in states}) > 1:
+                return self._run_each(rows, states, start, pairs, may_bind=False, may_go_on=True)
+        for way in self._ways.for_step(varying, first | own) if varying else ():
             joined = {name: np.array([s[i] for s in states]) for i, name in enumerate(start)}
             if (results := way.try_run(rows, joined, len(states))) is not None:
-                next_state(start, _first_row(results), pairs, copy=False)  # checks the shapes
+                following_own = next_state(own, _first_row(results), pairs, copy=False)
+                may_bind &= self._keeps_shapes(own, following_own, first)
                 following = [np.asarray(results[pairs[n]], start[n].dtype) for n in start]
                 new_states = [[a[i, ...].copy() for a in following] for i in range(len(states))]
                 bound = self._buffers(way.bind_rows, rows, results, pairs) if may_bind else None
@@ -291,14 +329,20 @@ class StreamPool(StreamCore):
             model.run(rows.row(index) | dict(zip(start, state, strict=True)))
             for index, state in enumerate(states)
         ]
-        new_states = [list(next_state(start, each, pairs, is_shared).values()) for each in results]
+        new_states = []
+        for state, each in zip(states, results, strict=True):
+            following = next_state(start, each, pairs, is_shared)
+            self._keeps_shapes(dict(zip(start, state, strict=True)), following, rows.row(0))
+            new_states.append(list(following.values()))
         outputs = stacked([without_state(each, pairs) for each in results])
         if not may_go_on:
             return new_states, outputs, None
         tensors = [*rows.row(0).values(), *results[0].values()]
         is_small = sum(getattr(each, "nbytes", 0) for each in tensors) <= MOST_BOUND_BYTES
         bound, patience = None, None
-        if is_small and BoundStep.can_hold(model, tensors, without_state(results[0], pairs)):
+        if self._changing:
+            patience = _PATIENCE  # the callers' shapes may come to agree
+        elif is_small and BoundStep.can_hold(model, tensors, without_state(results[0], pairs)):
             patience = 1 if len(self._bound) < _MAX_BOUND_FORMS else _PATIENCE
             if may_bind:
                 each_row = EachRowBound(model.session)
@@ -306,12 +350,22 @@ class StreamPool(StreamCore):
         self._direct = self._direct_rows(rows, pairs, patience, math.inf)
         return new_states, outputs, bound
 
+    def _keeps_shapes(self, state: Arrays, following: Arrays, inputs: Arrays) -> bool:
+        """Return whether a step keeps a caller's shapes. If not, check and note the change."""
+        changing = [name for name, old in state.items() if old.shape != following[name].shape]
+        if changing:
+            self._check_change(state, following, inputs)
+            self._changing.update(changing)
+        return not changing
+
     def _direct_rows(
         self, rows: Rows, pairs: Mapping[str, str], patience: int | None, most_callers: float
     ) -> DirectRows | None:
         if not DirectStep.can_run(self._model, pairs):
             return None
-        return DirectRows(DirectStep(self._model, rows.arrays, pairs), rows, patience, most_callers)
+        step = DirectStep(self._model, rows.arrays, pairs, self._caches)
+        step.allow(self._changing)
+        return DirectRows(step, rows, patience, most_callers)
 
     def _buffers(
         self, bind_rows: BindRows, rows: Rows, results: Arrays, pairs: Mapping[str, str]
@@ -343,16 +397,3 @@ class UnknownCaller(KeyError, ValueError):
 
     def __str__(self) -> str:
         return str(self.args[0])
-
-
-def _filled(start: Arrays, given: Arrays, who: str) -> list[Any]:
-    """Return arrays in the order of ``start``, which stands in for what is not given."""
-    for name, value in given.items():
-        if name not in start:
-            raise ValueError(f"{who} has a state {name!r}, but the pool's states are {list(start)}")
-        if value.shape != start[name].shape:
-            raise ValueError(
-                f"the state {name!r} of {who} has shape {value.shape}, but the pool's has "
-                f"{start[name].shape}"
-            )
-    return [given.get(name, value) for name, value in start.items()]

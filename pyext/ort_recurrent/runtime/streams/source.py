@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
@@ -17,7 +17,7 @@ from ort_recurrent.base.draws import model_draws
 from ort_recurrent.base.files import mapped
 from ort_recurrent.base.interrupts import ignoring, import_whole, reraise_interrupt
 from ort_recurrent.base.messages import report_bug
-from ort_recurrent.base.signatures import GATE_COUNT
+from ort_recurrent.base.signatures import REPLACED_OPS
 from ort_recurrent.base.state_evidence import Evidence
 from ort_recurrent.runtime.cache.entries import DamagedEntry
 from ort_recurrent.runtime.cache.rewrites import GRAPH_PASS
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _BATCH_PROOF = "ort_recurrent.compiler.repetition.batch_proof"
+_FORCED_SIZES = "ort_recurrent.compiler.streaming.forced_sizes"
 
 # Weights help only to find cells that are spelled out, which is not worth copies of more than this.
 _MOST_WEIGHTS_TO_READ = 256 << 20
@@ -88,13 +89,18 @@ def runs_our_kernels(session: ort.InferenceSession) -> bool:
     """Return whether no LSTM, GRU or RNN node of the session runs on ORT's own kernel."""
     options = core_of(session).session_options
     if running := kept_on(session).running:
-        return not keeps_standard_ops(options) or GATE_COUNT.keys().isdisjoint(running.model.ops)
+        return not keeps_standard_ops(options) or REPLACED_OPS.isdisjoint(running.model.ops)
     return replaces_standard_ops(options) and has_own_ops(given_options(session))
 
 
 def may_be_replaced(session: ort.InferenceSession) -> bool:
     """Return whether the session's model is read again from a file that may now hold another."""
     return not kept_on(session).running and not isinstance(given_model(session), bytes)
+
+
+def is_gone(session: ort.InferenceSession) -> bool:
+    """Return whether the session's model cannot be read again, as its file has been removed."""
+    return not kept_on(session).running and given_model(session) is None
 
 
 def _graph_of(session: ort.InferenceSession, with_weights: bool = False) -> onnx.ModelProto | None:
@@ -142,6 +148,23 @@ def evidence_of(session: ort.InferenceSession) -> Evidence | None:
     from ort_recurrent.compiler.pipeline import evidence_in
 
     return evidence_in(model)
+
+
+def forced_sizes_of(
+    session: ort.InferenceSession, shapes: Mapping[str, Sequence[int | None]]
+) -> dict[tuple[str, int], int]:
+    """Return the sizes that the graph seems to force on the inputs' axes that are None."""
+    known, key = _learned.setdefault(core_of(session), {}), repr(shapes)
+    if key not in known:
+        known[key] = {}
+        if (model := _graph_of(session)) is not None:
+            import_whole(_FORCED_SIZES)
+            from ort_recurrent.compiler.graph.nodes import Declined
+            from ort_recurrent.compiler.streaming.forced_sizes import forced_sizes
+
+            with ignoring(Declined, RecursionError):
+                known[key] = forced_sizes(model, shapes)
+    return cast(dict[tuple[str, int], int], known[key])
 
 
 @_once

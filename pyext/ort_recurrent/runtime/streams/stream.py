@@ -8,10 +8,12 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike
 
+from ort_recurrent._core import take_back
 from ort_recurrent.base.interrupts import reraise_interrupt
+from ort_recurrent.base.pool_costs import WEIGHTS_FOR_A_LENT_BYTE
 from ort_recurrent.runtime.streams import timed_steps
 from ort_recurrent.runtime.streams.bound import AT_START, BoundStep
-from ort_recurrent.runtime.streams.core import StreamCore, next_state, state_names
+from ort_recurrent.runtime.streams.core import StreamCore, next_state, shapes_of, state_names
 from ort_recurrent.runtime.streams.direct import DirectStep
 from ort_recurrent.runtime.streams.empty_steps import EmptyStep, empty_axes
 from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
@@ -40,7 +42,7 @@ class Stream(StreamCore):
         initial: Mapping[str, ArrayLike] | None = None,
         batch_axis: int | Mapping[str, int] | None = None,
     ) -> None:
-        super().__init__(session, state, initial, "frames")
+        super().__init__(session, state, initial, "frames", WEIGHTS_FOR_A_LENT_BYTE)
         self._batch_axis = batch_axis
 
         self._values = copies_of(self._initial)  # stale while a bound step holds the state
@@ -82,7 +84,9 @@ class Stream(StreamCore):
                     return outputs
             except BaseException:
                 self._values = values
+                take_back(values.values())
                 raise
+            take_back(values.values())
         return self._or_roll_back(dict(vars(self)), self._unbound_step, inputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,7 +140,8 @@ class Stream(StreamCore):
         self._unbind()
         zeros = {}
         if self._has_started:
-            zeros = {name: np.zeros_like(value) for name, value in self._values.items()}
+            for name, value in self._values.items():
+                zeros[name] = np.zeros(self._first_shapes.get(name, value.shape), value.dtype)
         self._values = zeros | copies_of(self._initial)
         self._is_at_start = True
 
@@ -210,11 +215,15 @@ class Stream(StreamCore):
         self._repeats = self._repeats + 1 if shapes == self._direct_shapes else 0
         self._direct_shapes = shapes
         if self._repeats == self._patience:
-            return None
+            if not self._caches.may_lend(self._values.values()):
+                return None
+            self._repeats -= 1  # it is due again if the caches are refused
         if self._model.timing is not None:
             timed_steps.checked_frame_count(self._model, inputs)
         if (results := direct.run({**inputs, **self._values})) is None:
             return None
+        if direct.has_changed_shape:
+            self._direct_shapes = None
         state, outputs = {}, {}  # for a few names, loops are much faster than `dict(zip(...))`
         for index, name in enumerate(direct.states):
             state[name] = results[index]
@@ -256,7 +265,7 @@ class Stream(StreamCore):
         if self._has_started and not may_resize:
             assert self._pairs is not None
             return self._current(), self._pairs
-        return self._first_state(inputs, self._given_state())
+        return self._first_state(inputs, self._given_state())[:2]
 
     def _given_state(self) -> Arrays:
         return self._initial if self._starts_afresh() else self._values
@@ -265,20 +274,39 @@ class Stream(StreamCore):
         state, pairs = self._state_for(inputs)
         results = self._model.run({**inputs, **state})
         is_shared = not self._model.gives_new_state(pairs)
-        advice = None if self._is_at_start else "call reset() to change the batch"
-        new_state = next_state(state, results, pairs, is_shared, advice)
+        new_state = next_state(state, results, pairs, is_shared)
+        self._note_first_shapes(inputs, state)
+        changing = [name for name, old in state.items() if old.shape != new_state[name].shape]
+        if changing:
+            self._check_change(state, new_state, inputs, "; call reset() to change the batch")
         outputs = without_state(results, pairs)
 
         shapes, timing = _shapes_of(inputs), self._model.timing
         if self._direct is None and DirectStep.can_run(self._model, pairs):
             needs_more = timing and (timing.is_late or timing.flush)
-            self._direct = None if needs_more else DirectStep(self._model, inputs, pairs)
+            self._direct = (
+                None if needs_more else DirectStep(self._model, inputs, pairs, self._caches)
+            )
         self._advance(new_state, pairs, shapes)
         if timing and timing.flush:
             self._last_inputs = {name: np.array(value) for name, value in inputs.items()}
-        # Late outputs are shorter at first.
-        self._bind_if_worthwhile((shapes, _shapes_of(_arrays_among(results))), inputs, outputs)
+        if not changing:
+            # Late outputs are shorter at first.
+            self._bind_if_worthwhile((shapes, _shapes_of(_arrays_among(results))), inputs, outputs)
+            return outputs
+        self._last_shapes, self._direct_shapes, self._repeats = None, None, 0
+        if self._direct is not None:
+            self._direct.allow(changing)
         return outputs
+
+    def _note_first_shapes(self, inputs: Mapping[str, Any], state: Arrays) -> None:
+        if self._starts_afresh():
+            self._first_shapes = shapes_of({**inputs, **state})
+
+    def _has_first_shapes(self) -> bool:
+        """Return whether the state has the shapes that it has after a reset."""
+        shapes = shapes_of(self._current()).items()
+        return all(self._first_shapes.get(name, shape) == shape for name, shape in shapes)
 
     def _bind_if_worthwhile(
         self, shapes: tuple[dict[str, Any], ...], inputs: Mapping[str, Any], outputs: Arrays
@@ -286,6 +314,8 @@ class Stream(StreamCore):
         """After a plain step, go back to the kept buffers if they fit, or bind if shapes repeat."""
         assert self._pairs is not None
         model, state = self._model, self._values
+        if self._direct is not None and self._caches.may_lend(state.values()):
+            return
         is_due = self._repeats == self._patience or shapes == self._last_shapes
         self._last_shapes = shapes
         if self._direct is not None and not is_due:
@@ -302,7 +332,8 @@ class Stream(StreamCore):
             return
         self._bound, self._direct_shapes, self._repeats = self._kept[0], None, 0
         is_late = model.timing is not None and model.timing.is_late
-        self._restarts_bound = shapes[0] == self._sized_for and not is_late
+        fits_start = shapes[0] == self._sized_for and self._has_first_shapes()
+        self._restarts_bound = fits_start and not is_late
 
     def _advance(self, state: Arrays, pairs: dict[str, str], shapes: dict[str, Any]) -> None:
         if self._is_at_start:
@@ -317,13 +348,16 @@ class Stream(StreamCore):
             return None  # such steps are more than a run of the model
         timed_steps.checked_frame_count(self._model, first)
         state, pairs = self._state_for(first)
+        if self._direct is not None and self._direct.has_changed_shape:
+            return None
         together = self._repeated.model(rows.varying, pairs)
         results = together.try_run(rows.arrays | state) if together else None
         if results is None:
             return None
         outputs, final = without_state(results, pairs), {n: results[pairs[n]] for n in state}
         if any(final[name].shape != value.shape for name, value in state.items()):
-            return None  # a single step gives the error
+            return None  # single steps check that
+        self._note_first_shapes(first, state)
         if self._starts_afresh() and _shapes_of(first) != self._sized_for:
             self._unbind()  # the state may have another size
         if self._bound is None:
@@ -349,6 +383,11 @@ class Stream(StreamCore):
         if self._model.timing and self._model.timing.is_late:
             raise ValueError(
                 "the model's outputs come late, so all rows must start together; "
+                "reset them all, or give each caller a stream of its own"
+            )
+        if not self._has_first_shapes():
+            raise ValueError(
+                "the state has changed its shape, so all rows must start together; "
                 "reset them all, or give each caller a stream of its own"
             )
         changes = []  # all are worked out first, so that a wrong row changes no state

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_recurrent.runtime.streams.core import size_by_name, sizes_of_free_axes
 from ort_recurrent.runtime.streams.empty_steps import StateSource
+from ort_recurrent.runtime.streams.first_state import size_by_name, sizes_of_free_axes
 from ort_recurrent.runtime.streams.model import Arrays, StreamModel, dtype_of
 
 

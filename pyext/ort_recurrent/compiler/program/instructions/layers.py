@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import onnx_ir as ir
 
@@ -97,6 +97,20 @@ class IntegerLinear(FloatOperation):
 
 
 @dataclass(frozen=True)
+class QuantizedLinear(FloatOperation):
+    """Round x by a scale and a zero point, and multiply it exactly by weights of int8.
+
+    The operands are those four, and optionally the weights' zero points, their scales and a bias.
+    """
+
+    SCALES: ClassVar[int] = 5
+    BIAS: ClassVar[int] = 6
+
+    def result_shape(self, operands: Operands) -> Shape:
+        return Linear().result_shape([operands[0], operands[3]])
+
+
+@dataclass(frozen=True)
 class Recurrent(FloatOperation):
     """A sequence or cell op. Its shapes depend on its layouts, so its lowering declares them."""
 
@@ -119,6 +133,43 @@ class Recurrent(FloatOperation):
 
     def integers(self) -> list[int]:
         return []
+
+
+@dataclass(frozen=True)
+class LayerWithState(FloatOperation):
+    """It gives a result and its next state, whose shapes its lowering declares."""
+
+    @property
+    def result_count(self) -> int:
+        return 2
+
+
+@dataclass(frozen=True)
+class LinearAttention(LayerWithState):
+    """As ONNX's op. Its update rule follows from which of the decay and beta it is given."""
+
+    query_heads: int
+    state_heads: int
+    scale: float
+
+    def integers(self) -> list[int]:
+        return [self.query_heads, self.state_heads]
+
+    def floats(self) -> tuple[float, float]:
+        return self.scale, 0.0
+
+    @classmethod
+    def decode(cls, name: str, integers: Sequence[int], alpha: float, beta: float) -> Self:
+        query_heads, state_heads = integers
+        return cls(query_heads, state_heads, alpha)
+
+
+@dataclass(frozen=True)
+class CausalConv(LayerWithState):
+    """As ONNX's CausalConvWithState."""
+
+    dilation: int
+    has_silu: int
 
 
 @dataclass(frozen=True)

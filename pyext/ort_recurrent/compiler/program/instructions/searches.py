@@ -51,3 +51,10 @@ class Put(AlongAxis, KeepsShape):
     """A copy of the first operand, with one entry replaced."""
 
     can_fail = True
+
+
+@dataclass(frozen=True)
+class Scatter(KeepsShape):
+    """A copy of the first operand, with the entries that the indices list replaced by updates."""
+
+    can_fail = True

@@ -7,9 +7,12 @@ as many, but for small copies of a bias. Most are rules for `rewriter.rewrite`.
 
 from ort_recurrent.compiler.program.passes.activations import (
     fuse_hard_sigmoid,
+    fuse_log_add_exp,
     fuse_multiply_add,
     fuse_prelu,
+    fuse_silu,
     square_by_multiplying,
+    subtract_by_adding,
 )
 from ort_recurrent.compiler.program.passes.channel_scales import fold_channel_scales
 from ort_recurrent.compiler.program.passes.cleanup import (
@@ -31,6 +34,10 @@ from ort_recurrent.compiler.program.passes.needless_moves import (
     merge_moves,
 )
 from ort_recurrent.compiler.program.passes.phases import phases_as_channels
+from ort_recurrent.compiler.program.passes.quantized_products import (
+    absorb_quantization,
+    absorb_quantized_bias,
+)
 from ort_recurrent.compiler.program.passes.rewriter import rewrite
 from ort_recurrent.compiler.program.passes.simpler_convolutions import (
     absorb_padding,
@@ -58,11 +65,11 @@ def optimize(program: Program) -> Program:
     skip_unread_parts(program)
     # Before scales are folded in, which would hide what the weights are.
     rewrite(program, factor_fourier_basis, fold_symmetric_filters)
-    rewrite(program, fold_channel_scales)
+    rewrite(program, fold_channel_scales, absorb_quantization, absorb_quantized_bias)
     # After that folding, so that each takes its scales and its bias along.
     rewrite(program, scale_channels, split_joined_input, phases_as_channels)
     _simplify(program)
-    rewrite(program, spell_out_exact_norm)
+    rewrite(program, spell_out_exact_norm, fuse_silu, fuse_log_add_exp, subtract_by_adding)
     rewrite(program, fuse_multiply_add)
     share_common_subexpressions(program)
     return program

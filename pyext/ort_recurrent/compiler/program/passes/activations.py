@@ -81,6 +81,44 @@ def _shifts_clipped_in(
                         yield x, shift
 
 
+def fuse_silu(b: Rewriter, instruction: Instruction) -> Register | None:
+    """Make a Silu of x * Sigmoid(x), which rounds alike."""
+    for x, gate in either_order(instruction.result, "Mul"):
+        if operands_of(gate, "Sigmoid") == [x] and b.has_one_reader(gate):
+            return b.elementwise("Silu", x)
+    return None
+
+
+def fuse_log_add_exp(b: Rewriter, instruction: Instruction) -> Register | None:
+    """Make a LogAddExp of Max(a, b) + Log(1 + Exp(-|a - b|)), which is how it is exported."""
+    for larger, logarithm in either_order(instruction.result, "Add"):
+        pair = operands_of(larger, "Max")
+        for total in operands_of(logarithm, "Log") if pair else ():
+            for one, power in either_order(total, "Add"):
+                difference = _operands_through(power, "Exp", "Neg", "Abs", "Sub")
+                if scalar_beside(one, power) == 1 and set(difference) == set(pair):
+                    return b.elementwise("LogAddExp", *pair)
+    return None
+
+
+def _operands_through(register: Register, *names: str) -> list[Register]:
+    """Return the operands of the last of these functions, if each is applied to the next."""
+    operands = [register]
+    for name in names:
+        operands = operands_of(operands[0], name) if operands else []
+    return operands
+
+
+def subtract_by_adding(b: Rewriter, instruction: Instruction) -> Register | None:
+    """Make y + x * -c of y - x * c, which has the same bits and can be one MulAdd."""
+    match operands_of(instruction.result, "Sub"):
+        case [y, product] if product.type == FLOAT and b.has_one_reader(product):
+            for x, factor in either_order(product, "Mul"):
+                if scalar_beside(factor, x) is not None and factor.constant is not None:
+                    return b.elementwise("Add", y, b.elementwise("Mul", x, -factor.constant))
+    return None
+
+
 def fuse_multiply_add(b: Rewriter, instruction: Instruction) -> Register | None:
     """Fuse a Mul into the Add that reads it. MulAdd still rounds the product, so no bit changes."""
     for product, addend in either_order(instruction.result, "Add"):

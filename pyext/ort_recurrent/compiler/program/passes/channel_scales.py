@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ort_recurrent.compiler import policy
-from ort_recurrent.compiler.graph.fact import Array, Shape
+from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.program.instructions.convolutions import ConvTranspose
 from ort_recurrent.compiler.program.instructions.elementwise import Elementwise
 from ort_recurrent.compiler.program.instructions.layers import Linear
@@ -14,7 +14,7 @@ from ort_recurrent.compiler.program.passes.exactness import (
     is_rounded,
     tolerates_rounding,
 )
-from ort_recurrent.compiler.program.passes.patterns import float_product
+from ort_recurrent.compiler.program.passes.patterns import float_product, for_each_channel
 from ort_recurrent.compiler.program.passes.rewriter import Rewriter
 from ort_recurrent.compiler.program.registers import Instruction, Operation, Register
 
@@ -63,24 +63,13 @@ def _as_line(instruction: Instruction) -> _Line | None:
     return None
 
 
-def _for_each_channel(values: Array, shape: Shape, axis: int) -> Array | None:
-    """Return one value for each channel, if the values vary along no other axis."""
-    channels = shape[axis]
-    if values.ndim > len(shape) or not isinstance(channels, int):
-        return None
-    aligned = (1,) * (len(shape) - values.ndim) + values.shape
-    if aligned[axis] != values.size or values.size not in (1, channels):
-        return None
-    return np.broadcast_to(values.reshape(-1), channels)
-
-
 def _fold(b: Rewriter, line: _Line, result: Register) -> Register | None:
     """Return the product with the scale and shift folded into its weights and bias, in float32."""
     product, operation = float_product(line.x.instruction), line.x.operation
     assert product and operation and line.x.shape
     axis = -1 if isinstance(operation, Linear) else 1
-    scale = _for_each_channel(line.scale, line.x.shape, axis)
-    shift = _for_each_channel(line.shift, line.x.shape, axis)
+    scale = for_each_channel(line.scale, line.x.shape, axis)
+    shift = for_each_channel(line.shift, line.x.shape, axis)
     if scale is None or shift is None:
         return None
     scaled = np.divide if line.divides else np.multiply

@@ -24,7 +24,7 @@ _CONTINUOUS = {
     *("Abs", "Clip", "Elu", "Erf", "Exp", "HardSigmoid", "LeakyRelu", "Max", "Min", "PRelu"),
     *("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh", "Conv", "ConvTranspose", "Linear"),
     *("AveragePool", "LayerNorm", "MatMul", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin"),
-    *("LogSoftmax", "ReduceSum", "Softmax"),
+    *("LogAddExp", "LogSoftmax", "ReduceSum", "Silu", "Softmax"),
 }
 _STEPS = {
     *("Ceil", "Equal", "Floor", "FMod", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),

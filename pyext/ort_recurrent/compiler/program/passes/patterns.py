@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ort_recurrent.compiler.graph.fact import Array
+import numpy as np
+
+from ort_recurrent.compiler.graph.fact import Array, Shape
 from ort_recurrent.compiler.program.instructions.convolutions import Convolution
 from ort_recurrent.compiler.program.instructions.layers import Linear
 from ort_recurrent.compiler.program.registers import Instruction, Register
@@ -28,6 +30,17 @@ def scalar_beside(register: Register, x: Register) -> float | None:
     if constant is None or constant.size != 1 or constant.ndim > (x.rank or 0):
         return None
     return float(constant.item())
+
+
+def for_each_channel(values: Array, shape: Shape, axis: int) -> Array | None:
+    """Return one value for each channel, if the values vary along no other axis."""
+    channels = shape[axis]
+    if values.ndim > len(shape) or not isinstance(channels, int):
+        return None
+    aligned = (1,) * (len(shape) - values.ndim) + values.shape
+    if aligned[axis] != values.size or values.size not in (1, channels):
+        return None
+    return np.broadcast_to(values.reshape(-1), channels)
 
 
 class Product(NamedTuple):

@@ -11,7 +11,7 @@ from ort_recurrent.compiler.graph.geometry import Padding
 from ort_recurrent.compiler.program.builder import Builder
 from ort_recurrent.compiler.program.instructions.convolutions import Conv
 from ort_recurrent.compiler.program.instructions.elementwise import Cast, Elementwise
-from ort_recurrent.compiler.program.instructions.layers import IntegerLinear, Linear
+from ort_recurrent.compiler.program.instructions.layers import Linear, QuantizedLinear
 from ort_recurrent.compiler.program.instructions.moves import Slice, Transpose
 from ort_recurrent.compiler.program.passes.cleanup import drop_dead_code
 from ort_recurrent.compiler.program.passes.patterns import float_product
@@ -108,7 +108,7 @@ def _narrow(instruction: Instruction, box: Box) -> _Narrowed | None:
             return _Narrowed(box, operation, [_unbroadcast(x, box, len(shape)) for x in operands])
         case Transpose(axes) if all(_is_fixed(operands[0], axes[a]) for a in box):
             return _Narrowed(box, operation, [{axes[axis]: r for axis, r in box.items()}])
-        case Linear() | IntegerLinear():
+        case Linear() | QuantizedLinear():
             rows = {
                 a: r for a, r in box.items() if a < len(shape) - 1 and _is_fixed(operands[0], a)
             }

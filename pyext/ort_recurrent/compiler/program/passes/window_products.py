@@ -5,12 +5,13 @@ dilation, the rows of the Linear overlap in memory and nothing is gathered.
 """
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ort_recurrent.compiler import policy
 from ort_recurrent.compiler.graph.fact import Array
-from ort_recurrent.compiler.graph.geometry import Sweep
+from ort_recurrent.compiler.graph.geometry import Padding, Sweep
 from ort_recurrent.compiler.graph.symbols import new_size
 from ort_recurrent.compiler.program.builder import Builder
 from ort_recurrent.compiler.program.instructions.convolutions import Conv
@@ -19,10 +20,12 @@ from ort_recurrent.compiler.program.passes.patterns import Product, float_produc
 from ort_recurrent.compiler.program.registers import Instruction, Register, shape_of
 
 
-def _explicit_sweeps(conv: Conv, kernel: tuple[int, ...]) -> list[Sweep] | None:
+def explicit_sweeps(
+    given: Sequence[Sweep], padding: Padding, kernel: Sequence[int]
+) -> list[Sweep] | None:
     """Return the sweeps with their padding as numbers, or None if it depends on the length."""
-    axes = zip(conv.sweeps, kernel, strict=True)
-    sweeps = [sweep.made_explicit(new_size(), taps, conv.padding) for sweep, taps in axes]
+    axes = zip(given, kernel, strict=True)
+    sweeps = [sweep.made_explicit(new_size(), taps, padding) for sweep, taps in axes]
     return None if None in sweeps else [sweep for sweep in sweeps if sweep]
 
 
@@ -56,7 +59,7 @@ def window_matrix(instruction: Instruction) -> Array | None:
     if product is None:
         return None
     outputs, inputs, *kernel = product.values.shape
-    sweeps = _explicit_sweeps(conv, tuple(kernel))
+    sweeps = explicit_sweeps(conv.sweeps, conv.padding, kernel)
     # With one input channel it is a filter bank on the signal itself, whatever follows it.
     if sweeps is None or inputs == 1:
         return None
@@ -73,11 +76,23 @@ def multiply_windows(
     """Return the result of a Conv, given its `window_matrix` in any type."""
     conv, product = instruction.operation, float_product(instruction)
     assert isinstance(conv, Conv) and product is not None
-    _, channels, *kernel = product.values.shape
-    sweeps = _explicit_sweeps(conv, tuple(kernel))
+    shape, bias = product.values.shape, product.bias
+    sweeps = explicit_sweeps(conv.sweeps, conv.padding, shape[2:])
     assert sweeps is not None
+    return on_windows(b, product.x, shape, sweeps, lambda x: b.linear(x, matrix, bias, scales))
+
+
+def on_windows(
+    b: Builder,
+    x: Register,
+    weights_shape: tuple[int, ...],
+    sweeps: Sequence[Sweep],
+    multiply: Callable[[Register], Register],
+) -> Register:
+    """Return a convolution of x, given what multiplies rows of [taps x inputs] by its weights."""
+    _, channels, *kernel = weights_shape
     width_axis = len(kernel)
-    x = b.transpose(product.x, [0, *range(2, width_axis + 2), 1])  # [N, H, W, C], or with no H
+    x = b.transpose(x, [0, *range(2, width_axis + 2), 1])  # [N, H, W, C], or with no H
     borders = [(axis, s.before, s.after) for axis, s in enumerate(sweeps, 1) if s.before or s.after]
     if borders:
         x = b.pad(x, borders)
@@ -91,6 +106,5 @@ def multiply_windows(
     if len(kernel) == 2:
         x = b.window(x, 1, kernel[0], sweeps[0].stride, sweeps[0].dilation)
         x = b.transpose(x, [0, 1, 2, 5, 3, 4])
-    rows = b.reshape_last(x, width_axis + 1, matrix.shape[1])
-    result = b.linear(rows, matrix, product.bias, scales)
+    result = multiply(b.reshape_last(x, width_axis + 1, math.prod(weights_shape[1:])))
     return b.transpose(result, [0, width_axis + 1, *range(1, width_axis + 1)])
