@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime as ort
 
 import ort_recurrent
-from ort_recurrent.runtime.streams.core import first_state
+from ort_recurrent.runtime.streams.first_state import first_state
 from ort_recurrent.runtime.streams.model import StreamModel
 from runtimes import Call, Feeds, Runner
 
@@ -62,6 +62,6 @@ def load_clip(folder: Path, feeds: Feeds, stock: ort.InferenceSession) -> Clip |
         for frame in zip(*arrays.values(), strict=True)
     ]
     state = {name: np.zeros_like(value) for name, value in feeds.items() if name not in frames[0]}
-    _, pairs = first_state(StreamModel(stock), state, frames[0], state, {})
+    pairs = first_state(StreamModel(stock), state, frames[0], state, {}).pairs
     outputs = [output.name for output in stock.get_outputs()]
     return Clip(frames, state, outputs, {name: outputs.index(pairs[name]) for name in state})

@@ -24,6 +24,8 @@ BENCHMARKS = [
     "never_slower",
     "generated_networks",
     "found",
+    "encoders",
+    "attention",
     "small_weights",
     "weight_types",
     "agreement",

@@ -16,7 +16,7 @@ import onnxruntime as ort
 def serve(
     way: str, model: Path, requests: Sequence[Mapping[str, np.ndarray]], threads: int, cache: Path
 ) -> dict[str, float]:
-    """Return the `time` of the quickest request, and the process's `peak` and `held` bytes.
+    """Return the seconds to `start`, the quickest request's `time`, and `peak` and `held` bytes.
 
     ``way`` is "ORT" or "ours".
     """
@@ -36,13 +36,15 @@ def _main(way: str, model: str, threads: str) -> None:
         ort_recurrent.patch()
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = int(threads), 3
+    start = time.perf_counter()
     session, times = ort.InferenceSession(model, options), []
+    loading = time.perf_counter() - start
     for feeds in pickle.load(sys.stdin.buffer):
         start = time.perf_counter()
         session.run(None, feeds)
         times.append(time.perf_counter() - start)
     memory = {"peak": status_bytes("VmHWM"), "held": status_bytes("VmRSS")}
-    print(json.dumps({"time": min(times)} | memory))
+    print(json.dumps({"start": loading, "time": min(times)} | memory))
 
 
 if __name__ == "__main__":
