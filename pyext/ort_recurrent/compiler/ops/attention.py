@@ -17,6 +17,8 @@ from ort_recurrent.compiler.program.registers import BOOL, FLOAT, INT64, Registe
 
 _QUERY, _KEY, _VALUE, _MASK, _PAST_KEY, _PAST_VALUE, _LENGTHS = range(7)
 _HEADS_FIRST = [0, 2, 1, 3]
+# Exporters mask with the lowest float, which ORT takes to hide a key, as -inf does.
+_HIDDEN = float(np.finfo(np.float32).min)
 
 
 def _size(b: Emitter, x: Register, axis: int) -> Register:
@@ -124,7 +126,7 @@ class Attention(Op):
         if bias is None:
             return b.apply(Softmax((3,)), scores)
         weights = b.apply(Softmax((3,)), b.elementwise("Add", scores, bias))
-        is_blind = b.elementwise("Equal", b.reduce("ReduceMax", bias, [-1]), -math.inf)
+        is_blind = b.elementwise("LessOrEqual", b.reduce("ReduceMax", bias, [-1]), _HIDDEN)
         return b.elementwise("Where", is_blind, 0.0, weights)
 
     def _bias(self, b: Emitter, scores: Register) -> Register | None:
