@@ -252,3 +252,12 @@ def test_silero_needs_no_options(command, name):
     assert report["state"] == {"stateN": "state"}
     assert report["unreached_branches"][0]["branch"] == "else_branch"  # that for 8 kHz
     assert json.loads(command(model, "bench --seconds 0.01 --json")[1])["streaming"]
+
+
+def test_a_model_that_rounds_to_levels_has_the_tolerance_of_int8(command):
+    g = Graph()
+    x, h = g.input("x", g.random(1, 4), [1, 4]), g.input("h", g.random(1, 4), [1, 4])
+    rounded = g.DequantizeLinear(*g.DynamicQuantizeLinear(g.Tanh(g.Add(x, h)), outputs=3))
+    status, text = command(g.model(rounded), "optimize -o out.onnx --json")
+    assert status == 0
+    assert json.loads(text)["tolerance"] == 0.1

@@ -14,7 +14,12 @@ from ort_recurrent.cli.checking.check import Check, check, print_check, referenc
 from ort_recurrent.cli.checking.over import check_repeated, repeated_model
 from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
 from ort_recurrent.compiler.editing.editor import Settings
-from ort_recurrent.compiler.graph.model_files import external_files, load_model, save_atomically
+from ort_recurrent.compiler.graph.model_files import (
+    external_files,
+    load_model,
+    nodes_in,
+    save_atomically,
+)
 from ort_recurrent.compiler.pipeline import compile_model
 from ort_recurrent.compiler.streaming.streamable import make_streamable
 
@@ -23,6 +28,8 @@ _ROUNDED_TO_16_BITS: dict[int, str] = {
     onnx.TensorProto.FLOAT16: "float16",
     onnx.TensorProto.BFLOAT16: "bfloat16",
 }
+# A float near the border of two levels may round to either, which moves it by a whole level.
+_ROUNDING_TO_LEVELS = ("DynamicQuantize", "QuantizeLinear")  # how the ops' names start
 
 
 def _tolerance(arguments: argparse.Namespace, model: onnx.ModelProto) -> float:
@@ -31,6 +38,8 @@ def _tolerance(arguments: argparse.Namespace, model: onnx.ModelProto) -> float:
     types = {
         _ROUNDED_TO_16_BITS.get(tensor.data_type, "float32") for tensor in model.graph.initializer
     }
+    if any(node.op_type.startswith(_ROUNDING_TO_LEVELS) for node in nodes_in(model)):
+        types.add("int8")
     return max(TOLERANCES[name] for name in (*types, arguments.weights or "float32"))
 
 

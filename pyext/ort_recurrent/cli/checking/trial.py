@@ -81,7 +81,10 @@ def _run(
         if not stock:
             return UnchangedSession(model)
         source = arguments.model if model is original else serialize(model) or arguments.model
-        return stock_session(source, model, ort.SessionOptions())
+        options = ort.SessionOptions()
+        # Without VNNI, ORT's sums of int8 would saturate, and ours are exact.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        return stock_session(source, model, options)
 
     session = new_session()
     given, feeds = first_inputs(arguments, model, session)
