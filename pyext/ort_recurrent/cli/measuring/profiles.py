@@ -10,10 +10,10 @@ from typing import Any
 
 import onnxruntime as ort
 
-from ort_recurrent.base.signatures import GATE_COUNT, INPUTS, PROGRAM_OPS
+from ort_recurrent.base.signatures import GATE_COUNT, INPUTS, PROGRAM_OPS, REPLACED_OPS
 from ort_recurrent.runtime.streams.model import Arrays
 
-_RECURRENT = (*GATE_COUNT, "DynamicQuantizeLSTM", "Loop", "Scan")
+_RECURRENT = (*REPLACED_OPS, "DynamicQuantizeLSTM", "Loop", "Scan")
 _OURS = {*INPUTS, *PROGRAM_OPS} - set(GATE_COUNT)
 _RUNS = 4  # the first only warms up
 _NODE_EVENT = "_kernel_time"
