@@ -9,7 +9,7 @@ import pytest
 import cache_models
 import ort_recurrent
 from cache_models import by_hand
-from graphs import ops_in
+from graphs import Graph, ops_in
 from helpers import assert_close, options, stock
 from node_cases import ORT_ERRORS
 from ort_recurrent import Stream, StreamPool
@@ -123,3 +123,24 @@ def test_some_rows_of_a_cache_that_has_grown_cannot_be_reset():
     stream.step({"x": feeds["x"]})
     with pytest.raises(ValueError, match="all rows must start together"):
         stream.reset([0])
+
+
+def test_the_history_of_a_convolution_does_not_start_empty():
+    g = Graph()
+    x = g.input("x", g.random(2, 1, 8), ["N", 1, "T"])
+    joined = g.Concat(g.input("past", np.zeros((2, 1, 2), "f"), ["N", 1, "P"]), x, axis=2)
+    past_out = g.Slice(joined, [-2], [cache_models.END], [2])
+    outputs = {"y": g.Conv(joined, g.weights(1, 1, 3)), "past_out": past_out}
+    session, x = stock(cache_models.named(g, outputs)), g.feeds["x"]
+    with pytest.raises(ValueError, match=r"the size of the state 'past'.* is not clear"):
+        Stream(session).step({"x": x[:1]})
+    # The batch happens to have the size that the model keeps.
+    assert_close([Stream(session).step({"x": x})["y"]], session.run(["y"], g.feeds), 1e-6)
+
+
+def test_a_state_that_was_broadcast_does_not_spread_to_a_larger_batch():
+    model, feeds = cache_models.broadcast_at_first()
+    stream = Stream(stock(model))
+    stream.step({"x": feeds["x"]})
+    with pytest.raises(ValueError, match="to change the batch"):
+        stream.step({"x": np.repeat(feeds["x"], 5, 0).tolist()})  # a list takes a plain step

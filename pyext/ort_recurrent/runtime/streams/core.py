@@ -75,9 +75,10 @@ class StreamCore:
         }
         for name, old in state.items():
             new = following[name].shape
-            sizes = zip(old.shape, new, strict=False)
-            has_spread = any(before == 1 and after in new_sizes for before, after in sizes)
-            is_another_batch = has_spread and old.shape == self._first_shapes.get(name)
+            sizes = zip(self._first_shapes.get(name, ()), old.shape, new, strict=False)
+            is_another_batch = any(
+                first == before == 1 and after in new_sizes for first, before, after in sizes
+            )
             if is_another_batch or (new != old.shape and not self._model.takes(name, new)):
                 raise ValueError(
                     f"the state {name!r} has shape {old.shape}, but this step makes it {new}"

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_recurrent.base.interrupts import reraise_interrupt
-from ort_recurrent.runtime.streams.model import Arrays, StreamModel, dtype_of, multiple_in
+from ort_recurrent.runtime.streams.model import (
+    Arrays,
+    StreamModel,
+    dtype_of,
+    multiple_in,
+    without_state,
+)
 from ort_recurrent.runtime.streams.pairs import (
     UnclearState,
     pairs_from_trial,
@@ -28,6 +34,8 @@ class FirstState(NamedTuple):
     pairs: dict[str, str]
     # The axes whose sizes a trial step changed, by state.
     changing: dict[str, list[int]]
+    # The shapes of that step's outputs, other than the state.
+    output_shapes: dict[str, tuple[int, ...]]
 
 
 def first_state(
@@ -87,7 +95,7 @@ class _Search:
     def _as_named(self) -> FirstState:
         state = self._zeros(self._named, 1)
         if self._pairs.keys() == state.keys():
-            return FirstState(state, self._pairs, {})
+            return FirstState(state, self._pairs, {}, {})
         return self._run(state)
 
     def _only_batches_are_free(self) -> bool:
@@ -114,7 +122,10 @@ class _Search:
             sizes = zip(value.shape, np.shape(outputs[pairs[name]]), strict=False)
             if axes := [axis for axis, (old, new) in enumerate(sizes) if old != new]:
                 changing[name] = axes
-        return FirstState(state, pairs, changing)
+        shapes = {
+            n: getattr(each, "shape", ()) for n, each in without_state(outputs, pairs).items()
+        }
+        return FirstState(state, pairs, changing, shapes)
 
     def _try(self, state: Arrays) -> FirstState | None:
         try:
@@ -128,7 +139,7 @@ class _Search:
     def _steady_states(self, sizes: list[int]) -> Iterator[FirstState]:
         for size in sizes:
             found = self._try(self._zeros(self._named, size))
-            if found and found.changing.keys().isdisjoint(self._named):
+            if found and not self._changes(found):
                 yield found
                 if size == 1:  # a batch of one broadcasts, so any other size would be kept too
                     return
@@ -143,7 +154,25 @@ class _Search:
         if max(guesses) == 1:
             return False
         empty = self._try(self._zeros(self._named, 0))
-        return empty is not None and not empty.changing.keys().isdisjoint(self._named)
+        return empty is not None and self._changes(empty) and not self._starts_too_short(empty)
+
+    def _changes(self, found: FirstState) -> bool:
+        """Return whether the step changes the shape of a state that was not given."""
+        return not found.changing.keys().isdisjoint(self._named)
+
+    def _settled(self, found: FirstState) -> FirstState | None:
+        """Return the second step's state, if that step keeps its shapes."""
+        outputs = self._model.run_trial({**self._inputs, **found.values})
+        second = self._try({name: np.asarray(outputs[out]) for name, out in found.pairs.items()})
+        return second if second and not self._changes(second) else None
+
+    def _starts_too_short(self, found: FirstState) -> bool:
+        """Return whether the state fills at once, and until then gives outputs of other shapes.
+
+        A convolution takes too short a history without complaint, and gives fewer frames.
+        """
+        second = self._settled(found) if self._changes(found) else None
+        return second is not None and second.output_shapes != found.output_shapes
 
     def _changing_or_forced_state(self) -> FirstState | None:
         if isinstance(self._failure, UnclearState):
@@ -159,7 +188,8 @@ class _Search:
             for size in sorted({1, *self._candidates}):
                 found = self._try(self._zeros(sized, size))
                 if found and (size in self._candidates or _changes_every_guess(found, sized)):
-                    return self._emptied(found, forced) or self._if_broadcast(found)
+                    first = self._emptied(found, forced) or self._if_broadcast(found)
+                    return None if first is None or self._starts_too_short(first) else first
         return None
 
     def _emptied(self, found: FirstState, forced: Collection[tuple[str, int]]) -> FirstState | None:
@@ -175,11 +205,7 @@ class _Search:
         """Return the state if its first size stands for any, as 1 does, and then stays."""
         guessed = [name for name in found.changing if name in self._fixed]
         sizes = {found.values[n].shape[axis] for n in guessed for axis in found.changing[n]}
-        if sizes - {1}:
-            return None
-        outputs = self._model.run_trial({**self._inputs, **found.values})
-        second = self._try({name: np.asarray(outputs[out]) for name, out in found.pairs.items()})
-        return found if second and second.changing.keys().isdisjoint(guessed) else None
+        return found if sizes <= {1} and self._settled(found) else None
 
 
 def _changes_every_guess(found: FirstState, shapes: _Shapes) -> bool:
