@@ -126,6 +126,14 @@ void TakeBack(const py::iterable& arrays) {
   }
 }
 
+// Whether the array has that axis, and an entry along it takes up memory.
+bool HasEntries(const py::array& array, int64_t axis) {
+  for (int64_t other = 0; other < array.ndim(); ++other) {
+    if (other != axis && array.shape(other) == 0) return false;
+  }
+  return axis < array.ndim();
+}
+
 class CacheLender {
  public:
   struct Cache {
@@ -145,7 +153,7 @@ class CacheLender {
     std::vector<Floats32> arrays;
     for (const Cache& cache : caches_) {
       Floats32& array = arrays.emplace_back(feeds[cache.input.c_str()]);
-      if (cache.axis >= array.ndim()) return py::set(py::make_tuple(cache.input));
+      if (!HasEntries(array, cache.axis)) return py::set(py::make_tuple(cache.input));
       const Room* const room = Room::Of(array);
       if (room && room->axis() == cache.axis) continue;
       const int64_t length = cache.axis == Loan::kNoAxis ? 0 : array.shape(cache.axis);

@@ -94,7 +94,9 @@ class ProgramLowering {
         builder_.work.arrays[port.array].changes = Changes::kNever;
         builder_.work.arrays[port.array].data = sample.data;
       }
-      return builder_.caches.Open(builder_.work, input.place, port);
+      // A call moves a sliced port to its part, as if the input were dense. So its loan is refused.
+      const bool is_sliced = std::ranges::count(program_.sliced, index, &SlicedInput::input) > 0;
+      return is_sliced ? port : builder_.caches.Open(builder_.work, input.place, port);
     }
     if (StorageOf(tensor.type) == DataType::kInt64)
       return builder_.LiteralSizes(keyed_values, shape);
