@@ -10,7 +10,7 @@ namespace ort_recurrent {
 // One state of float32. It has the shape of the input that stands in for it, and lies in row-major
 // order, but as if `axis` had `capacity` entries.
 struct Loan {
-  static constexpr int64_t kNoAxis = -1;  // then it has no room, and can only be overwritten
+  static constexpr int64_t kNoAxis = -1;        // then it has no room, and can only be overwritten
   static constexpr size_t kPaddingBytes = 256;  // that may be read after its end
 
   enum Answer : int64_t {

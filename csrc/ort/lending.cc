@@ -19,7 +19,8 @@ bool TryRunOnLoans(const program::TensorIterator& iterator, std::span<Tensor> in
   std::vector<program::LentPort> ports;
   for (Loan& loan : loans) {
     const auto output = std::ranges::find(output_names, loan.output);
-    if (output == output_names.end() || std::ranges::count(inputs, loan.stand_in, &Tensor::data) != 1)
+    if (output == output_names.end() ||
+        std::ranges::count(inputs, loan.stand_in, &Tensor::data) != 1)
       continue;
     const auto input = std::ranges::find(inputs, loan.stand_in, &Tensor::data);
     ports.push_back({size_t(input - inputs.begin()), size_t(output - output_names.begin()),

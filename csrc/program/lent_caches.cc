@@ -59,7 +59,8 @@ bool LentCaches::Cache::TryToClaim(const View& across) {
   if (across.count() > cells) return false;
   std::vector<int64_t> offsets = {across.offset.Pinned()};
   for (size_t a = 0; a < across.rank(); ++a) {
-    const size_t added = offsets.size() * size_t(across.dims[a].Pinned() - 1), step = offsets.size();
+    const size_t added = offsets.size() * size_t(across.dims[a].Pinned() - 1),
+                 step = offsets.size();
     for (size_t i = 0; i < added; ++i)
       offsets.push_back(offsets[offsets.size() - step] + across.strides[a].Pinned());
   }
@@ -161,8 +162,7 @@ std::vector<Sizes> LentCaches::Changes(const Work& work) const {
     Sizes& change = changes.emplace_back();
     const std::optional<Size> dropped = cache.Dropped();
     if (!dropped || has_branches) continue;
-    if (!cache.overwritten.empty() && IsReadButToOverwrite(work, cache.whole->array))
-      continue;
+    if (!cache.overwritten.empty() && IsReadButToOverwrite(work, cache.whole->array)) continue;
     change = {*dropped, cache.has_room() ? cache.next->shape[cache.axis()] : 0, cache.reach};
   }
   return changes;

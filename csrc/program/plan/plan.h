@@ -63,7 +63,7 @@ struct Plan {
   Blueprint blueprint;
   double planning_cycles = 0;
   double deferred_cycles = 0;  // of a step's work on constants alone, which an exact plan may save
-  Size free_elements;  // in all of a step's arrays whose sizes vary
+  Size free_elements;          // in all of a step's arrays whose sizes vary
 };
 
 struct BoundPlan {

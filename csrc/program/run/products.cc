@@ -108,7 +108,8 @@ Kernel MakeKernel(const Multiplying& product, KernelRequest& request) {
   const size_t at_once = CeilDiv(rows.size(), CeilDiv(rows.size(), kRowsAtOnce));
   request.NeedWorkspace(at_once * matrix.prepared_row_bytes());
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]);
-  const PanelSplitter splitter(request, at_once, matrix.panel_count(), matrix.depth(), product.next);
+  const PanelSplitter splitter(request, at_once, matrix.panel_count(), matrix.depth(),
+                               product.next);
   const size_t out_stride = rows.size() > 1 ? size_t(rows[1].out) : 0;
   const int64_t quantization_stride =
       product.levels ? request.real(request.task.operands[2].strides.back()) : 0;

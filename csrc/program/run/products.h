@@ -12,7 +12,8 @@ inline constexpr size_t kRowsAtOnce = cost::kRowsForMemory;
 class PanelSplitter {
  public:
   PanelSplitter() = default;
-  PanelSplitter(const KernelRequest& request, size_t rows, size_t panels, size_t depth, bool has_far_weights = false)
+  PanelSplitter(const KernelRequest& request, size_t rows, size_t panels, size_t depth,
+                bool has_far_weights = false)
       : panels_(panels) {
     // With few rows, the time goes to reading the weights.
     const size_t least_rows = has_far_weights ? cost::kRowsAsSlowAsFarWeights : 4;
