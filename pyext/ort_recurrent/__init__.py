@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ort_recurrent.base.gates import convert_gates
     from ort_recurrent.compiler.pipeline import explain, rewrite
     from ort_recurrent.compiler.repetition.over import over_frames, over_streams
+    from ort_recurrent.compiler.repetition.with_stft import with_stft
     from ort_recurrent.compiler.streaming.streamable import make_streamable
     from ort_recurrent.runtime.library import enable, get_library_path
     from ort_recurrent.runtime.sessions.patching import patch, unpatch
@@ -34,6 +35,7 @@ __all__ = [
     "rewrite",
     "status",
     "unpatch",
+    "with_stft",
 ]
 
 # Imported on first use: `onnx` takes a second to load, and running a model does not need it.
@@ -53,6 +55,7 @@ _MODULE_OF = {
     "rewrite": "compiler.pipeline",
     "status": "runtime.sessions.reporting",
     "unpatch": "runtime.sessions.patching",
+    "with_stft": "compiler.repetition.with_stft",
 }
 
 

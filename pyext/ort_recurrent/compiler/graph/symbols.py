@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -146,6 +146,18 @@ def value_at(value: Int, size: int) -> int:
         return value_at(factor.dividend, size) // factor.divisor
 
     return sum(n * math.prod(map(of_factor, monomial)) for monomial, n in _terms(value))
+
+
+def substituted(value: Int, known: Mapping[Expr, Int], others: int | None = None) -> Int:
+    """Return the value with some symbols replaced, and all others too if ``others`` is given."""
+
+    def of_factor(factor: int | Quotient) -> Int:
+        if isinstance(factor, Quotient):
+            return substituted(factor.dividend, known, others) // factor.divisor
+        symbol = Expr(frozenset({((factor,), 1)}))
+        return known.get(symbol, symbol if others is None else others)
+
+    return sum((n * product(map(of_factor, monomial)) for monomial, n in _terms(value)), 0)
 
 
 def symbols_in(value: Int) -> set[int]:

@@ -3,6 +3,7 @@
 Both records and the passes that recognise patterns use these.
 """
 
+import operator
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -17,7 +18,7 @@ from ort_recurrent.compiler.graph.nodes import (
     operand,
     optional_input,
 )
-from ort_recurrent.compiler.graph.symbols import Int, is_size
+from ort_recurrent.compiler.graph.symbols import Expr, Int, is_size
 
 FactOf = Callable[[ir.Value], Fact]
 
@@ -30,6 +31,11 @@ _LATER_INPUTS = {
     "Slice": (10, ("starts", "ends", "axes", "steps")),
     "Squeeze": (13, ("axes",)),
     "Unsqueeze": (13, ("axes",)),
+}
+_ARITHMETIC: dict[str, Callable[[Int, Int], Int]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
 }
 
 
@@ -159,6 +165,20 @@ def count_of_range(facts: FactOf, node: ir.Node) -> Int | None:
     start, limit, step = (facts(operand(node, i)) for i in range(3))
     counts = limit.dtype in INTEGERS and (start.scalar, step.scalar) == (0, 1)
     return limit.scalar if counts and is_size(limit.scalar) else None
+
+
+def whole_number(facts: FactOf, value: ir.Value, depth: int = 4) -> Int | None:
+    """Return the integer that a scalar holds, even if a few sums and products on floats made it."""
+    number = facts(value).scalar
+    if isinstance(number, float):
+        return int(number) if number.is_integer() else None
+    if isinstance(number, int | Expr):
+        return number
+    node = made_by(value, *_ARITHMETIC) if depth else None
+    if node is None:
+        return None
+    first, second = (whole_number(facts, operand(node, i), depth - 1) for i in (0, 1))
+    return None if first is None or second is None else _ARITHMETIC[node.op_type](first, second)
 
 
 def unbound_tensor(facts: FactOf, sequence: ir.Value) -> tuple[ir.Value, int, bool]:

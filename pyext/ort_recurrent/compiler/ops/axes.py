@@ -50,12 +50,35 @@ class Spread(Window):
 
 
 @dataclass(frozen=True)
+class Running:
+    """An axis along which each entry takes in all before it. ``neutral`` changes nothing."""
+
+    axis: int
+    neutral: float
+    is_exclusive: bool  # if so, an entry does not take in itself
+
+
+@dataclass(frozen=True)
+class Counting:
+    """A result whose ``length`` entries along ``axis`` follow from their index alone.
+
+    Each is start + index * step, or else that entry of a constant table.
+    """
+
+    axis: int
+    length: Int
+    start: int = 0
+    step: int = 1
+    is_table: bool = False
+
+
+@dataclass(frozen=True)
 class Mixed:
     """An axis of which any entry may affect any entry of the outputs."""
 
 
 MIXED = Mixed()
-AxisUse = Kept | Merged | Window | Mixed
+AxisUse = Kept | Merged | Window | Running | Mixed
 
 
 def kept_except(rank: int, mixed: Collection[int] = ()) -> list[AxisUse]:

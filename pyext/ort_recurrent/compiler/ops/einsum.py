@@ -80,6 +80,15 @@ class Einsum(Op):
             for label in term
         ]
 
+    def is_product(self) -> bool:
+        return len(self.inputs) == 2
+
+    def sums_over(self, first_axis: int, second_axis: int) -> bool:
+        (first, second), output = self.equation()
+        label = first[first_axis]
+        is_summed = label not in output and first.count(label) == second.count(label) == 1
+        return is_summed and label == second[second_axis]
+
     def lower(self, b: Emitter) -> Register:
         terms, output = self.equation()
         if any(len(set(term)) < len(term) for term in terms):

@@ -223,6 +223,7 @@ class ScatterElements(Rearrangement):
 
 @describes("Trilu")
 class Trilu(SameShape):
+    folds = True
     limits = "integers and booleans too; a constant `k`"
 
     def cannot_fail(self) -> bool:

@@ -14,6 +14,7 @@ from ort_recurrent.compiler.program.registers import FLOAT, Register
 
 class Normalization(SameShape):
     keeps_type = True
+    to_stream = "Normalise each frame on its own, or by running sums, as CumSum gives"
 
     def normalized(self) -> range:
         """Return the axes that each result takes its statistics from."""

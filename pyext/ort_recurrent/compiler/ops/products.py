@@ -62,6 +62,12 @@ class MatMul(MatrixProduct):
             return [*batch, Kept(batch_rank), MIXED]
         return [*batch, MIXED, Kept(len(self.result_shape()) - 1)]
 
+    def is_product(self) -> bool:
+        return True
+
+    def sums_over(self, first_axis: int, second_axis: int) -> bool:
+        return (first_axis, second_axis) == (self.input_rank() - 1, self.input_rank(1) - 2)
+
     def cannot_fail(self) -> bool:
         a, b = self.input_shape(), self.input_shape(1)
         return len(b) in (1, 2) and a[-1:] == b[:1]

@@ -22,7 +22,7 @@ from ort_recurrent.compiler.graph.nodes import (
 )
 from ort_recurrent.compiler.graph.symbols import Int, new_size
 from ort_recurrent.compiler.ops import arguments as args
-from ort_recurrent.compiler.ops.axes import MIXED, AxisUse, Window
+from ort_recurrent.compiler.ops.axes import MIXED, AxisUse, Counting, Window
 from ort_recurrent.compiler.ops.emitter import Emitter
 from ort_recurrent.compiler.program.instructions.elementwise import Cast
 from ort_recurrent.compiler.program.registers import FLOAT, HALF, LEVELS, Register
@@ -87,6 +87,11 @@ class Op:
     keeps_small_types: ClassVar[bool] = False
     # For the docs: what `lower` needs beyond float32 data of a known rank.
     limits: ClassVar[str] = ""
+    # What the author of a model could do, if such a node keeps it from streaming.
+    to_stream: ClassVar[str] = (
+        "Let each frame depend only on earlier ones, or on a fixed number of later ones: through "
+        "convolutions, pools, forward recurrences, CumSum, or attention under a causal mask"
+    )
 
     def __init__(self, facts: FactSource, node: ir.Node) -> None:
         self.facts, self.node, self.name = facts, node, node.op_type
@@ -156,6 +161,18 @@ class Op:
         """Change the node so that it reads an input through ``window``, as it must on a chunk."""
         if window not in self.axes(index):
             raise Declined("its padding cannot be taken out")
+
+    def counting(self) -> Counting | None:
+        """Return how the result follows from the index along one axis, if it does."""
+        return None
+
+    def is_product(self) -> bool:
+        """Return whether it multiplies two inputs, and sums over some of their axes."""
+        return False
+
+    def sums_over(self, first_axis: int, second_axis: int) -> bool:
+        """Return whether such a product pairs these axes of its inputs, and sums over them."""
+        return False
 
     # Failures
 

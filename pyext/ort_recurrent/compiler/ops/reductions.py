@@ -6,13 +6,15 @@ from ort_recurrent.compiler.graph.fact import INTEGERS, Array, Shape, object_arr
 from ort_recurrent.compiler.graph.geometry import END, reduced_shape
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.arithmetic import LARGEST_FLOAT
-from ort_recurrent.compiler.ops.axes import AxisUse, kept_except, kept_without
+from ort_recurrent.compiler.ops.axes import AxisUse, Running, kept_except, kept_without
 from ort_recurrent.compiler.ops.emitter import Emitter
 from ort_recurrent.compiler.ops.record import Op, SameShape, Trait, Types, describes
 from ort_recurrent.compiler.program.registers import BOOL, INT64, Register
 
 
 class Reducing(Op):
+    to_stream = "A running sum, as CumSum gives, or a pool of a fixed size could take its place"
+
     def reduced(self) -> list[int]:
         return args.reduced_axes(self.facts, self.node)
 
@@ -147,7 +149,11 @@ class Cumulative(SameShape):
         return args.positive_axis(axis, self.input_rank())
 
     def data_axes(self) -> list[AxisUse]:
-        return kept_except(self.input_rank(), [self.along()])
+        uses = kept_except(self.input_rank(), [axis := self.along()])
+        if not self.attribute("reverse"):
+            neutral = 0.0 if self.name == "CumSum" else 1.0
+            uses[axis] = Running(axis, neutral, bool(self.attribute("exclusive")))
+        return uses
 
     def cannot_fail(self) -> bool:
         self.along()  # declines unless it is valid

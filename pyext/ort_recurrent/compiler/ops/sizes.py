@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from ort_recurrent.compiler.graph.fact import INTEGERS, Array, Shape, object_array, stored_fact
 from ort_recurrent.compiler.graph.geometry import with_size
-from ort_recurrent.compiler.graph.symbols import Int, new_size, product
+from ort_recurrent.compiler.graph.symbols import Int, exact_quotient, new_size, product
 from ort_recurrent.compiler.ops import arguments as args
+from ort_recurrent.compiler.ops.axes import Counting
 from ort_recurrent.compiler.ops.emitter import Emitter
 from ort_recurrent.compiler.ops.moving import listed_sizes, lists_only_sizes
 from ort_recurrent.compiler.ops.record import Op, SameShape, Trait, Types, describes
@@ -134,6 +135,13 @@ class Range(Op):
             return (max(-((start - limit) // step), 0),)
         count = args.count_of_range(self.facts, self.node)
         return (new_size() if count is None else count,)
+
+    def counting(self) -> Counting | None:
+        start, limit, step = (args.whole_number(self.facts, value) for value in self.inputs)
+        if not isinstance(start, int) or not isinstance(step, int) or limit is None:
+            return None
+        length = exact_quotient(limit - start, step)
+        return None if length is None else Counting(0, length, start, step)
 
     def cannot_fail(self) -> bool:
         step = self.fact(2).scalar

@@ -17,7 +17,7 @@ from ort_recurrent.compiler.graph.geometry import (
 from ort_recurrent.compiler.graph.nodes import Declined, op_of, sole_reader
 from ort_recurrent.compiler.graph.symbols import Expr, Int, is_size, new_size
 from ort_recurrent.compiler.ops import arguments as args
-from ort_recurrent.compiler.ops.axes import MIXED, AxisUse, Window, kept_except
+from ort_recurrent.compiler.ops.axes import MIXED, AxisUse, Counting, Window, kept_except
 from ort_recurrent.compiler.ops.emitter import Emitter
 from ort_recurrent.compiler.ops.moving import Move
 from ort_recurrent.compiler.ops.record import (
@@ -102,6 +102,15 @@ class Slice(Move):
             if not isinstance(start, int) or not isinstance(end, int):
                 raise Declined("it also cuts another axis, by bounds that are not constant")
             cuts.append((axis, start, end, step))
+        self.set_cuts(cuts, constant)
+
+    def counting(self) -> Counting | None:
+        match self.cuts():
+            case [(axis, 0, Expr() as length, 1)] if self.fact().load:
+                return Counting(axis, length, is_table=True)
+        return None
+
+    def set_cuts(self, cuts: list[tuple[int, int, int, int]], constant: MakeConstant) -> None:
         axes, starts, ends, steps = map(list, zip(*cuts, strict=True))
         self.set_integers("starts", starts, constant)
         self.set_integers("ends", ends, constant)

@@ -11,86 +11,16 @@ from ort_recurrent.compiler.graph.fact import Array, Fact
 from ort_recurrent.compiler.graph.geometry import INT32_MAX, with_size
 from ort_recurrent.compiler.graph.nodes import Declined, attributes_of, op_of, operand
 from ort_recurrent.compiler.graph.recurrent_node import RecurrentNode, is_recurrent
+from ort_recurrent.compiler.graph.symbols import Expr
 from ort_recurrent.compiler.ops import arguments as args
+from ort_recurrent.compiler.ops.axes import Counting, Running
 from ort_recurrent.compiler.ops.record import Trait, has_trait
 from ort_recurrent.compiler.ops.table import record_of
+from ort_recurrent.compiler.streaming.chunk_attention import AttentionChunker
+from ort_recurrent.compiler.streaming.clock import Clock, integer
 from ort_recurrent.compiler.streaming.delays import History, Timing
 from ort_recurrent.compiler.streaming.expose_state import StateExposer
 from ort_recurrent.compiler.streaming.follow_chunks import ChunkProof, blaming
-
-_NEVER = 1 << 60
-
-
-def _integer(value: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
-    return np.full((1,), value, np.int64)
-
-
-class _Clock:
-    """Adds the states `state_position`, the input frames so far, and `state_ended`, for a flush.
-
-    Neither is added until something needs it. Each number here is a vector of one element.
-    ``frames`` is an input of the model, with time on ``axis``.
-    """
-
-    def __init__(self, states: StateExposer, frames: ir.Value, axis: int, has_flush: bool) -> None:
-        self._states, self._editor = states, states.editor
-        self._frames, self._axis, self.has_flush = frames, axis, has_flush
-        self._anchor = states.graph[0]
-        self._masks: dict[Timing, ir.Value] = {}
-        self.position_name: str | None = None
-
-    def _add(self, op: str, *inputs: ir.Value | int, **attributes: int) -> ir.Value:
-        operands = (_integer(each) if isinstance(each, int) else each for each in inputs)
-        return self._editor.add(self._anchor, op, *operands, **attributes)
-
-    @functools.cached_property
-    def count(self) -> ir.Value:
-        """The input frames in this chunk."""
-        return self._add("Gather", self._add("Shape", self._frames), self._axis)
-
-    @functools.cached_property
-    def _position(self) -> ir.Value:
-        position = self._states.add_input("state_position", Fact(ir.DataType.INT64, (1,)))
-        self._states.add_output(position, self._add("Add", position, self.count), None)
-        self.position_name = position.name
-        return position
-
-    @functools.cached_property
-    def ended(self) -> ir.Value:
-        ended = self._states.add_input("state_ended", Fact(ir.DataType.BOOL, (1,)))
-        self._states.add_output(ended, self._add("Identity", ended), None)
-        return ended
-
-    def _at_rate(self, count: ir.Value, timing: Timing) -> ir.Value:
-        rate = timing.length.rate
-        if rate.denominator > 1:
-            count = self._add("Div", count, rate.denominator)
-        return self._add("Mul", count, rate.numerator) if rate.numerator > 1 else count
-
-    def _at_least(self, value: ir.Value, least: int) -> ir.Value:
-        return self._add("Where", self._add("Less", value, least), least, value)
-
-    def bounds(self, timing: Timing) -> tuple[ir.Value, ir.Value]:
-        """Return where in this chunk the sequence starts and ends. Either may be past its end."""
-        so_far = self._at_rate(self._position, timing)
-        first = self._add("Sub", timing.delay, so_far)
-        end = self._editor.constant(self._states.graph, _integer(_NEVER))
-        if self.has_flush:
-            length = self._add("Add", so_far, timing.length.offset)
-            last = self._add("Add", first, self._at_least(length, timing.length.least))
-            end = self._add("Where", self.ended, self._at_least(last, 0), end)
-        return self._at_least(first, 0), end
-
-    def within(self, timing: Timing) -> ir.Value:
-        """Return, for each frame of a chunk, whether it lies within the sequence."""
-        if timing not in self._masks:
-            count = self._editor.as_scalar(self._anchor, self._at_rate(self.count, timing))
-            zero, one = np.array(0, np.int64), np.array(1, np.int64)
-            frames = self._editor.add(self._anchor, "Range", zero, count, one)
-            start, end = self.bounds(timing)
-            has_started = self._add("Not", self._add("Less", frames, start))
-            self._masks[timing] = self._add("And", has_started, self._add("Less", frames, end))
-        return self._masks[timing]
 
 
 class WindowChunker:
@@ -107,17 +37,20 @@ class WindowChunker:
         if self.flush_frames > MAX_FRAMES:
             raise Declined(f"it looks more than {MAX_FRAMES} frames ahead")
         self.masks: dict[ir.Node, ir.Value | None] = {}  # the steps that each recurrence takes
-        self.clock = _Clock(states, *next(iter(self.inputs.items())), has_flush=strides > 0)
+        self.clock = Clock(states, *next(iter(self.inputs.items())), has_flush=strides > 0)
 
     def run(self) -> ModelTiming:
         """Rewrite every node for chunks but the recurrences, which must then be given `masks`."""
         plan = self.plan
         is_late = any(timing.delay for timing in plan.timings.values()) or self.flush_frames
-        if is_late and not args.opset_has(self.facts.opset, "Range"):
-            raise Declined("looking ahead needs opset 11 or later")
+        if (is_late or plan.has_attention) and not args.opset_has(self.facts.opset, "Range"):
+            raise Declined("looking ahead and attention need opset 11 or later")
         for node in plan.feeds:
             with blaming(node):
                 self._feed(node)
+        for attention in self.proof.attention.finished:
+            with blaming(attention.scores):
+                AttentionChunker(attention, self.states, self.clock).run()
         outputs, held_back = {}, [value.name or "" for value in self.endings]
         for value, feed in plan.results.items():
             name = value.name or ""
@@ -126,6 +59,9 @@ class WindowChunker:
             self._finish_output(value, feed.histories, feed.timing)
         for node in reversed(plan.uncounted):
             self._divide_by_share(node)
+        for node, count in plan.counts.items():
+            with blaming(node):
+                self._count_on(node, count)
         self.masks = {node: self._steps_to_take(node) for node in self.proof.recurrences}
         if plan.stride > 1:
             self._require_whole_strides()
@@ -134,7 +70,9 @@ class WindowChunker:
         if self.flush_frames:
             flush = Flush(self.clock.ended.name or "", self.flush_frames, held_back)
         inputs = {value.name or "": axis for value, axis in self.inputs.items()}
-        return ModelTiming(plan.stride, inputs, outputs, self.clock.position_name, flush)
+        # A count of frames alone changes no output's length.
+        position = self.clock.position_name if is_late else None
+        return ModelTiming(plan.stride, inputs, outputs, position, flush)
 
     # What nodes read
 
@@ -154,6 +92,31 @@ class WindowChunker:
             for index, given in enumerate(node.inputs):
                 if given is value:
                     node.replace_input_with(index, fed)
+        if node in self.plan.running:
+            self._carry_total(node, self.plan.running[node])
+
+    def _carry_total(self, node: ir.Node, running: Running) -> None:
+        """Have the node's sums go on from the total so far. It then only cuts them out."""
+        add, axis, (like,) = self.editor.add, running.axis, self.plan.feeds[node]
+        neutral = self.editor.constant(self.graph, self._scalar_like(like, running.neutral))
+        total, finish = self._open(node, like, 1, neutral)
+        joined = add(node, "Concat", total, operand(node), axis=axis)
+        sums = add(node, node.op_type, joined, operand(node, 1))
+        finish(self._cut(node, sums, axis, -1, INT32_MAX))
+        own = self._cut(node, sums, axis, *((0, -1) if running.is_exclusive else (1, INT32_MAX)))
+        _make_identity(node, own)
+
+    def _count_on(self, node: ir.Node, count: Counting) -> None:
+        """Have the node count the frames from the start of the sequence."""
+        add, result = self.editor.add, node.outputs[0]
+        assert isinstance(count.length, Expr)
+        positions = self.clock.positions(self.plan.lengths[count.length])
+        if count.is_table:
+            return _make_identity(
+                node, add(node, "Gather", operand(node), positions, axis=count.axis)
+            )
+        numbers = self.clock.add("Add", self.clock.add("Mul", positions, count.step), count.start)
+        _make_identity(node, add(node, "Cast", numbers, to=int(self.facts(result).dtype or 0)))
 
     def _has_frames_outside(self, timing: Timing) -> bool:
         return timing.delay > 0 or self.clock.has_flush
@@ -216,7 +179,7 @@ class WindowChunker:
         count = add(node, "ReduceSum", within)
         # After `earlier`, the last real frame is at start + count.
         place = add(node, "Add", self.clock.bounds(timing)[0], count)
-        place = add(node, "Where", add(node, "Less", count, _integer(1)), _integer(0), place)
+        place = add(node, "Where", add(node, "Less", count, integer(1)), integer(0), place)
         last = add(node, "Gather", add(node, "Concat", earlier, chunk, axis=axis), place, axis=axis)
         finish(add(node, "Identity", last))
         return add(node, "Expand", last, add(node, "Shape", chunk))
@@ -247,7 +210,7 @@ class WindowChunker:
         chunk = self._with_histories(anchor, value, value, histories)
         if timing.delay or timing.frames_to_flush:
             inputs = [chunk, *self.clock.bounds(timing)]
-            chunk = self.editor.add(anchor, "Slice", *inputs, _integer(axis))
+            chunk = self.editor.add(anchor, "Slice", *inputs, integer(axis))
         declared = list(value.shape or ())
         if chunk is not value:
             chunk.name, value.name = value.name, self.editor.fresh_name(f"{value.name}/whole")
@@ -264,9 +227,9 @@ class WindowChunker:
             raise Declined("it has a stride, and no input of frames holds numbers")
         frames, count = numeric[0], self.clock.count
         readers = [use for use in frames.uses() if op_of(use.node) != "Shape"]
-        whole = add(anchor, "Mul", add(anchor, "Div", count, _integer(stride)), _integer(stride))
+        whole = add(anchor, "Mul", add(anchor, "Div", count, integer(stride)), integer(stride))
         is_float = frames.dtype is not None and frames.dtype.is_floating_point()
-        table = self._scalar_like(frames, 1).reshape(1) if is_float else _integer(1)
+        table = self._scalar_like(frames, 1).reshape(1) if is_float else integer(1)
         one = self.editor.add_node(anchor, "Gather", [table, add(anchor, "Sub", count, whole)])
         one.name = self.editor.fresh_name(f"a chunk must be a multiple of {stride} frames")
         if is_float:
@@ -277,3 +240,11 @@ class WindowChunker:
             checked = add(anchor, "Cast", product, to=int(frames.dtype or 0))
         for node, index in readers:
             node.replace_input_with(index, checked)
+
+
+def _make_identity(node: ir.Node, value: ir.Value) -> None:
+    """Have the node pass a value on. Its result stays the one that the plan knows."""
+    node.op_type = "Identity"
+    node.attributes.clear()
+    node.replace_input_with(0, value)
+    node.resize_inputs(1)

@@ -102,6 +102,19 @@ class History:
             raise Declined("its padding repeats the last frame, or a first frame that comes late")
 
 
+@dataclass(frozen=True)
+class Band:
+    """How many frames before and after itself a query sees. None stands for all."""
+
+    behind: int | None = None
+    ahead: int = 0
+
+    @property
+    def kept(self) -> int | None:
+        """The keys that a chunk needs from before it, if its queries come late by `ahead`."""
+        return None if self.behind is None else self.behind + self.ahead
+
+
 class Feed:
     """What is done to the chunks of a value before one node reads them, and their timing then."""
 
@@ -119,6 +132,11 @@ class Feed:
         """Hold back the frames that a cut would take off, were the sequence to end now."""
         self.add_border()
         self.delay_to(-self.timing.length.offset)
+
+    def fill_outside(self, fill: float, at_the_end: bool) -> None:
+        """Put ``fill`` in the frames before the sequence, and perhaps in those after it."""
+        self.add_border()
+        self.histories.append(History(self.timing, 0, 0, fill, True, at_the_end))
 
     def add_border(self) -> None:
         """Apply the pending padding, as frames of their own."""

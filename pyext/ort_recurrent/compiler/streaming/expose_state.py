@@ -154,6 +154,15 @@ class StateExposer:
 
         return start, finish
 
+    def open_cache(self, fact: Fact, time_axis: int) -> Opened:
+        """Add a state that holds earlier frames. If their number is free, it starts empty."""
+        shape = enumerate(fact.shape or ())
+        free = [axis for axis, size in shape if axis != time_axis and not isinstance(size, int)]
+        state = self.add_input(f"state_{self.count}", fact)
+        self.count += 1
+        batch_axis = free[0] if len(free) == 1 else None
+        return state, lambda final: self.add_output(state, final, batch_axis)
+
     def _add_mask(self, node: ir.Node, own: RecurrentNode, mask: ir.Value) -> None:
         add = self.editor.add
         if "lengths" in own.inputs:

@@ -12,7 +12,7 @@ from ort_recurrent.compiler.ops.axes import Kept
 from ort_recurrent.compiler.ops.record import Trait, has_trait
 from ort_recurrent.compiler.ops.table import record_of
 from ort_recurrent.compiler.program.decoding import is_program
-from ort_recurrent.compiler.streaming.follow_chunks import NO_STEPS, blaming
+from ort_recurrent.compiler.streaming.follow_chunks import blaming
 
 InputAxis = tuple[int, int]  # the input's index, and its axis
 
@@ -41,7 +41,7 @@ def step_counts(editor: Editor) -> dict[ir.Node, Int]:
 def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list[InputAxis]]:
     """Return the free axes that recurrences step along, and then those that lead to their steps.
 
-    In a model with no recurrence, they are those that its kernels move along.
+    If no recurrence has a free number of steps, they are those that kernels move along, or else all.
     """
     graph, facts = editor.model.graph, editor.facts
     axes: dict[Int, InputAxis] = {}
@@ -55,19 +55,35 @@ def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list
                 axes[size] = named.setdefault(str(name), place) if is_shared else place
     direct = list(dict.fromkeys(axes[size] for size in counts.values() if size in axes))
     sliding = [n for n in graph if not has_trait(n, Trait.PADS) and not has_trait(n, Trait.CUTS)]
-    sizes = list(counts.values()) or [new for n in sliding for _, new in _windowed_sizes(facts, n)]
+    sizes: list[Int] = [count for count in counts.values() if isinstance(count, Expr)]
+    sizes = sizes or [new for n in sliding for _, new in _windowed_sizes(facts, n)]
     earlier = sorted({axes[size] for size in _sizes_behind(editor, sizes) if size in axes})
     if earlier:
         return [direct, [axis for axis in earlier if axis not in direct]]
-    if not counts:
-        raise Declined(NO_STEPS)
-    node, steps = next(iter(counts.items()))
+    free = [(node, steps) for node, steps in counts.items() if isinstance(steps, Expr)]
+    if not free:
+        return [] if counts else [sorted(set(axes.values()))]
+    node, steps = free[0]
     sized = (each for each in graph if any(steps in (facts(v).shape or ()) for v in each.outputs))
-    source = None if isinstance(steps, int) else next(sized, None)
+    source = next(sized, None)
     reason = f"; {describe(source)} changes their number" if source else ""
     raise Declined(
         f"the steps of {describe(node)} are not those of a free axis of an input{reason}"
     )
+
+
+def fixed_axes(editor: Editor) -> list[dict[int, int]]:
+    """Return each fixed axis of an input, by index, and then with other inputs' of the same size."""
+    inputs = enumerate(editor.model.graph.inputs)
+    shapes = {i: editor.facts(v).shape or () for i, v in inputs if not v.is_initializer()}
+    alone, together = [], []
+    for index, shape in shapes.items():
+        for axis, size in enumerate(shape):
+            if isinstance(size, int) and size > 1:
+                alone.append({index: axis})
+                alike = {i: each.index(size) for i, each in shapes.items() if each.count(size) == 1}
+                together.append(alike | {index: axis})
+    return [each for i, each in enumerate(alone + together) if each not in (alone + together)[:i]]
 
 
 def _sizes_behind(editor: Editor, sizes: list[Int]) -> set[Expr]:

@@ -1,26 +1,30 @@
 """Prove that a model can run in chunks, and find the recurrent nodes that step through time.
 
-Each value is one of four kinds. For example, with x of shape [T, C]:
+Each value is one of five kinds. For example, with x of shape [T, C]:
 
     y, h = GRU(Conv(x))    x and y hold *frames*; h is an *ending*, as y[-1] would be
-    p = Range(T)           is *positional*: it holds no frames, yet would differ with the chunk
+    s = y @ Transpose(y)   holds *pairs* of frames, which follow_attention.py follows
+    p = 1 / T              is *positional*: it holds no frames, yet would differ with the chunk
     w = Transpose(weights) is none of those, and the same for every chunk
 
-Frames are followed from the inputs. A node that reads them must treat each step on its own, read
-them through a window, or be a forward recurrence. An ending may go to the model's outputs, but not
-back into the frames. A positional value may go to neither. A node that only *measures* a value,
-as a Reshape does its shape, takes nothing from it.
+Frames are followed from the inputs, and from nodes that count them, as Range(T) does. A node that
+reads them must treat each step on its own, read them through a window, keep a running total, or be
+a forward recurrence. An ending may go to the model's outputs, but not back into the frames. A
+positional value may go to neither. A node that only *measures* a value, as a Reshape does its
+shape, takes nothing from it.
 """
 
 import contextlib
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.compiler.editing.editor import Editor
 from ort_recurrent.compiler.editing.programs import program_of
 from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph import layouts
+from ort_recurrent.compiler.graph.fact import INTEGERS
 from ort_recurrent.compiler.graph.geometry import is_past_any_end
 from ort_recurrent.compiler.graph.nodes import (
     Declined,
@@ -36,10 +40,13 @@ from ort_recurrent.compiler.graph.recurrent_node import RecurrentNode, is_recurr
 from ort_recurrent.compiler.graph.symbols import Expr, product, sizes_in
 from ort_recurrent.compiler.loops.node_ports import Ports, ports_of
 from ort_recurrent.compiler.ops import arguments as args
-from ort_recurrent.compiler.ops.record import Trait, has_trait
+from ort_recurrent.compiler.ops.axes import Running
+from ort_recurrent.compiler.ops.record import RECORDS, Op, Trait, has_trait
+from ort_recurrent.compiler.ops.table import record_of
 from ort_recurrent.compiler.program.decoding import is_program
 from ort_recurrent.compiler.program.ports import ConcatenatedOutput
 from ort_recurrent.compiler.streaming.delays import Timing
+from ort_recurrent.compiler.streaming.follow_attention import AttentionFollower
 from ort_recurrent.compiler.streaming.follow_timing import TimingPlan
 from ort_recurrent.compiler.streaming.time_axis import (
     TimeAxis,
@@ -50,10 +57,15 @@ from ort_recurrent.compiler.streaming.time_axis import (
 )
 
 NO_STEPS = "its main graph has no recurrent node or window that steps through a sequence"
+_FOR_A_RECURRENCE = "Run each recurrence forwards only, over every frame, from a state of its own"
 
 
 class NotStreamable(ValueError):
     """Chunks would not give what the whole sequence gives."""
+
+
+class NothingToStream(NotStreamable):
+    """No node steps along the axis, as none does along a batch."""
 
 
 @contextlib.contextmanager
@@ -61,8 +73,10 @@ def blaming(node: ir.Node) -> Iterator[None]:
     try:
         yield
     except Declined as declined:
+        is_recurrence = is_recurrent(node) or is_program(node) or op_of(node) in ("Loop", "Scan")
+        advice = _FOR_A_RECURRENCE if is_recurrence else RECORDS.get(op_of(node), Op).to_stream
         raise NotStreamable(
-            f"the model cannot be streamed because of {describe(node)}: {declined}"
+            f"the model cannot be streamed because of {describe(node)}: {declined}. {advice}."
         ) from None
 
 
@@ -78,10 +92,12 @@ class ChunkProof:
             if steps in (shape := self.facts(v).shape or ())
         }
         self.endings: set[ir.Value] = set()
-        self.positional: set[ir.Value] = set()  # from the chunk's length, as a Range of it is
+        self.positional: set[ir.Value] = set()  # from the chunk's length
+        self.counted: set[ir.Value] = set()  # the frames that follow from their positions alone
         self.hidden_sizes: set[Expr] = set()  # symbols that may stand for a function of the length
         self.row_orders: dict[ir.Value, ir.Value] = {}
         self.plan = TimingPlan(self.facts, steps, self.frames, self.row_orders)
+        self.attention = AttentionFollower(self.plan)
         self.last_steps: set[ir.Node] = set()  # the nodes that take the last of the frames
         # For each node whose endings are used, the timing of the frames that it reads.
         self.final_timings: dict[ir.Node, Timing] = {}
@@ -96,21 +112,38 @@ class ChunkProof:
 
         needed = ancestors(graph.outputs, is_known)
         for node in list(graph):
-            if self.plan.windows:
+            if self.plan.looks_back or self.attention.pairs:
                 self.facts.add_node(node)  # again, now that the lengths before it have symbols
+                self._fix_differences(node)
             if node in needed:
                 with blaming(node):
                     self._visit(node)
                     self._check_results([v for v in node.outputs if v.is_graph_output()])
         self._check_windows()
 
+    def _fix_differences(self, node: ir.Node) -> None:
+        """Make a constant of len(x) - len(y), if it is one. In a chunk it would be 0."""
+        for value in node.outputs:
+            fact = self.facts(value)
+            if fact.symbolic is None or fact.dtype not in INTEGERS or value.is_graph_output():
+                continue
+            numbers = list(map(self.plan.as_number, fact.symbolic.flat))
+            if None not in numbers:
+                array = np.array(numbers).astype(fact.dtype.numpy()).reshape(fact.symbolic.shape)
+                value.replace_all_uses_with(self.editor.as_value(node, array))
+
     def _check_windows(self) -> None:
         windows, feeds = self.plan.windows, self.plan.feeds.values()
-        if not windows and not self.recurrences:
-            raise NotStreamable(f"the model cannot be streamed: {NO_STEPS}")
+        if not self.plan.looks_back and not self.recurrences:
+            raise NothingToStream(f"the model cannot be streamed: {NO_STEPS}")
+        for node in self.recurrences if self.plan.counts or self.plan.running else ():
+            with blaming(node):
+                if is_recurrent(node) and "lengths" in RecurrentNode.read(node).inputs:
+                    raise Declined("its lengths count within a chunk, but other nodes count on")
         are_cuts = all(has_trait(n, Trait.CUTS) and w.stride == 1 for n, w in windows.items())
         histories = (h for each in feeds for feed in each.values() for h in feed.histories)
-        if windows and are_cuts and not any(history.kept for history in histories):
+        is_alone = not self.plan.running and not self.plan.has_attention
+        if windows and are_cuts and is_alone and not any(history.kept for history in histories):
             with blaming(next(iter(windows))):
                 raise Declined("it only drops steps, which no window has added or reads")
 
@@ -165,11 +198,19 @@ class ChunkProof:
 
     def _visit(self, node: ir.Node) -> None:
         data = {value for value in reads(node) if not self._measures(node, value)}
+        if not data.isdisjoint(self.attention.pairs):
+            return self.attention.visit(node)
+        if self._try_to_count(node):
+            return
+        running = self._running_in(node)
         frames = [v for v in dict.fromkeys(reads(node)) if v in data and v in self.frames]
         reads_ending = not data.isdisjoint(self.endings)
         positional = [v for v in data - self.frames.keys() if self._is_positional(v)]
         if not frames and not reads_ending:
             return self._visit_without_frames(node, bool(positional))
+        is_counted = not reads_ending and self.counted.issuperset(frames)
+        if is_counted and (positional or any(map(self._has_pairs, node.outputs))):
+            return self._visit_without_frames(node, True)  # it may be part of an attention's mask
         if positional:
             raise Declined(
                 f"it depends, through {positional[0].name!r}, on a step's position or on the length"
@@ -180,11 +221,43 @@ class ChunkProof:
             raise Declined("it reads how the sequence ends, so it looks ahead")
         if reads_ending:
             self.endings.update(node.outputs)
+        elif running:
+            self.plan.add_running(node, running)
+        elif self.attention.try_to_start(node):
+            return
         elif window := self.plan.window_in(node, frames):
             self.plan.add_window(node, frames[0], window)
         else:
             self._visit_stepwise(node, ports, frames)
         self._follow_rows(node, data)
+        if is_counted:
+            self.counted.update(value for value in node.outputs if value in self.frames)
+
+    def _has_pairs(self, value: ir.Value) -> bool:
+        return sum(self.steps in self.facts.roots(d) for d in self.facts(value).shape or ()) > 1
+
+    def _try_to_count(self, node: ir.Node) -> bool:
+        """Return whether the node counts the frames, and if so follow its result."""
+        with contextlib.suppress(Declined):
+            count = record_of(self.facts, node).counting()
+            if count and count.length in self.plan.lengths:
+                self.plan.add_count(node, count)
+                self.counted.add(node.outputs[0])
+                return True
+        return False
+
+    def _running_in(self, node: ir.Node) -> Running | None:
+        """Return the node's running total over time, if any. One of ones counts the frames."""
+        with contextlib.suppress(Declined):
+            value, uses = operand(node), record_of(self.facts, node).axes(0)
+            for use in (use for use in uses if isinstance(use, Running)):
+                is_over_time = args.shape_of(self.facts, value)[use.axis] in self.plan.lengths
+                is_filled = self.facts(value).fill is not None and not self._is_positional(value)
+                if is_over_time and is_filled and not self._has_pairs(value):
+                    self.frames.setdefault(value, TimeAxis(use.axis))
+                if self.frames.get(value) == TimeAxis(use.axis):
+                    return use
+        return None
 
     def _visit_stepwise(self, node: ir.Node, ports: Ports | None, frames: list[ir.Value]) -> None:
         size, *other_sizes = {self.plan.size_of(value) for value in frames}
@@ -293,7 +366,7 @@ class ChunkProof:
         if not stepped >= frames or not ports.whole.isdisjoint(self.frames):
             raise Declined("each step sees the whole sequence, so it looks ahead")
         self._check_steps(node, ports, size)
-        if is_program(node) and self.plan.windows:
+        if is_program(node) and self.plan.looks_back:
             # Its facts are still those from when it was made.
             program = program_of(self.editor, node)
             for output, value in zip(program.outputs, node.outputs, strict=True):

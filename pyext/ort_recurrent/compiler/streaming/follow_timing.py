@@ -13,13 +13,13 @@ from ort_recurrent.base.timing_metadata import MAX_FRAMES
 from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph.fact import Fact
 from ort_recurrent.compiler.graph.geometry import with_size
-from ort_recurrent.compiler.graph.nodes import Declined, attribute, is_standard, op_of
-from ort_recurrent.compiler.graph.symbols import Expr, Int, new_size
+from ort_recurrent.compiler.graph.nodes import Declined, attribute, is_standard, op_of, operand
+from ort_recurrent.compiler.graph.symbols import Expr, Int, new_size, substituted
 from ort_recurrent.compiler.ops import arguments as args
-from ort_recurrent.compiler.ops.axes import Spread, Window
+from ort_recurrent.compiler.ops.axes import Counting, Running, Spread, Window
 from ort_recurrent.compiler.ops.record import Trait, has_trait
 from ort_recurrent.compiler.ops.table import MOVES, record_of
-from ort_recurrent.compiler.streaming.delays import Feed, Fill, Length, Timing
+from ort_recurrent.compiler.streaming.delays import Band, Feed, Fill, Length, Timing
 from ort_recurrent.compiler.streaming.time_axis import TimeAxis
 
 
@@ -36,6 +36,9 @@ class TimingPlan:
     results: dict[ir.Value, Feed] = field(default_factory=dict)  # the model's outputs of frames
     windows: dict[ir.Node, Window] = field(default_factory=dict)  # as they will run on chunks
     uncounted: list[ir.Node] = field(default_factory=list)  # averages that leave out padding
+    running: dict[ir.Node, Running] = field(default_factory=dict)
+    counts: dict[ir.Node, Counting] = field(default_factory=dict)
+    has_attention: bool = False
 
     def __post_init__(self) -> None:
         self.lengths[self.steps] = Length()
@@ -43,6 +46,23 @@ class TimingPlan:
     @property
     def stride(self) -> int:
         return math.lcm(*(length.rate.denominator for length in self.lengths.values()))
+
+    @property
+    def looks_back(self) -> bool:
+        """Whether any node but a recurrence needs to know of earlier chunks."""
+        return bool(self.windows or self.running or self.counts or self.has_attention)
+
+    def as_number(self, value: object) -> int | None:
+        """Return a difference of lengths, such as len(x) - len(y), if it is the same for any x."""
+        if not isinstance(value, Expr):
+            return value if isinstance(value, int) else None
+        strides = new_size()
+        in_strides = {
+            size: strides * int(length.rate * self.stride) + length.offset
+            for size, length in self.lengths.items()
+        }
+        number = substituted(value, in_strides)
+        return number if isinstance(number, int) else None
 
     def timing_of(self, value: ir.Value) -> Timing:
         """Return a value's timing. Inputs, and what is only repeated over time, are never late."""
@@ -96,6 +116,38 @@ class TimingPlan:
         self.set_size(result, window.axis, self._symbol_for(feed.timing.whole_length))
         if self.stride > MAX_FRAMES:
             raise Declined(f"it makes the model's stride more than {MAX_FRAMES} frames")
+
+    def add_count(self, node: ir.Node, count: Counting) -> None:
+        assert isinstance(count.length, Expr)
+        self.counts[node], self.frames[node.outputs[0]] = count, TimeAxis(count.axis)
+        self.set_size(node.outputs[0], count.axis, count.length)
+
+    def add_running(self, node: ir.Node, running: Running) -> None:
+        value, result = operand(node), node.outputs[0]
+        feed = Feed(self.timing_of(value))
+        feed.fill_outside(running.neutral, at_the_end=False)
+        self._keep(node, {value: feed})
+        self.running[node] = running
+        self.frames[result], self.timings[result] = self.frames[value], feed.timing
+
+    def add_attention(self, scores: ir.Node, mixing: ir.Node, band: Band) -> Timing:
+        """Make the queries late by the frames that they see ahead. Return the keys' timing."""
+        given = operand(scores), operand(scores, 1), operand(mixing, 1)
+        queries, keys, values = (Feed(self.timing_of(value)) for value in given)
+        for feed in keys, values:
+            if band.ahead:
+                feed.wait_for_end()
+        for feed in queries, keys, values:
+            feed.add_border()
+        delay = max(queries.timing.delay - band.ahead, keys.timing.delay, values.timing.delay)
+        keys.delay_to(delay)
+        values.delay_to(delay)
+        queries.delay_to(delay + band.ahead)
+        values.fill_outside(0.0, at_the_end=True)  # a weight of 0 would not hide a NaN
+        self._keep(scores, {given[0]: queries, given[1]: keys})
+        self._keep(mixing, {given[2]: values})
+        self.timings[mixing.outputs[0]], self.has_attention = queries.timing, True
+        return keys.timing
 
     def set_size(self, value: ir.Value, axis: int, size: Expr) -> None:
         shape = with_size(args.shape_of(self.facts, value), axis, size)

@@ -2,8 +2,10 @@
 
 import copy
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -14,89 +16,164 @@ from ort_recurrent.base.timing_metadata import TIME_AXES_KEY, write_timing
 from ort_recurrent.compiler.editing.editor import Editor, Settings
 from ort_recurrent.compiler.graph.model_files import ModelLike, load_model
 from ort_recurrent.compiler.graph.nodes import Declined
-from ort_recurrent.compiler.graph.symbols import new_size
+from ort_recurrent.compiler.graph.symbols import Expr, Int, new_size
 from ort_recurrent.compiler.loops.node_ports import ports_of
+from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.pipeline import Restructured, compile_model
 from ort_recurrent.compiler.streaming.chunk_windows import WindowChunker
 from ort_recurrent.compiler.streaming.expose_state import StateExposer
 from ort_recurrent.compiler.streaming.find_time import (
-    InputAxis,
     candidates_for_time,
+    fixed_axes,
     has_window_on_one_entry,
     step_counts,
 )
 from ort_recurrent.compiler.streaming.follow_chunks import (
+    NO_STEPS,
     ChunkProof,
+    NothingToStream,
     NotStreamable,
     blaming,
     check_goes_on,
 )
+from ort_recurrent.compiler.streaming.free_time import free_time
+
+# Each costs a rewrite of the model.
+_MOST_AXES_TO_TRY = 16
+
+Axes = Mapping[int, int]  # by the index of an input
 
 
 def make_streamable(
-    model: ModelLike, *, weights: WeightType | None = None, keep_float: Collection[str] = ()
+    model: ModelLike,
+    *,
+    time: Mapping[str, int] | None = None,
+    weights: WeightType | None = None,
+    keep_float: Collection[str] = (),
 ) -> onnx.ModelProto:
     """Return the rewritten model with its hidden state as further inputs and outputs.
 
     Run through `Stream`, chunks of any length give what the whole sequence gives, starting from the
     model's own initial state. If it looks some frames ahead, outputs come late, and `Stream.flush`
-    returns the last. Raises ValueError, naming the node, if it mixes steps other than in forward
-    recurrences, convolutions and pools. ``weights`` and ``keep_float`` are as for `rewrite`.
+    returns the last. Raises ValueError, naming the node, if a frame may depend on any later one.
+
+    ``time`` maps inputs to their axis of time, which may be fixed, where the model does not show
+    it. ``weights`` and ``keep_float`` are as for `rewrite`.
     """
     settings = Settings(weights, keep_float, for_streaming=True)
     original = load_model(model)
     if any(entry.key == TIMING_KEY for entry in original.metadata_props):
         raise ValueError("the model is streamable already; start from the original model")
     try:
-        outcome = compile_model(original, settings, expose_state=_expose_state)
+        outcome = compile_model(original, settings, expose_state=partial(_expose_state, time))
     except Declined as declined:
         raise ValueError(f"the model cannot be streamed: {declined}") from None
     return outcome.model or copy.deepcopy(original)
 
 
-def _expose_state(restructured: Restructured) -> tuple[Editor, dict[str, StatePair]]:
+def _expose_state(
+    time: Mapping[str, int] | None, restructured: Restructured
+) -> tuple[Editor, dict[str, StatePair]]:
     editor = restructured(lambda editor: None)
     counts = step_counts(editor)
-    if set(counts.values()) == {1}:
+    if time:
+        exposer = _expose_chunks(_prove(restructured, _named_axes(editor, time)))
+    elif set(counts.values()) == {1}:
         exposer = _expose_single_steps(editor, counts)
     else:
-        exposer = _expose_chunks(_only_proof(restructured, candidates_for_time(editor, counts)))
+        exposer = _expose_chunks(_find_proof(restructured, editor, counts))
     exposer.editor.refresh()
     return exposer.editor, exposer.pairs
 
 
-def _prove(restructured: Restructured, time: InputAxis) -> ChunkProof:
-    """Prove that the model streams along this axis of an input, or raise NotStreamable."""
-    (index, axis), steps = time, new_size()
+def _named_axes(editor: Editor, time: Mapping[str, int]) -> Axes:
+    inputs, axes = [value.name for value in editor.model.graph.inputs], {}
+    for name, axis in time.items():
+        if name not in inputs:
+            raise ValueError(f"time= names {name!r}, but the model's inputs are {inputs}")
+        rank = editor.facts(editor.model.graph.inputs[inputs.index(name)]).rank or 0
+        if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
+            raise ValueError(f"time= gives {name!r} the axis {axis!r}, but it declares {rank} axes")
+        axes[inputs.index(name)] = int(axis) % rank
+    return axes
 
-    def name_time(editor: Editor) -> None:
-        editor.facts.share_size(editor.model.graph.inputs[index], axis, steps)
 
-    return ChunkProof(restructured(name_time), steps)
+def _prove(restructured: Restructured, axes: Axes) -> ChunkProof:
+    """Prove that the model streams along these axes of its inputs, or raise NotStreamable."""
+    steps, fixed = new_size(), dict[int, int]()
+
+    def name_free_axes(editor: Editor) -> None:
+        for index, axis in axes.items():
+            value = editor.model.graph.inputs[index]
+            if isinstance(args.shape_of(editor.facts, value)[axis], int):
+                fixed[index] = axis
+            else:
+                editor.facts.share_size(value, axis, steps)
+
+    editor = restructured(name_free_axes)
+    if fixed:
+        free_time(editor, fixed, steps)
+    return ChunkProof(editor, steps)
 
 
-def _only_proof(restructured: Restructured, candidates: list[list[InputAxis]]) -> ChunkProof:
-    """Return the proof for the one axis that streams, in the first group that has any."""
-    failures = []
-    for group in candidates:
+def _find_proof(
+    restructured: Restructured, editor: Editor, counts: dict[ir.Node, Int]
+) -> ChunkProof:
+    """Return the proof for the one axis that is clearly time, and streams."""
+    failures: list[NotStreamable] = []
+
+    def proofs_for(candidates: Sequence[Axes]) -> list[tuple[Axes, ChunkProof]]:
         proofs = []
-        for axis in group:
+        for axes in candidates[:_MOST_AXES_TO_TRY]:
             try:
-                proofs.append(_prove(restructured, axis))
+                proofs.append((axes, _prove(restructured, axes)))
             except NotStreamable as error:
                 failures.append(error)
+        return proofs
+
+    def choices(proofs: list[tuple[Axes, ChunkProof]]) -> str:
+        inputs = editor.model.graph.inputs
+        named = ({inputs[i].name: axis for i, axis in axes.items()} for axes, _ in proofs)
+        return " or ".join(f"time={each}" for each in named)
+
+    def the_only(proofs: list[tuple[Axes, ChunkProof]]) -> ChunkProof:
         if len(proofs) > 1:
             raise ValueError(
-                "the model could be streamed along several axes; give all but time a fixed size"
+                f"the model could be streamed along several axes; pass {choices(proofs)}"
             )
-        if proofs:
-            return proofs[0]
-    raise failures[0]
+        return proofs[0][1]
+
+    for group in candidates_for_time(editor, counts):
+        if proofs := proofs_for([dict([axis]) for axis in group]):
+            return the_only(proofs)
+    if all(isinstance(failure, NothingToStream) for failure in failures):
+        candidates = fixed_axes(editor)
+        # Beside a recurrence of one step, the others may step through a frame's own axes.
+        if counts and 1 not in counts.values():
+            stepped = [axes for axes in candidates if _moves_steps(restructured, axes)]
+            if proofs := proofs_for(stepped):
+                # Where one input's axis is enough, another's of the same size is a coincidence.
+                fewest = min(len(axes) for axes, _ in proofs)
+                return the_only([proof for proof in proofs if len(proof[0]) == fewest])
+            candidates = [axes for axes in candidates if axes not in stepped]
+        if proofs := proofs_for(candidates):
+            raise ValueError(
+                f"no free axis and no recurrence shows which axis is time; pass {choices(proofs)}"
+            )
+    telling = (failure for failure in failures if not isinstance(failure, NothingToStream))
+    raise next(telling, NothingToStream(f"the model cannot be streamed: {NO_STEPS}"))
+
+
+def _moves_steps(restructured: Restructured, axes: Axes) -> bool:
+    """Return whether some recurrence's number of steps follows these fixed axes."""
+    editor = restructured(lambda editor: None)
+    free_time(editor, axes, new_size())
+    return any(isinstance(count, Expr) for count in step_counts(editor).values())
 
 
 def _expose_chunks(proof: ChunkProof) -> StateExposer:
     exposer, masks = StateExposer(proof.editor), {}
-    if proof.plan.windows:
+    if proof.plan.looks_back:
         chunker = WindowChunker(proof, exposer)
         proof.editor.model.metadata_props[TIMING_KEY] = write_timing(chunker.run())
         masks = chunker.masks

@@ -1,0 +1,236 @@
+"""`with_stft`: a per-frame model on spectra, as one that takes samples and gives samples."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from ort_recurrent.base import state_metadata, timing_metadata
+from ort_recurrent.base.find_state import find_state
+from ort_recurrent.base.state_evidence import Evidence, Port
+from ort_recurrent.base.state_metadata import StatePair, output_names, read_pairs, write_pairs
+from ort_recurrent.base.timing_metadata import ModelTiming, OutputTiming, read_timing, write_timing
+from ort_recurrent.compiler.editing.editor import Editor, Operand
+from ort_recurrent.compiler.editing.normalize import normalize
+from ort_recurrent.compiler.graph.fact import Array
+from ort_recurrent.compiler.graph.geometry import INT32_MAX
+from ort_recurrent.compiler.graph.model_files import ModelLike, load_model
+from ort_recurrent.compiler.graph.nodes import Declined
+from ort_recurrent.compiler.loops.read_evidence import read_evidence
+from ort_recurrent.compiler.pipeline import evidence_in
+from ort_recurrent.compiler.program.passes.fourier import roots_of_unity
+from ort_recurrent.compiler.repetition.by_loop import repeat_by_loop
+from ort_recurrent.compiler.repetition.by_ports import Repetition, named
+
+SAMPLES, SAMPLES_OUT = "samples", "samples_out"
+_LONGEST_WINDOW = 8192
+# Overlapping windows that add up to less than this share of their peak would amplify rounding.
+_LEAST_OVERLAP = 1e-6
+
+
+def with_stft(
+    model: ModelLike,
+    *,
+    window: ArrayLike,
+    hop: int,
+    input: str | None = None,
+    output: str | None = None,
+) -> onnx.ModelProto:
+    """Return a model that runs a per-frame model on spectra from `samples` to `samples_out`.
+
+    The spectra have real and imaginary parts on their last axis. ``input`` and ``output`` name
+    them, if that is not clear. ``window`` serves both transforms, which start from silence. A model
+    that changes nothing gives its samples back, late by the window less a hop.
+    """
+    analysis = _checked_window(window, hop)
+    original = load_model(model)
+    try:
+        editor = Editor(normalize(original))
+        evidence = evidence_in(original) or read_evidence(editor)
+        _wrap(editor, evidence, analysis, int(hop), input, output)
+    except Declined as declined:
+        raise ValueError(f"the model cannot be wrapped: {declined}") from None
+    return ir.serde.serialize_model(editor.model)
+
+
+def _checked_window(window: ArrayLike, hop: int) -> Array:
+    values = np.asarray(window, np.float64)
+    if values.ndim != 1 or not 2 <= len(values) <= _LONGEST_WINDOW or not np.isfinite(values).all():
+        raise ValueError(f"window must be an array of 2 to {_LONGEST_WINDOW} finite numbers")
+    if not isinstance(hop, int | np.integer) or not 1 <= hop <= len(values):
+        raise ValueError(f"hop must be a whole number from 1 to the window's {len(values)}")
+    return values
+
+
+def _synthesis_window(window: Array, hop: int) -> Array:
+    """Return the window, divided by what the squares of all that overlap add up to."""
+    phases = np.arange(len(window)) % hop
+    sums = np.bincount(phases, window**2)
+    if sums.min() <= _LEAST_OVERLAP * sums.max():
+        raise ValueError(f"with a hop of {hop}, some samples fall where every window is about 0")
+    return np.asarray(window / sums[phases])
+
+
+def _wrap(
+    editor: Editor,
+    evidence: Evidence,
+    window: Array,
+    hop: int,
+    input: str | None,
+    output: str | None,
+) -> None:
+    graph, metadata = editor.model.graph, editor.model.metadata_props
+    timing = read_timing(metadata)
+    if timing and (timing.is_late or timing.stride > 1):
+        raise Declined("it does not give one frame for each frame that it takes")
+    pairs = find_state(evidence, read_pairs(metadata))
+    pairs = {n: pair for n, pair in pairs.items() if n != input and pair.output != output}
+    bins, carried = len(window) // 2 + 1, output_names(pairs)
+    inputs = [value for value in graph.inputs if not value.is_initializer()]
+    outputs = [value for value in graph.outputs if value.name not in carried.values()]
+    noisy = _spectrum(
+        [v for v in inputs if v.name not in pairs], input, "input", bins, evidence.inputs
+    )
+    clean = _spectrum(outputs, output, "output", bins, evidence.outputs)
+    ports = {value.name for value in (*graph.inputs, *graph.outputs) if value not in (noisy, clean)}
+    if not ports.isdisjoint((SAMPLES, SAMPLES_OUT)):
+        raise Declined(f"it has an input or an output named {SAMPLES!r} or {SAMPLES_OUT!r} already")
+
+    transforms = _Transforms(editor, window, hop)
+    transforms.surround(noisy, clean)
+    graph.sort()
+    results = dict(evidence.outputs) | transforms.outputs
+    step = Repetition("hops", [transforms.samples], carried | transforms.carried)
+    repeat_by_loop(editor.model, step, results)
+    _take_samples_in_a_row(editor.model, transforms.samples, transforms.samples_out, hop)
+
+    pairs |= {name: StatePair(following) for name, following in transforms.carried.items()}
+    metadata[state_metadata.KEY] = write_pairs(pairs)
+    in_hops = ModelTiming(hop, {SAMPLES: 0}, {SAMPLES_OUT: OutputTiming(0, 0)})
+    metadata[timing_metadata.KEY] = write_timing(in_hops)
+
+
+def _spectrum(
+    values: Iterable[ir.Value], name: str | None, kind: str, bins: int, ports: Mapping[str, Port]
+) -> ir.Value:
+    def fits(value: ir.Value) -> bool:
+        shape = ports[value.name or ""].shape
+        if value.dtype != ir.DataType.FLOAT or not shape or shape[-1] not in (2, None):
+            return kind == "output" and not shape and value.dtype in (ir.DataType.FLOAT, None)
+        sizes = [size for size in shape[:-1] if size not in (1, None)]
+        return sizes == [bins] or (kind == "output" and not sizes and None in shape)
+
+    candidates = [value for value in values if name in (None, value.name)]
+    found = list(filter(fits, candidates))
+    if len(found) > 1:
+        raise Declined(f"{[v.name for v in found]} could each be its spectrum; pass {kind}=")
+    if not found:
+        shapes = {value.name: ports[value.name or ""].shape for value in candidates}
+        raise Declined(
+            f"no {kind}{f' named {name!r}' if name else ''} is one float32 frame of {bins} bins, "
+            f"with 2 parts on its last axis; it has {shapes}"
+        )
+    return found[0]
+
+
+class _Transforms:
+    """Adds the two transforms of one hop, and their states."""
+
+    def __init__(self, editor: Editor, window: Array, hop: int) -> None:
+        self.editor, self.graph = editor, editor.model.graph
+        self.window, self.hop, self.size = window, hop, len(window)
+        self.bins = self.size // 2 + 1
+        self.samples, self.samples_out = map(editor.fresh_name, ("hop", "hop_out"))
+        self.carried: dict[str, str] = {}
+        self.outputs: dict[str, Port] = {}
+        roots = roots_of_unity(np.outer(np.arange(self.size), np.arange(self.bins)), self.size)
+        self.basis = np.concatenate([roots.real, roots.imag], axis=1).astype(np.float32)
+
+    def _add(self, op: str, *inputs: Operand, **attributes: object) -> ir.Value:
+        return self.editor.add(self.graph[0], op, *inputs, **attributes)
+
+    def _reshaped(self, value: ir.Value, *shape: int) -> ir.Value:
+        return self._add("Reshape", value, np.array(shape, np.int64))
+
+    def _cut(self, value: ir.Value, start: int, end: int = INT32_MAX) -> ir.Value:
+        return self._add("Slice", value, starts=[start], ends=[end], axes=[0])
+
+    def _input(self, name: str, size: int) -> ir.Value:
+        value = ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape([size]))
+        self.graph.inputs.append(value)
+        return value
+
+    def _output(self, name: str, value: ir.Value, size: int) -> None:
+        value.name, value.type = name, ir.TensorType(ir.DataType.FLOAT)
+        value.shape = ir.Shape([size])
+        self.graph.outputs.append(value)
+        self.outputs[name] = Port("float32", (size,))
+
+    def _carry(self, state: ir.Value, following: ir.Value) -> None:
+        name = self.carried[state.name or ""] = self.editor.fresh_name(f"{state.name}_out")
+        self._output(name, following, self.size - self.hop)
+
+    def surround(self, noisy: ir.Value, clean: ir.Value) -> None:
+        """Compute ``noisy`` from a hop of samples, and a hop of samples from ``clean``."""
+        overlap, fresh_name = self.size - self.hop, self.editor.fresh_name
+        frame = self._input(self.samples, self.hop)
+        if overlap:
+            heard = self._input(fresh_name("earlier_samples"), overlap)
+            frame = self._add("Concat", heard, frame, axis=0)
+        parts = self._transformed(self._add("Mul", frame, self.window.astype(np.float32)))
+        pairs = self._add("Transpose", self._reshaped(parts, 2, self.bins), perm=[1, 0])
+        shape = [size if isinstance(size, int) else 1 for size in noisy.shape or ()]
+        spectrum = self._reshaped(pairs, *shape[:-1], 2)
+
+        self.graph.outputs.remove(clean)
+        signal = self._inverse(spectrum if clean is noisy else clean)
+        noisy.replace_all_uses_with(spectrum)
+        self.graph.inputs.remove(noisy)
+        now = self._cut(signal, 0, self.hop)
+        if overlap:
+            owed = self._input(fresh_name("overlap"), overlap)
+            silence = np.zeros(self.hop, np.float32)
+            signal = self._add("Add", signal, self._add("Concat", owed, silence, axis=0))
+            now = self._cut(signal, 0, self.hop)
+        self._output(self.samples_out, now, self.hop)
+        if overlap:
+            self._carry(heard, self._cut(frame, self.hop))
+            self._carry(owed, self._cut(signal, self.hop))
+
+    def _transformed(self, frame: ir.Value) -> ir.Value:
+        """Return the real parts of the spectrum, and then the imaginary ones."""
+        product = self._add("MatMul", self._reshaped(frame, 1, self.size), self.basis)
+        return self._reshaped(product, 2 * self.bins)
+
+    def _inverse(self, spectrum: ir.Value) -> ir.Value:
+        """Return the windowed frame, by the Hartley transform, which is its own inverse."""
+        both = self._add("Transpose", self._reshaped(spectrum, self.bins, 2), perm=[1, 0])
+        hartley = self._real_less_imaginary(self._reshaped(both, 2 * self.bins))
+        signal = self._real_less_imaginary(self._transformed(hartley))
+        scales = _synthesis_window(self.window, self.hop) / self.size
+        return self._add("Mul", signal, scales.astype(np.float32))
+
+    def _real_less_imaginary(self, parts: ir.Value) -> ir.Value:
+        """Return that for every bin, given the parts of the first half."""
+        real, imaginary = self._cut(parts, 0, self.bins), self._cut(parts, self.bins)
+        # The first bin and the middle one have no imaginary part.
+        signs = (2 * np.arange(self.bins) % self.size != 0).astype(np.float32)
+        lower = self._add("Sub", real, self._add("Mul", imaginary, signs))
+        mirrored = np.arange(self.size - self.bins, 0, -1, dtype=np.int64)
+        upper = self._add("Gather", self._add("Add", real, imaginary), mirrored)
+        return self._add("Concat", lower, upper, axis=0)
+
+
+def _take_samples_in_a_row(model: ir.Model, hops: str, hops_out: str, hop: int) -> None:
+    """Replace the ports [hops, hop] by the first input and output, of one axis."""
+    editor, graph = Editor(model), model.graph
+    given, result = named(graph.inputs, hops), named(graph.outputs, hops_out)
+    samples = ir.Value(name=SAMPLES, type=given.type, shape=ir.Shape([SAMPLES]))
+    graph.inputs[:] = [samples, *(value for value in graph.inputs if value is not given)]
+    given.replace_all_uses_with(editor.add(graph[0], "Reshape", samples, np.array([-1, hop])))
+    joined = editor.add(graph[0], "Reshape", result, np.array([-1]))
+    joined.name, joined.type, joined.shape = SAMPLES_OUT, given.type, ir.Shape([SAMPLES])
+    graph.outputs[:] = [joined, *(value for value in graph.outputs if value is not result)]
+    editor.tidy()
