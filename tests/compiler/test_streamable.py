@@ -13,7 +13,7 @@ from ort_recurrent import Stream, make_streamable
 
 # These look ahead, have no free time axis, or are single steps.
 NOT_STREAMABLE = (
-    *("bi", "backwards", "reverse", "revseq", "static", "step", "unrolled", "dynamo_rnn"),
+    *("bi", "backwards", "reverse", "revseq", "step", "dynamo_rnn"),
     *("dynamo_lstm", "early_exit", "packed", "quant_dynamic_lstm"),
 )
 
@@ -242,11 +242,13 @@ def test_a_reset_row_starts_from_the_models_own_state():
             else_branch=Graph().body(x),
             name="culprit",
         ),
-        lambda g, x: g.CumSum(gru(g, x), 0, name="culprit"),
+        lambda g, x: g.CumSum(gru(g, x), 0, reverse=1, name="culprit"),
         lambda g, x: g.Slice(gru(g, x), [1], [2**62], [0], name="culprit"),
         lambda g, x: g.Div(gru(g, x), g.Cast(g.length(x), to=1), name="culprit"),
         lambda g, x: g.Add(
-            gru(g, x), g.Unsqueeze(g.Cast(g.Range(0, g.length(x), 1), to=1), [1, 2]), name="culprit"
+            gru(g, x),
+            g.Unsqueeze(g.Cast(g.Range(g.length(x), 0, -1), to=1), [1, 2]),
+            name="culprit",
         ),
         lambda g, x: g.Add(x, g.Gather(gru(g, x), -1), name="culprit"),
         lambda g, x: g.Reshape(gru(g, x), g.Gather(g.Shape(x), [1, 0, 2]), name="culprit"),

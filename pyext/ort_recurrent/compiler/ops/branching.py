@@ -75,17 +75,22 @@ def note_steady_states(node: ir.Node) -> None:
     node.meta["has_steady_states"] = True
 
 
+def let_join_its_step(node: ir.Node) -> None:
+    """Let a loop's program become an instruction of the step around it, though that is no loop."""
+    node.meta["joins_its_step"] = True
+
+
 @describes(*(f"{DOMAIN}.{op}" for op in PROGRAM_OPS))
 class InnerLoop(Op):
     """A loop that is already compiled, which the loop around it takes in as an instruction."""
 
     limits = (
-        "only inside a loop. If the data count its steps, it must stack nothing, and its states "
-        "must keep their shapes"
+        "only inside a loop, or in a model from `with_stft`. If the data count its steps, it must "
+        "stack nothing, and its states must keep their shapes"
     )
 
     def lower(self, b: Emitter) -> list[Register]:
-        if not b.takes_steps:
+        if not b.takes_steps and not self.node.meta.get("joins_its_step"):
             raise self.declined("is a program already")
         body = decode(self.node, lambda value: self.facts(value).shape, self.facts.constant)
         self._check(body)

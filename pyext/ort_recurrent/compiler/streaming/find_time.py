@@ -41,7 +41,7 @@ def step_counts(editor: Editor) -> dict[ir.Node, Int]:
 def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list[InputAxis]]:
     """Return the free axes that recurrences step along, and then those that lead to their steps.
 
-    If no recurrence has a free number of steps, they are those that kernels move along, or else all.
+    With no recurrence of a free length, they are those that kernels move along, or else all.
     """
     graph, facts = editor.model.graph, editor.facts
     axes: dict[Int, InputAxis] = {}
@@ -57,7 +57,7 @@ def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list
     sliding = [n for n in graph if not has_trait(n, Trait.PADS) and not has_trait(n, Trait.CUTS)]
     sizes: list[Int] = [count for count in counts.values() if isinstance(count, Expr)]
     sizes = sizes or [new for n in sliding for _, new in _windowed_sizes(facts, n)]
-    earlier = sorted({axes[size] for size in _sizes_behind(editor, sizes) if size in axes})
+    earlier = sorted({axes[size] for size in sizes_behind(editor, sizes) if size in axes})
     if earlier:
         return [direct, [axis for axis in earlier if axis not in direct]]
     free = [(node, steps) for node, steps in counts.items() if isinstance(steps, Expr)]
@@ -73,7 +73,7 @@ def candidates_for_time(editor: Editor, counts: dict[ir.Node, Int]) -> list[list
 
 
 def fixed_axes(editor: Editor) -> list[dict[int, int]]:
-    """Return each fixed axis of an input, by index, and then with other inputs' of the same size."""
+    """Return each fixed axis of an input, by index, and then with others' of the same size."""
     inputs = enumerate(editor.model.graph.inputs)
     shapes = {i: editor.facts(v).shape or () for i, v in inputs if not v.is_initializer()}
     alone, together = [], []
@@ -86,7 +86,7 @@ def fixed_axes(editor: Editor) -> list[dict[int, int]]:
     return [each for i, each in enumerate(alone + together) if each not in (alone + together)[:i]]
 
 
-def _sizes_behind(editor: Editor, sizes: list[Int]) -> set[Expr]:
+def sizes_behind(editor: Editor, sizes: list[Int]) -> set[Expr]:
     """Return the symbols in the sizes, and those that nodes such as convolutions made them from."""
     facts = editor.facts
     found = {root for size in sizes for root in facts.roots(size)}

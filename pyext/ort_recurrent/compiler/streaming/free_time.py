@@ -6,8 +6,9 @@ means anything at other lengths is for `ChunkProof` to show.
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +18,14 @@ from ort_recurrent.compiler.editing.programs import program_of
 from ort_recurrent.compiler.graph.fact import Fact, Shape
 from ort_recurrent.compiler.graph.geometry import INT32_MAX, slice_indices, with_size
 from ort_recurrent.compiler.graph.nodes import Declined, op_of, operand, operands
-from ort_recurrent.compiler.graph.symbols import Expr, Int, exact_quotient, product
+from ort_recurrent.compiler.graph.symbols import (
+    Expr,
+    Int,
+    exact_quotient,
+    product,
+    sizes_in,
+    substituted,
+)
 from ort_recurrent.compiler.loops.node_ports import ports_of
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.elementwise import Elementwise
@@ -54,7 +62,9 @@ class _Freeing:
         values = [*self.graph.inputs, *(value for node in self.graph for value in node.outputs)]
         self.fixed = {value: self.facts(value).shape for value in values}
         # For the size of an axis that holds time and more: the entries before time, and its length.
-        self.merged: dict[Int, tuple[Int, int]] = {}
+        self.merged: dict[Int, tuple[Int, Int]] = {}
+        sizes = (size for shape in self.fixed.values() for size in shape or ())
+        self.old_sizes = {symbol for size in sizes for symbol in sizes_in(size)}
 
     def run(self, axes: Mapping[int, int]) -> None:
         _declare_free(self.editor, axes, self.steps)
@@ -70,8 +80,11 @@ class _Freeing:
         self.editor.refresh()
 
     def _time_axes(self, value: ir.Value) -> list[int]:
-        shape = self.facts(value).shape or ()
-        return [axis for axis, size in enumerate(shape) if self.steps in self.facts.roots(size)]
+        """Return the axes whose sizes have symbols that they did not have before."""
+        shape, roots = self.facts(value).shape or (), self.facts.roots
+        fixed = self.fixed.get(value) or ()
+        sizes = zip(shape, fixed, strict=False)
+        return [axis for axis, (size, old) in enumerate(sizes) if roots(size) - roots(old)]
 
     def _fixed_shape(self, value: ir.Value) -> Shape:
         if (shape := self.fixed.get(value)) is None:
@@ -111,22 +124,34 @@ class _Freeing:
         data, result = operand(node), node.outputs[0]
         source, target = self._fixed_shape(data), self._fixed_shape(result)
         size = args.shape_of(self.facts, data)[axis]
-        within, length = self.merged.get(size, (1, source[axis]))
-        if not isinstance(length, int):
+        found = next(self._places_of_time(source, axis, size, target), None)
+        if found is None:
             return
-        earlier = product(source[:axis]) * within
-        for place in reversed(range(len(target))):
-            before = exact_quotient(earlier, product(target[:place]))
-            if before is not None and exact_quotient(target[place], before * length) is not None:
-                break
-        else:
-            return
+        place, before, length = found
         self.facts.add_node(node)
         if self._time_axes(result) != [place]:
             self._set_entry(node, place, self._scaled(node, axis, source[axis], target[place]))
             self.facts.add_node(node)
         if target[place] != length:
             self.merged[args.shape_of(self.facts, result)[place]] = before, length
+
+    def _places_of_time(
+        self, source: Shape, axis: int, size: Int, target: Shape
+    ) -> Iterator[tuple[int, Int, Int]]:
+        """Yield where time may go in a reshape: its axis, the entries before it, its length."""
+        ways: list[tuple[Int, Int]] = [(1, source[axis])]
+        if size in self.merged:
+            ways = [self.merged[size]]
+        elif (steps := exact_quotient(source[axis], others := self._beside_time(size))) is not None:
+            ways += [(1, steps), (others, steps)]  # a recurrent op has merged it with its rows
+        for (within, length), place in itertools.product(ways, reversed(range(len(target)))):
+            before = exact_quotient(product(source[:axis]) * within, product(target[:place]))
+            if before is not None and exact_quotient(target[place], before * length) is not None:
+                yield place, before, length
+
+    def _beside_time(self, size: Int) -> Int:
+        """Return what a size is a multiple of, apart from the length."""
+        return substituted(size, dict.fromkeys(sizes_in(size) - self.old_sizes, 1)) or 1
 
     def _scaled(self, node: ir.Node, axis: int, old: Int, new: Int) -> ir.Value | int:
         """Return the size that is to the data's on ``axis`` as ``new`` was to ``old``."""

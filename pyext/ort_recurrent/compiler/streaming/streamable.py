@@ -16,7 +16,7 @@ from ort_recurrent.base.timing_metadata import TIME_AXES_KEY, write_timing
 from ort_recurrent.compiler.editing.editor import Editor, Settings
 from ort_recurrent.compiler.graph.model_files import ModelLike, load_model
 from ort_recurrent.compiler.graph.nodes import Declined
-from ort_recurrent.compiler.graph.symbols import Expr, Int, new_size
+from ort_recurrent.compiler.graph.symbols import Int, new_size
 from ort_recurrent.compiler.loops.node_ports import ports_of
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.pipeline import Restructured, compile_model
@@ -26,6 +26,7 @@ from ort_recurrent.compiler.streaming.find_time import (
     candidates_for_time,
     fixed_axes,
     has_window_on_one_entry,
+    sizes_behind,
     step_counts,
 )
 from ort_recurrent.compiler.streaming.follow_chunks import (
@@ -150,7 +151,9 @@ def _find_proof(
         candidates = fixed_axes(editor)
         # Beside a recurrence of one step, the others may step through a frame's own axes.
         if counts and 1 not in counts.values():
-            stepped = [axes for axes in candidates if _moves_steps(restructured, axes)]
+            stepped = [
+                axes for axes in candidates[:_MOST_AXES_TO_TRY] if _moves_steps(restructured, axes)
+            ]
             if proofs := proofs_for(stepped):
                 # Where one input's axis is enough, another's of the same size is a coincidence.
                 fewest = min(len(axes) for axes, _ in proofs)
@@ -167,8 +170,8 @@ def _find_proof(
 def _moves_steps(restructured: Restructured, axes: Axes) -> bool:
     """Return whether some recurrence's number of steps follows these fixed axes."""
     editor = restructured(lambda editor: None)
-    free_time(editor, axes, new_size())
-    return any(isinstance(count, Expr) for count in step_counts(editor).values())
+    free_time(editor, axes, steps := new_size())
+    return steps in sizes_behind(editor, list(step_counts(editor).values()))
 
 
 def _expose_chunks(proof: ChunkProof) -> StateExposer:
