@@ -8,7 +8,7 @@ from functools import partial
 import onnx
 import onnx_ir as ir
 
-from ort_recurrent.base import state_metadata
+from ort_recurrent.base import state_metadata, timing_metadata
 from ort_recurrent.base.find_state import find_state, leaves_nothing_open
 from ort_recurrent.base.interrupts import reraise_interrupt
 from ort_recurrent.base.messages import log_unchanged, report_bug
@@ -37,6 +37,7 @@ from ort_recurrent.compiler.loops.chains import rewrite_chains
 from ort_recurrent.compiler.loops.growing_tensors import list_growing_tensors
 from ort_recurrent.compiler.loops.read_evidence import read_evidence
 from ort_recurrent.compiler.loops.rewrite import rewrite_loops
+from ort_recurrent.compiler.ops.branching import let_join_its_step
 from ort_recurrent.compiler.prepare.decided_branches import inline_decided_branches
 from ort_recurrent.compiler.prepare.scalar_bounds import (
     pin_scalar_bounds,
@@ -206,7 +207,12 @@ def _finish(
     assert evidence.flow is not None
     pairs = find_state(evidence, _recorded_pairs(metadata) | dict(exposed))
     carries_cell = any(len(cell.outputs) == 1 for cell in evidence.flow.cells.values())
-    has_state = (bool(exposed) or carries_cell) and editor.changed
+    takes_chunks = timing_metadata.KEY in metadata
+    has_state = (bool(exposed) or carries_cell or takes_chunks) and editor.changed
+    # That makes the step one node. But the layers of an inner loop keep their weights' type.
+    if takes_chunks and not exposed and not editor.settings.weights:
+        for node in filter(is_program, editor.made):
+            let_join_its_step(node)
     passes = [
         Pass(partial(compile_layers, has_state=has_state)),
         Pass(shrink_weights),

@@ -20,12 +20,12 @@ from ort_recurrent.compiler.graph.model_files import ModelLike, load_model
 from ort_recurrent.compiler.graph.nodes import Declined
 from ort_recurrent.compiler.loops.read_evidence import read_evidence
 from ort_recurrent.compiler.pipeline import evidence_in
-from ort_recurrent.compiler.program.passes.fourier import roots_of_unity
+from ort_recurrent.compiler.program.passes.fourier import Basis
 from ort_recurrent.compiler.repetition.by_loop import repeat_by_loop
 from ort_recurrent.compiler.repetition.by_ports import Repetition, named
 
 SAMPLES, SAMPLES_OUT = "samples", "samples_out"
-_LONGEST_WINDOW = 8192
+LONGEST_WINDOW = 8192
 # Overlapping windows that add up to less than this share of their peak would amplify rounding.
 _LEAST_OVERLAP = 1e-6
 
@@ -57,8 +57,8 @@ def with_stft(
 
 def _checked_window(window: ArrayLike, hop: int) -> Array:
     values = np.asarray(window, np.float64)
-    if values.ndim != 1 or not 2 <= len(values) <= _LONGEST_WINDOW or not np.isfinite(values).all():
-        raise ValueError(f"window must be an array of 2 to {_LONGEST_WINDOW} finite numbers")
+    if values.ndim != 1 or not 2 <= len(values) <= LONGEST_WINDOW or not np.isfinite(values).all():
+        raise ValueError(f"window must be an array of 2 to {LONGEST_WINDOW} finite numbers")
     if not isinstance(hop, int | np.integer) or not 1 <= hop <= len(values):
         raise ValueError(f"hop must be a whole number from 1 to the window's {len(values)}")
     return values
@@ -85,6 +85,9 @@ def _wrap(
     timing = read_timing(metadata)
     if timing and (timing.is_late or timing.stride > 1):
         raise Declined("it does not give one frame for each frame that it takes")
+    for value in graph.outputs:  # a loop needs their types
+        if value.type is None and (dtype := editor.facts(value).dtype) is not None:
+            value.type = ir.TensorType(dtype)
     pairs = find_state(evidence, read_pairs(metadata))
     pairs = {n: pair for n, pair in pairs.items() if n != input and pair.output != output}
     bins, carried = len(window) // 2 + 1, output_names(pairs)
@@ -116,9 +119,9 @@ def _spectrum(
     values: Iterable[ir.Value], name: str | None, kind: str, bins: int, ports: Mapping[str, Port]
 ) -> ir.Value:
     def fits(value: ir.Value) -> bool:
-        shape = ports[value.name or ""].shape
-        if value.dtype != ir.DataType.FLOAT or not shape or shape[-1] not in (2, None):
-            return kind == "output" and not shape and value.dtype in (ir.DataType.FLOAT, None)
+        shape, is_float = ports[value.name or ""].shape, value.dtype in (ir.DataType.FLOAT, None)
+        if not is_float or not shape or shape[-1] not in (2, None):
+            return kind == "output" and not shape and is_float
         sizes = [size for size in shape[:-1] if size not in (1, None)]
         return sizes == [bins] or (kind == "output" and not sizes and None in shape)
 
@@ -145,8 +148,7 @@ class _Transforms:
         self.samples, self.samples_out = map(editor.fresh_name, ("hop", "hop_out"))
         self.carried: dict[str, str] = {}
         self.outputs: dict[str, Port] = {}
-        roots = roots_of_unity(np.outer(np.arange(self.size), np.arange(self.bins)), self.size)
-        self.basis = np.concatenate([roots.real, roots.imag], axis=1).astype(np.float32)
+        self.basis = Basis(np.ones(self.size), self.bins, sine_sign=-1, is_interleaved=False)
 
     def _add(self, op: str, *inputs: Operand, **attributes: object) -> ir.Value:
         return self.editor.add(self.graph[0], op, *inputs, **attributes)
@@ -180,7 +182,7 @@ class _Transforms:
             heard = self._input(fresh_name("earlier_samples"), overlap)
             frame = self._add("Concat", heard, frame, axis=0)
         parts = self._transformed(self._add("Mul", frame, self.window.astype(np.float32)))
-        pairs = self._add("Transpose", self._reshaped(parts, 2, self.bins), perm=[1, 0])
+        pairs = self._add("Transpose", parts, perm=[1, 0])
         shape = [size if isinstance(size, int) else 1 for size in noisy.shape or ()]
         spectrum = self._reshaped(pairs, *shape[:-1], 2)
 
@@ -200,21 +202,25 @@ class _Transforms:
             self._carry(owed, self._cut(signal, self.hop))
 
     def _transformed(self, frame: ir.Value) -> ir.Value:
-        """Return the real parts of the spectrum, and then the imaginary ones."""
-        product = self._add("MatMul", self._reshaped(frame, 1, self.size), self.basis)
-        return self._reshaped(product, 2 * self.bins)
+        """Return the spectrum as [2, bins]. Products work at any opset, as a DFT node does not."""
+        first, second = self.basis.stages()
+        n2, n1, _ = first.shape
+        samples = self._add("Transpose", self._reshaped(frame, n1, 1, n2), perm=[2, 1, 0])
+        inner = self._reshaped(self._add("MatMul", samples, first), 2 * n2, n1)
+        padded = self._reshaped(self._add("MatMul", second, inner), 2, self.basis.padded_bins)
+        return self._add("Slice", padded, starts=[0], ends=[self.bins], axes=[1])
 
     def _inverse(self, spectrum: ir.Value) -> ir.Value:
         """Return the windowed frame, by the Hartley transform, which is its own inverse."""
         both = self._add("Transpose", self._reshaped(spectrum, self.bins, 2), perm=[1, 0])
-        hartley = self._real_less_imaginary(self._reshaped(both, 2 * self.bins))
+        hartley = self._real_less_imaginary(both)
         signal = self._real_less_imaginary(self._transformed(hartley))
         scales = _synthesis_window(self.window, self.hop) / self.size
         return self._add("Mul", signal, scales.astype(np.float32))
 
     def _real_less_imaginary(self, parts: ir.Value) -> ir.Value:
-        """Return that for every bin, given the parts of the first half."""
-        real, imaginary = self._cut(parts, 0, self.bins), self._cut(parts, self.bins)
+        """Return that for every bin, given the parts [2, bins] of the first half."""
+        real, imaginary = (self._add("Gather", parts, np.array(i, np.int64)) for i in (0, 1))
         # The first bin and the middle one have no imaginary part.
         signs = (2 * np.arange(self.bins) % self.size != 0).astype(np.float32)
         lower = self._add("Sub", real, self._add("Mul", imaginary, signs))

@@ -45,6 +45,13 @@ class Basis(NamedTuple):
         n1 = _first_factor(len(self.window))
         return math.ceil(self.bins / n1) * n1
 
+    def stages(self) -> tuple[Array, Array]:
+        """Return the weights of the two products: [n2, n1, 2 * n1], and [parts of k2, 2 * n2]."""
+        n1 = _first_factor(len(self.window))
+        n2 = len(self.window) // n1
+        second = _second_stage(n2, self.padded_bins // n1, self.sine_sign)
+        return _first_stage(self.window, n1, n2), second
+
 
 def factor_fourier_basis(b: Rewriter, instruction: Instruction) -> Register | None:
     bank = as_filter_bank(b, instruction)
@@ -77,11 +84,10 @@ def gains(n: int, bins: int) -> bool:
 
 def padded_spectrum(b: Builder, frames: Register, rank: int, basis: Basis) -> Register:
     """Return [..., cosines and then sines] of the padded bins. ``rank`` axes count the frames."""
-    n1 = _first_factor(len(basis.window))
-    n2 = len(basis.window) // n1
+    first_stage, second_stage = basis.stages()
+    n2, n1, _ = first_stage.shape
     samples = _swap_last_axes(b, b.reshape_last(frames, rank, n1, n2), rank)
-    y = b.matmul(b.unsqueeze(samples, [rank + 1]), _first_stage(basis.window, n1, n2))
-    second_stage = _second_stage(n2, basis.padded_bins // n1, basis.sine_sign)
+    y = b.matmul(b.unsqueeze(samples, [rank + 1]), first_stage)
     spectrum = b.matmul(second_stage, b.reshape_last(y, rank, 2 * n2, n1))
     return b.reshape_last(spectrum, rank, 2 * basis.padded_bins)
 
