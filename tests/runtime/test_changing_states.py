@@ -143,4 +143,30 @@ def test_a_state_that_was_broadcast_does_not_spread_to_a_larger_batch():
     stream = Stream(stock(model))
     stream.step({"x": feeds["x"]})
     with pytest.raises(ValueError, match="to change the batch"):
-        stream.step({"x": np.repeat(feeds["x"], 5, 0).tolist()})  # a list takes a plain step
+        stream.step({"x": np.repeat(feeds["x"], 5, 0)})
+
+
+def test_a_restored_row_does_not_spread_to_a_larger_batch():
+    g = Graph()
+    x, h = (g.input(name, g.random(3, 4), ["N", 4]) for name in "xh")
+    total = g.Add(x, h)
+    stream = Stream(stock(cache_models.named(g, {"y": g.Neg(total), "h_out": total})))
+    stream.state = {"h": np.ones((1, 4), "f")}
+    with pytest.raises(ValueError, match="to change the batch"):
+        stream.step({"x": g.feeds["x"]})
+
+    stream.step({"x": g.feeds["x"][:1]})
+    stream.state = {"h": np.ones((3, 4), "f")}
+    stream.step({"x": g.feeds["x"]})
+    stream.reset([0])
+    assert stream.state["h"].any(axis=1).tolist() == [False, True, True]
+
+
+def test_the_rows_of_a_restored_cache_cannot_start_again():
+    model, feeds = cache_models.growing()
+    first, second = Stream(stock(model)), Stream(stock(model))
+    first.step({"x": feeds["x"]})
+    second.state = first.state
+    second.step({"x": feeds["x"]})
+    with pytest.raises(ValueError, match="all rows must start together"):
+        second.reset([0])

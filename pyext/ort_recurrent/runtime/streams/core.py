@@ -13,7 +13,7 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike
 
 from ort_recurrent.runtime.streams.caches import LentCaches
-from ort_recurrent.runtime.streams.first_state import FirstState, first_state
+from ort_recurrent.runtime.streams.first_state import FirstState, first_state, sizes_of_free_axes
 from ort_recurrent.runtime.streams.model import (
     Arrays,
     StreamModel,
@@ -79,6 +79,13 @@ class StreamCore:
             is_another_batch = any(
                 first == before == 1 and after in new_sizes for first, before, after in sizes
             )
+            if name not in self._first_shapes and old.size > 1:  # it was restored
+                seen = sizes_of_free_axes(self._model, inputs)
+                axes = zip(self._model.ports[name].shape, old.shape, new, strict=False)
+                is_another_batch = any(
+                    before == 1 != after and after in seen.get(dim, ())
+                    for dim, before, after in axes
+                )
             if is_another_batch or (new != old.shape and not self._model.takes(name, new)):
                 raise ValueError(
                     f"the state {name!r} has shape {old.shape}, but this step makes it {new}"

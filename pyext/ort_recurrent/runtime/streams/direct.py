@@ -32,6 +32,7 @@ class DirectStep:
     ) -> None:
         self._pairs, self.caches = pairs, caches
         self._session, self._inputs = model.session, frozenset(inputs)
+        self.is_late = model.is_late
         self.states = list(pairs)
         self.outputs = [name for name in model.output_names if name not in pairs.values()]
         self._fetched = [*pairs.values(), *self.outputs]
@@ -61,7 +62,7 @@ class DirectStep:
         self.has_changed_shape = False
         for index, name in enumerate(self.states):
             if results[index].shape != feeds[name].shape:
-                if name not in self._changing:
+                if name not in self._changing or _spreads(feeds[name].shape, results[index].shape):
                     return None
                 self.has_changed_shape = True
         return results
@@ -69,3 +70,8 @@ class DirectStep:
     def allow(self, changing: Collection[str]) -> None:
         """Let these states change their shapes, as a plain step has seen them do."""
         self._changing = self._changing.union(changing)
+
+
+def _spreads(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Return whether only axes of size 1 have changed, as they do when a batch grows."""
+    return all(before in (1, after) for before, after in zip(old, new, strict=False))

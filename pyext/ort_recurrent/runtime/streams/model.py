@@ -91,6 +91,7 @@ class StreamModel:
         self.has_record = state_metadata.KEY in metadata
         self.recorded = state_metadata.read_pairs(metadata)
         self.timing = read_timing(metadata)
+        self.is_late = self.timing is not None and self.timing.is_late
         axes = read_time_axes(metadata)
         self.time_axes = axes if axes and axes.keys() <= self.ports.keys() else None
 

@@ -80,7 +80,7 @@ class DirectRows:
             if count == 1 and type(only := all_results[0][index]) is np.ndarray:
                 outputs[name] = only[None]
             else:
-                outputs[name] = stack_of(name, [results[index] for results in all_results])
+                outputs[name] = stack_of(name, [each[index] for each in all_results], step.is_late)
         for row, state in enumerate(states):
             state[:] = all_results[row][:first]
         return outputs

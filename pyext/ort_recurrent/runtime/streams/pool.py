@@ -1,5 +1,6 @@
 """`StreamPool`, which keeps a state for each of many callers, and steps them in one call."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +14,13 @@ from ort_recurrent._core import RowStepper, take_back
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.base.pool_costs import MOST_BOUND_BYTES, WEIGHTS_FOR_A_POOLS_LENT_BYTE
 from ort_recurrent.runtime.locks import process_lock
+from ort_recurrent.runtime.streams import timed_steps
 from ort_recurrent.runtime.streams.bound import BindRows, BoundRows, BoundStep
 from ort_recurrent.runtime.streams.core import StreamCore, next_state, shapes_of, state_names
 from ort_recurrent.runtime.streams.direct import DirectStep
 from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
 from ort_recurrent.runtime.streams.one_by_one import DirectRows, EachRowBound
 from ort_recurrent.runtime.streams.repeated import Rows, emptied, stacked
-from ort_recurrent.runtime.streams.timed_steps import checked_frame_count
 from ort_recurrent.runtime.streams.together import Together, Ways
 
 # A server may have callers of a few kinds, such as at two sample rates.
@@ -34,23 +35,24 @@ class _State(list[Any]):
     A step changes it in place, so a caller that is closed or reset meanwhile stays so.
     """
 
-    __slots__ = ("given",)
+    __slots__ = ("given", "last_inputs")
 
     def __init__(self, given: Arrays, arrays: Iterable[Any] = ()) -> None:
         super().__init__(arrays)
         self.given = {} if self else given  # what the caller brought
+        self.last_inputs: Arrays = {}  # only if a flush needs more of them than their sizes
 
 
 class _Rollback:
     """Undoes a plain step, as a `RowStepper` does its own."""
 
     def __init__(self, states: list[_State]) -> None:
-        self._before = list(map(list, states))
+        self._before = [(list(state), state.last_inputs) for state in states]
 
     def undo(self, states: list[_State]) -> None:
         """Give the states back the arrays that they had before the step."""
-        for state, arrays in zip(states, self._before, strict=True):
-            state[:] = arrays
+        for state, (arrays, last_inputs) in zip(states, self._before, strict=True):
+            state[:], state.last_inputs = arrays, last_inputs
             take_back(arrays)
 
 
@@ -74,6 +76,7 @@ class StreamPool(StreamCore):
         self._numbers = itertools.count()  # none is used twice
         self._bound: list[BoundRows] = []  # the newest first
         self._last_shapes: dict[str, tuple[int, ...]] = {}  # of a caller in the last plain step
+        self._last_frames: Arrays = {}  # likewise, if a flush needs only their sizes
         self._ways = Ways(self._model, self._repeated)
         self._direct: DirectRows | None = None  # for callers that are best run one at a time
         # A finalizer or a signal handler may call the pool on the thread that holds the lock.
@@ -105,6 +108,25 @@ class StreamPool(StreamCore):
                 started = self._started({}, f"caller {caller}")
                 if caller in self._states:
                     self._states[caller] = started
+
+    def flush(self, callers: Sequence[int]) -> dict[str, Any]:
+        """End the callers' sequences: return what look-ahead still holds back, and reset them.
+
+        Each output has a row for each caller, as in `step`. If it fails, no state changes.
+        """
+        chosen = list(callers) if isinstance(callers, Iterable) else [callers]
+        with self._lock:
+            self._check_callers(chosen)
+            rows = [self._held_back(self._states[caller]) for caller in chosen]
+            blank = next((timed_steps.without_frames(self._model, r) for r in rows if r), None)
+            self.reset(chosen)
+        return {} if blank is None else stacked([row or blank for row in rows], may_differ=True)
+
+    def _held_back(self, state: _State) -> Arrays:
+        timing, values = self._model.timing, self._by_name(state)
+        if not timing or not np.any(values.get(timing.position or "", 0)):
+            return {}
+        return timed_steps.flushed(self._model, state.last_inputs or self._last_frames, values)
 
     def state(self, caller: int) -> Arrays:
         """Return a copy of a caller's state, by input name, which `open` or a `Stream` takes."""
@@ -208,7 +230,7 @@ class StreamPool(StreamCore):
             return None
         try:
             if self._model.timing is not None and states:
-                checked_frame_count(self._model, self._rows_of(inputs).row(0))
+                timed_steps.checked_frame_count(self._model, self._rows_of(inputs).row(0))
             if (outputs := self._direct.try_step(states, inputs)) is not None:
                 return outputs
         except Exception as error:  # a plain step gives the usual one
@@ -223,7 +245,11 @@ class StreamPool(StreamCore):
         rows = self._rows_of(inputs)
         rows.check_count(len(callers))
         first = rows.row(0) if len(callers) else rows.blank_row()
-        checked_frame_count(self._model, first)
+        if timed_steps.checked_frame_count(self._model, first) == 0 and callers:
+            sized = functools.partial(self._start_for, states)
+            return stacked(
+                [timed_steps.outputs_without_frames(self._model, first, sized)] * len(callers)
+            )
         start, pairs = self._start_for(states, first)
         if len(callers) == 0:
             return emptied(without_state(self._model.run_trial(first | start), pairs))
@@ -238,6 +264,11 @@ class StreamPool(StreamCore):
         self._start, self._pairs = start, pairs
         for state, new in zip(states, new_states, strict=True):
             state[:] = new
+        if timed_steps.has_side_inputs(self._model, first):
+            for index, state in enumerate(states):
+                state.last_inputs = copies_of(rows.row(index))
+        elif self._model.is_late:
+            self._last_frames = copies_of(first)
         # From a copy, as a finalizer may close a caller meanwhile.
         for state in self._states.copy().values() if is_first else ():
             if not state:
@@ -282,6 +313,10 @@ class StreamPool(StreamCore):
         # Binding costs as much as many steps, so shapes that keep changing are not bound.
         may_bind = len(self._bound) < _MAX_BOUND_FORMS or shapes == self._last_shapes
         self._last_shapes = shapes
+        if self._model.is_late:
+            # Each caller is at its own place, so their outputs may differ in length.
+            may_go_on = not timed_steps.has_side_inputs(self._model, first)
+            return self._run_each(rows, states, start, pairs, may_bind, may_go_on)
         if self._caches.may_lend(states[0]) and DirectStep.can_run(self._model, pairs):
             ran = self._run_each(rows, states, start, pairs, may_bind=False, may_go_on=False)
             self._direct = self._direct_rows(rows, pairs, None, most_callers=0)
@@ -334,9 +369,10 @@ class StreamPool(StreamCore):
             following = next_state(start, each, pairs, is_shared)
             self._keeps_shapes(dict(zip(start, state, strict=True)), following, rows.row(0))
             new_states.append(list(following.values()))
-        outputs = stacked([without_state(each, pairs) for each in results])
+        outputs = stacked([without_state(each, pairs) for each in results], model.is_late)
         if not may_go_on:
             return new_states, outputs, None
+        may_bind &= not any(isinstance(each, list) for each in outputs.values())
         tensors = [*rows.row(0).values(), *results[0].values()]
         is_small = sum(getattr(each, "nbytes", 0) for each in tensors) <= MOST_BOUND_BYTES
         bound, patience = None, None

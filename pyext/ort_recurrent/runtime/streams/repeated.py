@@ -151,13 +151,18 @@ class Rows:
         return arrays | {n: np.zeros(arrays[n].shape[1:], arrays[n].dtype) for n in self.varying}
 
 
-def stacked(rows: Sequence[Mapping[str, Any]]) -> Arrays:
+def stacked(rows: Sequence[Mapping[str, Any]], may_differ: bool = False) -> Arrays:
     """Join the outputs of single steps along a new first axis."""
-    return {name: stack_of(name, [row[name] for row in rows]) for name in rows[0]}
+    return {name: stack_of(name, [row[name] for row in rows], may_differ) for name in rows[0]}
 
 
-def stack_of(name: str, values: list[Any]) -> Any:
-    """Join the values that single steps gave an output, along a new first axis."""
+def stack_of(name: str, values: list[Any], may_differ: bool = False) -> Any:
+    """Join the values that single steps gave an output, along a new first axis.
+
+    If their shapes differ, as they ``may_differ``, they stay a list.
+    """
+    if may_differ and len(set(map(np.shape, values))) > 1:
+        return values
     try:
         return np.array(values)
     except ValueError as error:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -20,9 +20,18 @@ from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
 from ort_recurrent.runtime.streams.repeated import Rows, emptied, stacked
 from ort_recurrent.runtime.streams.source import draws
 
+Result = TypeVar("Result")
+
 # Binding costs as much as many steps. So each time that a stream binds for other shapes, it waits
 # for four times as many equal steps before it does so again, up to this many.
 _MOST_PATIENCE = 64
+
+
+class _Checkpoint(NamedTuple):
+    """A stream's fields, and the turn of its kept buffers. One step leaves their arrays whole."""
+
+    fields: dict[str, Any]
+    turn: int | None
 
 
 class Stream(StreamCore):
@@ -60,6 +69,9 @@ class Stream(StreamCore):
         self._direct: DirectStep | None = None
         self._direct_shapes: list[tuple[int, ...]] | None = None
         self._repeats = 0  # of the last step's shapes
+        self._has_changed_shape = False  # of its state, in any step
+        # What `undo` goes back to: a bound step's turn, a direct step's state, or a checkpoint.
+        self._before: int | Arrays | _Checkpoint | None = None
         self._lacks_frames: dict[frozenset[tuple[str, int]], bool] = {}  # by the empty axes
 
     def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,18 +84,19 @@ class Stream(StreamCore):
             turn = bound.turn
             try:
                 if (outputs := bound.steps[turn](inputs)) is not None:
-                    bound.turn = ~turn & 1
+                    self._before, bound.turn = turn, ~turn & 1
                     return outputs
             except BaseException as error:
-                bound.turn = turn
+                self._before, bound.turn = None, turn
                 self._check_may_run_again(error)
         elif (direct := self._direct) is not None and not self._is_at_start:
             values = self._values
             try:
                 if (outputs := self._try_direct_step(direct, inputs)) is not None:
+                    self._before = values
                     return outputs
             except BaseException:
-                self._values = values
+                self._before, self._values = None, values
                 take_back(values.values())
                 raise
             take_back(values.values())
@@ -99,26 +112,43 @@ class Stream(StreamCore):
             turn = bound.turn
             try:
                 if (outputs := bound.clips_of_one[turn](inputs)) is not None:
-                    bound.turn = ~turn & 1
+                    self._before, bound.turn = turn, ~turn & 1
                     return outputs
             except BaseException as error:
-                bound.turn = turn
+                self._before, bound.turn = None, turn
                 self._check_may_run_again(error)
+        self._before = None
         rows = self._rows_of(inputs)
         count = rows.count()
         if count == 0:
-            trial = copy.copy(self)
-            trial._model, trial._direct = self._model.for_trials(), None
-            return emptied(trial.step(rows.blank_row()))
-        may_join = count > 1 and not self._repeated.is_slow(rows.varying)
-        if may_join and (outputs := self._try_frames_together(rows)) is not None:
-            return outputs
+            return self._or_roll_back(dict(vars(self)), self._run_no_frames, rows)
+        if count > 1 and not self._repeated.is_slow(rows.varying):
+            outputs = self._or_roll_back(dict(vars(self)), self._try_frames_together, rows)
+            if outputs is not None:
+                return outputs
         return self._or_roll_back(self._saved_fields(), self._step_each, rows)
+
+    def undo(self) -> None:
+        """Take back the last `step` or `run`, as a transducer does for a blank. It copies nothing.
+
+        Raises ValueError unless that call succeeded, and nothing else has changed the state since.
+        """
+        before = self._before
+        if before is None:
+            raise ValueError("there is no step to take back: undo() must follow one, and only once")
+        if isinstance(before, int):
+            assert self._bound is not None
+            self._before, self._bound.turn = None, before
+        elif isinstance(before, _Checkpoint):
+            self._go_back_to(before)
+        else:
+            self._before, self._values = None, before
+            take_back(before.values())
 
     def flush(self) -> dict[str, Any]:
         """End the sequence: return the outputs that look-ahead still holds back, and reset."""
         self._unbind()
-        outputs = {}
+        outputs, self._before = {}, None
         if not self._is_at_start:
             outputs = timed_steps.flushed(self._model, self._last_inputs, self._values)
         self.reset()
@@ -129,6 +159,7 @@ class Stream(StreamCore):
 
         After all rows are reset, the next step may have another batch size.
         """
+        self._before = None
         if rows is not None:
             self._reset_rows(np.asarray(rows) if np.size(rows) else np.zeros(0, int))
             return
@@ -161,7 +192,7 @@ class Stream(StreamCore):
                 f"the state must hold {list(self._values)}, but holds {list(restored)}"
             )
         self._unbind()
-        self._values = copies_of(self._initial) | restored
+        self._before, self._values = None, copies_of(self._initial) | restored
         self._is_at_start = False
         self._sized_for, self._last_inputs, self._restarts_bound = None, {}, False
 
@@ -178,25 +209,35 @@ class Stream(StreamCore):
         raise TypeError("a Stream cannot be pickled, as its session cannot; pickle its .state")
 
     def _or_roll_back(
-        self, fields: dict[str, Any], action: Callable[[Any], Arrays], inputs: Any
-    ) -> Arrays:
+        self, fields: dict[str, Any], action: Callable[[Any], Result], inputs: Any
+    ) -> Result:
         """Return ``action(inputs)``. If that raises anything, put these fields back first."""
-        bound = fields["_bound"]
-        turn = bound and bound.turn
+        kept, fields["_before"] = fields["_kept"], None
+        checkpoint = _Checkpoint(fields, kept and kept[0].turn)
         try:
-            return action(inputs)
+            result = action(inputs)
+            self._before = checkpoint
+            return result
         except BaseException:
-            if bound:
-                bound.turn = turn
-            vars(self).update(fields)
+            self._go_back_to(checkpoint)
             raise
+
+    def _go_back_to(self, checkpoint: _Checkpoint) -> None:
+        if kept := checkpoint.fields["_kept"]:
+            kept[0].turn = checkpoint.turn
+        vars(self).update(checkpoint.fields)
+
+    def _run_no_frames(self, rows: Rows) -> Arrays:
+        trial = copy.copy(self)
+        trial._model, trial._direct = self._model.for_trials(), None
+        return emptied(trial.step(rows.blank_row()))
 
     def _saved_fields(self) -> dict[str, Any]:
         """Return the fields as if unbound, with arrays of their own: bound steps write in place."""
         fields = dict(vars(self), _values=self.state, _is_at_start=self._starts_afresh())
         if self._bound is not None and self._last_inputs:
             fields["_last_inputs"] = copies_of(self._bound.last_inputs)
-        fields["_bound"] = fields["_kept"] = fields["_last_shapes"] = None
+        fields["_bound"] = fields["_kept"] = fields["_last_shapes"] = fields["_before"] = None
         return fields
 
     def _step_each(self, rows: Rows) -> Arrays:
@@ -279,6 +320,7 @@ class Stream(StreamCore):
         changing = [name for name, old in state.items() if old.shape != new_state[name].shape]
         if changing:
             self._check_change(state, new_state, inputs, "; call reset() to change the batch")
+            self._has_changed_shape = True
         outputs = without_state(results, pairs)
 
         shapes, timing = _shapes_of(inputs), self._model.timing
@@ -331,9 +373,8 @@ class Stream(StreamCore):
         else:
             return
         self._bound, self._direct_shapes, self._repeats = self._kept[0], None, 0
-        is_late = model.timing is not None and model.timing.is_late
         fits_start = shapes[0] == self._sized_for and self._has_first_shapes()
-        self._restarts_bound = fits_start and not is_late
+        self._restarts_bound = fits_start and not model.is_late
 
     def _advance(self, state: Arrays, pairs: dict[str, str], shapes: dict[str, Any]) -> None:
         if self._is_at_start:
@@ -364,7 +405,7 @@ class Stream(StreamCore):
             self._advance(copies_of(final), pairs, _shapes_of(first))
         else:
             self._bound.advance_to(final)
-        return outputs  # with no call since the state changed, at which a signal handler could run
+        return outputs
 
     def _try_step_without_frames(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
         """Return None if the step has frames after all, and only a side input is empty."""
@@ -380,12 +421,12 @@ class Stream(StreamCore):
         return step.outputs() if lacks_frames else None
 
     def _reset_rows(self, rows: np.ndarray[Any, Any]) -> None:
-        if self._model.timing and self._model.timing.is_late:
+        if self._model.is_late:
             raise ValueError(
                 "the model's outputs come late, so all rows must start together; "
                 "reset them all, or give each caller a stream of its own"
             )
-        if not self._has_first_shapes():
+        if self._has_changed_shape:
             raise ValueError(
                 "the state has changed its shape, so all rows must start together; "
                 "reset them all, or give each caller a stream of its own"

@@ -4,7 +4,7 @@ With a stride of 2, a chunk of 3 frames is refused, and a chunk of none gives em
 look-ahead, the last outputs are held back until `flush` takes one more step, on zeros.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def outputs_without_frames(
     assert model.timing is not None
     filled = _with_zero_frames(model, inputs, model.timing.stride)
     results = model.run_trial(filled | state_for(filled)[0])
-    return {name: results[name].take([], out.axis) for name, out in model.timing.outputs.items()}
+    return without_frames(model, {name: results[name] for name in model.timing.outputs})
 
 
 def flushed(model: StreamModel, last_inputs: Arrays, state: Arrays) -> dict[str, Any]:
@@ -56,6 +56,20 @@ def flushed(model: StreamModel, last_inputs: Arrays, state: Arrays) -> dict[str,
     feeds = _with_zero_frames(model, inputs, flush.frames) | state
     results = model.run(feeds | {flush.flag: np.ones(1, bool)})
     return {name: results[name] for name in flush.outputs}
+
+
+def has_side_inputs(model: StreamModel, inputs: Collection[str]) -> bool:
+    """Return whether a flush would need more of a step than the sizes of its frames."""
+    timing = model.timing
+    return bool(timing and timing.flush and any(name not in timing.inputs for name in inputs))
+
+
+def without_frames(model: StreamModel, outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the outputs, with those that hold frames emptied."""
+    timed = model.timing.outputs if model.timing else {}
+    return {
+        n: value.take([], timed[n].axis) if n in timed else value for n, value in outputs.items()
+    }
 
 
 def _with_zero_frames(model: StreamModel, inputs: Mapping[str, Any], count: int) -> dict[str, Any]:
