@@ -8,6 +8,7 @@ import pytest
 
 from graphs import Graph, gru_step
 from helpers import SHARED, enabled, needs_shared, stock
+from ort_recurrent import Stream
 from ort_recurrent.cli import main
 from ort_recurrent.cli.checking.branches import Branch, unreached_branches
 from ort_recurrent.cli.checking.frames import largest_error, make_frames
@@ -261,3 +262,25 @@ def test_a_model_that_rounds_to_levels_has_the_tolerance_of_int8(command):
     status, text = command(g.model(rounded), "optimize -o out.onnx --json")
     assert status == 0
     assert json.loads(text)["tolerance"] == 0.1
+
+
+@pytest.mark.parametrize("frames", [12, 13])
+def test_a_fixed_axis_of_time_is_named(command, frames):
+    g = Graph()
+    x = g.input("x", g.random(1, 4, frames), [1, 4, frames])
+    model = g.model(g.Conv(g.Conv(x, g.weights(4, 4, 3), strides=[2]), g.weights(4, 4, 5)))
+    status, text = command(model, "optimize -o out.onnx --streamable")
+    assert status and "time={'x': 2}" in text
+    status, text = command(model, "optimize -o out.onnx --time x:2")
+    assert not status, text
+    assert not isinstance(enabled(onnx.load("out.onnx")).get_inputs()[0].shape[2], int)
+
+
+def test_a_model_on_spectra_is_wrapped(command):
+    g = Graph()
+    model = g.model(g.Mul(g.input("x", g.random(1, 17, 2), [1, 17, 2]), 0.5))
+    status, text = command(model, "optimize -o out.onnx --stft sqrt-hann:32:16")
+    assert not status and "Checked against stock" in text, text
+    x = g.random(64)
+    y = Stream(enabled(onnx.load("out.onnx"))).step({"samples": x})["samples_out"]
+    np.testing.assert_allclose(y[16:], x[:-16] / 2, atol=1e-5)

@@ -23,6 +23,25 @@ def _state_pair(text: str) -> tuple[str, str]:
     return output, name
 
 
+def _time_axis(text: str) -> tuple[str, int]:
+    name, _, axis = text.rpartition(":")
+    if not name or not axis.removeprefix("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"expected INPUT:AXIS, but got {text!r}")
+    return name, int(axis)
+
+
+def _transform(text: str) -> tuple[str, int, int]:
+    from ort_recurrent.cli.optimize import WINDOWS
+
+    match text.split(":"):
+        case [window, size, hop] if window in WINDOWS and size.isdecimal() and hop.isdecimal():
+            return window, int(size), int(hop)
+    names = ", ".join(WINDOWS)
+    raise argparse.ArgumentTypeError(
+        f"expected WINDOW:SIZE:HOP with one of {names}, but got {text!r}"
+    )
+
+
 def _amount(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a number from 0 up, but got {text!r}")
@@ -104,6 +123,20 @@ def _parser() -> argparse.ArgumentParser:
         "--tolerance", type=_amount, help="the largest error to accept; the default suits --weights"
     )
     add("--streamable", action="store_true", help="expose the hidden state, to run in chunks")
+    add(
+        "--time",
+        type=_time_axis,
+        action="append",
+        default=[],
+        metavar="INPUT:AXIS",
+        help="as --streamable, with time on this axis, which may be fixed",
+    )
+    add(
+        "--stft",
+        type=_transform,
+        metavar="WINDOW:SIZE:HOP",
+        help="wrap a per-frame model on spectra in one on samples, as in sqrt-hann:512:256",
+    )
     add("--over", choices=("streams", "frames"), help="run many of these in one call")
     add(
         "--shared",

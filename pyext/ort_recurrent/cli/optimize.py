@@ -2,10 +2,12 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import onnx
 
 from ort_recurrent.base.precision import WeightType
@@ -21,9 +23,17 @@ from ort_recurrent.compiler.graph.model_files import (
     save_atomically,
 )
 from ort_recurrent.compiler.pipeline import compile_model
+from ort_recurrent.compiler.repetition.with_stft import LONGEST_WINDOW, with_stft
 from ort_recurrent.compiler.streaming.streamable import make_streamable
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2, "int16": 5e-3, "int8": 1e-1}
+# Each gives a symmetric window, which without its last sample is a periodic one.
+WINDOWS: dict[str, Callable[[int], Any]] = {
+    "hann": np.hanning,
+    "sqrt-hann": lambda size: np.sqrt(np.hanning(size)),
+    "hamming": np.hamming,
+    "rectangle": np.ones,
+}
 _ROUNDED_TO_16_BITS: dict[int, str] = {
     onnx.TensorProto.FLOAT16: "float16",
     onnx.TensorProto.BFLOAT16: "bfloat16",
@@ -70,24 +80,46 @@ def _fixed_weights(arguments: argparse.Namespace) -> WeightType | None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    arguments.streamable |= bool(arguments.time)
+    sources = [arguments.model, *external_files(arguments.model)]
+    _refuse_bad_output(
+        arguments.output, [*sources, arguments.inputs] if arguments.inputs else sources
+    )
+    if not arguments.stft:
+        return _optimize(arguments, sources)
+    if arguments.streamable:
+        raise ValueError("--stft takes a per-frame model, so write that first with --streamable")
+    name, size, hop = arguments.stft
+    with tempfile.TemporaryDirectory() as folder:
+        # The check then has this to run in stock ORT.
+        wrapped = Path(folder, arguments.model.name)
+        window = WINDOWS[name](min(size, LONGEST_WINDOW + 1) + 1)[:-1]
+        save_atomically(with_stft(arguments.model, window=window, hop=hop), wrapped)
+        _optimize(argparse.Namespace(**vars(arguments) | {"model": wrapped}), sources)
+
+
+def _optimize(arguments: argparse.Namespace, sources: Sequence[Path]) -> None:
     output: Path = arguments.output
     weights = _fixed_weights(arguments)
     if arguments.shared and not arguments.over:
         raise ValueError("--shared goes with --over")
     with working("Rewriting"):
         original = load_model(arguments.model)
-        sources = [arguments.model, *external_files(arguments.model)]
-        _refuse_bad_output(output, [*sources, arguments.inputs] if arguments.inputs else sources)
         outcome = compile_model(original, Settings(weights, arguments.keep_float))
-        result, changed = outcome.model or original, outcome.model is not None
+        result, changed = outcome.model or original, bool(outcome.model or arguments.stft)
         if arguments.streamable:
-            result = make_streamable(original, weights=weights, keep_float=arguments.keep_float)
+            result = make_streamable(
+                original,
+                time=dict(arguments.time),
+                weights=weights,
+                keep_float=arguments.keep_float,
+            )
             changed = changed or result.graph.input != original.graph.input
     tolerance, checked = _tolerance(arguments, original), None
     choices: list[Choice] = []
     if not arguments.no_check:
         with working("Checking"):
-            trial = reference_run(arguments, result)
+            trial = reference_run(arguments, original, result)
             checked = check(arguments, trial, result)
         if not checked.error <= tolerance:
             raise ValueError(

@@ -10,6 +10,7 @@ from ort_recurrent.cli.checking.branches import Branch
 from ort_recurrent.cli.checking.exposed_state import (
     exposed_pairs,
     run_and_flush,
+    run_padded,
     sizes_for_a_check,
     timing_in,
     zero_state,
@@ -37,10 +38,14 @@ class Check:
         return "the original under enable()" if self.stock_failure else "stock ONNX Runtime"
 
 
-def reference_run(arguments: argparse.Namespace, result: onnx.ModelProto) -> Trial:
-    timing = timing_in(result) if arguments.streamable else None
+def reference_run(
+    arguments: argparse.Namespace, original: onnx.ModelProto, result: onnx.ModelProto
+) -> Trial:
+    timing = timing_in(result) if arguments.streamable or arguments.stft else None
     if timing and not arguments.inputs and not arguments.dim:
-        arguments = argparse.Namespace(**vars(arguments) | {"dim": sizes_for_a_check(timing)})
+        arguments = argparse.Namespace(
+            **vars(arguments) | {"dim": sizes_for_a_check(timing, original)}
+        )
     trial = run_original(arguments, result, trace_branches=True)
     if not has_values(trial.outputs):
         stock = f". In stock ONNX Runtime: {trial.stock_failure}" if trial.stock_failure else ""
@@ -54,7 +59,9 @@ def reference_run(arguments: argparse.Namespace, result: onnx.ModelProto) -> Tri
 def check(arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto) -> Check:
     session, frames = UnchangedSession(seeded(result)), trial.frames
     if arguments.streamable and (timing := timing_in(result)):
-        outputs = run_and_flush(session, timing, frames, trial.pairs)
+        is_one_block = len(frames) == 1
+        padded = run_padded(session, timing, frames[0], trial.outputs[0]) if is_one_block else None
+        outputs = [padded] if padded else run_and_flush(session, timing, frames, trial.pairs)
     else:
         if arguments.streamable and (exposed := exposed_pairs(session, frames[0])):
             state = zero_state(session, exposed, frames[0])

@@ -21,10 +21,12 @@ def timing_in(model: onnx.ModelProto) -> ModelTiming | None:
     return read_timing(metadata_in(model))
 
 
-def sizes_for_a_check(timing: ModelTiming) -> list[tuple[str, int]]:
+def sizes_for_a_check(timing: ModelTiming, original: onnx.ModelProto) -> list[tuple[str, int]]:
     """Return, as `--dim` would, a length of whole strides that is well past the look-ahead."""
     frames = _STRIDES_IN_A_CHECK * timing.stride + (timing.flush.frames if timing.flush else 0)
-    return [(f"{name}:{axis}", frames) for name, axis in timing.inputs.items()]
+    dims = {value.name: value.type.tensor_type.shape.dim for value in original.graph.input}
+    free = {name: axis for name, axis in timing.inputs.items() if dims[name][axis].dim_value < 1}
+    return [(f"{name}:{axis}", frames) for name, axis in free.items()]
 
 
 def run_and_flush(
@@ -45,6 +47,21 @@ def run_and_flush(
         own_state = {name: outputs[output] for name, output in own_pairs.items()}
         results.append(outputs)
     return results
+
+
+def run_padded(
+    session: ort.InferenceSession, timing: ModelTiming, block: Arrays, expected: Outputs
+) -> Outputs | None:
+    """Run a block that is not whole strides, with zeros after it. None if it is whole strides."""
+    padded = dict(block)
+    for name, axis in timing.inputs.items():
+        if not (missing := -block[name].shape[axis] % timing.stride):
+            return None
+        padded[name] = np.insert(block[name], [block[name].shape[axis]] * missing, 0, axis)
+    (outputs,) = run_and_flush(session, timing, [padded], {})
+    for name, frames in timing.outputs.items():
+        outputs[name] = np.split(outputs[name], [expected[name].shape[frames.axis]], frames.axis)[0]
+    return outputs
 
 
 def exposed_pairs(session: ort.InferenceSession, original_feeds: Arrays) -> dict[str, str]:
