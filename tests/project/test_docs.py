@@ -10,6 +10,7 @@ import sys
 import textwrap
 
 import numpy as np
+import onnx
 import pytest
 
 import ops_table
@@ -112,6 +113,39 @@ def example(name, *arguments):
     return [(float(line.split()[0]), float(line.split()[2]), line.split()[-1]) for line in lines]
 
 
+def denoised(model, samples, rate, folder, *options):
+    soundfile = pytest.importorskip("soundfile")
+    noisy, clean = folder / "noisy.wav", folder / "clean.wav"
+    soundfile.write(noisy, samples, rate, "FLOAT")
+    clean.unlink(missing_ok=True)
+    command = [sys.executable, ROOT / "examples/denoise.py", model, noisy, clean, *options]
+    subprocess.run(command, check=True)
+    assert subprocess.run(command, capture_output=True).returncode, "it overwrote a file"
+    cleaned, its_rate = soundfile.read(clean)
+    assert (cleaned.shape, its_rate) == (samples.shape, rate)
+    return cleaned
+
+
+@pytest.mark.parametrize(("rate", "options"), [(16000, []), (8000, []), (44100, ["--live", "7"])])
+def test_denoising_keeps_the_sound_in_its_place(tmp_path, rate, options):
+    text = "g (float[1, 257, 1, 2] x) => (float[1, 257, 1, 2] y) { y = Identity(x) }"
+    onnx.save(
+        onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}'),
+        model := tmp_path / "model.onnx",
+    )
+    seconds = np.arange(rate + 123)[:, None] / rate
+    tones = np.sin(seconds * [1500, 4000]) * np.hanning(len(seconds))[:, None] / 2
+    np.testing.assert_allclose(denoised(model, tones, rate, tmp_path, *options), tones, atol=1e-3)
+
+
+@needs_shared
+def test_denoising_with_gtcrn(tmp_path):
+    speech, rate = pytest.importorskip("soundfile").read(SHARED / "cases/speech.wav")
+    noise = np.random.default_rng(0).normal(0, speech.std(), len(speech))
+    cleaned = denoised(SHARED / "models/gtcrn/model.onnx", speech + noise, rate, tmp_path)
+    assert (cleaned - speech).std() < noise.std() / 2
+
+
 @needs_shared
 @pytest.mark.parametrize(("wav", "voices"), [([], 2), ([SHARED / "cases/speech.wav"], 1)])
 def test_speaker_segmentation(wav, voices):
@@ -123,9 +157,9 @@ def test_speaker_segmentation(wav, voices):
 
 @pytest.mark.skipif(not importlib.util.find_spec("silero_vad"), reason="needs silero-vad")
 def test_voice_detection_in_any_wav(tmp_path):
-    soundfile, signal = pytest.importorskip("soundfile"), pytest.importorskip("scipy.signal")
+    soundfile, soxr = pytest.importorskip("soundfile"), pytest.importorskip("soxr")
     samples, _ = soundfile.read(ROOT / "examples/two_voices.wav")
-    padded = signal.resample_poly(np.pad(samples, 32000), 441, 160)
+    padded = soxr.resample(np.pad(samples, 32000), 16000, 44100)
     soundfile.write(tmp_path / "stereo.wav", np.stack([padded] * 2, 1), 44100, "PCM_24")
     for wav, silence in (([], 0), ([tmp_path / "stereo.wav"], 2)):
         speech = example("voice_detection.py", *wav)
