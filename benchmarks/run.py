@@ -18,6 +18,7 @@ BENCHMARKS = [
     "cliffs",
     "step",
     "many",
+    "streamed",
     "layers",
     "loops",
     "decoders",
