@@ -100,7 +100,58 @@ def hides_one_pair(g, x, scores):
     return g.Where(g.Slice(table, [0, 0], g.Concat(length, length, axis=0)), scores, -1e4)
 
 
+def hides_low_scores_only(g, x, scores):
+    return g.Where(g.Greater(scores, 0.5), scores, causal.by_comparisons(g, x, scores, None, 0))
+
+
+def scaled_by_the_length(g, x, scores):
+    scale = g.Expand(g.Cast(g.length(x, 2), to=1), g.Shape(scores))
+    return causal.by_comparisons(g, x, g.Mul(scores, scale), None, 0)
+
+
+def biased_by_a_triangle_of_heads(g, x, scores):
+    ones = g.Expand(1.0, g.Concat([2], g.frames_in(x), axis=0))
+    bias = g.Expand(g.Unsqueeze(g.Trilu(ones, 0, upper=0), [1]), g.Shape(scores))
+    return causal.by_comparisons(g, x, g.Add(scores, bias), None, 0)
+
+
+def with_weights(change):
+    """A causal attention whose weights are changed after its Softmax."""
+
+    def layers(g, x):
+        frames = g.Transpose(x, perm=[0, 2, 1])
+        scores = g.MatMul(frames, x)
+        weights = g.Softmax(causal.by_comparisons(g, x, scores, None, 0), axis=-1)
+        return g.MatMul(change(g, weights, scores), g.Neg(frames))
+
+    return layers
+
+
+def test_weights_may_be_changed_after_the_softmax():
+    streams(with_weights(lambda g, weights, _: g.Where(g.IsNaN(weights), 0.0, weights)))
+
+
+def test_a_number_counts_each_time_that_a_mask_adds_it():
+    def nine_behind(g, x, scores):
+        places = causal.positions(g, x)
+        moved = g.Add(places, 3)
+        keys = g.Sub(g.Add(g.Add(moved, moved), moved), g.Add(places, places))
+        causal_scores = causal.by_comparisons(g, x, scores, None, 0)
+        return g.Where(g.Less(keys, g.Unsqueeze(places, [1])), -1e4, causal_scores)
+
+    streams(masked(nine_behind))
+
+
 REFUSED = {
+    "joins masked scores": masked(hides_low_scores_only),
+    "bring hidden frames back": with_weights(lambda g, weights, s: g.Add(weights, g.Relu(s))),
+    "whose scores are high": masked(
+        lambda g, x, s: g.Mul(
+            g.Sub(s, 1.0), g.Where(g.Greater(causal.distances(g, x), 0), 1e4, 1.0)
+        )
+    ),
+    "not only on positions": masked(scaled_by_the_length),
+    "from Trilu node": masked(biased_by_a_triangle_of_heads),
     "give it a causal mask": masked(lambda g, x, scores: scores),
     "however far ahead": masked(
         lambda g, x, s: g.Where(g.Less(causal.distances(g, x), -2), -1e4, s)

@@ -5,26 +5,30 @@ they are masked and normalised. A mask must hide every key that lies more than s
 ahead. The keys and values then become caches, which grow unless it hides those far behind too.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.compiler.editing.editor import graph_of
+from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph.fact import Array, Fact, constant_fact
 from ort_recurrent.compiler.graph.nodes import Declined, operand, reads
 from ort_recurrent.compiler.graph.symbols import Expr
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.axes import MIXED, Kept
+from ort_recurrent.compiler.ops.elementwise import Elementwise
 from ort_recurrent.compiler.ops.record import Op
 from ort_recurrent.compiler.ops.table import record_of
 from ort_recurrent.compiler.streaming.delays import Band, Timing
 from ort_recurrent.compiler.streaming.follow_timing import TimingPlan
 from ort_recurrent.compiler.streaming.masks import Masks, by_distance
-from ort_recurrent.compiler.streaming.time_axis import TimeAxis
+from ort_recurrent.compiler.streaming.time_axis import TimeAxis, check_fits_any_length
 
 # A key whose score is lowered by this much gets no weight, as long as no real score is that large.
 _HIDDEN = -1000
+_HIGH_SCORE = 100
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Attention:
     # What the masks that those read hold, by the distance from a query to a key.
     masks: dict[ir.Value, Array] = field(default_factory=dict)
     softmax: ir.Node | None = None
+    masked: set[ir.Value] = field(default_factory=set)  # the scores that some mask has changed
+    weights: set[ir.Value] = field(default_factory=set)  # what follows from the Softmax alone
     # For each of the two products, its second input (the keys, the values) and its axis of time.
     cached: dict[ir.Node, tuple[ir.Value, int]] = field(default_factory=dict)
     band: Band = field(default_factory=Band)
@@ -86,10 +92,28 @@ class AttentionFollower:
         for index, value in enumerate(node.inputs):
             if value in self.pairs:
                 self._check_keeps_pairs(attention, record, index)
+        if isinstance(record, Elementwise):
+            check_fits_any_length(self.facts, node, [-2, -1])
+        self._follow_masking(attention, node)
         attention.nodes.append(node)
         self._note_pairs(attention, node)
         if record.name == "Softmax":
             attention.softmax = node
+            attention.weights.add(node.outputs[0])
+
+    def _follow_masking(self, attention: Attention, node: ir.Node) -> None:
+        """Check that no score gets round a mask, as masks are read with scores of 0."""
+        given = {value for value in reads(node) if value in self.pairs}
+        if given <= attention.weights:
+            attention.weights.add(node.outputs[0])
+        elif len(given) > 1 and not given.isdisjoint(attention.masked | attention.weights):
+            raise Declined("it joins masked scores to others, which may bring hidden frames back")
+        if given & attention.masked or self._masks_of([node]):
+            attention.masked.add(node.outputs[0])
+
+    def _masks_of(self, nodes: Iterable[ir.Node]) -> list[ir.Value]:
+        others = (value for node in nodes for value in reads(node) if value not in self.pairs)
+        return [value for value in dict.fromkeys(others) if not self.facts(value).load]
 
     def _check_keeps_pairs(self, attention: Attention, record: Op, index: int) -> None:
         rank = len(record.result_shape())
@@ -112,7 +136,7 @@ class AttentionFollower:
         if not is_mixing or not record.sums_over(record.input_rank() - 1, self.frames[values].axis):
             raise Declined("it mixes the scores of an attention, and not the values by them")
         query_use = record.axes(0)[-2]
-        if attention.softmax is None or not isinstance(query_use, Kept):
+        if weights not in attention.weights or not isinstance(query_use, Kept):
             raise Declined("it attends to all frames with no Softmax under a mask")
         self._check_frames(attention, values)
         attention.band = self._read_masks(attention, weights)
@@ -128,21 +152,14 @@ class AttentionFollower:
     def _read_masks(self, attention: Attention, weights: ir.Value) -> Band:
         """Return the keys that a query sees: those that get weight when all scores are 0."""
         assert attention.softmax is not None
-        others = (v for node in attention.nodes for v in reads(node) if v not in self.pairs)
-        masks = [value for value in dict.fromkeys(others) if not self.facts(value).load]
+        masks = self._masks_of(attention.nodes)
         if not masks:
             raise Declined("it attends to all frames, so it looks ahead; give it a causal mask")
         reader = Masks(self.facts, graph_of(attention.scores), masks, attention.size)
         facts, length = reader.computed(), reader.length
         attention.masks = {mask: by_distance(facts, mask, length) for mask in masks}
 
-        scores = self.facts(attention.scores.outputs[0])
-        if scores.dtype is None or scores.rank is None:
-            raise Declined("the type of its scores is not known")
-        zeros = np.zeros((*[1] * (scores.rank - 2), length, length), scores.dtype.numpy())
-        facts.set(attention.scores.outputs[0], constant_fact(zeros))
-        for node in attention.nodes:
-            facts.add_node(node)
+        _suppose_scores(facts, attention, length, 0)
         lowered = by_distance(facts, operand(attention.softmax), length).reshape(-1, 2 * length - 1)
         if not (lowered[:, length - 1] > _HIDDEN / 2).all():
             raise Declined("its mask hides a frame from itself")
@@ -151,7 +168,27 @@ class AttentionFollower:
             raise Declined("its mask leaves frames in view however far ahead they are")
         band = Band(None if seen[0] == 1 - length else -int(seen[0]), int(seen[-1]))
         distances = np.arange(length) - np.arange(length)[:, None]
-        final, is_hidden = facts(weights).constant, (distances < seen[0]) | (distances > seen[-1])
-        if final is None or (final[..., is_hidden] != 0).any():
+        is_hidden = (distances < seen[0]) | (distances > seen[-1])
+
+        def hides() -> bool:
+            final = facts(weights).constant
+            return final is not None and not final[..., is_hidden].any()
+
+        if not hides():
             raise Declined("it gives weight to hidden frames after its Softmax")
+        _suppose_scores(facts, attention, length, _HIGH_SCORE)
+        if not hides():
+            raise Declined("its mask does not hide frames whose scores are high")
         return band
+
+
+def _suppose_scores(facts: Facts, attention: Attention, length: int, score: int) -> None:
+    """Have the facts compute the attention's nodes, for the same score in every pair."""
+    scores = attention.scores.outputs[0]
+    dtype, rank = facts(scores).dtype, facts(scores).rank
+    if dtype is None or rank is None:
+        raise Declined("the type of its scores is not known")
+    shape = *[1] * (rank - 2), length, length
+    facts.set(scores, constant_fact(np.full(shape, score, dtype.numpy())))
+    for node in attention.nodes:
+        facts.add_node(node)

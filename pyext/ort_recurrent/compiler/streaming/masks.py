@@ -7,6 +7,7 @@ things by the form of its nodes, and then has the facts compute it at one length
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Final, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph.fact import Array, Fact, constant_fact
 from ort_recurrent.compiler.graph.nodes import Declined, ancestors, describe
-from ort_recurrent.compiler.graph.symbols import Expr, substituted
+from ort_recurrent.compiler.graph.symbols import Expr, Int, substituted
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.axes import Kept
 from ort_recurrent.compiler.ops.elementwise import Elementwise
@@ -32,15 +33,22 @@ class _Linear:
     """A whole number, plus for each axis (counted from the back) a multiple of the index."""
 
     slopes: Mapping[int, int]
+    offset: int  # the size of that number is at most this
 
     def is_distance(self) -> bool:
         return len(self.slopes) == 2 and sum(self.slopes.values()) == 0
 
 
-# The other forms of a value: the size of a distance plus a number; and a function of the distance
-# that stays the same beyond the radius, as a constant does.
-_MAGNITUDE, _BANDED = "magnitude", "banded"
-_Form = _Linear | str
+@dataclass(frozen=True)
+class _Magnitude:
+    """The size of a distance plus a whole number."""
+
+    offset: int
+
+
+# A function of the distance that stays the same beyond the radius, as a constant does.
+_BANDED: Final = "banded"
+_Form = _Linear | _Magnitude | Literal["banded"]
 
 
 class Masks:
@@ -52,6 +60,7 @@ class Masks:
         self._facts, self._size = facts, size
         self._forms: dict[ir.Value, _Form] = {}
         self._radius = 0
+        self._cuts: set[Int] = set()  # the sizes of axes that are cut from a table
         self._table_lengths: set[int] = set()  # of the constants that masks are cut from
         found = ancestors(masks, self._is_given)
         self._nodes = [node for node in graph if node in found]
@@ -79,14 +88,12 @@ class Masks:
         return self._forms[value]
 
     def _form_of(self, op: Op) -> _Form:
-        if op.result.fill is not None or op.name == "ConstantOfShape":
+        if isinstance(op.result.fill, int | float) or op.name == "ConstantOfShape":
             return _BANDED
         if (count := op.counting()) and count.length == self._size and not count.is_table:
-            self._radius += abs(count.start)
-            return _Linear({-1: count.step})
-        if op.name == "Trilu" and self._form(op.input()) == _BANDED:
-            self._radius += self._number(op.input(1)) if op.optional(1) else 0
-            return _BANDED
+            return _Linear({-1: count.step}, abs(count.start))
+        if op.name == "Trilu" and self._form(op.input()) == _BANDED and self._has_pairs(op):
+            return self._banded(self._number(op.input(1)) if op.optional(1) else 0)
         if op.name == "Slice" and self._cuts_a_table(op):
             return _BANDED
         if op.name == "Gather" and op.fact().load and self._form(op.input(1)) == _BANDED:
@@ -96,6 +103,15 @@ class Masks:
         if isinstance(op, Elementwise):
             return self._computed(op)
         raise self._unread(op)
+
+    def _banded(self, radius: int) -> _Form:
+        self._radius = max(self._radius, radius)
+        return _BANDED
+
+    def _has_pairs(self, op: Op) -> bool:
+        """Return whether both of the last two axes of its input may be time."""
+        sizes = op.input_shape()[-2:]
+        return all(self._size in self._facts.roots(size) or size in self._cuts for size in sizes)
 
     def _unread(self, op: Op) -> Declined:
         return Declined(
@@ -114,6 +130,7 @@ class Masks:
         cuts, shape = args.slices(self._facts, op.node), op.input_shape()
         if self._form(op.input()) != _BANDED or any(c[1:] != (0, self._size, 1) for c in cuts):
             return False
+        self._cuts.update(op.result_shape()[cut[0]] for cut in cuts)
         lengths = [shape[cut[0]] for cut in cuts]
         self._table_lengths.update(each for each in lengths if isinstance(each, int))
         return all(isinstance(each, int) for each in lengths)
@@ -128,36 +145,35 @@ class Masks:
         if len(moved) < len(free):
             raise self._unread(op)
         if isinstance(form, _Linear):
-            return _Linear({moved[axis]: slope for axis, slope in form.slopes.items()})
+            return _Linear({moved[axis]: slope for axis, slope in form.slopes.items()}, form.offset)
         return form
 
     def _computed(self, op: Elementwise) -> _Form:
         forms = [self._form(value) for value in op.inputs]
         if all(form == _BANDED for form in forms):
             return _BANDED
-        for value, form in zip(op.inputs, forms, strict=True):
-            self._radius += self._number(value) if form == _BANDED else 0
-        varying = [form for form in forms if form != _BANDED]
-        if op.name == "Cast" and op.result.dtype in _HOLD_POSITIONS:
-            return forms[0]
-        lines = [_Linear({}) if form == _BANDED else form for form in forms]
-        if op.name == "Neg":
-            lines = [_Linear({}), *lines]
-        is_comparison = isinstance(op, Comparison)
-        if op.name in ("Add", "Sub", "Neg") or is_comparison:
-            if is_comparison and varying == [_MAGNITUDE]:
-                return _BANDED
-            if isinstance(lines[0], _Linear) and isinstance(lines[1], _Linear):
-                line = _sum(lines[0], lines[1], 1 if op.name == "Add" else -1)
-                if not is_comparison:
-                    return line
+        terms = [
+            _Linear({}, self._number(value)) if form == _BANDED else form
+            for value, form in zip(op.inputs, forms, strict=True)
+        ]
+        offset = sum(term.offset for term in terms)
+        match op.name, terms:
+            case "Cast", [term] if op.result.dtype in _HOLD_POSITIONS:
+                return term
+            case "Neg", [_Linear() as line]:
+                return _sum(_Linear({}, 0), line, -1)
+            case "Add" | "Sub", [_Linear() as first, _Linear() as second]:
+                return _sum(first, second, 1 if op.name == "Add" else -1)
+            case "Abs", [_Linear() as line] if line.is_distance():
+                return _Magnitude(offset)
+            case "Clip", [_Linear() as line, _, _] if forms[1:] == [_BANDED] * 2:
                 if line.is_distance():
-                    return _BANDED
-        if len(varying) == 1 and isinstance(forms[0], _Linear) and forms[0].is_distance():
-            if op.name == "Abs":
-                return _MAGNITUDE
-            if op.name == "Clip" and len(op.inputs) == 3:
-                return _BANDED
+                    return self._banded(offset)
+            case _, [_Linear() as first, _Linear() as second] if isinstance(op, Comparison):
+                if _sum(first, second, -1).is_distance():
+                    return self._banded(offset)
+            case _ if isinstance(op, Comparison) and _BANDED in forms:  # a magnitude and a number
+                return self._banded(offset)
         raise self._unread(op)
 
     def computed(self) -> Facts:
@@ -180,7 +196,8 @@ class Masks:
 def _sum(first: _Linear, second: _Linear, sign: int) -> _Linear:
     axes = first.slopes.keys() | second.slopes.keys()
     sums = {a: first.slopes.get(a, 0) + sign * second.slopes.get(a, 0) for a in axes}
-    return _Linear({axis: slope for axis, slope in sums.items() if slope})
+    slopes = {axis: slope for axis, slope in sums.items() if slope}
+    return _Linear(slopes, first.offset + second.offset)
 
 
 def by_distance(facts: Facts, value: ir.Value, length: int) -> Array:

@@ -1,14 +1,17 @@
 """Prove that a node treats each step of a sequence on its own."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ort_recurrent.compiler.facts.finder import Facts
-from ort_recurrent.compiler.graph.nodes import Declined, op_of, operand, subgraphs
+from ort_recurrent.compiler.graph.nodes import Declined, op_of, operand, operands, subgraphs
 from ort_recurrent.compiler.graph.symbols import AllPositive, Expr, Int, product
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.axes import Kept, Merged
+from ort_recurrent.compiler.ops.elementwise import Elementwise
 from ort_recurrent.compiler.ops.reshaping import Reshaping
 from ort_recurrent.compiler.ops.table import MOVES, record_of
 
@@ -48,6 +51,17 @@ def repeated_over_time(facts: Facts, node: ir.Node, steps: Expr) -> TimeAxis | N
     return TimeAxis(axis) if ((1,) * len(after) + before)[axis - len(after)] == 1 else None
 
 
+def check_fits_any_length(facts: Facts, node: ir.Node, axes: Iterable[int]) -> None:
+    """Check that its constants broadcast along these axes of time, counted from the back."""
+    for value, axis in itertools.product(operands(node), axes):
+        shape = facts(value).shape or ()
+        if facts(value).load and -axis <= len(shape) and shape[axis] != 1:
+            raise Declined(
+                f"{value.name!r} has entries for a fixed number of frames; "
+                "export the model with a free axis of time"
+            )
+
+
 def follow_time(
     facts: Facts, node: ir.Node, frames: dict[ir.Value, TimeAxis], steps: Expr
 ) -> list[TimeAxis]:
@@ -61,6 +75,9 @@ def follow_time(
     uses = {record.axes(index)[time.axis] for index, time in given.items()}
     if not all(isinstance(use, Kept) for use in uses):
         raise Declined("it mixes steps")
+    if isinstance(record, Elementwise):
+        index, time = next(iter(given.items()))
+        check_fits_any_length(facts, node, [time.axis - record.input_rank(index)])
     found = [time_axis_in(facts, value, steps) for value in node.outputs]
     if uses != set(map(Kept, found)):
         raise Declined("it moves values between steps")
