@@ -38,7 +38,24 @@ def under_a_constant_mask(g, x, n):
     return causal.attention(g, g.gru(x), lambda g, x, scores, *_: g.Add(scores, mask))
 
 
+def with_a_scale_for_each_key(g, x, n):
+    def mask(g, x, scores, *_):
+        return g.Mul(causal.by_a_table(g, x, scores, None, 0), np.linspace(1, 2, n, dtype="f"))
+
+    return causal.attention(g, g.gru(x), mask)
+
+
+def unrolled(g, x, n):
+    h, steps, w, r = np.zeros((2, 4), "f"), [], g.weights(4, 4), g.weights(4, 4)
+    for step in range(n):
+        h = g.Tanh(g.Add(g.MatMul(h, r), g.MatMul(g.Gather(x, step, axis=2), w)))
+        steps.append(g.Unsqueeze(h, [2]))
+    return g.Concat(*steps, axis=2)
+
+
 LAYERS = {
+    "an unrolled cell": unrolled,
+    "an unrolled cell after a window": lambda g, x, n: unrolled(g, g.conv(x, 3), n - 2),
     "a GRU": lambda g, x, n: g.gru(x),
     "a cell of its own": lambda g, x, n: g.conv(g.custom_cell(x), 2, pads=[1, 0]),
     "through rows": through_rows,
@@ -112,7 +129,8 @@ def test_a_sliding_window_gives_what_each_window_does():
         (sliding, {"x": 3}, "declares 3 axes"),
         (sliding, {"x": 0}, "no recurrent node or window"),
         (sliding, {"x": 1}, "because of Conv"),
-        (lambda g, x, n: g.Add(g.gru(x), g.weights(n)), None, "because of Add"),
+        (with_a_scale_for_each_key, None, "because of Mul.*for a fixed number of frames"),
+        (lambda g, x, n: g.Add(g.gru(x), g.weights(n)), None, "Add.*fixed number of frames"),
         (lambda g, x, n: g.MatMul(g.gru(x), g.weights(n, 3)), None, "because of MatMul"),
         (lambda g, x, n: g.Gather(g.gru(x), 3, axis=2), None, "because of Gather"),
     ],

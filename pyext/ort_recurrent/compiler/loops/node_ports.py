@@ -87,6 +87,18 @@ def ports_of(
     return None
 
 
+def axes_of_steps(editor: Editor, node: ir.Node) -> dict[ir.Value, int]:
+    """Return the outputs of a program that have one entry for each step, and on which axis."""
+    axes = {}
+    for output, value in zip(program_of(editor, node).outputs, node.outputs, strict=True):
+        rank = editor.facts(value).rank
+        if isinstance(output, program_ports.ConcatenatedOutput) and rank:
+            part = output.register.shape
+            if output.adds_axis or (part and part[output.axis] == 1):
+                axes[value] = output.axis % rank
+    return axes
+
+
 def _step_count(editor: Editor, sliced_inputs: list[SlicedInput]) -> Int | None:
     shape = editor.facts(sliced_inputs[0].value).shape if sliced_inputs else None
     if shape is None or not -len(shape) <= sliced_inputs[0].axis < len(shape):

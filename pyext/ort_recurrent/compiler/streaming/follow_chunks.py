@@ -21,7 +21,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.compiler.editing.editor import Editor
-from ort_recurrent.compiler.editing.programs import program_of
 from ort_recurrent.compiler.facts.finder import Facts
 from ort_recurrent.compiler.graph import layouts
 from ort_recurrent.compiler.graph.fact import INTEGERS
@@ -38,13 +37,12 @@ from ort_recurrent.compiler.graph.nodes import (
 )
 from ort_recurrent.compiler.graph.recurrent_node import RecurrentNode, is_recurrent
 from ort_recurrent.compiler.graph.symbols import Expr, product, sizes_in
-from ort_recurrent.compiler.loops.node_ports import Ports, ports_of
+from ort_recurrent.compiler.loops.node_ports import Ports, axes_of_steps, ports_of
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.axes import Running
 from ort_recurrent.compiler.ops.record import RECORDS, Op, Trait, has_trait
 from ort_recurrent.compiler.ops.table import record_of
 from ort_recurrent.compiler.program.decoding import is_program
-from ort_recurrent.compiler.program.ports import ConcatenatedOutput
 from ort_recurrent.compiler.streaming.delays import Timing
 from ort_recurrent.compiler.streaming.follow_attention import AttentionFollower
 from ort_recurrent.compiler.streaming.follow_timing import TimingPlan
@@ -368,10 +366,8 @@ class ChunkProof:
         self._check_steps(node, ports, size)
         if is_program(node) and self.plan.looks_back:
             # Its facts are still those from when it was made.
-            program = program_of(self.editor, node)
-            for output, value in zip(program.outputs, node.outputs, strict=True):
-                if isinstance(output, ConcatenatedOutput) and output.adds_axis:
-                    self.plan.set_size(value, output.axis, size)
+            for value, axis in axes_of_steps(self.editor, node).items():
+                self.plan.set_size(value, axis, size)
         for value in (port.value for port in ports.concatenated):
             axis = time_axis_in(self.facts, value, self.steps)
             if args.shape_of(self.facts, value)[axis] == size:

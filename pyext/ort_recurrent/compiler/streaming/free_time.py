@@ -14,7 +14,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_recurrent.compiler.editing.editor import Editor
-from ort_recurrent.compiler.editing.programs import program_of
 from ort_recurrent.compiler.graph.fact import Fact, Shape
 from ort_recurrent.compiler.graph.geometry import INT32_MAX, slice_indices, with_size
 from ort_recurrent.compiler.graph.nodes import Declined, op_of, operand, operands
@@ -26,13 +25,12 @@ from ort_recurrent.compiler.graph.symbols import (
     sizes_in,
     substituted,
 )
-from ort_recurrent.compiler.loops.node_ports import ports_of
+from ort_recurrent.compiler.loops.node_ports import axes_of_steps, ports_of
 from ort_recurrent.compiler.ops import arguments as args
 from ort_recurrent.compiler.ops.elementwise import Elementwise
 from ort_recurrent.compiler.ops.slicing import Slice
 from ort_recurrent.compiler.ops.table import record_of
 from ort_recurrent.compiler.program.decoding import is_program
-from ort_recurrent.compiler.program.ports import ConcatenatedOutput
 
 _TIME = "time"
 
@@ -205,11 +203,9 @@ class _Freeing:
         ports = ports_of(self.editor, node)
         if ports is None or not isinstance(ports.steps, Expr):
             return
-        for output, value in zip(program_of(self.editor, node).outputs, node.outputs, strict=True):
-            fact = self.facts(value)
-            if isinstance(output, ConcatenatedOutput) and output.adds_axis and fact.shape:
-                shape = with_size(fact.shape, output.axis % len(fact.shape), ports.steps)
-                self.facts.set(value, Fact(fact.dtype, shape))
+        for value, axis in axes_of_steps(self.editor, node).items():
+            shape = with_size(args.shape_of(self.facts, value), axis, ports.steps)
+            self.facts.set(value, Fact(self.facts(value).dtype, shape))
 
     def _free_declared(self, value: ir.Value) -> None:
         shape = self.facts(value).shape
