@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from cache_models import named
+from causal_layers import by_comparisons
 from graphs import Graph, gru_step, ops_in
 from helpers import assert_close, enabled, rewritten, stock
 from ort_recurrent import Stream, StreamPool, make_streamable, rewrite, with_stft
@@ -95,6 +96,43 @@ def test_it_wraps_a_model_that_was_made_streamable():
     assert_close([*stream.step({"samples": samples}).values()], [np.pad(samples, (32, 0))[:160]])
 
 
+def attending(g, x):
+    scores = g.MatMul(g.Mul(x, 0.3), g.Transpose(x, perm=[0, 1, 3, 2]))
+    return g.MatMul(g.Softmax(by_comparisons(g, x, scores, None, 0), axis=-1), g.Neg(x))
+
+
+def test_the_cache_of_an_attention_grows_with_every_hop():
+    g = Graph()
+    model = named(g, {"y": attending(g, g.input("x", g.random(1, 17, 5, 2), [1, 17, "T", 2]))})
+    samples, made = g.random(160), np.zeros(176, "f")
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(samples, (16, 0)), 32)[::16]
+    x = np.fft.rfft(frames * WINDOW).T[None, ..., None].astype(np.complex64).view("f")
+    (y,) = stock(model).run(None, {"x": x})
+    for index, frame in enumerate(np.fft.irfft(y.view(np.complex64)[0, ..., 0].T)):
+        made[16 * index : 16 * index + 32] += frame * WINDOW
+    stream = Stream(rewritten(with_stft(make_streamable(model), window=WINDOW, hop=16)))
+    steps = [
+        stream.step({"samples": chunk})["samples_out"] for chunk in np.split(samples, [16, 64])
+    ]
+    assert_close([np.concatenate(steps)], [made[:160]])
+
+
+def test_the_model_may_use_the_names_of_the_new_ports_inside():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+    g (float[17, 2] x) => (float[17, 2] y) { samples = Neg(x) samples_out = Neg(samples)
+                                             y = Add(samples_out, x) }""")
+    model, x = with_stft(model, window=WINDOW, hop=16), Graph().random(64)
+    onnx.checker.check_model(model)
+    assert_close([Stream(stock(model)).step({"samples": x})["samples_out"][16:]], [2 * x[:-16]])
+
+
+def whole_sequence():
+    g = Graph()
+    x = g.Reshape(g.input("x", g.random(5, 17, 2), ["T", 17, 2]), [0, 1, 34])
+    y = g.RNN(x, g.weights(1, 34, 34), g.weights(1, 34, 34), hidden_size=34)
+    return named(g, {"y": g.Reshape(y, [0, 17, 2])})
+
+
 def two_spectra():
     g = Graph()
     x, far = (g.input(name, g.random(17, 2), [17, 2]) for name in ("near", "far"))
@@ -114,6 +152,10 @@ def test_the_spectra_can_be_named():
         (identity(17), {"hop": 33}, "hop must be"),
         (identity(17), {"hop": 32}, "every window is about 0"),
         (identity(17), {"window": np.ones((2, 16))}, "window must be"),
+        (identity(17), {"window": "hann"}, "window must be"),
+        (identity(17), {"window": np.hanning}, "window must be"),
+        (identity(17), {"window": WINDOW + 1j}, "window must be"),
+        (whole_sequence(), {}, "RNN.* make_streamable first"),
         (identity(16), {}, "no input is one float32 frame of 17 bins"),
         (identity(17), {"output": "z"}, "no output named 'z'"),
         (two_spectra(), {}, "pass input="),

@@ -37,14 +37,14 @@ def possibly_carried(facts: Facts, graph: ir.Graph, flow: Flow) -> Iterator[str]
             if not flow.feeds_back(*names) and not names_match(*names):
                 continue
             if (
-                _grows(a.shape, b.shape)
+                grows(a.shape, b.shape)
                 or _extends(output, state)
                 or could_be_equal(a.shape, b.shape)
             ):
                 yield names[0]
 
 
-def _grows(before: Shape, after: Shape) -> bool:
+def grows(before: Shape, after: Shape) -> bool:
     """Return whether a size of the next value is another function of the present size."""
     pairs = zip(before, after, strict=True)
     return any(old != new and symbols_in(old) & symbols_in(new) for old, new in pairs)

@@ -1,5 +1,6 @@
 """`with_stft`: a per-frame model on spectra, as one that takes samples and gives samples."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -17,12 +18,16 @@ from ort_recurrent.compiler.editing.normalize import normalize
 from ort_recurrent.compiler.graph.fact import Array
 from ort_recurrent.compiler.graph.geometry import INT32_MAX
 from ort_recurrent.compiler.graph.model_files import ModelLike, load_model
-from ort_recurrent.compiler.graph.nodes import Declined
+from ort_recurrent.compiler.graph.nodes import Declined, all_graphs, describe, values_in
+from ort_recurrent.compiler.graph.symbols import Expr
+from ort_recurrent.compiler.loops.node_ports import ports_of
 from ort_recurrent.compiler.loops.read_evidence import read_evidence
 from ort_recurrent.compiler.pipeline import evidence_in
 from ort_recurrent.compiler.program.passes.fourier import Basis
+from ort_recurrent.compiler.regions.frame_state import grows
 from ort_recurrent.compiler.repetition.by_loop import repeat_by_loop
 from ort_recurrent.compiler.repetition.by_ports import Repetition, named
+from ort_recurrent.compiler.streaming.find_time import sizes_behind
 
 SAMPLES, SAMPLES_OUT = "samples", "samples_out"
 LONGEST_WINDOW = 8192
@@ -56,12 +61,13 @@ def with_stft(
 
 
 def _checked_window(window: ArrayLike, hop: int) -> Array:
-    values = np.asarray(window, np.float64)
-    if values.ndim != 1 or not 2 <= len(values) <= LONGEST_WINDOW or not np.isfinite(values).all():
-        raise ValueError(f"window must be an array of 2 to {LONGEST_WINDOW} finite numbers")
+    values = np.asarray(window)
+    is_real_vector = values.dtype.kind in "biuf" and values.ndim == 1
+    if not (is_real_vector and 2 <= len(values) <= LONGEST_WINDOW and np.isfinite(values).all()):
+        raise ValueError(f"window must be an array of 2 to {LONGEST_WINDOW} finite real numbers")
     if not isinstance(hop, int | np.integer) or not 1 <= hop <= len(values):
         raise ValueError(f"hop must be a whole number from 1 to the window's {len(values)}")
-    return values
+    return values.astype(np.float64)
 
 
 def _synthesis_window(window: Array, hop: int) -> Array:
@@ -83,6 +89,8 @@ def _wrap(
 ) -> None:
     graph, metadata = editor.model.graph, editor.model.metadata_props
     timing = read_timing(metadata)
+    if not len(graph):
+        raise Declined("it has no nodes")
     if timing and (timing.is_late or timing.stride > 1):
         raise Declined("it does not give one frame for each frame that it takes")
     for value in graph.outputs:  # a loop needs their types
@@ -100,11 +108,15 @@ def _wrap(
     ports = {value.name for value in (*graph.inputs, *graph.outputs) if value not in (noisy, clean)}
     if not ports.isdisjoint((SAMPLES, SAMPLES_OUT)):
         raise Declined(f"it has an input or an output named {SAMPLES!r} or {SAMPLES_OUT!r} already")
+    if not pairs:
+        _check_hides_no_state(editor, noisy)
+    growing = {pair.output for name, pair in pairs.items() if _may_grow(editor, name, pair)}
 
     transforms = _Transforms(editor, window, hop)
     transforms.surround(noisy, clean)
     graph.sort()
     results = dict(evidence.outputs) | transforms.outputs
+    results |= dict.fromkeys(growing, Port(None, None))  # so a Loop, as a Scan's states cannot grow
     step = Repetition("hops", [transforms.samples], carried | transforms.carried)
     repeat_by_loop(editor.model, step, results)
     _take_samples_in_a_row(editor.model, transforms.samples, transforms.samples_out, hop)
@@ -113,6 +125,29 @@ def _wrap(
     metadata[state_metadata.KEY] = write_pairs(pairs)
     in_hops = ModelTiming(hop, {SAMPLES: 0}, {SAMPLES_OUT: OutputTiming(0, 0)})
     metadata[timing_metadata.KEY] = write_timing(in_hops)
+
+
+def _check_hides_no_state(editor: Editor, noisy: ir.Value) -> None:
+    """Refuse a recurrence over the spectrum's frames, which would start again in every hop."""
+    free = {size for size in editor.facts(noisy).shape or () if isinstance(size, Expr)}
+    for node in editor.model.graph:
+        with contextlib.suppress(Declined):
+            ports = ports_of(editor, node)
+            if ports and ports.steps is not None and free & sizes_behind(editor, [ports.steps]):
+                raise ValueError(
+                    f"the model cannot be wrapped: {describe(node)} steps through a whole "
+                    "sequence of frames; give the model to make_streamable first"
+                )
+
+
+def _may_grow(editor: Editor, name: str, pair: StatePair) -> bool:
+    """Return whether a state may be a cache that gains entries in every hop."""
+    graph = editor.model.graph
+    before = editor.facts(named(graph.inputs, name)).shape or ()
+    after = editor.facts(named(graph.outputs, pair.output)).shape or ()
+    if timing_metadata.KEY in editor.model.metadata_props:  # it is compiled, which hides that
+        return any(isinstance(s, Expr) for axis, s in enumerate(before) if axis != pair.batch_axis)
+    return len(before) == len(after) and grows(before, after)
 
 
 def _spectrum(
@@ -190,13 +225,11 @@ class _Transforms:
         signal = self._inverse(spectrum if clean is noisy else clean)
         noisy.replace_all_uses_with(spectrum)
         self.graph.inputs.remove(noisy)
-        now = self._cut(signal, 0, self.hop)
         if overlap:
             owed = self._input(fresh_name("overlap"), overlap)
             silence = np.zeros(self.hop, np.float32)
             signal = self._add("Add", signal, self._add("Concat", owed, silence, axis=0))
-            now = self._cut(signal, 0, self.hop)
-        self._output(self.samples_out, now, self.hop)
+        self._output(self.samples_out, self._cut(signal, 0, self.hop), self.hop)
         if overlap:
             self._carry(heard, self._cut(frame, self.hop))
             self._carry(owed, self._cut(signal, self.hop))
@@ -232,6 +265,9 @@ class _Transforms:
 def _take_samples_in_a_row(model: ir.Model, hops: str, hops_out: str, hop: int) -> None:
     """Replace the ports [hops, hop] by the first input and output, of one axis."""
     editor, graph = Editor(model), model.graph
+    for value in (value for each in all_graphs(graph) for value in values_in(each)):
+        if value.name in (SAMPLES, SAMPLES_OUT):
+            value.name = editor.fresh_name(f"{value.name}/inner")
     given, result = named(graph.inputs, hops), named(graph.outputs, hops_out)
     samples = ir.Value(name=SAMPLES, type=given.type, shape=ir.Shape([SAMPLES]))
     graph.inputs[:] = [samples, *(value for value in graph.inputs if value is not given)]
