@@ -27,7 +27,7 @@ def open_audio(path: Path) -> Iterator[soundfile.SoundFile]:
 def read_audio(path: Path) -> np.ndarray:
     """Return the recording as 16 kHz mono."""
     with open_audio(path) as sound:
-        samples = sound.read(dtype="float32", always_2d=True).mean(axis=1)
+        samples = sound.read(sound.frames, dtype="float32", always_2d=True).mean(axis=1)
         return soxr.resample(samples, sound.samplerate, RATE)
 
 

@@ -52,9 +52,13 @@ def cleaned_blocks(denoisers: list[Denoiser], blocks: Iterable[np.ndarray]) -> I
 def load_denoiser(path: Path) -> ort_recurrent.InferenceSession:
     window = np.sqrt(np.hanning(WINDOW + 1)[:-1])
     try:
-        return ort_recurrent.InferenceSession(ort_recurrent.with_stft(path, window=window, hop=HOP))
+        model = ort_recurrent.with_stft(path, window=window, hop=HOP)
+        session = ort_recurrent.InferenceSession(model)
+        # This fails if the model needs another input, before anything is written.
+        ort_recurrent.Stream(session).step({"samples": np.zeros(HOP, np.float32)})
     except (OSError, ValueError) as error:
         raise SystemExit(f"cannot use {path}: {error}") from None
+    return session
 
 
 def main() -> None:
@@ -71,7 +75,8 @@ def main() -> None:
     with open_audio(arguments.noisy) as noisy:
         session, rate, left = load_denoiser(arguments.model), noisy.samplerate, noisy.frames
         denoisers = [Denoiser(session, rate) for _ in range(noisy.channels)]
-        blocks = noisy.blocks(max(round(seconds * rate), 1), dtype="float32", always_2d=True)
+        size = max(round(seconds * rate), 1)
+        blocks = noisy.blocks(size, frames=left, dtype="float32", always_2d=True)
         try:
             file = arguments.clean.open("xb")
         except OSError as error:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -126,16 +127,34 @@ def denoised(model, samples, rate, folder, *options):
     return cleaned
 
 
+def on_spectra(folder, body="y = Identity(x)", inputs=""):
+    text = f"g (float[1, 257, 1, 2] x {inputs}) => (float[1, 257, 1, 2] y) {{ {body} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+    onnx.save(model, path := folder / "model.onnx")
+    return path
+
+
 @pytest.mark.parametrize(("rate", "options"), [(16000, []), (8000, []), (44100, ["--live", "7"])])
 def test_denoising_keeps_the_sound_in_its_place(tmp_path, rate, options):
-    text = "g (float[1, 257, 1, 2] x) => (float[1, 257, 1, 2] y) { y = Identity(x) }"
-    onnx.save(
-        onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}'),
-        model := tmp_path / "model.onnx",
-    )
+    model = on_spectra(tmp_path)
     seconds = np.arange(rate + 123)[:, None] / rate
     tones = np.sin(seconds * [1500, 4000]) * np.hanning(len(seconds))[:, None] / 2
     np.testing.assert_allclose(denoised(model, tones, rate, tmp_path, *options), tones, atol=1e-3)
+
+
+def test_denoising_a_telephone_recording_in_which_one_cannot_seek(tmp_path):
+    soundfile = pytest.importorskip("soundfile")
+    noisy, clean = tmp_path / "noisy.wav", tmp_path / "clean.wav"
+    soundfile.write(noisy, np.sin(np.arange(6400) / 5) * np.hanning(6400) / 2, 8000, "GSM610")
+    command = [sys.executable, ROOT / "examples/denoise.py", tmp_path / "model.onnx", noisy, clean]
+
+    on_spectra(tmp_path, "y = Mul(x, gain)", ", float[1] gain")
+    assert subprocess.run(command, capture_output=True, text=True).stderr.startswith("cannot use")
+    assert not clean.exists()
+    on_spectra(tmp_path)
+    subprocess.run(command, check=True)
+    np.testing.assert_allclose(soundfile.read(clean)[0], soundfile.read(noisy)[0], atol=0.02)
+    assert len(runpy.run_path(str(ROOT / "examples/audio.py"))["read_audio"](noisy)) == 12800
 
 
 @needs_shared
