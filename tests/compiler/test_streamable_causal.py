@@ -186,3 +186,12 @@ def test_what_is_not_causal_is_refused(message):
 def test_found_models(name):
     folder = SHARED / "found/streaming" / name
     check_streams(onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz")))
+
+
+def test_naming_the_batch_axis_does_not_let_one_row_reset_the_count_of_all():
+    g = Layers()
+    streamable = make_streamable(g.model(causal.running_norm(g, g.signal())))
+    stream = Stream(enabled(streamable), batch_axis=0)
+    stream.step(g.feeds)
+    with pytest.raises(ValueError, match="'state_position' is not kept by row"):
+        stream.reset([0])

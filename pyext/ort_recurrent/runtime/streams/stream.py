@@ -420,15 +420,22 @@ class Stream(StreamCore):
             self._lacks_frames[axes] = lacks_frames
         return step.outputs() if lacks_frames else None
 
-    def _reset_rows(self, rows: np.ndarray[Any, Any]) -> None:
+    def _why_rows_start_together(self) -> str | None:
         if self._model.is_late:
-            raise ValueError(
-                "the model's outputs come late, so all rows must start together; "
-                "reset them all, or give each caller a stream of its own"
-            )
+            return "the model's outputs come late"
         if self._has_changed_shape:
+            return "the state has changed its shape"
+        for name, value in self._current().items():
+            # `make_streamable` keeps one count of frames for the whole batch.
+            is_one_count = value.dtype == np.int64 and self._model.ports[name].shape == [1]
+            if is_one_count and self._model.time_axes:
+                return f"the count {name!r} is not kept by row"
+        return None
+
+    def _reset_rows(self, rows: np.ndarray[Any, Any]) -> None:
+        if why := self._why_rows_start_together():
             raise ValueError(
-                "the state has changed its shape, so all rows must start together; "
+                f"{why}, so all rows must start together; "
                 "reset them all, or give each caller a stream of its own"
             )
         changes = []  # all are worked out first, so that a wrong row changes no state
