@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(ort_recurrent CXX)
 
 option(ORT_RECURRENT_PYTHON "Build the Python module" ON)
+option(ORT_RECURRENT_EDITABLE "The package stays in its checkout, and belongs to this Python" OFF)
 option(ORT_RECURRENT_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -31,24 +32,36 @@ add_library(core STATIC ${core_sources})
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC kernels Threads::Threads)
 
-# The op library links neither ORT nor Python.
-file(GLOB ort_sources CONFIGURE_DEPENDS csrc/ort/*.cc)
+# Our binaries find each other in their own folder.
+set(CMAKE_INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+
+# Sets up a library that ORT loads. It links neither ORT nor Python.
+function(add_ort_library target)
+  target_include_directories(${target} SYSTEM PRIVATE ${ORT_INCLUDE_DIR} ${JSON_INCLUDE_DIR})
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    # ORT would unload it with its last session, and loading it takes longer than a session.
+    target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions
+                        LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/ort/exports.map)
+  endif()
+  install(TARGETS ${target} LIBRARY DESTINATION . RUNTIME DESTINATION . ARCHIVE DESTINATION .)
+endfunction()
+
+file(GLOB ort_sources CONFIGURE_DEPENDS csrc/ort/*.cc csrc/streams/*.cc)
 add_library(ort_recurrent SHARED ${ort_sources})
-target_include_directories(ort_recurrent SYSTEM PRIVATE ${ORT_INCLUDE_DIR})
+target_include_directories(ort_recurrent PRIVATE pyext/ort_recurrent/include)
 target_link_libraries(ort_recurrent PRIVATE core)
-if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-  # ORT would unload the library with its last session, and loading it takes longer than a session.
-  target_link_options(ort_recurrent PRIVATE LINKER:-z,nodelete
-                      LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/ort/exports.map)
+add_ort_library(ort_recurrent)
+
+if(UNIX)
+  include(cmake/hosts.cmake)
 endif()
-install(TARGETS ort_recurrent LIBRARY DESTINATION . RUNTIME DESTINATION .)
 
 if(ORT_RECURRENT_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS pyext/bindings.cc pyext/bound_run.cc pyext/lender.cc
     pyext/stepper.cc)
-  target_link_libraries(_core PRIVATE core)
+  target_link_libraries(_core PRIVATE core ort_recurrent)
   install(TARGETS _core LIBRARY DESTINATION .)
 endif()
 

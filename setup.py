@@ -24,7 +24,7 @@ def split_arguments(text: str) -> list[str]:
 
 
 class BuildWithCMake(build_ext):
-    """Builds both binaries and puts them in the package."""
+    """Builds the binaries and puts them in the package."""
 
     def run(self) -> None:
         build = Path(self.build_temp).resolve()
@@ -36,6 +36,7 @@ class BuildWithCMake(build_ext):
             *("-G", "Ninja", "-S", str(ROOT), "-B", str(build)),
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            f"-DORT_RECURRENT_EDITABLE={'ON' if self.inplace else 'OFF'}",
             *split_arguments(os.environ.get("CMAKE_ARGS", "")),
         ]
         for arguments in (

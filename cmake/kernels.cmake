@@ -9,6 +9,8 @@ function(add_instruction_set name)
   target_include_directories(kernels_${name} SYSTEM PRIVATE ${HWY_INCLUDE_DIR})
   # A short loop that straddles two fetch blocks can take half as long again.
   target_compile_options(kernels_${name} PRIVATE ${ARGN} -fno-math-errno -falign-loops=32)
+  # A request to unroll is only a hint, and clang warns of each that it has no use for.
+  target_compile_options(kernels_${name} PRIVATE $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed>)
   target_compile_definitions(kernels_${name} PRIVATE ORT_RECURRENT_TABLE=kTable_${name}
                              ORT_RECURRENT_ARRAY_TABLE=kArrayTable_${name}
                              HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_IS_DEBUG_BUILD=0)

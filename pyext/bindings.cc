@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "arrays.h"
 #include "base/limits.h"
 #include "lender.h"
 #include "rnn/layer.h"
@@ -18,32 +19,18 @@ namespace {
 // Contiguous, aligned arrays in the order of the op's inputs.
 using Arrays = std::vector<std::optional<py::array>>;
 
-DataType TypeOf(const py::dtype& dtype) {
-  const py::ssize_t size = dtype.itemsize();
-  if (dtype.kind() == 'f' && size <= 8) {
-    return size == 4 ? DataType::kFloat32 : size == 8 ? DataType::kFloat64 : DataType::kFloat16;
-  }
-  if (dtype.kind() == 'i') {
-    if (size <= 2) return size == 2 ? DataType::kInt16 : DataType::kInt8;
-    return size == 4 ? DataType::kInt32 : DataType::kInt64;
-  }
-  if (dtype.kind() == 'b') return DataType::kBool;
-  const std::string name = py::str(dtype);
-  if (name != "bfloat16") throw py::type_error("arrays of " + name + " are not supported");
-  return DataType::kBFloat16;
-}
-
 Inputs Describe(const Op& op, const Arrays& arrays) {
-  static_assert(sizeof(py::ssize_t) == sizeof(int64_t));
   Inputs inputs;
   for (size_t i = 0; i < std::min(arrays.size(), op.inputs.size()); ++i) {
     if (!arrays[i]) continue;
     const py::array& array = *arrays[i];
     if (!(array.flags() & py::array::c_style)) throw py::value_error("arrays must be contiguous");
-    inputs[op.inputs[i]] = {
-        TypeOf(array.dtype()),
-        array.data(),
-        {reinterpret_cast<const int64_t*>(array.shape()), size_t(array.ndim())}};
+    const Tensor tensor = TensorOf(array);
+    if (!tensor || tensor.type == DataType::kUint8) {
+      throw py::type_error(
+          Join("arrays of ", std::string(py::str(array.dtype())), " are not supported"));
+    }
+    inputs[op.inputs[i]] = tensor;
   }
   return inputs;
 }

@@ -1,39 +1,38 @@
 // One binding of a session to fixed buffers, run again and again.
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include <pybind11/numpy.h>
 
 #include <vector>
 
-#include "base/replay_api.h"
+#include "ort/direct_call.h"
 
 namespace ort_recurrent {
 
-class BoundRun {
- public:
-  using Addresses = std::vector<uintptr_t>;
+// Contiguous arrays of numbers, by name.
+using Buffers = std::vector<std::pair<pybind11::str, pybind11::array>>;
 
-  // `run` runs the binding through ORT, and keeps the session alive. If `replay_api` is not 0, the
-  // session has only one node, which later runs may call directly.
-  BoundRun(pybind11::object run, uintptr_t replay_api, const Addresses& inputs,
-           const Addresses& outputs, bool has_threads);
-  BoundRun(const BoundRun&) = delete;
-  ~BoundRun();
+class BoundRun final : private Outputs {
+ public:
+  // `run` runs the binding through ORT, and keeps the session alive. If the session has only one
+  // node, give the bound arrays too, and later runs may call that node directly.
+  BoundRun(pybind11::object run, Buffers inputs, Buffers outputs, bool has_threads);
 
   // False if a direct run fails: an ordinary run will then give the result, or ORT's usual error.
   // What a run through ORT raises is passed on.
   bool TryRun();
-  bool is_direct() const { return replay_; }
+  bool is_direct() const { return direct_ != nullptr; }
 
  private:
-  void RunAndRecord();
+  void RunAndWatch();
+  void* Allocate(size_t index, DataType type, Dims dims) override;
 
   pybind11::object run_;
-  const ReplayApi* api_;
-  std::vector<const void*> inputs_, outputs_;
+  Buffers input_arrays_, output_arrays_;
+  std::vector<Tensor> inputs_, outputs_;
   bool has_threads_;
-  bool has_recorded_ = false;
-  Replay* replay_ = nullptr;
+  bool is_to_watch_;
+  std::unique_ptr<ort::DirectCall> direct_;
 };
 
 }  // namespace ort_recurrent

@@ -9,7 +9,7 @@
 
 #include "base/attributes.h"
 #include "base/memory.h"
-#include "base/replay_api.h"
+#include "ort/direct_call.h"
 
 namespace py = pybind11;
 
@@ -141,9 +141,7 @@ class CacheLender {
     int64_t axis;
   };
 
-  CacheLender(uintptr_t replay_api,
-              const std::vector<std::tuple<std::string, std::string, int64_t>>& caches)
-      : api_(*reinterpret_cast<const ReplayApi*>(replay_api)) {
+  explicit CacheLender(const std::vector<std::tuple<std::string, std::string, int64_t>>& caches) {
     for (const auto& [input, output, axis] : caches) caches_.push_back({input, output, axis});
   }
 
@@ -188,18 +186,16 @@ class CacheLender {
  private:
   py::object RunLending(const py::object& run, const py::dict& feeds, std::vector<Loan>& loans) {
     struct Offer {
-      ~Offer() { api.lend(nullptr); }
-      const ReplayApi& api;
+      ~Offer() { ort::Lend(nullptr); }
     };
     Lending lending{loans.data(), loans.size()};
-    const Offer offer{api_};
-    api_.lend(&lending);
+    const Offer offer;
+    ort::Lend(&lending);
     py::object results = run(feeds, py::none());
     weight_bytes_ = lending.weight_bytes;
     return results;
   }
 
-  const ReplayApi& api_;
   std::vector<Cache> caches_;
   size_t weight_bytes_ = 0;
 };
@@ -208,7 +204,7 @@ class CacheLender {
 
 void BindLender(py::module_& module) {
   py::class_<CacheLender>(module, "CacheLender")
-      .def(py::init<uintptr_t, const std::vector<std::tuple<std::string, std::string, int64_t>>&>())
+      .def(py::init<const std::vector<std::tuple<std::string, std::string, int64_t>>&>())
       .def("run", &CacheLender::Run)
       .def_property_readonly("weight_bytes", &CacheLender::weight_bytes);
   module.def("take_back", TakeBack);

@@ -17,8 +17,6 @@ namespace py = pybind11;
 namespace ort_recurrent {
 namespace {
 
-// Contiguous arrays of numbers, by name.
-using Buffers = std::vector<std::pair<py::str, py::array>>;
 // Each is the array to write, then the one to read.
 using Copies = std::vector<std::pair<py::array, py::array>>;
 
@@ -185,7 +183,7 @@ class RowStepper {
 
 void BindStepper(py::module_& module) {
   py::class_<BoundRun, Run>(module, "BoundRun")
-      .def(py::init<py::object, uintptr_t, BoundRun::Addresses, BoundRun::Addresses, bool>())
+      .def(py::init<py::object, Buffers, Buffers, bool>())
       .def_property_readonly("is_direct", &BoundRun::is_direct);
   py::class_<Stepper>(module, "Stepper")
       .def(py::init<Buffers, Buffers, Run, Copies>())

@@ -15,6 +15,7 @@ LONG = {
     "cli": "cli cli_check run",
     "compiler": "branches facts growth limits onnx_suite random_graphs resampling "
     "shared_cases slow streamable_windows whole_models whole_programs",
+    "hosts": "audio_thread preload resolver ways_in",
     "kernels": "process targets",
     "planner": "executor plan_counts random_programs size_classes",
     "project": "benchmarks docs networks",

@@ -1,4 +1,4 @@
-"""Fetch the pinned ONNX Runtime, Highway and Xbyak headers from conda-forge.
+"""Fetch the pinned ONNX Runtime, Highway, Xbyak and JSON headers from conda-forge.
 
 They are the same on every platform, so the Linux packages serve all.
 """
@@ -11,12 +11,13 @@ from pathlib import Path
 
 import rattler
 
-PINNED = ("onnxruntime-cpp ==1.26.0", "libhwy ==1.4.0", "xbyak ==7.37")
+PINNED = ("onnxruntime-cpp ==1.26.0", "libhwy ==1.4.0", "xbyak ==7.37", "nlohmann_json ==3.12.0")
 # Each folder that we make, and where its package has it.
 FOLDERS = {
     "onnxruntime": "include/onnxruntime/core/session",
     "hwy": "include/hwy",
     "xbyak": "include/xbyak",
+    "nlohmann": "include/nlohmann",
 }
 # conda-forge's ONNX Runtime is built for a newer C++ library than many systems have.
 CPP_RUNTIME = ("libstdcxx >=14", "libgcc >=14")

@@ -28,18 +28,23 @@ template <class... Pieces>
   throw std::invalid_argument(Join(pieces...));
 }
 
-// Text from a model, for a message: short, and with anything but printable ASCII escaped.
-inline std::string Quoted(const std::string& text) {
-  constexpr size_t kLongest = 200;
-  std::string quoted = "'";
-  for (const unsigned char c : text.substr(0, kLongest)) {
+// Returns the text with anything but printable ASCII escaped.
+inline std::string Escaped(const std::string& text) {
+  std::string escaped;
+  for (const unsigned char c : text) {
     if (c >= ' ' && c <= '~') {
-      quoted += static_cast<char>(c);
+      escaped += static_cast<char>(c);
     } else {
-      quoted += {'\\', 'x', "0123456789abcdef"[c >> 4], "0123456789abcdef"[c & 15]};
+      escaped += {'\\', 'x', "0123456789abcdef"[c >> 4], "0123456789abcdef"[c & 15]};
     }
   }
-  return quoted + (text.size() > kLongest ? "...'" : "'");
+  return escaped;
+}
+
+// Text from a model, for a message: short, and escaped.
+inline std::string Quoted(const std::string& text) {
+  constexpr size_t kLongest = 200;
+  return Join("'", Escaped(text.substr(0, kLongest)), text.size() > kLongest ? "...'" : "'");
 }
 
 // Sizes stay below this, so that a few of them can be added or rounded up without a check.

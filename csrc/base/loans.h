@@ -1,5 +1,5 @@
-// A stream lends its large caches to a program, which then changes them where they lie. Like
-// replay_api.h, this passes between two binaries, and so has only plain types.
+// A stream lends its large caches to a program, which then changes them where they lie. This
+// passes between two binaries, and so has only plain types.
 #pragma once
 
 #include <cstddef>

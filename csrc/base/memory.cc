@@ -35,7 +35,12 @@ struct ScratchShelf {
 #define ORT_RECURRENT_MAPS_HUGE_PAGES
 #endif
 
-Buffer::Buffer(size_t bytes) : size_(bytes) {
+Buffer::Buffer(size_t bytes, std::pmr::memory_resource* source) : size_(bytes) {
+  if (source) {
+    data_ = {static_cast<std::byte*>(source->allocate(bytes, kCacheLine)),
+             {nullptr, bytes, source}};
+    return;
+  }
 #if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
   if (bytes >= kHugePage) {
     // The last part gets a huge page too, if that wastes little.
@@ -46,18 +51,19 @@ Buffer::Buffer(size_t bytes) : size_(bytes) {
     if (mapping == MAP_FAILED)
       throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
     data_ = {reinterpret_cast<std::byte*>(RoundUp(reinterpret_cast<uintptr_t>(mapping), kHugePage)),
-             {mapping, whole + kHugePage}};
+             {mapping, whole + kHugePage, nullptr}};
     madvise(data(), huge, MADV_HUGEPAGE);
     return;
   }
 #endif
-  data_ = {static_cast<std::byte*>(::operator new(bytes, kAlignment, std::nothrow)), {nullptr, 0}};
+  data_ = {static_cast<std::byte*>(::operator new(bytes, kAlignment, std::nothrow)), {}};
   if (!data_) throw std::runtime_error(Join("could not allocate ", bytes, " bytes"));
 }
 
 void Buffer::Free::operator()(std::byte* data) const {
+  if (source) return source->deallocate(data, bytes, kCacheLine);
 #if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
-  if (mapping) return void(munmap(mapping, mapped_bytes));
+  if (mapping) return void(munmap(mapping, bytes));
 #endif
   ::operator delete(data, kAlignment);
 }
@@ -72,7 +78,11 @@ void Buffer::Discard([[maybe_unused]] size_t offset, [[maybe_unused]] size_t byt
 #endif
 }
 
-Scratch::Scratch(size_t bytes) {
+Scratch::Scratch(size_t bytes, std::pmr::memory_resource* source) {
+  if (source) {
+    from_source_ = Buffer(bytes, source);
+    return;
+  }
   for (auto& slot : shelf.slots) {
     if (slot.load(std::memory_order_relaxed)) buffer_.reset(slot.exchange(nullptr));
     if (buffer_) break;
@@ -86,7 +96,7 @@ Scratch::Scratch(size_t bytes) {
 }
 
 Scratch::~Scratch() {
-  if (buffer_->size() > kLargestKeptScratch) return;
+  if (!buffer_ || buffer_->size() > kLargestKeptScratch) return;
   for (auto& slot : shelf.slots) {
     Buffer* empty = nullptr;
     if (slot.compare_exchange_strong(empty, buffer_.get())) {

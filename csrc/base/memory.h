@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <memory_resource>
 #include <new>
 
 #include "base/error.h"
@@ -16,7 +17,8 @@ inline constexpr size_t kHugePage = size_t{2} << 20;
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(size_t bytes);
+  // It comes from the system, unless `source` is given.
+  explicit Buffer(size_t bytes, std::pmr::memory_resource* source = nullptr);
 
   std::byte* data() const { return data_.get(); }
   size_t size() const { return size_; }
@@ -26,7 +28,8 @@ class Buffer {
  private:
   struct Free {
     void* mapping;  // null for memory from the heap
-    size_t mapped_bytes;
+    size_t bytes;
+    std::pmr::memory_resource* source;
     void operator()(std::byte* data) const;
   };
   std::unique_ptr<std::byte, Free> data_;
@@ -36,13 +39,15 @@ class Buffer {
 // Borrows a buffer that an earlier call, of any node, gave back: it is likely still in the cache.
 class Scratch {
  public:
-  explicit Scratch(size_t bytes);
+  // It comes from `source` instead, if that is given.
+  explicit Scratch(size_t bytes, std::pmr::memory_resource* source = nullptr);
   ~Scratch();
 
-  std::byte* data() const { return buffer_->data(); }
+  std::byte* data() const { return buffer_ ? buffer_->data() : from_source_.data(); }
 
  private:
   std::unique_ptr<Buffer> buffer_;
+  Buffer from_source_;
 };
 
 // Hands out arrays from one block, each on its own cache lines. Without a block it only measures,

@@ -4,6 +4,15 @@
 
 namespace ort_recurrent {
 
+size_t CheckedBytes(DataType type, Dims dims) {
+  size_t bytes = SizeOf(type);
+  for (const int64_t size : dims) {
+    if (size < 0) Fail("the shape ", ToString(dims), " has a negative size");
+    bytes = CheckedProduct(bytes, size_t(size));
+  }
+  return bytes;
+}
+
 std::string ToString(DataType type) {
   switch (type) {
     case DataType::kAbsent:

@@ -64,6 +64,9 @@ constexpr size_t SizeOf(DataType type) {
   return type == DataType::kInt64 || type == DataType::kFloat64 ? 8 : 4;
 }
 
+// Throws if a size is negative, or the whole is too large.
+size_t CheckedBytes(DataType type, Dims dims);
+
 std::string ToString(DataType type);
 std::string ToString(Dims dims);
 

@@ -4,11 +4,14 @@
 #include <onnxruntime_c_api.h>
 
 #include <exception>
+#include <memory>
 #include <new>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "base/error.h"
+#include "base/tensor.h"
 
 namespace ort_recurrent::ort {
 
@@ -16,8 +19,11 @@ namespace ort_recurrent::ort {
 // every later release.
 inline constexpr uint32_t kApiVersion = 25;
 
-// Set at registration, before any other use.
-inline const OrtApi* api = nullptr;
+// A process may hold several runtimes, so each way into our code sets this to its caller's.
+inline thread_local const OrtApi* api = nullptr;
+
+template <class T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 inline bool Succeeded(OrtStatus* status) {
   if (status) api->ReleaseStatus(status);
@@ -31,9 +37,17 @@ inline void Check(OrtStatus* status) {
   throw std::runtime_error(message);
 }
 
+// Calls a function of ORT's whose last parameter is its result.
+template <class Result, class Function, class... Arguments>
+Result Get(Function function, Arguments... arguments) {
+  Result result{};
+  Check(function(arguments..., &result));
+  return result;
+}
+
 // ORT's getters of text are asked once for the size, with its NUL, and again for the bytes.
-template <class Get>
-std::optional<std::string> ReadText(const Get& get) {
+template <class Getter>
+std::optional<std::string> ReadText(const Getter& get) {
   size_t size = 0;
   if (!Succeeded(get(nullptr, &size))) return std::nullopt;
   std::string text(size, '\0');
@@ -42,9 +56,24 @@ std::optional<std::string> ReadText(const Get& get) {
   return text;
 }
 
+inline std::optional<std::string> ConfigEntry(const OrtSessionOptions* options, const char* key) {
+  return ReadText(
+      [&](char* out, size_t* size) { return api->GetSessionConfigEntry(options, key, out, size); });
+}
+
+// The result is absent for null, and lasts as long as the value.
+inline Tensor Describe(const OrtValue* value) {
+  if (!value) return {};
+  ONNXTensorElementDataType type;
+  const int64_t* dims;
+  size_t rank;
+  Check(api->GetTensorElementTypeAndShapeDataReference(value, &type, &dims, &rank));
+  return {DataType(type), Get<const void*>(api->GetTensorData, value), {dims, rank}};
+}
+
 // No exception may cross into ORT. `subject` opens the message.
 template <class Body>
-OrtStatus* Guarded(const std::string& subject, const Body& body) noexcept {
+OrtStatus* Guarded(std::string_view subject, const Body& body) noexcept {
   try {
     try {
       body();

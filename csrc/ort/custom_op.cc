@@ -23,11 +23,13 @@ CustomOp::CustomOp(Schema schema) : OrtCustomOp{}, schema_(std::move(schema)) {
   };
 
   CreateKernelV2 = [](Self op, const OrtApi*, const OrtKernelInfo* info, void** out) {
+    Enter(op);
     const NodeInfo node(info);
     std::string subject;
+    Succeeded(Guarded({}, [&] { subject = node.Subject(Of(op).name); }));
     return Guarded(subject, [&] {
-      subject = node.Subject(Of(op).name);
       std::unique_ptr<Kernel> kernel = Of(op).make_kernel(Of(op).name, node);
+      kernel->table = api;
       kernel->subject = subject;
       kernel->output_count = node.output_count();
       *out = kernel.release();
@@ -35,12 +37,14 @@ CustomOp::CustomOp(Schema schema) : OrtCustomOp{}, schema_(std::move(schema)) {
   };
   KernelComputeV2 = [](void* self, OrtKernelContext* context) {
     const Kernel& kernel = *static_cast<const Kernel*>(self);
+    api = kernel.table;
     Call call(context, kernel.output_count);
     return Guarded(kernel.subject, [&] { kernel.Compute(call); });
   };
   KernelDestroy = [](void* self) { delete static_cast<Kernel*>(self); };
   if (!schema_.infer_shapes) return;
   InferOutputShapeFn = [](Self op, OrtShapeInferContext* context) -> OrtStatus* {
+    Enter(op);
     // ORT would ignore the status, and leak it. The kernel reports the same faults.
     Succeeded(Guarded({}, [&] { Of(op).infer_shapes(Of(op).name, context); }));
     return nullptr;

@@ -14,6 +14,7 @@ class Kernel {
   // Many calls may run at once.
   virtual void Compute(Call& call) const = 0;
 
+  const OrtApi* table = nullptr;
   std::string subject;
   size_t output_count = 0;
 };
@@ -44,8 +45,10 @@ class CustomOp : public OrtCustomOp {
   static const Schema& Of(const OrtCustomOp* op) {
     return static_cast<const CustomOp*>(op)->schema_;
   }
+  static void Enter(const OrtCustomOp* op) { api = static_cast<const CustomOp*>(op)->table_; }
 
   Schema schema_;
+  const OrtApi* const table_ = api;
 };
 
 // Adds an op of the default domain that takes the place of ORT's own kernel in these opsets.

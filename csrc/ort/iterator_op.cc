@@ -3,7 +3,6 @@
 
 #include "ort/custom_op.h"
 #include "ort/lending.h"
-#include "ort/replay.h"
 
 namespace ort_recurrent::ort {
 namespace {
@@ -39,35 +38,39 @@ class TraceFile {
 
 class IteratorKernel final : public Kernel {
  public:
-  explicit IteratorKernel(const NodeInfo& node)
+  IteratorKernel(const char* name, const NodeInfo& node)
       : iterator_(node.attributes(), node.Constants(), node.output_count()) {
+    node_.iterator = &iterator_;
+    node_.subject = node.Subject(name);
     program::FreeAxes free_axes;
     for (const size_t input : iterator_.run_time_inputs()) {
-      const bool is_given = !node.InputName(input).empty();
-      is_constant_.push_back(is_given && node.Constant(input));
+      const bool is_given = !node_.input_names.emplace_back(node.InputName(input)).empty();
+      node_.constants.push_back(is_given ? node.Constant(input) : Tensor{});
       free_axes.push_back(is_given ? node.FreeAxes(input) : std::vector<size_t>{});
     }
-    for (size_t i = 0; i < node.output_count(); ++i) output_names_.push_back(node.OutputName(i));
+    for (size_t i = 0; i < node.output_count(); ++i)
+      node_.output_names.push_back(node.OutputName(i));
     if (!node.SessionSetting(kTraceExactEntry)) iterator_.ExpectToVary(std::move(free_axes));
     if (const std::optional<std::string> path = node.SessionSetting(kTraceFileEntry)) {
       trace_file_ = std::make_unique<TraceFile>(*path, node);
       iterator_.TraceInto(trace_file_->trace);
     }
+    NodeWatch::Note(node_);
   }
 
   void Compute(Call& call) const override {
     std::vector<Tensor> inputs;
     inputs.reserve(iterator_.run_time_inputs().size());
     for (const size_t input : iterator_.run_time_inputs()) inputs.push_back(call.Input(input));
-    if (TryRunOnLoans(iterator_, inputs, output_names_, call)) return;
-    RunAndRecord(iterator_, inputs, is_constant_, call, call);
+    if (TryRunOnLoans(iterator_, inputs, node_.output_names, call)) return;
+    NodeWatch::Note(node_);
+    iterator_.Run(inputs, call, &call);
   }
 
  private:
   std::unique_ptr<TraceFile> trace_file_;  // it outlives the plans
   program::TensorIterator iterator_;
-  std::vector<bool> is_constant_;  // by run-time input
-  std::vector<std::string> output_names_;
+  ProgramNode node_;
 };
 
 }  // namespace
@@ -76,8 +79,8 @@ class IteratorKernel final : public Kernel {
 // types from the schema or from the model. Version 1 models need not declare them. Hence two names
 // for one kernel: with float32 outputs, and with those that the model declares.
 std::vector<Schema> IteratorSchemas() {
-  const auto make_kernel = [](const char*, const NodeInfo& node) -> std::unique_ptr<Kernel> {
-    return std::make_unique<IteratorKernel>(node);
+  const auto make_kernel = [](const char* name, const NodeInfo& node) -> std::unique_ptr<Kernel> {
+    return std::make_unique<IteratorKernel>(name, node);
   };
   const Parameter any{INPUT_OUTPUT_VARIADIC};
   const Parameter floats{INPUT_OUTPUT_VARIADIC, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT};

@@ -1,14 +1,11 @@
 // The op library's side of base/loans.h.
 #pragma once
 
-#include "base/loans.h"
+#include "ort/direct_call.h"
 #include "ort/node.h"
 #include "program/tensor_iterator.h"
 
 namespace ort_recurrent::ort {
-
-// Offers these to the programs that this thread runs from now on. Null ends that.
-void Lend(Lending* lending);
 
 // Returns false, having run nothing, unless this thread offers loans for these inputs. Otherwise it
 // answers them, and runs the program if that takes them all.

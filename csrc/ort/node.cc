@@ -5,8 +5,8 @@
 namespace ort_recurrent::ort {
 namespace {
 
-template <class List, class Get>
-std::optional<List> ReadList(const OrtKernelInfo* info, const char* name, Get get) {
+template <class List, class Getter>
+std::optional<List> ReadList(const OrtKernelInfo* info, const char* name, Getter get) {
   size_t size = 0;
   if (!Succeeded(get(info, name, nullptr, &size))) return std::nullopt;
   List list(size);
@@ -47,17 +47,6 @@ std::optional<Attribute> ReadAttribute(const OrtKernelInfo* info, const char* na
   if (auto strings = ReadStrings(info, name)) return *strings;
   if (ints || floats) return Ints{};
   return std::nullopt;
-}
-
-Tensor Describe(const OrtValue* value) {
-  if (!value) return {};
-  ONNXTensorElementDataType type;
-  const int64_t* dims;
-  size_t rank;
-  Check(api->GetTensorElementTypeAndShapeDataReference(value, &type, &dims, &rank));
-  const void* data;
-  Check(api->GetTensorData(value, &data));
-  return {DataType(type), data, {dims, rank}};
 }
 
 }  // namespace

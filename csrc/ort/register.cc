@@ -1,4 +1,5 @@
-// The library's one exported function.
+#include "ort/register.h"
+
 #include <cstdio>
 #include <deque>
 #include <map>
@@ -11,15 +12,11 @@
 #include "base/mutex.h"
 #include "kernels/cpu.h"
 #include "ort/custom_op.h"
-#include "ort/replay.h"
 
 namespace ort_recurrent::ort {
 namespace {
 
 constexpr char kRegisteredEntry[] = "ort_recurrent.registered";
-// The Python package sets the first on options of its own, and then reads an address in the second.
-constexpr char kWantsReplayEntry[] = "ort_recurrent.wants_replay_api";
-constexpr char kReplayEntry[] = "ort_recurrent.replay_api";
 constexpr char kReplaceStandardEntry[] = "ort_recurrent.replace_standard";
 // Names between spaces, on options that serve one model. ORT builds the schema of every registered
 // op anew for each session, which for all of ours takes 1.5 ms and 350 KiB.
@@ -47,11 +44,6 @@ class Domain {
   std::unique_ptr<OrtCustomOpDomain, decltype(api->ReleaseCustomOpDomain)> domain_;
 };
 
-std::optional<std::string> ConfigEntry(const OrtSessionOptions* options, const char* key) {
-  return ReadText(
-      [&](char* out, size_t* size) { return api->GetSessionConfigEntry(options, key, out, size); });
-}
-
 std::vector<Schema> OwnSchemas() {
   std::vector<Schema> schemas = SequenceAndCellSchemas();
   for (const Schema& schema : IteratorSchemas()) schemas.push_back(schema);
@@ -75,10 +67,9 @@ struct Runtime {
   const OrtApi* const table = api;
   const std::string module = ModuleAt(table);
   std::map<std::string, Domain> domains;  // by their names and those of their ops
-  const Runtime* const previous;          // stays reachable, for leak checkers
+  Runtime* const previous;
 
-  explicit Runtime(const Runtime* earlier) : previous(earlier) {}
-  bool IsLoaded() const { return ModuleAt(table) == module; }
+  explicit Runtime(Runtime* earlier) : previous(earlier) {}
 
   void Add(OrtSessionOptions* options, const char* domain, const std::vector<Schema>& schemas) {
     if (schemas.empty()) return;
@@ -89,7 +80,17 @@ struct Runtime {
 };
 
 ForkSafeMutex registering;
-Runtime* runtime = nullptr;
+Runtime* newest = nullptr;
+
+Runtime& CallersRuntime() {
+  // These report a wrong environment variable now, and not at the first node.
+  kernels::ThisCpu();
+  ThisMachine();
+  for (Runtime* runtime = newest; runtime; runtime = runtime->previous) {
+    if (runtime->table == api && runtime->module == ModuleAt(api)) return *runtime;
+  }
+  return *(newest = new Runtime(newest));
+}
 
 std::vector<Schema> Among(const std::string& names, std::vector<Schema> schemas) {
   std::erase_if(schemas, [&](const Schema& schema) {
@@ -98,58 +99,55 @@ std::vector<Schema> Among(const std::string& names, std::vector<Schema> schemas)
   return schemas;
 }
 
+// A second registration would fail later, when a model loads.
+bool IsRegistered(const OrtSessionOptions* options) {
+  return !ConfigEntry(options, kRegisteredEntry).value_or("").empty();
+}
+
 void Register(OrtSessionOptions* options) {
-  // These report a wrong environment variable now, and not at the first node.
-  kernels::ThisCpu();
-  ThisMachine();
-  if (!runtime || runtime->table != api || !runtime->IsLoaded()) runtime = new Runtime(runtime);
-  if (ConfigEntry(options, kWantsReplayEntry)) {
-    const std::string address = Join(reinterpret_cast<uintptr_t>(&kReplayApi));
-    return Check(api->AddSessionConfigEntry(options, kReplayEntry, address.c_str()));
-  }
+  const std::lock_guard lock(registering);
+  Runtime& runtime = CallersRuntime();
   if (const std::optional<std::string> names = ConfigEntry(options, kOnlyOpsEntry)) {
-    runtime->Add(options, "ort_recurrent", Among(*names, OwnSchemas()));
-    runtime->Add(options, "", Among(*names, StandardSchemas()));
+    runtime.Add(options, "ort_recurrent", Among(*names, OwnSchemas()));
+    runtime.Add(options, "", Among(*names, StandardSchemas()));
     return;
   }
-  // A second registration would fail later, when a model loads.
-  if (!ConfigEntry(options, kRegisteredEntry).value_or("").empty()) return;
+  if (IsRegistered(options)) return;
   const std::string replace = ConfigEntry(options, kReplaceStandardEntry).value_or("1");
   if (replace != "0" && replace != "1") {
     Fail("config entry ", kReplaceStandardEntry, " must be 0 or 1, but is ", Quoted(replace));
   }
-  runtime->Add(options, "ort_recurrent", OwnSchemas());
-  if (replace == "1") runtime->Add(options, "", StandardSchemas());
+  runtime.Add(options, "ort_recurrent", OwnSchemas());
+  if (replace == "1") runtime.Add(options, "", StandardSchemas());
   Check(api->AddSessionConfigEntry(options, kRegisteredEntry, replace == "1" ? "all" : "own"));
 }
 
 }  // namespace
-}  // namespace ort_recurrent::ort
 
-#if defined(_WIN32)
-#define ORT_RECURRENT_EXPORT __declspec(dllexport)
-#else
-#define ORT_RECURRENT_EXPORT __attribute__((visibility("default")))
-#endif
+OrtStatus* RegisterOwnOps(OrtSessionOptions* options, const OrtApi* table,
+                          const char* only) noexcept {
+  api = table;
+  return Guarded("ort_recurrent", [&] {
+    if (IsRegistered(options)) return;
+    const std::lock_guard lock(registering);
+    CallersRuntime().Add(options, "ort_recurrent", only ? Among(only, OwnSchemas()) : OwnSchemas());
+    if (!only) Check(api->AddSessionConfigEntry(options, kRegisteredEntry, "own"));
+  });
+}
+
+}  // namespace ort_recurrent::ort
 
 extern "C" ORT_RECURRENT_EXPORT OrtStatus* ORT_API_CALL
 RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
   namespace ort = ort_recurrent::ort;
-  const OrtApi* const api = base->GetApi(ort::kApiVersion);
-  if (!api) {
+  const OrtApi* const table = base->GetApi(ort::kApiVersion);
+  if (!table) {
     char message[128];
     std::snprintf(message, sizeof message,
                   "ort_recurrent needs ONNX Runtime 1.25 or later, but this is %s",
                   base->GetVersionString());
     return base->GetApi(1)->CreateStatus(ORT_FAIL, message);
   }
-  // Our kernels call one runtime, through ort::api.
-  const std::lock_guard lock(ort::registering);
-  if (ort::runtime && ort::runtime->table != api && ort::runtime->IsLoaded()) {
-    return api->CreateStatus(ORT_FAIL,
-                             "ort_recurrent is in use by another copy of ONNX Runtime in this "
-                             "process; give this one its own copy of the library");
-  }
-  if (ort::api != api) ort::api = api;  // running kernels may be reading it
+  ort::api = table;
   return ort::Guarded("ort_recurrent", [&] { ort::Register(options); });
 }

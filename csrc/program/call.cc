@@ -15,26 +15,31 @@ size_t BytesOf(const Tensor& tensor) { return size_t(CountOf(tensor.dims)) * Siz
 
 uintptr_t AddressOf(const void* data) { return reinterpret_cast<uintptr_t>(data); }
 
+CallShape WholeShape(const OutputPort& port, const Ints& part, int64_t steps) {
+  return ConcatenatedShape(port, CallShape(part.begin(), part.end()), steps);
+}
+
 }  // namespace
 
 Call::Call(const Program& program, CallMemory& memory, std::span<Tensor> inputs, Outputs& outputs,
-           ThreadPool* pool)
+           ThreadPool* pool, Reserve* reserve)
     : program_(program),
       memory_(memory),
       inputs_(inputs),
       outputs_(outputs),
       pool_(pool),
+      reserve_(reserve),
       threads_(pool ? memory.pool_size.Counted(*pool) : 1),
       steps_(CountSteps(program, inputs)),
-      output_data_(program.outputs.size()) {}
+      output_data_(program.outputs.size(), nullptr, MemoryOf(reserve)) {}
 
 void Call::Run() {
   if (steps_ == 0) return RunNoSteps();
   if (steps_ == 1) return RunRound(PlanFor(1, false), 1, 1);
   while (done_ < steps_) {
-    const std::shared_ptr<const Summary> estimate =
-        memory_.plans.Estimate(inputs_, PlannedSteps(), done_, true);
-    const Summary& summary = *estimate;
+    const std::shared_ptr<const BoundPlan> estimate =
+        Find({inputs_, PlannedSteps(), 0, 1, done_}, true);
+    const Summary& summary = estimate->summary;
     const size_t left =
         summary.is_steady ? size_t(StepsWithSameKeys(program_, inputs_, done_, steps_)) : 1;
     const size_t chunks = CeilDiv(left, size_t(summary.best_chunk_steps));
@@ -84,8 +89,8 @@ void Call::ShareRound(const Summary& summary, size_t steps, size_t chunks, size_
   // Rounding down keeps what is left over small, since the workers may not share that.
   const size_t chunk_steps =
       workers == 1 ? CeilDiv(steps, chunks) : std::max<size_t>(1, steps / RoundUp(chunks, workers));
-  std::shared_ptr<const BoundPlan> plan = memory_.plans.Find(
-      {inputs_, steps_, int64_t(chunk_steps), 1, done_}, summary.fits_any_length);
+  std::shared_ptr<const BoundPlan> plan =
+      Find({inputs_, steps_, int64_t(chunk_steps), 1, done_}, summary.fits_any_length);
   const Routine& routine = plan->routine;
   AllocateConcatenated(plan->summary);
   FindMovingPorts(plan->summary);
@@ -108,9 +113,13 @@ int64_t Call::PlannedSteps() const {
   return program_.continue_while ? std::min<int64_t>(steps_, 2) : steps_;
 }
 
+std::shared_ptr<const BoundPlan> Call::Find(const PlanRequest& request, bool any_length) const {
+  if (reserve_) return reserve_->Find(memory_.plans, request, any_length);
+  return memory_.plans.Find(request, any_length);
+}
+
 std::shared_ptr<const BoundPlan> Call::PlanFor(int64_t chunk_steps, bool any_length) const {
-  return memory_.plans.Find({inputs_, PlannedSteps(), chunk_steps, threads_, done_, lent_},
-                            any_length);
+  return Find({inputs_, PlannedSteps(), chunk_steps, threads_, done_, lent_}, any_length);
 }
 
 Tensor& Call::StateOf(size_t back_edge) const {
@@ -125,7 +134,7 @@ void Call::Allocate(size_t output, Dims shape) {
   for (Tensor& input : inputs_) {
     const uintptr_t own = AddressOf(input.data);
     if (own >= start ? own - start >= bytes : start - own >= BytesOf(input)) continue;
-    const Buffer& saved = saved_inputs_.emplace_back(BytesOf(input));
+    const Buffer& saved = saved_inputs_.emplace_back(BytesOf(input), reserve_);
     if (saved.size()) std::memcpy(saved.data(), input.data, saved.size());
     input.data = saved.data();
   }
@@ -139,7 +148,7 @@ void Call::AllocateConcatenated(const Summary& summary) {
       Fail("the parts of output ", i, " change their shape at step ", done_);
     }
     if (!previous_ && !program_.continue_while)
-      Allocate(i, ConcatenatedShape(program_.outputs[i], part, steps_));
+      Allocate(i, WholeShape(program_.outputs[i], part, steps_));
   }
 }
 
@@ -156,7 +165,7 @@ void Call::GrowHeldOutputs(const Summary& summary) {
   for (size_t i = 0; i < held_.size(); ++i) {
     if (!IsConcatenated(i)) continue;
     const size_t each = BytesOf({program_.outputs[i].type, nullptr, summary.output_shapes[i]});
-    Buffer larger(CheckedProduct(each, size_t(held_steps_)));
+    Buffer larger(CheckedProduct(each, size_t(held_steps_)), reserve_);
     if (held_[i].size()) std::memcpy(larger.data(), held_[i].data(), held_[i].size());
     held_[i] = std::move(larger);
     output_data_[i] = held_[i].data();
@@ -167,7 +176,7 @@ void Call::ReleaseHeldOutputs(const Summary& summary) {
   for (size_t i = 0; i < held_.size(); ++i) {
     if (!IsConcatenated(i)) continue;
     const OutputPort& port = program_.outputs[i];
-    const Ints shape = ConcatenatedShape(port, summary.output_shapes[i], steps_);
+    const CallShape shape = WholeShape(port, summary.output_shapes[i], steps_);
     void* const data = outputs_.Allocate(i, port.type, shape);
     if (CountOf(shape)) std::memcpy(data, held_[i].data(), BytesOf({port.type, nullptr, shape}));
   }
@@ -220,7 +229,7 @@ void Call::Carry(const BoundPlan& plan, RunContext& context) {
     Tensor& state = StateOf(i);
     state = {StorageOf(program_.inputs[program_.back_edges[i].input].type), nullptr,
              plan.summary.state_shapes[i]};
-    carried_[i] = Buffer(BytesOf(state));
+    carried_[i] = Buffer(BytesOf(state), reserve_);
     state.data = carried_[i].data();
     context.bases[kFirstPort + inputs_.size() + program_.outputs.size() + i] =
         AddressOf(state.data);
@@ -234,10 +243,11 @@ void Call::RunRound(std::shared_ptr<const BoundPlan> plan, int64_t chunk_steps, 
   const bool runs_once = steps_ == 1;  // then every output is computed in its place
   AllocateConcatenated(summary);
   if (runs_once) AllocateFinal(summary);
-  const Scratch scratch(routine.ScratchBytes());
+  const Scratch scratch(routine.ScratchBytes(), reserve_);
   RunContext context = routine.Begin(scratch.data(), pool_, &memory_.pool_size,
                                      memory_.start_backwards.load(std::memory_order_relaxed));
   context.loans = loans_.data();
+  context.reserve = reserve_;
   BindPorts(context);
   FindMovingPorts(summary);
   RunCalls(routine.stages[size_t(Stage::kFirst)], context);

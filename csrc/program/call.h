@@ -3,7 +3,7 @@
 // state's shape or a keyed input (one whose values the plan is specialised on).
 #pragma once
 
-#include "program/plan/cache.h"
+#include "program/reserve.h"
 
 namespace ort_recurrent::program {
 
@@ -18,7 +18,7 @@ class Call {
  public:
   // `inputs` are the run-time ones. It overwrites entries of them.
   Call(const Program& program, CallMemory& memory, std::span<Tensor> inputs, Outputs& outputs,
-       ThreadPool* pool);
+       ThreadPool* pool, Reserve* reserve = nullptr);
 
   void Run();
   void RunOnLoans(std::span<const LentPort> ports, std::span<Loan> loans);
@@ -31,6 +31,7 @@ class Call {
   };
 
   int64_t PlannedSteps() const;
+  std::shared_ptr<const BoundPlan> Find(const PlanRequest& request, bool any_length) const;
   std::shared_ptr<const BoundPlan> PlanFor(int64_t chunk_steps, bool any_length) const;
   Tensor& StateOf(size_t back_edge) const;
   bool IsConcatenated(size_t output) const {
@@ -60,6 +61,7 @@ class Call {
   const std::span<Tensor> inputs_;
   Outputs& outputs_;
   ThreadPool* const pool_;
+  Reserve* const reserve_;
   const size_t threads_;
   std::span<const LentPort> lent_;
   std::span<const Loan> loans_;
@@ -67,12 +69,12 @@ class Call {
   int64_t steps_;  // an exit lowers it
   int64_t done_ = 0;
   uint8_t goes_on_ = 1;
-  std::vector<void*> output_data_;
-  std::vector<MovingPort> moving_;
+  std::pmr::vector<void*> output_data_;
+  std::pmr::vector<MovingPort> moving_{MemoryOf(reserve_)};
   std::shared_ptr<const BoundPlan> previous_;  // it owns the shapes of the carried states
-  std::vector<Buffer> carried_, saved_inputs_;
+  std::pmr::vector<Buffer> carried_{MemoryOf(reserve_)}, saved_inputs_{MemoryOf(reserve_)};
   // With an exit, concatenated outputs wait here until their length is known.
-  std::vector<Buffer> held_;
+  std::pmr::vector<Buffer> held_{MemoryOf(reserve_)};
   int64_t held_steps_ = 0;  // that there is room for
 };
 

@@ -57,6 +57,7 @@ template Slices<Size> SlicesOf(const SlicedInput&, SizeSpan);
 template Slices<int64_t> SlicesOf(const OutputPort&, const Ints&, int64_t);
 template Slices<Size> SlicesOf(const OutputPort&, const Sizes&, Size);
 template Ints ConcatenatedShape(const OutputPort&, Ints, int64_t);
+template CallShape ConcatenatedShape(const OutputPort&, CallShape, int64_t);
 template Sizes ConcatenatedShape(const OutputPort&, Sizes, Size);
 
 Tensor KeyIn(const Program& program, size_t input, const Tensor& tensor, int64_t step) {

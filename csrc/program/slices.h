@@ -1,6 +1,7 @@
 // Divides a call's tensors into steps.
 #pragma once
 
+#include "base/short_list.h"
 #include "program/program.h"
 
 namespace ort_recurrent::program {
@@ -20,6 +21,9 @@ Slices<Int> SlicesOf(const SlicedInput& port, std::span<const Int> shape);
 // Returns the slices of a concatenated output, whose parts have the shape `part`.
 template <class Shape, class Int>
 Slices<Int> SlicesOf(const OutputPort& port, const Shape& part, Int steps);
+
+// A shape that a call can work out without the heap.
+using CallShape = ShortList<int64_t, 8>;
 
 // Returns the shape of the whole of that output.
 template <class Shape, class Int>

@@ -8,8 +8,9 @@
 
 namespace ort_recurrent::program {
 
-void TensorIterator::Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const {
-  Call(program_, memory_, inputs, outputs, pool).Run();
+void TensorIterator::Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool,
+                         Reserve* reserve) const {
+  Call(program_, memory_, inputs, outputs, pool, reserve).Run();
 }
 
 void TensorIterator::RunOnLoans(std::span<Tensor> inputs, std::span<const LentPort> ports,

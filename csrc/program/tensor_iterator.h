@@ -16,7 +16,8 @@ class TensorIterator {
   const std::vector<size_t>& run_time_inputs() const { return program_.run_time_inputs; }
 
   // Runs the program, and overwrites entries of `inputs`. Safe to call from many threads.
-  void Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool) const;
+  void Run(std::span<Tensor> inputs, Outputs& outputs, ThreadPool* pool,
+           Reserve* reserve = nullptr) const;
   // Answers the loans, whose data are among the inputs, and runs only if it takes them all.
   void RunOnLoans(std::span<Tensor> inputs, std::span<const LentPort> ports, std::span<Loan> loans,
                   Outputs& outputs, ThreadPool* pool) const;
@@ -26,6 +27,7 @@ class TensorIterator {
   // Records its plans, and those of its inner loops. Call it before the first run.
   void TraceInto(Trace& trace, const std::string& inner_loop = {}) const;
 
+  size_t ExpectedThreads() const { return memory_.pool_size.Expected(); }
   // Estimates the cycles of a call on one thread, with weights that come from L3.
   double RoughCycles(std::span<const Tensor> inputs) const;
 

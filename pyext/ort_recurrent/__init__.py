@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ort_recurrent.compiler.repetition.over import over_frames, over_streams
     from ort_recurrent.compiler.repetition.with_stft import with_stft
     from ort_recurrent.compiler.streaming.streamable import make_streamable
-    from ort_recurrent.runtime.library import enable, get_library_path
+    from ort_recurrent.runtime.library import enable, get_include, get_library_path
     from ort_recurrent.runtime.sessions.patching import patch, unpatch
     from ort_recurrent.runtime.sessions.reporting import status
     from ort_recurrent.runtime.sessions.session import InferenceSession
@@ -26,6 +26,7 @@ __all__ = [
     "cpu_target",
     "enable",
     "explain",
+    "get_include",
     "get_library_path",
     "kernels",
     "make_streamable",
@@ -47,6 +48,7 @@ _MODULE_OF = {
     "cpu_target": "_core",
     "enable": "runtime.library",
     "explain": "compiler.pipeline",
+    "get_include": "runtime.library",
     "get_library_path": "runtime.library",
     "make_streamable": "compiler.streaming.streamable",
     "over_frames": "compiler.repetition.over",

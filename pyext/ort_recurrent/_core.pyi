@@ -37,15 +37,14 @@ class BoundRun:
     def __init__(
         self,
         run: Callable[[], None],
-        replay_api: int,
-        inputs: Sequence[int],
-        outputs: Sequence[int],
+        inputs: Sequence[tuple[str, Any]],
+        outputs: Sequence[tuple[str, Any]],
         has_threads: bool,
     ) -> None: ...
 
 class CacheLender:
     weight_bytes: int
-    def __init__(self, replay_api: int, caches: Sequence[tuple[str, str, int]]) -> None: ...
+    def __init__(self, caches: Sequence[tuple[str, str, int]]) -> None: ...
     def run(self, run: Callable[..., list[Any]], feeds: dict[str, Any]) -> list[Any] | set[str]: ...
 
 def take_back(arrays: Iterable[Any]) -> None: ...

@@ -82,11 +82,11 @@ def test_a_runtime_that_is_too_old_is_told_so():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF")
-def test_the_library_exports_one_function_and_links_no_runtime():
+def test_the_library_exports_only_its_own_names_and_links_no_runtime():
     path = ort_recurrent.get_library_path()
-    assert subprocess.check_output(["nm", "-Dj", "--defined-only", path]).split() == [
-        b"RegisterCustomOps"
-    ]
+    names = subprocess.check_output(["nm", "-DjC", "--defined-only", path], text=True).splitlines()
+    own = "OrtRecurrent", "ort_recurrent::ort::"
+    assert [name for name in names if not name.startswith(own)] == ["RegisterCustomOps"]
     needed = subprocess.check_output(["readelf", "--dynamic", path], text=True)
     assert not [name for name in ("libpython", "libonnxruntime", "libhwy") if name in needed]
 

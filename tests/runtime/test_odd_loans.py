@@ -5,14 +5,13 @@ import pytest
 
 from helpers import assert_identical, enabled
 from ort_recurrent._core import CacheLender
-from ort_recurrent.runtime.library import replay_api
 from programs import floats, iterator_model, program
 
 
 def lend_first_input(model, feeds, axis):
     """Offer i0 as the cache that o1 follows. Return the lender's answer, and the plain outputs."""
     session = enabled(model)
-    lender = CacheLender(replay_api(), [("i0", "o1", axis)])
+    lender = CacheLender([("i0", "o1", axis)])
     answer = lender.run(lambda given, _: session.run(["o0"], given), dict(feeds))
     return answer, session.run(None, feeds)
 

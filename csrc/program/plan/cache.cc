@@ -140,9 +140,15 @@ std::shared_ptr<const BoundPlan> PlanCache::Find(const PlanRequest& request, boo
   return KeepBound(std::move(key), *match);
 }
 
+std::shared_ptr<const BoundPlan> PlanCache::MakeExact(const PlanRequest& request, bool any_length) {
+  PlanKey key(program_, request, any_length);
+  const Match match = Make(key, request, true);
+  return KeepBound(std::move(key), match);
+}
+
 std::shared_ptr<const Summary> PlanCache::Estimate(std::span<const Tensor> inputs, int64_t steps,
-                                                   int64_t first_step, bool any_length) {
-  const std::shared_ptr<const BoundPlan> plan = Find({inputs, steps, 0, 1, first_step}, any_length);
+                                                   int64_t first_step) {
+  const std::shared_ptr<const BoundPlan> plan = Find({inputs, steps, 0, 1, first_step}, false);
   return {plan, &plan->summary};
 }
 

@@ -22,10 +22,13 @@ class PlanCache {
   // Finds or makes a plan, from any thread. With `any_length`, a plan that was made for another
   // number of steps will do.
   std::shared_ptr<const BoundPlan> Find(const PlanRequest& request, bool any_length);
-  // Does the same for the result of EstimatePlan.
+  // Makes one that has no size free.
+  std::shared_ptr<const BoundPlan> MakeExact(const PlanRequest& request, bool any_length);
+  // Finds or makes the result of EstimatePlan.
   std::shared_ptr<const Summary> Estimate(std::span<const Tensor> inputs, int64_t steps,
-                                          int64_t first_step = 0, bool any_length = false);
+                                          int64_t first_step = 0);
 
+  const Program& program() const { return program_; }
   // Call it before the first run.
   void ExpectToVary(FreeAxes axes) { free_axes_ = std::move(axes); }
   // Records the plans that are made from now on. See PlanRecord for `inner_loop`.

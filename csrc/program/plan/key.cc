@@ -47,8 +47,8 @@ std::optional<size_t> AxisOfSteps(const Program& program, size_t place, Dims sha
 
 }  // namespace
 
-PlanKey::PlanKey(const Program& program, const PlanRequest& request, bool any_length)
-    : first_size(FirstSizeOf(request)) {
+void PlanKey::Assign(const Program& program, const PlanRequest& request, bool any_length) {
+  first_size = FirstSizeOf(request);
   numbers.reserve(first_size + 2 + 4 * request.inputs.size());
   numbers = {int64_t(request.threads), request.chunk_steps == 0, any_length,
              program.tests_first_step && request.first_step == 0};

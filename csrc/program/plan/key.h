@@ -6,8 +6,12 @@
 namespace ort_recurrent::program {
 
 struct PlanKey {
+  PlanKey() = default;
   // With `any_length`, it leaves out the number of steps.
-  PlanKey(const Program& program, const PlanRequest& request, bool any_length);
+  PlanKey(const Program& program, const PlanRequest& request, bool any_length) {
+    Assign(program, request, any_length);
+  }
+  void Assign(const Program& program, const PlanRequest& request, bool any_length);
 
   // Whether only sizes and keyed values differ, so that one plan might serve both.
   bool IsLike(const PlanKey& other) const;
@@ -16,8 +20,8 @@ struct PlanKey {
 
   // First the threads, the types, the ranks and any loans; then the steps, sizes and keyed values.
   Ints numbers;
-  size_t first_size;
-  size_t hash;
+  size_t first_size = 0;
+  size_t hash = 0;
 };
 
 // For each run-time input, the axes whose sizes the model leaves free. Inputs may be left out.

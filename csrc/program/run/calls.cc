@@ -44,12 +44,12 @@ Kernel MakeKernel(const Calling& call, KernelRequest& request) {
   return [callee = call.callee, arguments = RealParts(call.inputs, request.real),
           results = RealParts(call.outputs, request.real)](kernels::Operands operands,
                                                            RunContext& context) {
-    std::vector<Tensor> inputs;
+    std::pmr::vector<Tensor> inputs(MemoryOf(context.reserve));
     inputs.reserve(arguments.size());
     for (const RealPart& part : arguments)
       inputs.push_back({part.type, part.DataIn(operands), part.shape});
     PackedOutputs outputs(results, operands);
-    callee->Run(inputs, outputs, context.pool);
+    callee->Run(inputs, outputs, context.pool, context.reserve);
   };
 }
 

@@ -11,6 +11,7 @@
 
 namespace ort_recurrent::program {
 
+class Reserve;
 struct Routine;
 
 // An address is a base, which a call of the node or a loop sets, and an offset.
@@ -26,6 +27,7 @@ struct RunContext {
   PoolSize* pool_size;
   bool backwards;  // the order to read weights in, which alternates
   const Loan* loans = nullptr;
+  Reserve* reserve = nullptr;  // for inner loops
 };
 
 // A function with its geometry, which copies share.

@@ -1,4 +1,4 @@
-"""Run a command, with the graph pass for every session that its Python processes create."""
+"""Run a command, with the graph pass for every session that its processes create."""
 
 import argparse
 import json
@@ -6,14 +6,21 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
-from ort_recurrent.base.interrupts import reraise_interrupt
+from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.base.messages import escaped
+from ort_recurrent.cli import reach
 from ort_recurrent.runtime.sessions.selection import BYTES_PATH, anchored
 
+_PASSED_ON = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2"
+_UNREACHED = (
+    "ort-recurrent: no model was reached. Either the command loaded none, or it links ONNX Runtime "
+    "statically, or it clears its environment"
+)
 
-def _weight_type(text: str) -> str:
+
+def weight_type(text: str) -> str:
+    """Check the value of `--weights`."""
     from ort_recurrent.base.precision import WEIGHT_TYPES  # NumPy is slow to import
 
     if text not in WEIGHT_TYPES:
@@ -31,7 +38,7 @@ def _pattern(text: str) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--weights", type=_weight_type, help="store the matrices in this type, as in optimize")
+    add("--weights", type=weight_type, help="store the matrices in this type, as in optimize")
     add("--report", action="store_true", help="say what became of each model, on standard error")
     for option, effect in (("--only", "rewrite only"), ("--skip", "do not rewrite")):
         text = f"{effect} the models whose path, or {BYTES_PATH}, matches; may be repeated"
@@ -45,15 +52,17 @@ def run(arguments: argparse.Namespace, *, owns_process: bool) -> int:
     if not command:
         print("ort-recurrent: error: run needs a command, such as: python app.py", file=sys.stderr)
         return 2
-    paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+    environment = os.environ | reach.for_python(os.environ) | reach.for_native_programs(os.environ)
+    environment |= {
         "ORT_RECURRENT_RUN_WEIGHTS": arguments.weights or "",
-        "ORT_RECURRENT_RUN_REPORT": "1" if arguments.report else "",
+        "ORT_RECURRENT_RUN_REPORT": "",
         "ORT_RECURRENT_RUN_PATTERNS": json.dumps([arguments.only, arguments.skip]),
     }
+    may_replace = owns_process and os.name == "posix"
     try:
-        if owns_process and os.name == "posix":
+        if arguments.report:
+            return _run_with_report(command, environment, may_replace)
+        if may_replace:
             # Python ignores these, which the command would inherit.
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
@@ -64,6 +73,36 @@ def run(arguments: argparse.Namespace, *, owns_process: bool) -> int:
         problem = escaped(f"cannot run {command[0]!r}: {error.strerror}")
         print(f"ort-recurrent: error: {problem}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
+
+
+def _run_with_report(command: list[str], environment: dict[str, str], stands_in: bool) -> int:
+    """Wait for the command, to say if it reached no model. ``stands_in`` passes signals on."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="ort_recurrent.") as folder:
+        mark = os.path.join(folder, "unreached")  # the first report removes it
+        os.mkdir(mark)
+        os.chmod(folder, 0o733)  # the command may become another user
+        environment = environment | {"ORT_RECURRENT_RUN_REPORT": mark}
+        process = subprocess.Popen(command, env=environment, close_fds=False)
+        for name in _PASSED_ON if stands_in else ():
+            signal.signal(signal.Signals[name], lambda number, _: _pass_on(number, process))
+        status = _wait_for(process)
+        if os.path.isdir(mark):
+            print(_UNREACHED, file=sys.stderr)
+    if stands_in and status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status
+
+
+def _pass_on(number: int, process: subprocess.Popen[bytes]) -> None:
+    with ignoring(OSError):
+        # A terminal has sent these to the command too.
+        if number in (signal.SIGINT, signal.SIGQUIT) and os.tcgetpgrp(2) == os.getpgrp():
+            return
+    process.send_signal(number)
 
 
 def _wait_for(process: subprocess.Popen[bytes]) -> int:

@@ -1,6 +1,5 @@
 """Finding the op library and registering it with ONNX Runtime."""
 
-import functools
 import sys
 import weakref
 from collections.abc import Collection
@@ -13,7 +12,8 @@ from ort_recurrent.base.signatures import REPLACED_OPS
 from ort_recurrent.runtime.locks import process_lock
 from ort_recurrent.runtime.session_options import config_entry, flushes_denormals, has_op
 
-_FILE_NAME = "libort_recurrent" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+_PACKAGE = Path(__file__).parents[1]
+_SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _REPLACE_STANDARD = "ort_recurrent.replace_standard"
 _ONLY_OPS = "ort_recurrent.only_ops"
 # The library sets this to "all" or "own", for the ops that it added.
@@ -23,22 +23,19 @@ _enabled: weakref.WeakSet[ort.SessionOptions] = weakref.WeakSet()
 _enabling = process_lock()
 
 
-def get_library_path() -> str:
-    """Return the path of the op library, which a host in any language can register."""
-    return str(Path(__file__).parents[1] / _FILE_NAME)
+def get_library_path(*, rewrite: bool = False) -> str:
+    """Return the path of the op library, which a host in any language can register.
+
+    With ``rewrite``, return that of the second library, which also brings the whole graph pass.
+    """
+    if rewrite and sys.platform == "win32":
+        raise OSError("Windows has no rewrite library; use `ort-recurrent optimize` instead")
+    return str(_PACKAGE / f"libort_recurrent{'_rewrite' if rewrite else ''}{_SUFFIX}")
 
 
-def replay_api() -> int:
-    """Return the address of the library's functions of csrc/base/replay_api.h."""
-    return int(_options_with_replay_api().get_session_config_entry("ort_recurrent.replay_api"))
-
-
-@functools.cache  # the options also keep the library loaded
-def _options_with_replay_api() -> ort.SessionOptions:
-    options = ort.SessionOptions()
-    options.add_session_config_entry("ort_recurrent.wants_replay_api", "1")
-    options.register_custom_ops_library(get_library_path())
-    return options
+def get_include() -> str:
+    """Return the folder of `ort_recurrent.h`, the C API for streams."""
+    return str(_PACKAGE / "include")
 
 
 def replaces_standard_ops(options: ort.SessionOptions) -> bool:

@@ -6,16 +6,15 @@ import json
 import os
 import sys
 import weakref
-import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple, TypeVar
 
 from ort_recurrent.base.files import mapped, status_of
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.base.probe_options import ORT_ERRORS
 from ort_recurrent.runtime.cache import folder as cache_folder
-from ort_recurrent.runtime.cache.keys import digest_of
+from ort_recurrent.runtime.cache.keys import digest_of, digest_of_file, own_name
 from ort_recurrent.runtime.locks import process_lock
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ class ModelInMemory:
 class _MappedFile:
     """A file that stays readable when it is removed, and takes no memory until it is read."""
 
-    def __init__(self, path: Path, checksum: int) -> None:
+    def __init__(self, path: Path, checksum: str) -> None:
         self.path, self._checksum = path, checksum
         self._mapping = mapped(path)
 
@@ -68,7 +67,7 @@ class _MappedFile:
         # Reading past the end of a file that has shrunk would end the process.
         status = status_of(self.path)
         has_shrunk = status is not None and status.st_size < len(self._mapping)
-        if has_shrunk or zlib.crc32(self._mapping) != self._checksum:
+        if has_shrunk or digest_of(self._mapping) != self._checksum:
             raise DamagedEntry
         return self._mapping
 
@@ -122,14 +121,28 @@ _memory_lock = process_lock()
 class Cache:
     """The entries in a folder, if there is one, and those that the process keeps."""
 
-    def __init__(self, folder: Path | None, *, keeps: bool, may_write: bool) -> None:
-        self._folder = folder
+    def __init__(
+        self,
+        folder: Path | None,
+        *,
+        keeps: bool,
+        may_write: bool,
+        added_in: Path | None = None,
+        adds: Literal["", "private", "public"] = "",
+    ) -> None:
+        """``added_in`` is where to find what `cache add` wrote; with ``adds``, this writes such."""
+        self._folder, self._added_in, self._adds = folder, added_in or folder, adds
+        self.writes_to_folder = folder is not None
         self._keeps = keeps  # whether an entry in memory may outlast its sessions
         self._may_write = may_write  # whether a model too large for memory may go to a file
 
     def get(self, key: str) -> Entry | None:
         """Return a key's entry, from the folder or else from memory, or None."""
-        if self._folder and (entry := _read_entry(cache_folder.entry_path(self._folder, key))):
+        if self._folder and (entry := _read_entry(self._path(self._folder, key), bool(self._adds))):
+            return entry
+        if self._added_in and (
+            entry := _read_entry(cache_folder.entry_path(self._added_in, key), is_added=True)
+        ):
             return entry
         with _memory_lock:
             if not self._keeps or key not in _in_memory:
@@ -137,10 +150,14 @@ class Cache:
             _in_memory[key] = _in_memory.pop(key)
             return _in_memory[key][0]
 
+    def is_in_folder(self, key: str) -> bool:
+        """Return whether this cache has written an entry for the key."""
+        return bool(self._folder and status_of(self._path(self._folder, key)))
+
     def note(self, key: str, record: Record) -> None:
         """Keep a record that has no model, in the place of any that the key had."""
         if self._folder:
-            cache_folder.remove(cache_folder.entry_path(self._folder, key))
+            cache_folder.remove(self._path(self._folder, key))
         if not self._put_in_folder(key, record, None):
             self._keep(key, Entry(record), 0)
 
@@ -159,15 +176,18 @@ class Cache:
         self._keep(key, Entry(record, stored), len(data))
         return stored
 
+    def _path(self, folder: Path, key: str) -> Path:
+        return cache_folder.entry_path(folder, key if self._adds else own_name(key))
+
     def _put_in_folder(self, key: str, record: Record, model: SplitModel | None) -> Entry | None:
         if self._folder is None or (model and model.size() > cache_folder.MAX_BYTES):
             return None
-        path = cache_folder.entry_path(self._folder, key)
-        if entry := _read_entry(path):
+        path = self._path(self._folder, key)
+        if entry := _read_entry(path, bool(self._adds)):
             return entry
         with ignoring(OSError):  # no room, no right, or another process was first
-            _write_entry(self._folder, key, record, model)
-        entry = _read_entry(path)
+            _write_entry(path, record, model, is_public=self._adds == "public")
+        entry = _read_entry(path, bool(self._adds))
         with ignoring(OSError):
             cache_folder.trim_after_adding(path)
         return entry
@@ -187,21 +207,16 @@ def _shared(model: StoredModel) -> StoredModel:
     return _in_use.setdefault(model.identity, model)
 
 
-def _checksum_of(file: BinaryIO) -> int:
-    checksum = 0
-    while block := file.read(1 << 16):
-        checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
 def _create(path: Path) -> BinaryIO:
-    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, 0o600))
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def _write_entry(folder: Path, key: str, record: Record, model: SplitModel | None) -> None:
+def _write_entry(
+    path: Path, record: Record, model: SplitModel | None, is_public: bool = False
+) -> None:
     """Write an entry. Nothing is synced to the disk: the checksums show what a crash has lost."""
     checksums = {}
-    with cache_folder.new_entry(folder, key) as entry:
+    with cache_folder.new_entry(path.parent, path.stem, is_public=is_public) as entry:
         if model:
             record = record | {"ops": model.library_ops(), "is_one_node": model.is_one_node()}
             # A new name each time, so that a graph never meets the weights of a rebuilt entry.
@@ -210,18 +225,16 @@ def _write_entry(folder: Path, key: str, record: Record, model: SplitModel | Non
             with _create(entry / names[0]) as graph, _create(entry / names[1]) as weights:
                 graph.write(model.write(weights, names[1]))
                 weights.write(b"\0")  # an empty file cannot be mapped
-                for name, file in zip(names, (graph, weights), strict=True):
-                    file.seek(0)
-                    checksums[name] = _checksum_of(file)
-        text = json.dumps({"key": key, "record": record, "files": checksums}).encode()
+            checksums = {name: digest_of_file(entry / name) for name in names}
+        text = json.dumps({"key": path.stem, "record": record, "files": checksums}).encode()
         with _create(entry / _RECORD_FILE) as file:
-            file.write(b"%d\n%s" % (zlib.crc32(text), text))
+            file.write(b"%s\n%s" % (digest_of(text).encode(), text))
 
 
-def read_record(entry: Path) -> tuple[Record, dict[str, int]]:
+def read_record(entry: Path) -> tuple[Record, dict[str, str]]:
     """Return an entry's record, and the checksums of its files. Raises OSError or ValueError."""
     checksum, _, text = (entry / _RECORD_FILE).read_bytes().partition(b"\n")
-    if int(checksum) != zlib.crc32(text):
+    if checksum != digest_of(text).encode():
         raise DamagedEntry
     content = json.loads(text)
     if content["key"] != entry.stem:
@@ -229,12 +242,12 @@ def read_record(entry: Path) -> tuple[Record, dict[str, int]]:
     return content["record"], content["files"]
 
 
-def _read_entry(path: Path) -> Entry | None:
+def _read_entry(path: Path, is_added: bool = False) -> Entry | None:
     """Return an entry. One that cannot be trusted is removed, to make way for a new one."""
     if (status := status_of(path, follow_links=False)) is None:
         return None
     try:
-        if not cache_folder.is_private(status):
+        if not cache_folder.is_trusted(status, is_added=is_added):
             raise DamagedEntry
         record, checksums = read_record(path)
         model = _read_model(path, record, checksums) if checksums else None
@@ -247,12 +260,11 @@ def _read_entry(path: Path) -> Entry | None:
     return Entry(record, model)
 
 
-def _read_model(entry: Path, record: Record, checksums: dict[str, int]) -> StoredModel:
+def _read_model(entry: Path, record: Record, checksums: dict[str, str]) -> StoredModel:
     files = {entry / name: checksum for name, checksum in checksums.items()}
     for path, checksum in files.items():
-        with path.open("rb") as file:
-            if _checksum_of(file) != checksum:
-                raise DamagedEntry
+        if digest_of_file(path) != checksum:
+            raise DamagedEntry
     if model := _in_use.get(next(iter(files)).stem):
         return model
     graph, weights = (_MappedFile(path, checksum) for path, checksum in files.items())
@@ -265,8 +277,9 @@ def _in_temporary_folder(key: str, model: SplitModel) -> StoredModel | None:
 
     with ignoring(OSError):
         folder = tempfile.TemporaryDirectory(prefix="ort_recurrent.", ignore_cleanup_errors=True)
-        _write_entry(Path(folder.name), key, {}, model)
-        entry = _read_entry(cache_folder.entry_path(Path(folder.name), key))
+        path = cache_folder.entry_path(Path(folder.name), key)
+        _write_entry(path, {}, model)
+        entry = _read_entry(path)
         if entry and entry.model:
             weakref.finalize(entry.model, folder.cleanup)
             return entry.model

@@ -1,6 +1,6 @@
 """The cache's folder: where it is, and how its entries come and go.
 
-An entry is a folder named by its key. It is written under another name and then renamed, and never
+An entry is a folder named for its key. It is written under another name and then renamed, and never
 changes afterwards, so processes need no lock. The folder may hold the user's own files too:
 nothing is touched whose name is not an entry's, or that belongs to another user.
 """
@@ -53,33 +53,50 @@ def cache_folder() -> Path | None:
     return None
 
 
-def entry_path(folder: Path, key: str) -> Path:
-    """Return the path of a key's entry, which need not exist."""
-    return folder / f"{key}.entry"
+def entry_path(folder: Path, name: str) -> Path:
+    """Return the path of an entry, which need not exist."""
+    return folder / f"{name}.entry"
 
 
 def _is_own(status: os.stat_result | None) -> bool:
     return status is not None and (os.name == "nt" or status.st_uid == os.geteuid())
 
 
-def is_private(entry: os.stat_result) -> bool:
-    """Return whether the user alone can have written an entry."""
+def is_trusted(entry: os.stat_result, *, is_added: bool) -> bool:
+    """Return whether only the user can have written an entry.
+
+    One from `cache add` may also be root's, or that of whoever owns our code. They could change the
+    answers anyway.
+    """
     if os.name == "nt":  # its modes say nothing, and the user's folders are private
         return True
     is_shared = entry.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return stat.S_ISDIR(entry.st_mode) and _is_own(entry) and not is_shared
+    may_add = is_added and entry.st_uid in (0, os.stat(__file__).st_uid)
+    return stat.S_ISDIR(entry.st_mode) and (_is_own(entry) or may_add) and not is_shared
+
+
+def is_public(path: Path) -> bool:
+    """Return whether every user may read a file, or enter a folder."""
+    real = path.resolve()
+    right = stat.S_IXOTH if real.is_dir() else stat.S_IROTH
+    can_be_reached = all(folder.stat().st_mode & stat.S_IXOTH for folder in real.parents)
+    return can_be_reached and bool(real.stat().st_mode & right)
 
 
 @contextlib.contextmanager
-def new_entry(folder: Path, key: str) -> Iterator[Path]:
-    """Give an empty folder, which then becomes the entry. Raises OSError if the key has one."""
+def new_entry(folder: Path, name: str, *, is_public: bool) -> Iterator[Path]:
+    """Give an empty folder, which then becomes the entry. Raises OSError if there is one."""
     with ignoring(FileExistsError):
-        folder.mkdir(0o700, parents=True)
+        folder.mkdir(0o755 if is_public else 0o700, parents=True)
     partial = _partial_path(folder)
     try:
         partial.mkdir(0o700)
         yield partial
-        partial.rename(entry_path(folder, key))
+        if is_public:
+            for file in partial.iterdir():
+                file.chmod(0o644)
+            partial.chmod(0o755)
+        partial.rename(entry_path(folder, name))
     finally:
         _delete(partial)
 

@@ -17,10 +17,14 @@ _RELEASES = "onnx-", "onnx_ir-", "ort_recurrent-"
 
 
 def key_of(*parts: object) -> str:
-    """Return a key for strings, numbers and lists of them, for this user and these packages."""
-    user = os.geteuid() if os.name == "posix" else None  # users may share a folder, but no entry
+    """Return a key for strings, numbers and lists of them, for these packages."""
     # The pass folds constants in this thread's floating-point mode.
-    return digest_of(repr((_installation(), user, denormals.are_flushed(), parts)).encode())
+    return digest_of(repr((_installation(), denormals.are_flushed(), parts)).encode())
+
+
+def own_name(key: str) -> str:
+    """Return the name of this user's entry for a key. One from `cache add` has the key itself."""
+    return digest_of(f"{key} {os.geteuid() if os.name == 'posix' else ''}".encode())
 
 
 def digest_of(data: bytes | memoryview) -> str:

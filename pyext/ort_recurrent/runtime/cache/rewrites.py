@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from ort_recurrent.compiler.graph.split_model import SplitModel
 
 GRAPH_PASS = "ort_recurrent.compiler.pipeline"
+NOT_UTF8 = "it has text that is not UTF-8"
 
 # A program may load any number of temporary copies of a model, so stamps share this many entries.
 _STAMP_ENTRIES = 256
@@ -98,13 +99,19 @@ class CachedRewrite:
     """One look-up of one model, which runs the graph pass on a miss."""
 
     def __init__(
-        self, given: ModelLike, settings: Settings, data_folder: str | None, *, is_mappable: bool
+        self,
+        given: ModelLike,
+        settings: Settings,
+        data_folder: str | None,
+        *,
+        is_mappable: bool,
+        adds: bool = False,
     ) -> None:
-        """``is_mappable`` says whether the session may read its weights from the cache's files."""
+        """The last two are as for `cache_for`."""
         self._given = Path(given) if isinstance(given, str | os.PathLike) else given
         self._settings = settings
         self._data_folder = data_folder
-        self._is_mappable = is_mappable
+        self._is_mappable, self._adds = is_mappable, adds
         self._name = self._stamp = ""
         self._cache = Cache(None, keeps=False, may_write=True)  # its owner may change a ModelProto
 
@@ -118,7 +125,7 @@ class CachedRewrite:
         if not isinstance(given, Path | bytes):
             return self._rewrite(given, "", check)
         try:
-            self._cache = _cache_for(given, is_mappable=self._is_mappable)
+            self._cache = cache_for(given, is_mappable=self._is_mappable, adds=self._adds)
             self._name = os.path.abspath(given) if isinstance(given, Path) else ""
             self._stamp = stamp_of(given)
             if found := self._look_up(given, check):
@@ -162,11 +169,11 @@ class CachedRewrite:
         self, given: bytes | onnx.ModelProto, digest: str, check: Callable[[Outline], None]
     ) -> Found:
         import_whole(GRAPH_PASS)
-        model = _parse(given)
+        model = parse(given)
         if not model.is_utf8():
             outline = Outline([], [], extension_op_in(model.proto), False, [], [], False)
-            return self._left_alone(digest, outline, [], "it has text that is not UTF-8")
-        outline = _outline_of(model)
+            return self._left_alone(digest, outline, [], NOT_UTF8)
+        outline = outline_of(model)
         check(outline)
         stamps = self._stamps(outline)
         files = self._read_external_data(model, outline)
@@ -213,8 +220,7 @@ class CachedRewrite:
         return key_of("stamp", int(self._stamp_with_settings(), 16) % _STAMP_ENTRIES)
 
     def _outline_key(self, digest: str) -> str:
-        has_folder = isinstance(self._given, Path) or bool(self._data_folder)
-        return key_of("outline", digest, self._settings, has_folder)
+        return key_of("outline", digest, self._settings)
 
     def _model_key(self, digest: str, data_digests: list[str]) -> str:
         return key_of("model", digest, data_digests, self._settings)
@@ -248,24 +254,32 @@ class CachedRewrite:
         return files
 
 
-def _cache_for(given: Path | bytes, *, is_mappable: bool) -> Cache:
-    """Return a cache that writes a model to a disk only if it came from one."""
+def cache_for(given: Path | bytes, *, is_mappable: bool, adds: bool = False) -> Cache:
+    """Return a cache that writes a model to a disk only if it came from one, or `cache add` asks.
+
+    ``is_mappable`` says whether the session may read its weights from the cache's files.
+    """
     keeps = not cache_folder.is_off()
+    usual = cache_folder.cache_folder() if is_mappable else None
     if isinstance(given, bytes):
-        return Cache(None, keeps=keeps, may_write=False)
+        return Cache(None, keeps=keeps, may_write=False, added_in=usual)
     status = given.stat()
     if not stat.S_ISREG(status.st_mode):
         raise Obstacle("it is not a file")  # reading a pipe would leave nothing for ORT
+    if adds:
+        is_public = cache_folder.is_public(given)
+        return Cache(usual, keeps=False, may_write=False, adds="public" if is_public else "private")
     # Decrypted weights are handed over in a file that has no name, as a memfd, or that is in RAM.
     has_name = status.st_nlink > 0
     may_write = has_name and not is_in_memory(given)
-    folder = cache_folder.cache_folder() if is_mappable and has_name else None
+    folder = usual if has_name else None
     if folder and not may_write and not is_in_memory(folder):
         folder = None
-    return Cache(folder, keeps=keeps, may_write=may_write)
+    return Cache(folder, keeps=keeps, may_write=may_write, added_in=usual)
 
 
-def _parse(given: bytes | onnx.ModelProto) -> SplitModel:
+def parse(given: bytes | onnx.ModelProto) -> SplitModel:
+    """Return the model, split. Raises Obstacle if it is none, or ORT's error if it is too new."""
     from ort_recurrent.compiler.graph.split_model import SplitModel
 
     try:
@@ -277,7 +291,8 @@ def _parse(given: bytes | onnx.ModelProto) -> SplitModel:
     return model
 
 
-def _outline_of(model: SplitModel) -> Outline:
+def outline_of(model: SplitModel) -> Outline:
+    """Return the model's outline. Raises Obstacle."""
     try:
         files = model.files()
     except ValueError as error:

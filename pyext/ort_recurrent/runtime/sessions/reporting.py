@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -30,3 +31,5 @@ def report(session: ort.InferenceSession) -> None:
     with ignoring(AttributeError, OSError, ValueError):  # stderr may be absent or closed
         sys.stderr.write(escaped(f"ort-recurrent: {model}: {status(session).summary}") + "\n")
         sys.stderr.flush()
+    with ignoring(KeyError, OSError):
+        os.rmdir(os.environ["ORT_RECURRENT_RUN_REPORT"])  # which tells `run` that one was reached

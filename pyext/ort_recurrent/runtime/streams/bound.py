@@ -12,7 +12,6 @@ import numpy as np
 import onnxruntime as ort
 
 from ort_recurrent._core import BoundRun, RowStepper, Stepper
-from ort_recurrent.runtime.library import replay_api
 from ort_recurrent.runtime.session_options import runs_on_cpu
 from ort_recurrent.runtime.sessions.internals import direct_run, kept_on
 from ort_recurrent.runtime.streams.model import (
@@ -71,7 +70,7 @@ def bound_call(
 
 def run_of(call: Callable[[], None]) -> BoundRun:
     """Return a run that always makes this call."""
-    return BoundRun(call, 0, [], [], True)
+    return BoundRun(call, [], [], True)
 
 
 def bind(
@@ -79,17 +78,12 @@ def bind(
 ) -> BoundRun:
     """Return a `bound_call` as a run, which skips ORT where it can."""
     run = bound_call(session, inputs, outputs)
-    if overrides(session, "run_with_iobinding"):
-        return run_of(run)
     options = session.get_session_options()
-    may_replay = kept_on(session).is_one_node and not options.enable_profiling
+    is_watched = overrides(session, "run_with_iobinding") or options.enable_profiling
+    if is_watched or not kept_on(session).is_one_node:
+        return run_of(run)
     has_threads = options.intra_op_num_threads != 1 or not options.use_per_session_threads
-    api = replay_api() if may_replay else 0
-    return BoundRun(run, api, _addresses(inputs), _addresses(outputs), has_threads)
-
-
-def _addresses(arrays: Mapping[str, Any]) -> list[int]:
-    return [array.ctypes.data for array in arrays.values()]
+    return BoundRun(run, [*inputs.items()], [*outputs.items()], has_threads)
 
 
 def _buffers_like(arrays: Mapping[str, Any]) -> Arrays:

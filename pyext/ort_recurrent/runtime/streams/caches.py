@@ -12,7 +12,6 @@ import numpy as np
 
 from ort_recurrent._core import CacheLender
 from ort_recurrent.base.pool_costs import LEAST_CACHE_BYTES, LEAST_LENT_BYTES
-from ort_recurrent.runtime.library import replay_api
 from ort_recurrent.runtime.sessions.internals import core_of, kept_on
 from ort_recurrent.runtime.streams.model import StreamModel
 
@@ -109,5 +108,5 @@ def _without_first_axes(axes: dict[str, list[int]], names: Collection[str]) -> d
 def _offer_of(axes: dict[str, list[int]], pairs: Mapping[str, str], wanted: list[str]) -> _Offer:
     lent = [pairs[name] for name in axes]
     fetched = [output for output in wanted if output not in lent]
-    lender = CacheLender(replay_api(), [(name, pairs[name], own[0]) for name, own in axes.items()])
+    lender = CacheLender([(name, pairs[name], own[0]) for name, own in axes.items()])
     return _Offer(lender, axes, fetched, [*map([*fetched, *lent].index, wanted)])
