@@ -14,12 +14,7 @@ namespace {
 using ort::api;
 using ort::Get;
 using ort::Owned;
-
-std::vector<const char*> PointersTo(const Strings& names) {
-  std::vector<const char*> pointers;
-  for (const std::string& name : names) pointers.push_back(name.c_str());
-  return pointers;
-}
+using ort::PointersTo;
 
 void CheckOptions(const OuterSession& outer, const OrtGraph* graph, const GraphWriter& written) {
   for (const OrtNode* node : NodesOf(graph)) {
@@ -28,10 +23,8 @@ void CheckOptions(const OuterSession& outer, const OrtGraph* graph, const GraphW
   }
   if (written.has_input_of_subgraphs_alone && !outer.passes_inputs_of_subgraphs)
     Fail("it has an input that only subgraphs read, which needs ONNX Runtime 1.27 or later");
-  CheckSuppliesNone(outer.environment, outer.options,
-                    {written.initializers.begin(), written.initializers.end()});
-  CheckOnlyCpu(outer.environment, outer.options);
-  CheckSavesNothing(outer.environment, outer.options);
+  CheckOptionsOfProvider(outer.environment, outer.options,
+                         {written.initializers.begin(), written.initializers.end()});
 }
 
 }  // namespace

@@ -10,11 +10,11 @@ namespace ort_recurrent::hosts {
 
 inline constexpr char kProviderName[] = "OrtRecurrentExecutionProvider";
 
-// A copy of options still holds our provider. This entry tells it to take no node, or all of them.
+// A copy of options still holds our provider. This entry tells it to take no node, or a probe's.
 inline constexpr char kRoleEntry[] = "ort_recurrent.role";
 inline constexpr char kTakesNothing[] = "nothing", kTakesProbe[] = "probe";
+inline constexpr char kProbeOp[] = "LRN";
 
-inline constexpr char kOtherProvider[] = "the options have a provider other than the CPU";
 inline constexpr char kOwnWeights[] = "the options supply weights of their own";
 inline constexpr char kSavesModel[] =
     "the options save the optimised model, which must open without our ops";
@@ -25,9 +25,9 @@ ort::Owned<OrtSessionOptions> HiddenCopyOf(const OrtSessionOptions* options);
 void UseNoThreads(OrtSessionOptions* options);
 
 void CheckOnlyCpu(const OrtEnv* environment, const OrtSessionOptions* options);
-void CheckSuppliesNone(const OrtEnv* environment, const OrtSessionOptions* options,
-                       const Strings& initializers);
-// The options must hold our provider.
-void CheckSavesNothing(const OrtEnv* environment, const OrtSessionOptions* options);
+// Checks that too, and that the options replace none of these weights, and save no model. Under
+// `run`, the setters tell of those.
+void CheckOptionsOfProvider(const OrtEnv* environment, const OrtSessionOptions* options,
+                            const Strings& initializers);
 
 }  // namespace ort_recurrent::hosts

@@ -25,12 +25,13 @@ struct Provider::NodeCompute : OrtNodeComputeInfo {
       return nullptr;
     };
     Compute = [](OrtNodeComputeInfo* self, void*, OrtKernelContext* context) {
-      return static_cast<NodeCompute*>(self)->model->Compute(context, present_run);
+      const FusedModel* const fused = static_cast<NodeCompute*>(self)->model.get();
+      return fused ? fused->Compute(context, present_run) : nullptr;
     };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
   }
 
-  std::shared_ptr<const FusedModel> model;  // null in a probe, which never runs
+  std::shared_ptr<const FusedModel> model;  // null in a probe, where nothing reads its result
 };
 
 template <class Body>
@@ -50,8 +51,8 @@ Provider::Provider(const OuterSession& outer, const OrtLogger* logger)
   GetName = [](const OrtEp*) noexcept -> const char* { return kProviderName; };
   GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
     return Entered(self, [&](Provider& provider) {
-      if (!provider.Takes(graph)) return;
-      const std::vector<const OrtNode*> nodes = NodesOf(graph);
+      const std::vector<const OrtNode*> nodes = provider.NodesToTake(graph);
+      if (nodes.empty()) return;
       const OrtNodeFusionOptions fusion{ort::kApiVersion, /*drop_constant_initializers=*/true};
       Check(api->GetEpApi()->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(),
                                                                &fusion));
@@ -93,8 +94,17 @@ Provider::Provider(const OuterSession& outer, const OrtLogger* logger)
   };
 }
 
-bool Provider::Takes(const OrtGraph* graph) {
-  if (!role_.empty()) return role_ == kTakesProbe;
+std::vector<const OrtNode*> Provider::NodesToTake(const OrtGraph* graph) {
+  if (role_.empty() ? !Rewrites(graph) : role_ != kTakesProbe) return {};
+  std::vector<const OrtNode*> nodes = NodesOf(graph);
+  std::erase_if(nodes, [&](const OrtNode* node) {
+    return !model_ &&
+           Get<const char*>(api->Node_GetOperatorType, node) != std::string_view(kProbeOp);
+  });
+  return nodes;
+}
+
+bool Provider::Rewrites(const OrtGraph* graph) {
   if (has_decided_ || Get<const OrtNode*>(api->Graph_GetParentNode, graph)) return false;
   has_decided_ = true;
   const Outcome outcome = OutcomeOf([&] {

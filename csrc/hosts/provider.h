@@ -19,7 +19,8 @@ class Provider : public OrtEp {
 
   template <class Body>
   static OrtStatus* Entered(OrtEp* self, const Body& body) noexcept;
-  bool Takes(const OrtGraph* graph);
+  std::vector<const OrtNode*> NodesToTake(const OrtGraph* graph);
+  bool Rewrites(const OrtGraph* graph);
   void Tell(const OrtGraph* graph, const Outcome& outcome) const;
 
   const OrtApi* const table_ = ort::api;

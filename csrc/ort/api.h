@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/error.h"
 #include "base/tensor.h"
@@ -59,6 +60,12 @@ std::optional<std::string> ReadText(const Getter& get) {
 inline std::optional<std::string> ConfigEntry(const OrtSessionOptions* options, const char* key) {
   return ReadText(
       [&](char* out, size_t* size) { return api->GetSessionConfigEntry(options, key, out, size); });
+}
+
+inline std::vector<const char*> PointersTo(const std::vector<std::string>& names) {
+  std::vector<const char*> pointers;
+  for (const std::string& name : names) pointers.push_back(name.c_str());
+  return pointers;
 }
 
 // The result is absent for null, and lasts as long as the value.
