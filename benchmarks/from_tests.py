@@ -5,6 +5,7 @@ import sys
 from settings import ROOT
 
 sys.path.append(str(ROOT / "tests/support"))
+import native_hosts
 import oracle
 import pool_models
 from growing_models import GROWING_MODELS
@@ -21,6 +22,7 @@ __all__ = [
     "analyse",
     "as_one_program",
     "measure_start",
+    "native_hosts",
     "oracle",
     "pool_models",
     "resident_bytes",

@@ -35,6 +35,7 @@ BENCHMARKS = [
     "sessions",
     "starting",
     "libraries",
+    "hosts",
     "rewriting",
 ]
 THREADS = [1, 2]

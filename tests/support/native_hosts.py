@@ -20,12 +20,13 @@ import ort_recurrent
 ROOT = Path(__file__).parents[2]
 ORT_HEADERS = ROOT / "third_party/include/onnxruntime"
 ORT_LIBRARY = next(Path(ort.__file__).parent.glob("capi/libonnxruntime.so*"), None)
+CAN_BUILD = bool(ORT_LIBRARY) and ORT_HEADERS.exists()
 RUN = [sys.executable, "-m", "ort_recurrent", "run"]
 REPORT = ["--report"]
 OPTION = f"library={ort_recurrent.get_library_path(rewrite=True)}"
 
 needs_hosts = pytest.mark.skipif(
-    not ORT_LIBRARY or not ORT_HEADERS.exists(),
+    not CAN_BUILD,
     reason="needs Linux, and the headers that a build in this checkout fetches",
 )
 both_ways = pytest.mark.parametrize("way", ["run", "option"])
