@@ -27,7 +27,8 @@ def model(tmp_path):
 
 
 def test_a_host_that_loads_ort_by_name(model):
-    ours = host(model, FEEDS, flags=REPORT, runtime=ORT_LIBRARY)
+    program = built("tests/native/host.cc", f'-DLOADS_BY_NAME="{ORT_LIBRARY}"')
+    ours = host(model, FEEDS, flags=REPORT, command=[program])
     assert ours.log == f"ort-recurrent: {model}: rewritten\n"
     assert_same(ours.outputs, host(model, FEEDS).outputs, 2e-5)
 

@@ -13,11 +13,11 @@ from onnx import helper, numpy_helper
 
 import ort_recurrent
 from graphs import ops_in
-from helpers import ROOT, SANITIZED, assert_close, enabled, load_arrays
+from helpers import ROOT, SANITIZED, enabled
 from ort_recurrent.base.precision import WEIGHT_TYPES
 from ort_recurrent.base.signatures import FORMAT_VERSION, INPUTS, PROGRAM_ATTRIBUTES, PROGRAM_OPS
+from stored_models import STORED, check_stored, stored_arrays
 
-STORED = sorted(ROOT.glob("tests/stored/v*/*.onnx"))
 ODD_INTEGERS = [-1, 0, 1, 2, 3, 7, -2, 100, 2**31, 2**40, -(2**40), 2**63 - 1, -(2**63)]
 ODD_STRINGS = [
     b"",
@@ -33,13 +33,6 @@ ODD_STRINGS = [
     b"LSTMCell",
     b"Reshape",
 ]
-
-
-def stored_arrays(path):
-    name, weights, _ = path.name.split(".")
-    arrays = load_arrays(path.with_name(f"{name}.npz"))
-    feeds = {k.removeprefix("input/"): v for k, v in arrays.items() if k.startswith("input/")}
-    return feeds, [value for key, value in arrays.items() if key.startswith(f"{weights}/")]
 
 
 def test_every_op_is_stored():
@@ -76,10 +69,7 @@ def test_every_weight_type_is_stored(op):
 @pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
 @pytest.mark.parametrize("open_session", [enabled, ort_recurrent.InferenceSession])
 def test_a_stored_model_gives_its_stored_outputs(path, open_session):
-    feeds, expected = stored_arrays(path)
-    # A difference in the last bit may move a rounded activation by one level.
-    tolerance = {"int8": 5e-3, "int16": 2e-4}.get(path.name.split(".")[1])
-    assert_close(open_session(path).run(None, feeds), expected, tolerance)
+    check_stored(path, lambda feeds: open_session(path).run(None, feeds))
 
 
 def damaged_array(rng, array):

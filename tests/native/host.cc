@@ -3,12 +3,15 @@
 //
 // Usage: host MODEL INPUTS OUTPUTS [OPTION=VALUE ...]
 // `Apply` lists the options. Built with LOADS_BY_NAME, it loads the ORT that this macro names.
+#if defined(LOADS_BY_NAME)
 #include <dlfcn.h>
+#endif
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <sstream>
 #include <thread>
@@ -61,10 +64,13 @@ NamedTensor TensorOf(const char* name, OrtValue* value) {
   return tensor;
 }
 
+// ORT takes wide characters on Windows.
+using Path = std::filesystem::path;
+
 void AppendPlugin(OrtEnv* environment, OrtSessionOptions* options, const std::string& path) {
   const OrtEpDevice* const* devices;
   size_t count;
-  Check(api->RegisterExecutionProviderLibrary(environment, "Plugin", path.c_str()));
+  Check(api->RegisterExecutionProviderLibrary(environment, "Plugin", Path(path).c_str()));
   Check(api->GetEpDevices(environment, &devices, &count));
   const auto device = std::find_if(devices, devices + count, [](const OrtEpDevice* each) {
     return std::string(api->EpDevice_EpName(each)) == "Plugin";
@@ -76,14 +82,14 @@ void AppendPlugin(OrtEnv* environment, OrtSessionOptions* options, const std::st
 void Apply(OrtEnv* environment, OrtSessionOptions* options, const std::string& word) {
   const auto [key, value] = Split(word);
   const auto [name, content] = Split(value);
-  if (key == "library") Check(api->RegisterCustomOpsLibrary_V2(options, value.c_str()));
+  if (key == "library") Check(api->RegisterCustomOpsLibrary_V2(options, Path(value).c_str()));
   if (key == "plugin") AppendPlugin(environment, options, value);
   if (key == "threads") Check(api->SetIntraOpNumThreads(options, std::stoi(value)));
   if (key == "level")
     Check(api->SetSessionGraphOptimizationLevel(options, GraphOptimizationLevel(std::stoi(value))));
   if (key == "log") Check(api->SetSessionLogSeverityLevel(options, std::stoi(value)));
-  if (key == "save") Check(api->SetOptimizedModelFilePath(options, value.c_str()));
-  if (key == "profile") Check(api->EnableProfiling(options, value.c_str()));
+  if (key == "save") Check(api->SetOptimizedModelFilePath(options, Path(value).c_str()));
+  if (key == "profile") Check(api->EnableProfiling(options, Path(value).c_str()));
   if (key == "config") Check(api->AddSessionConfigEntry(options, name.c_str(), content.c_str()));
   if (key == "size")
     Check(api->AddFreeDimensionOverrideByName(options, name.c_str(), std::stoi(content)));
@@ -102,15 +108,15 @@ void Apply(OrtEnv* environment, OrtSessionOptions* options, const std::string& w
   }
 }
 
-OrtSession* Open(OrtEnv* environment, const OrtSessionOptions* options, const char* path,
+OrtSession* Open(OrtEnv* environment, const OrtSessionOptions* options, const Path& path,
                  const Settings& settings) {
   OrtSession* session;
   OrtPrepackedWeightsContainer* container = nullptr;
   if (settings.count("container")) Check(api->CreatePrepackedWeightsContainer(&container));
   if (!settings.count("bytes")) {
-    Check(container ? api->CreateSessionWithPrepackedWeightsContainer(environment, path, options,
-                                                                      container, &session)
-                    : api->CreateSession(environment, path, options, &session));
+    Check(container ? api->CreateSessionWithPrepackedWeightsContainer(environment, path.c_str(),
+                                                                      options, container, &session)
+                    : api->CreateSession(environment, path.c_str(), options, &session));
     return session;
   }
   std::stringstream file;

@@ -63,7 +63,7 @@ def test_python_block(page, index):
 
 @pytest.mark.usefixtures("beside_a_model")
 @pytest.mark.parametrize("command", COMMANDS)
-def test_command(command):
+def test_command(command, cache):
     assert main(shlex.split(command)[1:]) == 0
 
 
@@ -77,6 +77,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 heading.lower().replace(" ", "-").replace("`", "") for heading in headings
             ]
+
+
+def test_the_lines_of_c_are_the_examples():
+    blocks = re.findall(r"```c\n(.*?)```", (ROOT / "docs/other-languages.md").read_text(), re.S)
+    assert blocks
+    assert all(block in (ROOT / "examples/voice_detection.c").read_text() for block in blocks)
 
 
 def test_the_table_of_ops_is_current():

@@ -90,12 +90,12 @@ class Hosted(NamedTuple):
     log: str
 
 
-def host(model, feeds, *options, way=None, flags=(), runtime=None, environment=None, user=None):
+def host(model, feeds, *options, way=None, flags=(), command=(), environment=None, user=None):
     """Run tests/native/host.cc as stock, or with ``way`` as "run" or "option".
 
-    ``flags`` are those of `run`. With ``runtime``, the host loads that library by name.
+    ``flags`` are those of `run`. ``command`` starts another build of the host.
     """
-    program = built("tests/native/host.cc", *[f'-DLOADS_BY_NAME="{runtime}"'] if runtime else [])
+    command = command or [built("tests/native/host.cc")]
     if way == "option" and OPTION not in options:
         options = (*options, OPTION)
     before = [*RUN, *flags] if way == "run" or flags else []
@@ -103,7 +103,7 @@ def host(model, feeds, *options, way=None, flags=(), runtime=None, environment=N
         os.chmod(folder, 0o777)
         files = write_tensors(Path(folder, "inputs"), feeds), Path(folder, "outputs")
         done = subprocess.run(
-            [*before, program, model, *files, *options],
+            [*before, *command, model, *files, *options],
             env=os.environ | (environment or {}),
             user=user,
             capture_output=True,
