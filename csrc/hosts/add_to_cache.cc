@@ -13,22 +13,23 @@ namespace {
 using ort::api;
 using ort::Check;
 
-bool AddModel(const char* path, const OrtSessionOptions* options) {
+Outcome AddModel(const char* path, const OrtSessionOptions* options) {
   const std::optional<std::string> content = ContentOfFile(path);
   if (!content) Fail("it is not a file that can be read");
-  Resolve({path, false, [&] { return Message::Over(*content); }}, Settings(options));
-  return false;
+  return OutcomeOf([&] {
+    return Resolve({path, false, [&] { return Message::Over(*content); }}, Settings(options))
+        .is_cached;
+  });
 }
 
 // Only a session shows the graph that a provider gets.
-bool AddGraph(const char* path, OrtSessionOptions* options) {
+Outcome AddGraph(const char* path, OrtSessionOptions* options) {
   const ort::Owned<OrtEnv> environment(
       ort::Get<OrtEnv*>(api->CreateEnv, ORT_LOGGING_LEVEL_FATAL, "ort_recurrent"), api->ReleaseEnv);
   AppendProvider(options);
   UseNoThreads(options);
-  last_outcome = {};
   api->ReleaseSession(ort::Get<OrtSession*>(api->CreateSession, environment.get(), path, options));
-  return false;
+  return last_outcome;
 }
 
 }  // namespace
@@ -43,7 +44,7 @@ extern "C" ORT_RECURRENT_EXPORT const char* OrtRecurrentAddToCache(const OrtApiB
                                                                    bool* is_fault) {
   using namespace ort_recurrent;
   using namespace ort_recurrent::hosts;
-  const Outcome outcome = OutcomeOf([&] {
+  try {
     if (!IsAtLeast(base, ort::kApiVersion))
       Fail("ONNX Runtime ", base->GetVersionString(), " is too old");
     api = base->GetApi(ort::kApiVersion);
@@ -52,10 +53,10 @@ extern "C" ORT_RECURRENT_EXPORT const char* OrtRecurrentAddToCache(const OrtApiB
     Check(api->AddSessionConfigEntry(options.get(), kPythonEntry, python));
     Check(api->AddSessionConfigEntry(options.get(), kWeightsEntry, weights));
     Check(ort::RegisterOwnOps(options.get(), api, nullptr));
-    return as_graph ? AddGraph(path, options.get()) : AddModel(path, options.get());
-  });
-  // The provider has already left its own.
-  if (!as_graph || !outcome.is_rewritten) last_outcome = outcome;
+    last_outcome = as_graph ? AddGraph(path, options.get()) : AddModel(path, options.get());
+  } catch (const std::exception& fault) {
+    last_outcome = {Join("left as it is: ", fault.what()), true};
+  }
   *is_fault = last_outcome.is_warning;
   return last_outcome.summary.c_str();
 }

@@ -20,9 +20,11 @@ namespace {
 using Clock = std::chrono::steady_clock;
 constexpr std::chrono::seconds kTimeLimit{300};
 
-// Python runs isolated, so it is told which package we belong to.
+// Python runs isolated, so it is told which package we belong to. It closes the host's files before
+// ORT opens any of its own.
 constexpr char kProgram[] =
-    "import sys\n"
+    "import os, sys\n"
+    "os.closerange(3, os.sysconf('SC_OPEN_MAX'))\n"
     "site = sys.argv.pop(1)\n"
     "if site not in sys.path: sys.path.insert(0, site)\n"
     "from ort_recurrent.runtime.hosts.child import main\n"
@@ -86,13 +88,19 @@ void Send(int channel, const Message& model, Clock::time_point deadline) {
   shutdown(channel, SHUT_WR);
 }
 
+// The answer starts with its length. The end of the stream would not do: a host that forks keeps it
+// open.
 std::string Receive(int channel, Clock::time_point deadline) {
   std::string answer, block(size_t{256} << 10, '\0');
   for (;;) {
     WaitFor(channel, POLLIN, deadline);
     const ssize_t count = recv(channel, block.data(), block.size(), MSG_DONTWAIT);
-    if (!MayGoOn(count)) return answer;
+    if (!MayGoOn(count)) return {};
     if (count > 0) answer.append(block, 0, size_t(count));
+    uint64_t length;
+    if (answer.size() < sizeof length) continue;
+    std::memcpy(&length, answer.data(), sizeof length);
+    if (answer.size() - sizeof length == length) return std::move(answer.erase(0, sizeof length));
   }
 }
 

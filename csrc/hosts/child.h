@@ -7,8 +7,8 @@
 
 namespace ort_recurrent::hosts {
 
-// Gives it the model on its standard input, and returns all that it writes. Throws if it cannot
-// start or takes too long.
+// Gives it the model on its standard input, and returns its answer, or nothing if it gave none.
+// Throws if it cannot start or takes too long.
 std::string AskChild(const fs::path& python, const Strings& arguments, const Message& model);
 
 }  // namespace ort_recurrent::hosts

@@ -39,7 +39,8 @@ FusedModel::FusedModel(const OuterSession& outer, const OrtGraph* graph) {
     CheckOptions(outer, graph, writer);
     return model;
   };
-  const Rewritten rewritten = Resolve({path, true, write}, settings);
+  const auto check_files = [&] { CheckHoldsNoFiles(outer.environment, outer.options); };
+  const Rewritten rewritten = Resolve({path, true, write, check_files}, settings);
   is_cached_ = rewritten.is_cached;
   inputs_ = writer.inputs;
   outputs_ = writer.outputs;

@@ -41,6 +41,15 @@ inline Message TensorOf(std::string_view name, DataType type, Dims shape, std::s
   return tensor.Number(2, int(type)).Text(8, name).Nested(9, Message::Over(data));
 }
 
+// One float32, in a file.
+inline Message ExternalTensorOf(std::string_view name, std::string_view file) {
+  return Message()
+      .Number(2, int(DataType::kFloat32))
+      .Text(8, name)
+      .Nested(13, EntryOf("location", file))
+      .Number(14, 1);
+}
+
 // A size is free if it is negative. Without `sizes`, even the rank is.
 inline Message TensorTypeOf(DataType type, const Ints* sizes, const Strings& axis_names = {}) {
   Message tensor, shape;

@@ -29,6 +29,11 @@ class Probe {
     graph_.Nested(onnx::Graph::kInitializer,
                   onnx::TensorOf(name, DataType::kFloat32, kShape, data));
   }
+  void AddExternalWeight(const std::string& name) {
+    graph_.Nested(onnx::Graph::kInitializer, onnx::ExternalTensorOf(name, name));
+    graph_.Nested(onnx::Graph::kOutput,
+                  onnx::ValueOf(name, onnx::TensorTypeOf(DataType::kFloat32, nullptr)));
+  }
   void AddNode(const char* op, const Strings& inputs, Message node = {}) {
     for (const std::string& input : inputs) node.Text(onnx::Node::kInput, input);
     const std::string result = Join("ort_recurrent.", op);
@@ -37,8 +42,8 @@ class Probe {
     AddOutput(result);
   }
 
-  // Returns null if it does not start.
-  Owned<OrtSession> Start(const OrtEnv* environment, OrtSessionOptions* options) const {
+  // Returns null if it does not start, and then sets `error`.
+  Owned<OrtSession> Start(const OrtEnv* environment, OrtSessionOptions* options) {
     UseNoThreads(options);
     Check(api->SetSessionGraphOptimizationLevel(options, ORT_DISABLE_ALL));
     constexpr char kRecords[] = "session.record_ep_graph_assignment_info";
@@ -50,10 +55,14 @@ class Probe {
                                   .Nested(onnx::Model::kGraph, graph_)
                                   .Joined();
     OrtSession* session = nullptr;
-    ort::Succeeded(
-        api->CreateSessionFromArray(environment, model.data(), model.size(), options, &session));
+    const Owned<OrtStatus> status(
+        api->CreateSessionFromArray(environment, model.data(), model.size(), options, &session),
+        api->ReleaseStatus);
+    if (status) error = api->GetErrorMessage(status.get());
     return {session, api->ReleaseSession};
   }
+
+  std::string error;
 
  private:
   Message ValueNamed(const std::string& name) const {
@@ -163,6 +172,15 @@ void CheckOptionsOfProvider(const OrtEnv* environment, const OrtSessionOptions* 
                                                                           : kOwnWeights);
   CheckWhoTookNodes(session.get());
   if (!AreMarks(session.get(), initializers)) throw LeftAlone(kOwnWeights);
+}
+
+// With any such files, ORT looks for no other on disk.
+void CheckHoldsNoFiles(const OrtEnv* environment, const OrtSessionOptions* options) {
+  Probe probe;
+  probe.AddExternalWeight("ort_recurrent.absent");
+  probe.Start(environment, HiddenCopyOf(options).get());
+  if (probe.error.find("not found from the table") != std::string::npos)
+    throw LeftAlone(kOwnWeights);
 }
 
 }  // namespace ort_recurrent::hosts

@@ -29,5 +29,7 @@ void CheckOnlyCpu(const OrtEnv* environment, const OrtSessionOptions* options);
 // `run`, the setters tell of those.
 void CheckOptionsOfProvider(const OrtEnv* environment, const OrtSessionOptions* options,
                             const Strings& initializers);
+// Checks that they hold no files of external data in memory, which must not reach the cache.
+void CheckHoldsNoFiles(const OrtEnv* environment, const OrtSessionOptions* options);
 
 }  // namespace ort_recurrent::hosts

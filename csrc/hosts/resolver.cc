@@ -4,6 +4,8 @@
 
 #include <list>
 #include <mutex>
+#include <set>
+#include <thread>
 
 #include "hosts/child.h"
 #include "hosts/entries.h"
@@ -49,6 +51,31 @@ class KeptModels {
   std::list<Kept> models_;  // the last used comes first
   size_t bytes_ = 0;
 } kept_models;
+
+// Waits until no other thread is resolving the same key, so that they share one child.
+class Turn {
+ public:
+  explicit Turn(const std::string& key) : own_(getpid(), key) {
+    while (!TryToTake()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  ~Turn() {
+    const std::lock_guard lock(mutex_);
+    taken_.erase(own_);
+  }
+
+ private:
+  // A forked process inherits the turns of threads that it does not have.
+  using Taken = std::pair<pid_t, std::string>;
+
+  bool TryToTake() {
+    const std::lock_guard lock(mutex_);
+    return taken_.insert(own_).second;
+  }
+
+  static inline std::mutex mutex_;
+  static inline std::set<Taken> taken_;
+  const Taken own_;
+};
 
 std::string KeyOf(const char* kind, const std::string& subject, const Settings& settings) {
   return DigestOf(Join(ORT_RECURRENT_BUILD, " ", kind, " ", subject, " ", settings.weights));
@@ -110,7 +137,8 @@ Rewritten Resolve(const Original& original, const Settings& settings) {
 
   const Message content = original.read();
   if (content.size() > kMaxModelBytes) throw LeftAlone("it is past 2 GB");
-  const std::string key = KeyOf(kind, DigestOfMessage(content), settings);
+  const std::string digest = DigestOfMessage(content), key = KeyOf(kind, digest, settings);
+  const Turn turn(key);
   std::optional<Rewritten> model = kept_models.Find(key);
   if (!model) model = LookUp(key, folder, settings);
   if (model) {
@@ -119,8 +147,9 @@ Rewritten Resolve(const Original& original, const Settings& settings) {
   }
 
   const fs::path python = settings.Python();
-  Strings arguments = {"--key=" + key, Join("--kind=", kind), "--cache=" + settings.cache.string(),
-                       "--weights=" + settings.weights};
+  if (original.check_before_rewriting) original.check_before_rewriting();
+  Strings arguments = {"--key=" + key, "--digest=" + digest, Join("--kind=", kind),
+                       "--cache=" + settings.cache.string(), "--weights=" + settings.weights};
   if (!file.empty()) {
     arguments.push_back("--file=" + file.string());
     arguments.push_back("--folder=" + folder.string());
@@ -131,7 +160,7 @@ Rewritten Resolve(const Original& original, const Settings& settings) {
   const size_t line_end = answer.find('\n');
   const json record = json::parse(answer.substr(0, line_end), nullptr, false);
   answer.erase(0, line_end + 1);
-  if (!record.is_object() || record.value("bytes", size_t{0}) != answer.size())
+  if (!record.is_object())
     Fail(python.string(), " gave no answer; are ort-recurrent's dependencies installed there?");
   if (record.contains("fault")) Fail(record.at("fault").get<std::string>());
   CheckHasGain(record);

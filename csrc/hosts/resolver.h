@@ -15,6 +15,8 @@ struct Original {
   bool is_graph;
   // It is not called for a large file that is known to have nothing to gain.
   std::function<Message()> read;
+  // It may throw, on a miss, before anything is written.
+  std::function<void()> check_before_rewriting{};
 };
 
 struct Rewritten {

@@ -10,7 +10,10 @@
 
 #include "base/exported.h"
 
-struct OrtApiBase;
+struct OrtApiBase {
+  const void* (*get_api)(unsigned version);
+  const char* (*get_version)();
+};
 extern "C" ORT_RECURRENT_EXPORT const OrtApiBase* OrtGetApiBase();
 
 namespace {
@@ -105,11 +108,12 @@ constexpr GetBase kStandIns[] = {StandIn<0>, StandIn<1>, StandIn<2>, StandIn<3>,
                                  StandIn<4>, StandIn<5>, StandIn<6>, StandIn<7>};
 
 void* FindEntryPoint(void* handle, const char* name) {
+  // The real one would search from us, and not from the caller, so it may miss or find our own.
   const bool is_relative = handle == RTLD_DEFAULT || handle == RTLD_NEXT;
-  void* const function = is_relative ? nullptr : RealDlsym()(handle, name);
-  GetBase real = reinterpret_cast<GetBase>(function);
-  if (is_relative) real = EntryPointFor(LibraryAt(__builtin_return_address(0)).dli_fname);
-  if (is_relative ? !real : function && IsOurs(function)) real = NextEntryPoint();
+  void* const function = handle == RTLD_NEXT ? nullptr : RealDlsym()(handle, name);
+  GetBase real = function && !IsOurs(function) ? reinterpret_cast<GetBase>(function) : nullptr;
+  if (!real && is_relative) real = EntryPointFor(LibraryAt(__builtin_return_address(0)).dli_fname);
+  if (!real && (is_relative || function)) real = NextEntryPoint();
   if (!real) return nullptr;
   for (size_t slot = 0; slot < sizeof kStandIns / sizeof *kStandIns; ++slot) {
     GetBase held = nullptr;
@@ -125,14 +129,20 @@ void* FindEntryPoint(void* handle, const char* name) {
 const OrtApiBase* OrtGetApiBase() {
   const void* const caller = __builtin_return_address(0);
   const GetBase real = EntryPointOfCaller(caller);
-  if (!real) return nullptr;
+  // A program that refers to us weakly takes us for ORT, and must find it of no use.
+  static constexpr OrtApiBase kNone = {[](unsigned) -> const void* { return nullptr; },
+                                       [] { return "0.0.0"; }};
+  if (!real) return &kNone;
   const bool is_ort_itself =
       LibraryAt(caller).dli_fbase == LibraryAt(reinterpret_cast<void*>(real)).dli_fbase;
   return is_ort_itself ? real() : Wrapped(real());
 }
 
 extern "C" [[gnu::used]] Dlsym ChooseDlsym(void*, const char* name) {
-  return std::strcmp(name, kEntryPoint) == 0 ? FindEntryPoint : RealDlsym();
+  // A sanitizer calls dlsym to set up its own strcmp, so that cannot be used here.
+  const char* wanted = kEntryPoint;
+  while (*wanted && *wanted == *name) ++wanted, ++name;
+  return *wanted == *name ? FindEntryPoint : RealDlsym();
 }
 
 // What dlsym finds depends on who calls it. So ours jumps to the function that it has chosen, and

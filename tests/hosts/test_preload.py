@@ -1,5 +1,6 @@
 """Which programs `run` reaches, and that it changes nothing in the others."""
 
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 
 import ort_recurrent
 from helpers import ROOT, assert_same
-from native_hosts import ORT_LIBRARY, REPORT, RUN, built, host, needs_hosts
+from native_hosts import ORT_HEADERS, ORT_LIBRARY, REPORT, RUN, built, host, needs_hosts
 from ort_recurrent.runtime.sessions.selection import select
 from session_models import FEEDS, gru_step, save
 from starts import output_of, python
@@ -122,6 +123,37 @@ def test_it_needs_only_libc_and_loads_nothing_more():
 def test_a_program_without_ort_finds_none():
     code = "import ctypes; print(hasattr(ctypes.CDLL(None), 'OrtGetApiBase'))"
     assert output_of(python(code, before=RUN)) == "False"
+
+
+@pytest.mark.parametrize(
+    ("body", "flags"),
+    [
+        ("int main(void) { return 0; }", ["-fsanitize=address"]),
+        (
+            "#include <onnxruntime_c_api.h>\n#pragma weak OrtGetApiBase\n"
+            "int main(void) { return OrtGetApiBase && OrtGetApiBase()->GetApi(25); }",
+            [],
+        ),
+        (
+            "#define _GNU_SOURCE\n#include <dlfcn.h>\nvoid OrtGetApiBase(void) {}\n"
+            'int main(void) { return !dlsym(RTLD_DEFAULT, "OrtGetApiBase"); }',
+            ["-rdynamic"],
+        ),
+    ],
+    ids=["sanitized", "weak reference", "its own entry point"],
+)
+def test_an_odd_program_runs_as_before(body, flags, tmp_path):
+    (tmp_path / "odd.c").write_text(body)
+    subprocess.run(
+        ["cc", "-I", ORT_HEADERS, *flags, "odd.c", "-o", "odd"], cwd=tmp_path, check=True
+    )
+    assert subprocess.run([*RUN, "setarch", "-R", tmp_path / "odd"]).returncode == 0
+
+
+def test_the_report_keeps_the_status_and_the_output_of_a_command():
+    command = shlex.join([*RUN, *REPORT, "sh", "-c", "exit 7"])
+    done = subprocess.run(["bash", "-c", f"trap '' CHLD; exec {command} 2>&-"], capture_output=True)
+    assert (done.returncode, done.stdout) == (7, b"")
 
 
 def test_the_next_symbol_is_still_the_callers_next(tmp_path):

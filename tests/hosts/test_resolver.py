@@ -4,7 +4,10 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import CDLL
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import onnx
 import pytest
 
 import ort_recurrent
+from c_streams import Runtime
 from graphs import Graph
 from helpers import assert_same
 from native_hosts import ORT_LIBRARY, REPORT, both_ways, host, needs_hosts
@@ -152,6 +156,26 @@ def test_with_no_python_it_runs_as_stock_and_says_why_unasked(model, way, python
     assert says in ours.log
 
 
+def test_a_child_that_gets_half_of_a_model_stores_nothing(model, cache, tmp_path):
+    """As when the host is killed while it sends."""
+    half = tmp_path / "python"
+    half.write_text(f'#!/bin/sh\nhead -c 5000 | {sys.executable} "$@"\n')
+    half.chmod(0o755)
+    assert "gave no answer" in report(model, environment={"ORT_RECURRENT_PYTHON": str(half)})
+    assert not cache.exists()
+
+
+def test_threads_that_load_one_model_share_one_child(model, capfd, monkeypatch):
+    monkeypatch.setenv("ORT_RECURRENT_RUN_REPORT", "absent")
+    runtime, library = (
+        Runtime(CDLL(ORT_LIBRARY).OrtGetApiBase),
+        ort_recurrent.get_library_path(rewrite=True),
+    )
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(runtime.session, [model] * 3, [library] * 3))
+    assert capfd.readouterr().err.count(HIT) == 2
+
+
 def test_the_options_can_forbid_the_child(model):
     assert MISS in report(model, "config=ort_recurrent.python=off", way="option")
 
@@ -175,10 +199,15 @@ def test_cache_add_serves_every_host_that_loads_the_same_bytes(model, passes, ca
     assert sorted(each["for"] for each in listed) == ["Python", "option", "run"]
 
 
-def test_cache_add_keeps_a_private_model_private(model, cache, capsys):
-    Path(model).chmod(0o600)
-    assert main(["cache", "add", model, "--ort", str(ORT_LIBRARY)]) == 0
-    assert "Other users will not find it" in capsys.readouterr().out
+@pytest.mark.parametrize("private", ["model.onnx", "data"])
+def test_cache_add_keeps_a_private_model_private(private, cache, capsys):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        model = save(gru_step(), Path(folder, "model.onnx"), is_external=True)
+        for file in Path(folder).iterdir():
+            file.chmod(0o600 if file.name == private else 0o644)
+        assert main(["cache", "add", model, "--ort", str(ORT_LIBRARY)]) == 0
+    assert f"cannot read {folder}/{private}" in capsys.readouterr().out.replace("\n", "")
     assert not any(path.stat().st_mode & 0o077 for path in cache.rglob("*"))
 
 

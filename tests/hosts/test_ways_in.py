@@ -101,6 +101,18 @@ def test_weights_in_the_options_count(way, setter, tmp_path):
 
 
 @both_ways
+def test_files_that_the_options_hold_in_memory_never_reach_the_cache(way, tmp_path):
+    model = save(gru_step(3), tmp_path / "own/m.onnx", is_external=True)
+    save(gru_step(4), tmp_path / "secret/m.onnx", is_external=True)
+    setting, cache = (
+        f"file=data={tmp_path / 'secret/data'}",
+        {"ORT_RECURRENT_CACHE": str(tmp_path / "cache")},
+    )
+    check_like_stock(model, FEEDS, setting, way=way, says="supply weights", environment=cache)
+    assert not (tmp_path / "cache").exists()
+
+
+@both_ways
 def test_an_input_that_overrides_a_weight_counts(way, folder):
     model = save(gru_step(has_free_gain=True), folder / "gain.onnx")
     for feeds in FEEDS, FEEDS | {"gain": np.array([-3], np.float32)}:

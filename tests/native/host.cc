@@ -67,6 +67,12 @@ NamedTensor TensorOf(const char* name, OrtValue* value) {
 // ORT takes wide characters on Windows.
 using Path = std::filesystem::path;
 
+std::string ContentOf(const Path& path) {
+  std::stringstream file;
+  file << std::ifstream(path, std::ios::binary).rdbuf();
+  return file.str();
+}
+
 void AppendPlugin(OrtEnv* environment, OrtSessionOptions* options, const std::string& path) {
   const OrtEpDevice* const* devices;
   size_t count;
@@ -93,6 +99,14 @@ void Apply(OrtEnv* environment, OrtSessionOptions* options, const std::string& w
   if (key == "config") Check(api->AddSessionConfigEntry(options, name.c_str(), content.c_str()));
   if (key == "size")
     Check(api->AddFreeDimensionOverrideByName(options, name.c_str(), std::stoi(content)));
+  if (key == "file") {
+    std::string& bytes = *new std::string(ContentOf(content));
+    const Path own_name = name;
+    const auto* const names = own_name.c_str();
+    char* const data = bytes.data();
+    const size_t size = bytes.size();
+    Check(api->AddExternalInitializersFromFilesInMemory(options, &names, &data, &size, 1));
+  }
   if (key == "weights" || key == "external_weights") {
     for (const NamedTensor& tensor : *new std::vector(ReadTensors(value))) {
       OrtMemoryInfo* memory;
@@ -119,9 +133,7 @@ OrtSession* Open(OrtEnv* environment, const OrtSessionOptions* options, const Pa
                     : api->CreateSession(environment, path.c_str(), options, &session));
     return session;
   }
-  std::stringstream file;
-  file << std::ifstream(path, std::ios::binary).rdbuf();
-  const std::string bytes = file.str();
+  const std::string bytes = ContentOf(path);
   Check(container ? api->CreateSessionFromArrayWithPrepackedWeightsContainer(
                         environment, bytes.data(), bytes.size(), options, container, &session)
                   : api->CreateSessionFromArray(environment, bytes.data(), bytes.size(), options,

@@ -44,7 +44,7 @@ def _why_no_folder() -> str:
 
 def _add(arguments: argparse.Namespace) -> None:
     from ort_recurrent.cli.terminal import say
-    from ort_recurrent.runtime.cache.rewrites import Obstacle
+    from ort_recurrent.runtime.cache.rewrites import Obstacle, files_of
     from ort_recurrent.runtime.hosts.adding import add
 
     if not arguments.models or arguments.clear or arguments.json:
@@ -59,7 +59,9 @@ def _add(arguments: argparse.Namespace) -> None:
                 say(f"{model}, for {added.host}: {added.summary}")
         except Obstacle as obstacle:
             raise ValueError(f"{model} was not added: {obstacle}") from None
-        if closed := [path for path in (model, folder) if not cache_folder.is_public(path)]:
+        if closed := [
+            path for path in (*files_of(model), folder) if not cache_folder.is_public(path)
+        ]:
             say(f"Other users will not find it, since they cannot read {closed[0]}.")
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 from ort_recurrent.base.interrupts import ignoring, reraise_interrupt
 from ort_recurrent.base.messages import escaped
@@ -84,11 +85,15 @@ def _run_with_report(command: list[str], environment: dict[str, str], stands_in:
         os.mkdir(mark)
         os.chmod(folder, 0o733)  # the command may become another user
         environment = environment | {"ORT_RECURRENT_RUN_REPORT": mark}
-        process = subprocess.Popen(command, env=environment, close_fds=False)
+        restore = None
+        if stands_in:  # with this signal ignored, the command's status would be lost
+            inherited = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            restore = partial(signal.signal, signal.SIGCHLD, inherited)
+        process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=restore)
         for name in _PASSED_ON if stands_in else ():
             signal.signal(signal.Signals[name], lambda number, _: _pass_on(number, process))
         status = _wait_for(process)
-        if os.path.isdir(mark):
+        if os.path.isdir(mark) and sys.stderr:
             print(_UNREACHED, file=sys.stderr)
     if stands_in and status < 0:
         if -status != signal.SIGKILL:

@@ -267,7 +267,7 @@ def cache_for(given: Path | bytes, *, is_mappable: bool, adds: bool = False) -> 
     if not stat.S_ISREG(status.st_mode):
         raise Obstacle("it is not a file")  # reading a pipe would leave nothing for ORT
     if adds:
-        is_public = cache_folder.is_public(given)
+        is_public = all(map(cache_folder.is_public, files_of(given)))
         return Cache(usual, keeps=False, may_write=False, adds="public" if is_public else "private")
     # Decrypted weights are handed over in a file that has no name, as a memfd, or that is in RAM.
     has_name = status.st_nlink > 0
@@ -276,6 +276,12 @@ def cache_for(given: Path | bytes, *, is_mappable: bool, adds: bool = False) -> 
     if folder and not may_write and not is_in_memory(folder):
         folder = None
     return Cache(folder, keeps=keeps, may_write=may_write, added_in=usual)
+
+
+def files_of(model: Path) -> list[Path]:
+    """Return a model's own file, and those of its external data. Raises Obstacle or OSError."""
+    names = outline_of(parse(model.read_bytes())).files
+    return [model, *(find_data_file(name, data_folders(model, None)) for name in names)]
 
 
 def parse(given: bytes | onnx.ModelProto) -> SplitModel:

@@ -1,7 +1,8 @@
 """Puts a model into the cache for every kind of host, and for every user who may read the model."""
 
-import ctypes
+import json
 import os
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -33,13 +34,10 @@ def add(model: Path, weights: WeightType | None, runtimes: Sequence[Path]) -> It
     if os.name != "posix":
         return
     runtimes = runtimes or sorted(Path(ort.__file__).parent.glob("capi/libonnxruntime.*"))[:1]
-    for index, runtime in enumerate(runtimes):
-        base, version = _api_base_of(runtime)
-        if index == 0:
-            yield Added("native programs under run", *_add_natively(base, model, False, weights))
-        yield Added(
-            f"the session option, ORT {version}", *_add_natively(base, model, True, weights)
-        )
+    for runtime in runtimes[:1]:
+        yield _add_natively("native programs under run", runtime, model, "model", weights)
+    for runtime in runtimes:
+        yield _add_natively("the session option, ORT {}", runtime, model, "graph", weights)
 
 
 def _add_for_python(model: Path, weights: WeightType | None) -> Added:
@@ -53,27 +51,15 @@ def _add_for_python(model: Path, weights: WeightType | None) -> Added:
     return Added("Python", Status("rewritten").summary)
 
 
-def _api_base_of(runtime: Path) -> tuple[int, str]:
-    """Return the address of a library's OrtApiBase, and its version."""
-    get_base = ctypes.CDLL(os.path.abspath(runtime)).OrtGetApiBase
-    get_base.restype = ctypes.c_void_p
-    base = get_base()
-    _, get_version = (ctypes.CFUNCTYPE(ctypes.c_char_p) * 2).from_address(base)
-    return base, get_version().decode()
-
-
 def _add_natively(
-    base: int, model: Path, as_graph: bool, weights: WeightType | None
-) -> tuple[str, bool]:
-    add_to_cache = ctypes.CDLL(get_library_path(rewrite=True)).OrtRecurrentAddToCache
-    add_to_cache.restype = ctypes.c_char_p
-    is_fault = ctypes.c_bool()
-    summary = add_to_cache(
-        ctypes.c_void_p(base),
-        os.fsencode(model),
-        ctypes.c_bool(as_graph),
-        os.fsencode(sys.executable),
-        (weights or "").encode(),
-        ctypes.byref(is_fault),
-    )
-    return os.fsdecode(summary), is_fault.value
+    host: str, runtime: Path, model: Path, kind: str, weights: WeightType | None
+) -> Added:
+    """``host`` may have a place for ORT's version."""
+    script = Path(__file__).with_name("add_natively.py")
+    arguments = get_library_path(rewrite=True), runtime.absolute(), model, kind, weights or ""
+    done = subprocess.run([sys.executable, "-I", "-S", script, *arguments], capture_output=True)
+    if done.returncode:
+        cause = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
+        raise Obstacle(f"{runtime} could not be used: {cause}")
+    version, summary, is_fault = json.loads(done.stdout.splitlines()[-1])
+    return Added(host.format(version), summary, is_fault)

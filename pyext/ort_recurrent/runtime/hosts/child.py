@@ -1,7 +1,7 @@
 """The process that the native resolver (csrc/hosts) starts on a miss of the cache.
 
-Its standard input is a socket, on which it gets the model. It answers there with a line of JSON
-and, if the rewritten model did not go into the cache, with that model's bytes.
+Its standard input is a socket, on which it gets the model. It answers there with a length, a line
+of JSON and, if the rewritten model did not go into the cache, that model's bytes.
 """
 
 import argparse
@@ -34,20 +34,23 @@ from ort_recurrent.runtime.sessions.appearance import stock_appearance
 
 def main() -> None:
     """Answer one request."""
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the host's
     parser = argparse.ArgumentParser()
-    for name in "key", "kind", "cache", "weights", "file", "folder", "stamp":
+    for name in "key", "digest", "kind", "cache", "weights", "file", "folder", "stamp":
         parser.add_argument(f"--{name}", default="")
     parser.add_argument("--add", action="store_true")
     arguments = parser.parse_args()
     os.environ[cache_folder.VARIABLE] = arguments.cache or "off"
+    data = sys.stdin.buffer.read()
+    if digest_of(data) != arguments.digest:
+        sys.exit("the host ended before it had sent the model")
     try:
-        record, model = _Request(arguments, sys.stdin.buffer.read()).answer()
+        record, model = _Request(arguments, data).answer()
     except Exception as error:  # the host runs the original, and logs this
         reraise_interrupt(error)
         record, model = {"fault": escaped(str(error) or type(error).__name__)}, b""
     with open(sys.stdin.fileno(), "wb") as channel:
-        channel.write(json.dumps(record | {"bytes": len(model)}).encode() + b"\n")
+        line = json.dumps(record).encode() + b"\n"
+        channel.write((len(line) + len(model)).to_bytes(8, sys.byteorder) + line)
         channel.write(model)
     os._exit(0)  # the host waits for us, and tidying up takes long
 
