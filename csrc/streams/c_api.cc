@@ -6,6 +6,7 @@
 
 namespace ort = ort_recurrent::ort;
 namespace streams = ort_recurrent::streams;
+using streams::ListOf;
 
 struct OrtRecurrentStream {
   const OrtApi* api;
@@ -36,6 +37,7 @@ OrtStatus* Create(const OrtApi* api, OrtSession* session, const OrtRecurrentStat
                   Handle** handle) {
   return Guarded(api, [&] {
     ort::api = api;
+    if (!handle) ort_recurrent::Fail("the place for the result is null");
     *handle = nullptr;
     if (!session) ort_recurrent::Fail("the session is null");
     *handle = new Handle{api, {api, session, options ? *options : OrtRecurrentStateOptions{}}};
@@ -60,14 +62,15 @@ void OrtRecurrentReleaseStream(OrtRecurrentStream* stream) { delete stream; }
 OrtStatus* OrtRecurrentStreamStep(OrtRecurrentStream* self, const OrtRecurrentTensor* inputs,
                                   size_t input_count, const OrtRecurrentTensor** outputs,
                                   size_t* output_count) {
-  return Guarded(self->api,
-                 [&] { Give(self->stream.Step({inputs, input_count}), outputs, output_count); });
+  return Guarded(self->api, [&] {
+    Give(self->stream.Step(ListOf(inputs, input_count)), outputs, output_count);
+  });
 }
 
 OrtStatus* OrtRecurrentStreamPrepare(OrtRecurrentStream* self, const OrtRecurrentTensor* inputs,
                                      size_t input_count, const int* time_axes, int* is_real_time) {
   return Guarded(self->api, [&] {
-    const bool answer = self->stream.Prepare({inputs, input_count}, time_axes);
+    const bool answer = self->stream.Prepare(ListOf(inputs, input_count), time_axes);
     if (is_real_time) *is_real_time = answer;
   });
 }
@@ -86,7 +89,7 @@ void OrtRecurrentStreamGetState(OrtRecurrentStream* self, const OrtRecurrentTens
 OrtStatus* OrtRecurrentStreamSetState(OrtRecurrentStream* self, const OrtRecurrentTensor* state,
                                       size_t count) {
   return Guarded(self->api,
-                 [&] { self->stream.model.SetState(self->stream.caller, {state, count}); });
+                 [&] { self->stream.model.SetState(self->stream.caller, ListOf(state, count)); });
 }
 
 OrtStatus* OrtRecurrentCreatePool(const OrtApi* api, OrtSession* session,
@@ -102,7 +105,8 @@ OrtStatus* OrtRecurrentPoolStep(OrtRecurrentPool* self, const uint64_t* callers,
                                 size_t input_count, const OrtRecurrentTensor** outputs,
                                 size_t* output_count) {
   return Guarded(self->api, [&] {
-    Give(self->pool.Step({callers, caller_count}, {inputs, input_count}), outputs, output_count);
+    Give(self->pool.Step(ListOf(callers, caller_count), ListOf(inputs, input_count)), outputs,
+         output_count);
   });
 }
 
@@ -115,5 +119,5 @@ void OrtRecurrentPoolGetState(OrtRecurrentPool* self, uint64_t caller,
 
 OrtStatus* OrtRecurrentPoolSetState(OrtRecurrentPool* self, uint64_t caller,
                                     const OrtRecurrentTensor* state, size_t count) {
-  return Guarded(self->api, [&] { self->pool.SetState(caller, {state, count}); });
+  return Guarded(self->api, [&] { self->pool.SetState(caller, ListOf(state, count)); });
 }

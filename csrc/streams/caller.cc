@@ -22,7 +22,7 @@ std::span<HeldTensor> Caller::BeginStep() {
 void Caller::SpreadResults() {
   for (size_t pair = 0; pair < places_.size(); ++pair) {
     const size_t output = ports_.pairs[pair].output;
-    if (places_[pair] != output) Next(pair).Assign(sets_[turn_ ^ 1][output].view());
+    if (places_[pair] != output) Next(pair).Assign(NextResult(output).view());
   }
 }
 

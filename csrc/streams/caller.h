@@ -27,7 +27,8 @@ class Caller {
   void Undo();
   void Reset() { has_state_ = may_undo_ = false; }
 
-  // The results of the last step, by output.
+  // By output: those of a step that has not taken effect yet, and those of the last that has.
+  const HeldTensor& NextResult(size_t output) const { return sets_[turn_ ^ 1][output]; }
   const HeldTensor& Result(size_t output) const { return sets_[turn_][output]; }
   // Gives each set room for whatever the other has held.
   void EvenOutSets();

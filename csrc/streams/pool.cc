@@ -51,17 +51,17 @@ Named Pool::Step(std::span<const uint64_t> ids, Named inputs) {
   }
   for (Caller* caller : stepping_) caller->Advance(false);
   all_.Advance(false);
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    const size_t output = model_.ports().plain_outputs[i];
-    outputs_[i] = WithName(model_.ports().outputs[output].name, all_.Result(output).view());
-  }
-  return outputs_;
+  return model_.OutputsOf(all_);
 }
 
 void Pool::RunTogether(Named inputs) {
   const Ports& ports = model_.ports();
   const size_t count = stepping_.size();
   model_.TakeInputs(inputs);
+  for (const OrtRecurrentTensor& input : inputs) {
+    const Strings& axes = ports.inputs[ports.InputNamed(input.name)].axis_names;
+    if (!axes.empty() && axes[0] == kAxisOfCallers) CheckRows(input.name, TensorOf(input), count);
+  }
   for (size_t row = 0; row < count; ++row) {
     model_.Start(*stepping_[row]);
     for (size_t pair = 0; pair < ports.pairs.size(); ++pair) {
@@ -101,7 +101,7 @@ void Pool::RunInTurn(Named inputs) {
     Caller& caller = *stepping_[row];
     model_.Rehearse(caller, own);
     for (const size_t output : ports.plain_outputs)
-      PutRow(stacked[output], row, count, caller.BeginStep()[output], ports.outputs[output]);
+      PutRow(stacked[output], row, count, caller.NextResult(output), ports.outputs[output]);
   }
 }
 

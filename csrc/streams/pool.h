@@ -10,9 +10,7 @@ namespace ort_recurrent::streams {
 class Pool {
  public:
   Pool(const OrtApi* api, OrtSession* session, const OrtRecurrentStateOptions& options)
-      : model_(api, session, options, true),
-        all_(model_.ports()),
-        outputs_(model_.ports().plain_outputs.size()) {}
+      : model_(api, session, options, true), all_(model_.ports()) {}
 
   Named Step(std::span<const uint64_t> ids, Named inputs);
   void Remove(uint64_t id) { callers_.erase(id); }
@@ -28,7 +26,6 @@ class Pool {
   std::unordered_map<uint64_t, Caller> callers_;
   std::vector<Caller*> stepping_;
   Caller all_;  // each of its tensors has a row for each of those
-  std::vector<OrtRecurrentTensor> outputs_;
 };
 
 }  // namespace ort_recurrent::streams

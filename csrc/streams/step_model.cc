@@ -6,19 +6,20 @@ namespace ort_recurrent::streams {
 
 StepModel::StepModel(const OrtApi* api, OrtSession* session,
                      const OrtRecurrentStateOptions& options, bool may_have_rows)
-    : ports_(session, {options.pairs, options.pair_count}),
+    : ports_(session, ListOf(options.pairs, options.pair_count)),
       runner_(api, session, ports_),
       initial_(ports_.pairs.size()),
       is_state_(ports_.inputs.size()),
       feeds_(ports_.inputs.size()),
+      shown_outputs_(ports_.plain_outputs.size()),
       shown_state_(ports_.pairs.size()) {
   row_axes_ = may_have_rows && !ports_.pairs.empty();
   for (const StatePair& pair : ports_.pairs) {
     is_state_[pair.input] = true;
     const Strings& axes = ports_.inputs[pair.input].axis_names;
-    if (axes.empty() || axes[0] != "streams") row_axes_ = 0;
+    if (axes.empty() || axes[0] != kAxisOfCallers) row_axes_ = 0;
   }
-  const std::vector<Tensor> initial = ByPair({options.initial, options.initial_count});
+  const std::vector<Tensor> initial = ByPair(ListOf(options.initial, options.initial_count));
   for (size_t pair = 0; pair < initial.size(); ++pair) {
     const Port& port = ports_.inputs[ports_.pairs[pair].input];
     if (initial[pair]) {
@@ -118,6 +119,14 @@ void StepModel::CheckGuesses(Caller& caller) const {
          " needs an initial value: the first step turns zeros of shape ", ToString(guess), " into ",
          ToString(next));
   }
+}
+
+Named StepModel::OutputsOf(const Caller& caller) {
+  for (size_t i = 0; i < shown_outputs_.size(); ++i) {
+    const size_t output = ports_.plain_outputs[i];
+    shown_outputs_[i] = WithName(ports_.outputs[output].name, caller.Result(output).view());
+  }
+  return shown_outputs_;
 }
 
 Named StepModel::StateOf(Caller& caller) {

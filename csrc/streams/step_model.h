@@ -6,7 +6,17 @@
 
 namespace ort_recurrent::streams {
 
+// The name that `over_streams` gives to the first axis.
+inline constexpr char kAxisOfCallers[] = "streams";
+
 using Named = std::span<const OrtRecurrentTensor>;
+
+// For a list that the host gives.
+template <class T>
+std::span<const T> ListOf(const T* first, size_t count) {
+  if (count && !first) Fail("a list of ", count, " is null");
+  return {first, count};
+}
 
 inline Tensor TensorOf(const OrtRecurrentTensor& named) {
   if (named.rank && !named.shape) Fail("a tensor has a rank, but no shape");
@@ -40,7 +50,8 @@ class StepModel {
   // Throws if the size of a first state was guessed, and the step has shown that to be wrong.
   void CheckGuesses(Caller& caller) const;
 
-  // The result lasts until the next such call.
+  // Their results last until the next such call.
+  Named OutputsOf(const Caller& caller);
   Named StateOf(Caller& caller);
   void SetState(Caller& caller, Named state);
 
@@ -54,7 +65,7 @@ class StepModel {
   std::vector<HeldTensor> initial_;  // by pair; absent for zeros
   std::vector<bool> is_state_;       // by input
   std::vector<Tensor> feeds_;        // likewise
-  std::vector<OrtRecurrentTensor> shown_state_;
+  std::vector<OrtRecurrentTensor> shown_outputs_, shown_state_;
 };
 
 }  // namespace ort_recurrent::streams

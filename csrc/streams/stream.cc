@@ -22,11 +22,7 @@ int64_t LengthOf(Named inputs, const int* time_axes) {
 Named Stream::Step(Named inputs) {
   model.Rehearse(caller, inputs);
   caller.Advance(true);
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    const size_t output = model.ports().plain_outputs[i];
-    outputs_[i] = WithName(model.ports().outputs[output].name, caller.Result(output).view());
-  }
-  return outputs_;
+  return model.OutputsOf(caller);
 }
 
 bool Stream::Prepare(Named largest, const int* time_axes) {

@@ -8,9 +8,7 @@ namespace ort_recurrent::streams {
 class Stream {
  public:
   Stream(const OrtApi* api, OrtSession* session, const OrtRecurrentStateOptions& options)
-      : model(api, session, options, false),
-        caller(model.ports()),
-        outputs_(model.ports().plain_outputs.size()) {}
+      : model(api, session, options, false), caller(model.ports()) {}
 
   Named Step(Named inputs);
   // Returns whether such steps will neither allocate nor lock. `time_axes` may be null.
@@ -21,8 +19,6 @@ class Stream {
 
  private:
   void RehearseShorterBlocks(Named largest, const int* time_axes, int64_t length);
-
-  std::vector<OrtRecurrentTensor> outputs_;
 };
 
 }  // namespace ort_recurrent::streams

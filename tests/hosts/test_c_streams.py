@@ -87,6 +87,7 @@ def test_a_call_that_fails_leaves_the_state(session_of):
         "'x' is not state": lambda: stream.set_state(frame),
         "'cache0' must have shape": lambda: stream.set_state({"cache0": frame["x"]}),
         "has no axis 3": lambda: stream.prepare(frame, [3, -1, -1]),
+        "a list of 1 is null": lambda: stream._call("Step", None, ctypes.c_size_t(1), None, None),
         "no step to take back": stream.undo,
     }.items():
         with pytest.raises(ValueError, match=says):
@@ -190,7 +191,7 @@ def test_each_caller_of_a_pool_does_as_a_stream_of_its_own(session_of, is_togeth
     state = pool.get_state(callers[0])
     for says, named in {
         "twice": [callers[0]] * 2,
-        "callers|shape|steps": [callers[0], 1, 2],
+        "there are 3 callers": [callers[0], 1, 2],
     }.items():
         with pytest.raises(ValueError, match=says):
             pool.step(named, random_frames(model, 2))

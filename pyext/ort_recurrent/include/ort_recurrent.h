@@ -1,7 +1,8 @@
 /* The C API of ort-recurrent: streams and pools, which keep a model's state between steps.
  *
  * Link the op library. A function that returns an OrtStatus returns null on success; release any
- * other with OrtApi::ReleaseStatus. A call that fails leaves the state as it was.
+ * other with OrtApi::ReleaseStatus. A call that fails leaves the state as it was. Only the
+ * functions that release a stream or a pool may be given a null one.
  *
  * A session may serve many streams and pools, on many threads, and must outlive them. One stream or
  * pool is for one thread at a time. */
@@ -81,7 +82,8 @@ ORT_RECURRENT_API OrtStatus* OrtRecurrentStreamPrepare(OrtRecurrentStream* strea
 
 /* Returns to the initial state. */
 ORT_RECURRENT_API void OrtRecurrentStreamReset(OrtRecurrentStream* stream);
-/* Takes back the last step. It fails unless that step was the last call to change anything. */
+/* Takes back the last step. It fails if anything but reading the state has followed that step,
+ * perhaps even a call that failed. */
 ORT_RECURRENT_API OrtStatus* OrtRecurrentStreamUndo(OrtRecurrentStream* stream);
 
 /* Gives the state, by input name. There is none before the first step, or after a reset. */
@@ -100,7 +102,8 @@ ORT_RECURRENT_API OrtStatus* OrtRecurrentCreatePool(const OrtApi* api, OrtSessio
 ORT_RECURRENT_API void OrtRecurrentReleasePool(OrtRecurrentPool* pool);
 
 /* Takes a step for each of these callers. A new one starts from the initial state. An input has a
- * first axis with a row for each, unless all share it. Every output has such an axis. */
+ * first axis with a row for each, unless all share it. A model from `optimize --over streams`
+ * decides which are shared. Every output has such an axis. */
 ORT_RECURRENT_API OrtStatus* OrtRecurrentPoolStep(OrtRecurrentPool* pool, const uint64_t* callers,
                                                   size_t caller_count,
                                                   const OrtRecurrentTensor* inputs,
