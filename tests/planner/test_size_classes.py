@@ -133,7 +133,10 @@ def uses_of_two_integers():
     for step in (1, -1, 3, -2):
         yield lambda b, x, m, n, step=step: b.slice(x, 0, m, n, step)
     yield lambda b, x, m, n: b.gather(x, m, 0)
-    yield lambda b, x, m, n: b.range(m, b.elementwise("Add", m, 3), n)
+    # An end that wrapped round would ask for a range of many gigabytes.
+    yield lambda b, x, m, n: b.range(
+        start := b.elementwise("Min", m, 2**62), b.elementwise("Add", start, 3), n
+    )
     yield lambda b, x, m, n: b.range(m, n, 2**61)
     yield lambda b, x, m, n: b.reshape(x, [SizesIn(b.unsqueeze(k, [0])) for k in (m, n)])
     yield lambda b, x, m, n: b.expand(b.slice(x, 0, 0, 1), [0, SizesIn(b.unsqueeze(m, [0]))])
