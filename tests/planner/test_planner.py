@@ -254,7 +254,7 @@ def test_a_trace_is_of_the_plan_for_the_sessions_threads():
         g = Graph()
         model = as_one_program(g.model(g.Tanh(g.input("x", g.random(rows, 64)))))
         plans = [trace_plans(model, g.feeds, threads=1, calls=calls) for calls in (2, 10)]
-        few, many = ([row["runs"] for row in task_times(each, {})] for each in plans)
+        few, many = (sorted(row["runs"] for row in task_times(each, {})) for each in plans)
         assert [plan.threads for (plan,) in plans] == [1, 1]
         assert few == many and min(few) >= 1
 
