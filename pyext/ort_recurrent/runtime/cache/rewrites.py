@@ -196,7 +196,7 @@ class CachedRewrite:
         stored = self._cache.put(key, record, result)
         if stored is None:
             raise Obstacle("rewritten, it is past 2 GB, and cannot be written to a file")
-        self._cache.note(self._outline_key(digest), {"outline": outline})
+        self._note_outline(digest, {"outline": outline})
         rewritten = Rewritten(stored, outline, self._cache, key, self._stamp, account)
         return Found(outline, rewritten, reason)
 
@@ -206,8 +206,13 @@ class CachedRewrite:
         """Remember that the model has nothing to gain."""
         record = {"outline": outline, "reason": reason, "stamps": stamps}
         self._note_stamp(record)
-        self._cache.note(self._outline_key(digest), record | {"name": self._name})
+        self._note_outline(digest, record, name=self._name)
         return Found(outline, None, reason)
+
+    def _note_outline(self, digest: str, record: Record, **named: str) -> None:
+        self._cache.note(self._outline_key(digest), record | named)
+        if self._adds and not record["outline"].files:  # for hosts that load the file's bytes
+            self._cache.note(self._outline_key(digest, as_bytes=True), record)
 
     def _note_stamp(self, record: Record) -> None:
         unnamed = {key: value for key, value in record.items() if key != "name"}
@@ -219,8 +224,9 @@ class CachedRewrite:
     def _stamp_key(self) -> str:
         return key_of("stamp", int(self._stamp_with_settings(), 16) % _STAMP_ENTRIES)
 
-    def _outline_key(self, digest: str) -> str:
-        return key_of("outline", digest, self._settings)
+    def _outline_key(self, digest: str, *, as_bytes: bool = False) -> str:
+        has_folder = isinstance(self._given, Path) or bool(self._data_folder)
+        return key_of("outline", digest, self._settings, has_folder and not as_bytes)
 
     def _model_key(self, digest: str, data_digests: list[str]) -> str:
         return key_of("model", digest, data_digests, self._settings)
