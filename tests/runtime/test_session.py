@@ -267,7 +267,8 @@ sys.modules["onnx"] = sys.modules["onnx_ir"] = None  # importing them now fails
 import numpy as np
 from ort_recurrent import Stream, runtime
 for module in pkgutil.walk_packages(runtime.__path__, "ort_recurrent.runtime."):
-    importlib.import_module(module.name)
+    if not module.name.endswith("hosts.child"):  # which is there to run the graph pass
+        importlib.import_module(module.name)
 stream = Stream(runtime.sessions.session.UnchangedSession(sys.argv[1]))
 print(len(stream.step({"features": np.ones((3, 1, 16), np.float32)})["scores"]))
 """
