@@ -39,6 +39,12 @@ inline constexpr double kCyclesWorthOrtsThreads = 200000;
 inline constexpr int64_t kBlocksPerWorker = 4;
 // It takes about this many small cells to fill the time that one spends waiting.
 inline constexpr size_t kSmallCellsPerWorker = 4;
+// A matrix that is mostly zero is multiplied a panel at a time, over the band of each that is not.
+// That pays if the bands, with the terms that starting one is worth, are at most this share of it.
+inline constexpr double kShareOfNarrowBands = 0.4;
+inline constexpr size_t kTermsForABand = 8;
+// Laying out the weights for cells that share a vector takes as long as these many single steps.
+inline constexpr size_t kCellStepsWorthPacking = 6;
 
 // ---- Planning again, for sizes that a plan serves already
 

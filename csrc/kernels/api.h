@@ -165,6 +165,31 @@ struct SmallCells {
   size_t panel_stride;
 };
 
+// Cells that fill half a vector at most, and so can share one.
+struct PackedCells {
+  static constexpr size_t kMostTracks = 4;
+
+  struct Rows {
+    float* first;  // null if there are none
+    ptrdiff_t stride;
+  };
+  // One direction of one layer. It has a cell for each row.
+  struct Track {
+    const float *input_weights, *recurrent_weights;  // in kNative panels, one for each gate
+    const float *input_bias, *recurrent_bias;        // or null
+    Rows x, y;                                       // in its first step
+    ptrdiff_t x_step, y_step;
+    Rows first_h, first_c, last_h, last_c;
+  };
+
+  const Track* tracks;
+  size_t track_count;  // a power of two
+  size_t rows, steps;
+  size_t inputs;  // 0 if x is W x + b already, in panels
+  size_t hidden;
+  size_t panel_lanes, input_panel_stride, recurrent_panel_stride;
+};
+
 template <class T>
 struct CellKernels {
   size_t lanes;
@@ -174,6 +199,8 @@ struct CellKernels {
   void (*usual_gates[2][kGateStageCount])(const Gates<T>&);
   void (*general_gates[kGateStageCount])(const Gates<T>&);
   void (*small_cells[2][kGateStageCount])(const SmallCells<T>&);  // null for a step of two stages
+  // Likewise. The workspace takes their weights, as its vectors need them.
+  void (*packed_cells[2][kGateStageCount])(const PackedCells&, float* workspace);
   // Fills one kNative panel from `depth` values of each of [columns][stride].
   void (*pack)(const T* weights, size_t columns, size_t stride, size_t depth, T* panel);
 };

@@ -21,6 +21,8 @@ constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     Interleave<Tag<float>>,
     Deinterleave<Tag<float>>,
     ReverseRows<Tag<float>>,
+    ReadEveryOther<Tag<float>>,
+    kMasksLastPanel ? WriteEveryOther<Tag<float>> : nullptr,
     WeightedSum,
     Depthwise,
     Contract,

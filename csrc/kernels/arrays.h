@@ -85,6 +85,10 @@ struct Contraction {
     size_t terms = 0;
   };
   static constexpr int64_t kMostTaps = 64;
+  // The terms outside of which a panel of b is zero, as most of a bank of filters is.
+  struct Band {
+    size_t begin, end;
+  };
 
   const Row* rows;
   size_t row_count;
@@ -95,6 +99,7 @@ struct Contraction {
   Addend addend;
   Epilogue epilogue;
   Taps taps{};
+  const Band* bands = nullptr;  // by panel; then the terms are contiguous in a
 };
 
 // out[i] = the sum over k of a[i][k] b[i][k], where both are contiguous along k.
@@ -140,6 +145,10 @@ struct ArrayKernels {
   void (*deinterleave)(const Transposition&, Operands);
   // Each row of the input, `in_stride` apart, is read backwards. It has a vector at least.
   void (*reverse)(const Transposition&, Operands);
+  // These copy rows between contiguous values and every other one. The first needs rows of a
+  // vector, and the second of half. That is null unless a store can leave lanes out at no cost.
+  void (*read_every_other)(const Transposition&, Operands);
+  void (*write_every_other)(const Transposition&, Operands);
   void (*weighted_sum)(const Stencil&, Operands);
   // The same, if every row has the same weights, which differ by column.
   void (*depthwise)(const Stencil&, Operands);

@@ -156,6 +156,18 @@ HWY_INLINE void ContractRows(const TileColumn& column, const Contraction::Row* r
   by_height[height - 1](column, rows + taller * (height + 1), tiles - taller);
 }
 
+// An infinity or a NaN reaches even the results whose weights for it are zero.
+HWY_INLINE bool AreFinite(const Contraction& c, const float* a, size_t first_row, size_t rows) {
+  const Tag<float> d;
+  auto are_finite = hn::SetMask(d, true);
+  for (size_t row = first_row; row < first_row + rows; ++row) {
+    const float* const values = a + c.rows[row].a + c.terms[0].a;
+    for (size_t k = 0; k < c.depth; k += kLanes<float>)
+      are_finite = hn::And(are_finite, hn::IsFinite(hn::LoadN(d, values + k, c.depth - k)));
+  }
+  return hn::AllTrue(d, are_finite);
+}
+
 void Contract(const Contraction& c, Operands operands, Panels panels) {
   // Enough rows to hide the fetching of b, and few enough to stay in the cache beside it.
   constexpr size_t kRowsAtOnce = 96;
@@ -168,7 +180,8 @@ void Contract(const Contraction& c, Operands operands, Panels panels) {
   const float* addend = c.addend ? static_cast<const float*>(operands[3]) : nullptr;
   for (size_t row = 0, rows; row < c.row_count; row += rows) {
     rows = NextPiece(c.row_count - row, kRowsAtOnce);
-    const size_t widest = WidestTile(rows, panels.count);
+    const bool skips_zeros = c.bands && AreFinite(c, column.a, row, rows);
+    const size_t widest = skips_zeros ? 1 : WidestTile(rows, panels.count);
     for (size_t done = 0, width; done < panels.count; done += width) {
       width = NextPiece(panels.count - done, widest);
       const size_t panel = panels.first + (panels.backwards ? panels.count - done - width : done);
@@ -177,20 +190,21 @@ void Contract(const Contraction& c, Operands operands, Panels panels) {
       column.b = static_cast<const float*>(operands[2]) + ptrdiff_t(panel) * c.panel_stride;
       column.addend = addend + (c.addend == Contraction::kByColumn ? first_column : 0);
       column.last_lanes = Least(kLanes<float>, c.columns - (panel + width - 1) * kLanes<float>);
-      size_t begin = 0;
+      const Contraction::Band band = skips_zeros ? c.bands[panel] : Contraction::Band{0, c.depth};
+      size_t begin = band.begin;
       do {
-        const size_t end = Least(c.depth, begin + kDepthBlock);
+        const size_t end = Least(band.end, (begin / kDepthBlock + 1) * kDepthBlock);
         column.begin = c.terms + begin;
         column.end = c.terms + end;
         if (const size_t each = c.taps.terms) {
           column.first_tap = begin / each;
           column.first_tap_terms = each - begin % each;
         }
-        column.addend_kind = begin ? Contraction::kSumsSoFar : c.addend;
-        column.epilogue = end == c.depth ? c.epilogue : Epilogue{};
+        column.addend_kind = begin > band.begin ? Contraction::kSumsSoFar : c.addend;
+        column.epilogue = end == band.end ? c.epilogue : Epilogue{};
         ContractRows(column, c.rows + row, rows, width);
         begin = end;
-      } while (begin < c.depth);
+      } while (begin < band.end);
     }
   }
 }

@@ -3,6 +3,7 @@
 #include "kernels/convert-inl.h"
 #include "kernels/gates-inl.h"
 #include "kernels/integers-inl.h"
+#include "kernels/packed_cells-inl.h"
 #include "kernels/product-inl.h"
 #include "kernels/quantize-inl.h"
 #include "kernels/unpacked-inl.h"
@@ -14,6 +15,8 @@ template <GateStage kStage>
 constexpr void AddSmallCells(CellKernels<float>& table) {
   table.small_cells[false][size_t(kStage)] = StepSmallCells<kStage, false>;
   table.small_cells[true][size_t(kStage)] = StepSmallCells<kStage, true>;
+  table.packed_cells[false][size_t(kStage)] = StepPackedCells<kStage, false>;
+  table.packed_cells[true][size_t(kStage)] = StepPackedCells<kStage, true>;
 }
 
 template <class T, size_t... kStage>
@@ -23,6 +26,7 @@ constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
                        {{FinishGates<GateStage{kStage}, T, UsualActivations<T, false>>...},
                         {FinishGates<GateStage{kStage}, T, UsualActivations<T, true>>...}},
                        {FinishGates<GateStage{kStage}, T, GeneralActivations<T>>...},
+                       {},
                        {},
                        PackPanel<T>};
   table.multiply[size_t(PanelFormat::kNative)] = Multiply<FloatTiles<T, T>>;

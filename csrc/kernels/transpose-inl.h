@@ -104,6 +104,45 @@ void Deinterleave(const Transposition& given, Operands operands) {
 }
 
 template <class D>
+void ReadEveryOther(const Transposition& given, Operands operands) {
+  const Transposition t = given;  // a copy, which the stores cannot alias
+  const D d;
+  constexpr size_t kWidth = hn::MaxLanes(D());
+  for (ptrdiff_t row = 0; row < ptrdiff_t(t.rows); ++row) {
+    float* const out = static_cast<float*>(operands[0]) + row * t.out_stride;
+    const float* const in = static_cast<const float*>(operands[1]) + row * t.in_stride;
+    for (size_t next = 0; next < t.columns; next += kWidth) {
+      // The second load ends at the last value that is wanted, and so has those in its odd lanes.
+      const size_t column = Least(next, t.columns - kWidth);
+      const hn::Vec<D> first = hn::LoadU(d, in + 2 * column),
+                       second = hn::LoadU(d, in + 2 * column + kWidth - 1);
+      hn::StoreU(hn::ConcatEven(d, hn::DupOdd(second), first), d, out + column);
+    }
+  }
+}
+
+template <class D>
+void WriteEveryOther(const Transposition& given, Operands operands) {
+  const Transposition t = given;  // a copy, which the stores cannot alias
+  const D d;
+  const hn::Half<D> half;
+  const hn::RebindToSigned<D> numbers;
+  constexpr size_t kWidth = hn::MaxLanes(half);
+  const auto halved = hn::IndicesFromVec(d, hn::ShiftRight<1>(hn::Iota(numbers, 0)));
+  const auto is_even =
+      hn::RebindMask(d, hn::Not(hn::TestBit(hn::Iota(numbers, 0), hn::Set(numbers, 1))));
+  for (ptrdiff_t row = 0; row < ptrdiff_t(t.rows); ++row) {
+    float* const out = static_cast<float*>(operands[0]) + row * t.out_stride;
+    const float* const in = static_cast<const float*>(operands[1]) + row * t.in_stride;
+    for (size_t next = 0; next < t.columns; next += kWidth) {
+      const size_t column = Least(next, t.columns - kWidth);
+      const hn::Vec<D> values = hn::ZeroExtendVector(d, hn::LoadU(half, in + column));
+      hn::BlendedStore(hn::TableLookupLanes(values, halved), is_even, d, out + 2 * column);
+    }
+  }
+}
+
+template <class D>
 void ReverseRows(const Transposition& given, Operands operands) {
   const Transposition t = given;  // a copy, which the stores cannot alias
   const D d;

@@ -8,6 +8,7 @@
 #include "program/attention.h"
 #include "program/instructions/lowering.h"
 #include "program/layouts.h"
+#include "program/unread_edges.h"
 
 namespace ort_recurrent::program {
 namespace {
@@ -282,6 +283,7 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
   }
   layouts = ChooseLayouts(*this);
   MarkAttention(*this);
+  MarkUnreadEdges(*this);
 }
 
 }  // namespace ort_recurrent::program

@@ -27,6 +27,11 @@ struct Opcode {
   bool (*needs)(Lowering&, size_t operand) = nullptr;
 };
 
+// The entries at the two ends of an axis that nothing reads.
+struct UnreadEdges {
+  int64_t axis = 0, front = 0, back = 0;
+};
+
 struct Instruction {
   std::string name;
   Opcode opcode;
@@ -42,6 +47,7 @@ struct Instruction {
   const Instruction* projection = nullptr;
   // Of a Concat: it is an output, which a MatMul reads too, so it is joined once and for both.
   bool is_attended_cache = false;
+  UnreadEdges unread{};  // of its result
 };
 
 // Bools, float16 and 8-bit quantised values are held as floats.

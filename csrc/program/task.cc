@@ -142,10 +142,10 @@ Traits Describe(const Repairing&, const Task& task) {
 }
 
 Traits Describe(const Recurring& layer, const Task&) {
-  const Sequence<float>& sequence = *layer.sequence;
+  const Sequence<float>& sequence = *layer.layers[0];
   const Matrices<float>::Direction& m = sequence.matrices.directions[0];
-  const size_t bytes =
-      sequence.spec.directions * (m.input.bytes() + m.recurrent.bytes() + m.second.bytes());
+  const size_t bytes = layer.layers.size() * sequence.spec.directions *
+                       (m.input.bytes() + m.recurrent.bytes() + m.second.bytes());
   const double vectors = double(bytes) / sizeof(float) / double(Lanes());
   const double step_cycles = vectors / cost::kMultiplyAddsPerCycle + 100;
   return {.name = "recurrent",

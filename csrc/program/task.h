@@ -100,7 +100,9 @@ struct TapReducing {
 
 // out [columns], a [terms...], b [terms..., columns] or [terms..., panels, lanes], and perhaps an
 // addend [columns].
-struct Contracting {};
+struct Contracting {
+  const kernels::Contraction::Band* bands = nullptr;  // of the panels of b, if they are mostly zero
+};
 
 // out, a [contiguous terms], b [contiguous terms].
 struct Dotting {};
@@ -169,10 +171,14 @@ struct Repairing {
 
 // The tensors that `roles` names, each [steps, directions, features]. The loops are the rows.
 struct Recurring {
-  // Null stands for the projected x.
-  using Role = Strided Sequence<float>::*;
+  using Member = Strided Sequence<float>::*;
+  struct Role {
+    Member tensor;  // null for the projected x
+    size_t layer = 0;
+  };
 
-  std::shared_ptr<const Sequence<float>> sequence;  // of the sample
+  // Of the sample. There is one, or two that are alike and independent.
+  std::vector<std::shared_ptr<const Sequence<float>>> layers;
   std::vector<Role> roles;
   Size steps;
 };

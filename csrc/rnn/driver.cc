@@ -1,6 +1,7 @@
 #include "rnn/driver.h"
 
 #include "kernels/flush_subnormals.h"
+#include "rnn/packed_cells.h"
 #include "rnn/small_cells.h"
 #include "rnn/worker.h"
 
@@ -11,6 +12,9 @@ namespace {
 // shares the job in its first member's slot.
 template <class T>
 size_t SlotBytes(const Sequence<T>& sequence, const Schedule& plan) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (plan.packs_cells) return PackedCellsScratchBytes(sequence);
+  }
   if (plan.has_small_cells) return kSmallCellsScratchBytes;
   Carver carver;
   const Job<T> job(sequence, plan, carver);
@@ -31,9 +35,11 @@ struct Call {
   void RunWholeJobs(size_t slot) {
     if constexpr (std::is_same_v<T, float>) {
       if (plan.has_small_cells) {
-        return RunSmallCells(sequence, sequence.rows * slot / plan.workers,
-                             sequence.rows * (slot + 1) / plan.workers,
-                             scratch + slot * slot_bytes);
+        const size_t begin = sequence.rows * slot / plan.workers,
+                     end = sequence.rows * (slot + 1) / plan.workers;
+        std::byte* const own = scratch + slot * slot_bytes;
+        return plan.packs_cells ? RunPackedCells({&sequence, 1}, begin, end, own)
+                                : RunSmallCells(sequence, begin, end, own);
       }
     }
     Carver carver(scratch + slot * slot_bytes);

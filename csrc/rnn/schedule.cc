@@ -4,6 +4,7 @@
 
 #include "base/cost.h"
 #include "base/threads.h"
+#include "rnn/packed_cells.h"
 #include "rnn/small_cells.h"
 
 namespace ort_recurrent {
@@ -40,6 +41,7 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
   if constexpr (std::is_same_v<T, float>) {
     plan.has_small_cells = HasSmallCells(s);
     if (plan.has_small_cells) {
+      plan.packs_cells = CanPackCells(s) && IsWorthPacking(s);
       plan.wanted = std::min(plan.wanted, CeilDiv(s.rows, cost::kSmallCellsPerWorker));
       plan.workers = std::min(workers, plan.wanted);
       return plan;

@@ -19,6 +19,7 @@ struct Schedule {
   size_t parts = 1;              // of each phase
   size_t chunk_rows = 1;         // rows of x that are projected at once
   bool has_small_cells = false;  // see small_cells.h
+  bool packs_cells = false;      // several of those in a vector
   size_t block_units = 1;        // units between a product and its activations
 };
 

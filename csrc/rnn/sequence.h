@@ -16,6 +16,9 @@ struct Strided {
                    int64_t(row) * strides[kRows]) *
                       int64_t(element_bytes);
   }
+  float* FloatsAt(size_t step, size_t direction, size_t row) const {
+    return reinterpret_cast<float*>(At(step, direction, row, sizeof(float)));
+  }
 };
 
 template <class T>
@@ -35,6 +38,7 @@ struct Sequence {
   const Row* ragged = nullptr;  // longest first; null if every row has every step
 
   // W x + b for a single step, [rows][projected_stride], if the caller has it already.
+  bool is_projected = false;
   const T* projected = nullptr;
   size_t projected_stride = 0;
 

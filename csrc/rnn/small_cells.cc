@@ -22,14 +22,6 @@ auto KernelOf(const Sequence<float>& s) {
   return cell.small_cells[s.spec.options[0].clips_nan][size_t(s.spec.first_stage())];
 }
 
-float* At(const Strided& tensor, size_t step, size_t direction, size_t row) {
-  return reinterpret_cast<float*>(tensor.At(step, direction, row, sizeof(float)));
-}
-
-const float* DataOrNull(const std::vector<float>& values) {
-  return values.empty() ? nullptr : values.data();
-}
-
 // Steps from `first_step` on, of rows from `first_row` on.
 void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t first_step,
               size_t steps, Room& room) {
@@ -48,7 +40,7 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
       const void* x[kChunkRows];
       for (size_t r = 0; r < rows; ++r) {
         for (size_t k = 0; k < steps; ++k)
-          x[r * steps + k] = At(s.x, time + k * size_t(way), 0, first_row + r);
+          x[r * steps + k] = s.x.FloatsAt(time + k * size_t(way), 0, first_row + r);
       }
       matrices.input.Multiply(x, rows * steps, 0, matrices.input.panel_count(),
                               DataOrNull(vectors.input_bias), projected, width, false);
@@ -60,12 +52,12 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
           DataOrNull(vectors.recurrent_bias),
           s.projected ? s.projected + row * s.projected_stride : projected + r * steps * width,
           ptrdiff_t(width),
-          At(s.y, time, d, row),
+          s.y.FloatsAt(time, d, row),
           way * s.y.strides[kSteps],
-          is_first ? At(s.h0, 0, d, row) : room.h[count],
-          is_first ? At(s.c0, 0, d, row) : room.c[count],
-          is_last ? At(s.h, 0, d, row) : room.h[count],
-          is_last ? At(s.c, 0, d, row) : room.c[count]};
+          is_first ? s.h0.FloatsAt(0, d, row) : room.h[count],
+          is_first ? s.c0.FloatsAt(0, d, row) : room.c[count],
+          is_last ? s.h.FloatsAt(0, d, row) : room.h[count],
+          is_last ? s.c.FloatsAt(0, d, row) : room.c[count]};
     }
   }
   const size_t panel_stride = s.matrices.directions[0].recurrent.panel_bytes() / sizeof(float);

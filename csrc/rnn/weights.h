@@ -54,4 +54,8 @@ struct Vectors {
   std::array<Direction, 2> directions;
 };
 
+inline const float* DataOrNull(const std::vector<float>& values) {
+  return values.empty() ? nullptr : values.data();
+}
+
 }  // namespace ort_recurrent

@@ -28,7 +28,7 @@ class Convolution {
     ReadAxis(l, kWidth, kFirstAxis + 4 * (filters_.rank - 3), filters_.width);
   }
 
-  View Lower() {
+  Value Lower() {
     by_channel_ = HasChannelLanes();
     const View out = builder_.Allocate(shape_, by_channel_ ? kChannelsLast : kChannelsFirst);
     if (out.count() != 0) {
@@ -53,7 +53,9 @@ class Convolution {
         }
       }
     }
-    return filters_.rank == 3 ? out.WithoutAxis(kHeight) : out;
+    const Value made = filters_.rank == 3 ? out.WithoutAxis(kHeight) : out;
+    if (!skipped_.front && !skipped_.back) return made;
+    return PadWith(made, size_t(skipped_.axis), skipped_.front, skipped_.back, builder_.Scalar(0));
   }
 
  private:
@@ -65,12 +67,26 @@ class Convolution {
       sweeps_[axis] = TransposedSweeps(window, size, shape_[axis]);
     } else {
       window.ApplyPadding(l, kPadding, size);
+      if (l.instruction.unread.axis == int64_t(axis + filters_.rank - 4))
+        SkipUnread(window, size, l.instruction.unread);
       sweeps_[axis] = {SweepOf(window, size)};
       shape_[axis] = sweeps_[axis][0].slide.count;
     }
     for (Sweep& sweep : sweeps_[axis]) {
       if (sweep.slide.count == 1) sweep = WithInsideTaps(sweep, size);
     }
+  }
+
+  // Takes off the padding that only unread results need, if any result is left.
+  void SkipUnread(WindowAxis& window, const Size& size, UnreadEdges unread) {
+    if (window.stride != 1 || window.is_padded_by_size) return;
+    unread.front = std::clamp<int64_t>(window.before.Pinned(), 0, unread.front);
+    unread.back = std::clamp<int64_t>(window.after.Pinned(), 0, unread.back);
+    const Size before = window.before - unread.front, after = window.after - unread.back;
+    if (unread.front + unread.back == 0 || size + before + after < window.reach()) return;
+    window.before = before;
+    window.after = after;
+    skipped_ = unread;
   }
 
   // Whether the lanes run along the output channels, or else along W. A wide image has the layout
@@ -179,6 +195,7 @@ class Convolution {
   Sizes shape_;                   // of the result
   std::vector<Sweep> sweeps_[4];  // by axis
   bool by_channel_ = true;
+  UnreadEdges skipped_;  // of the whole result; zeros stand for them
 };
 
 void LoadConvolution(Instruction& instruction, const Attributes&,

@@ -13,6 +13,25 @@ Matrix<float> Packed(const MatrixSource& source, size_t columns) {
           MatrixUse::kConstant};
 }
 
+std::vector<kernels::Contraction::Band> NarrowBandsOf(const Matrix<float>& matrix) {
+  std::vector<kernels::Contraction::Band> bands;
+  size_t total = 0;
+  for (size_t index = 0; index < matrix.panel_count(); ++index) {
+    const float* const panel = matrix.float_panels() + index * matrix.panel_bytes() / sizeof(float);
+    const auto is_zero = [&](size_t k) {
+      return std::all_of(panel + k * matrix.lanes(), panel + (k + 1) * matrix.lanes(),
+                         [](float weight) { return weight == 0; });
+    };
+    auto& [begin, end] = bands.emplace_back(kernels::Contraction::Band{0, matrix.depth()});
+    while (begin < end && is_zero(begin)) ++begin;
+    while (begin < end && is_zero(end - 1)) --end;
+    total += end - begin + cost::kTermsForABand;
+  }
+  if (double(total) > cost::kShareOfNarrowBands * double(matrix.panel_count() * matrix.depth()))
+    bands.clear();
+  return bands;
+}
+
 void LoadLinear(Instruction& instruction, const Attributes&, std::span<const Tensor> constants) {
   const auto constant = [&](size_t i) { return ConstantOperand(instruction, i, constants); };
   instruction.packed = std::make_shared<const Dense>(constant(1), constant(2), constant(3));
@@ -35,7 +54,9 @@ void LowerLinear(Lowering& l) {
   const SizeSpan loops = SizeSpan(x.dims).first(loop_axes);
   const View panels = PanelsOf(l.builder, dense.matrix);
   const View out = AllocateProduct(l.builder, x, dense.columns);
-  Task task{Contracting{}, {out, x, Looped(panels, loops)}, loop_axes};
+  Task task{Contracting{dense.bands.empty() ? nullptr : dense.bands.data()},
+            {out, x, Looped(panels, loops)},
+            loop_axes};
   if (!dense.bias.empty())
     task.operands.push_back(Looped(l.builder.Constant(dense.bias.data(), {dense.columns}), loops));
   l.builder.Emit(std::move(task));
@@ -122,6 +143,7 @@ Dense::Dense(const Tensor& weights, const Tensor& given_bias, const Tensor& scal
   matrix = Packed(
       {weights.type, weights.data, static_cast<const float*>(scales.data), size_t(weights.dims[1])},
       size_t(columns));
+  if (matrix.float_panels()) bands = NarrowBandsOf(matrix);
 }
 
 const Matrix<float>& Dense::Transposed() const {

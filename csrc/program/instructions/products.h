@@ -18,6 +18,7 @@ struct Dense {
   Matrix<float> matrix;
   std::vector<float> bias;  // padded to whole panels, or empty
   int64_t columns;
+  std::vector<kernels::Contraction::Band> bands;  // empty unless they leave out most of the matrix
 
  private:
   mutable std::once_flag transposing_;

@@ -9,8 +9,8 @@ namespace {
 
 using Floats32 = Sequence<float>;
 constexpr Input kDataInputs[] = {kX, kH0, kC0};
-constexpr Recurring::Role kInputRoles[] = {&Floats32::x, &Floats32::h0, &Floats32::c0};
-constexpr Recurring::Role kOutputRoles[] = {&Floats32::y, &Floats32::h, &Floats32::c};
+constexpr Recurring::Member kInputRoles[] = {&Floats32::x, &Floats32::h0, &Floats32::c0};
+constexpr Recurring::Member kOutputRoles[] = {&Floats32::y, &Floats32::h, &Floats32::c};
 
 // A task's operands have these axes.
 constexpr Axis kTaskAxes[] = {kRows, kSteps, kDirections, kFeatures};
@@ -103,8 +103,9 @@ void Lower(Lowering& l) {
     shapes[input] = RealSizes()(l.Operand(input).shape);
     inputs[input] = {DataType::kFloat32, nullptr, shapes[input]};
   }
-  Recurring recurring{std::make_shared<const Floats32>(layer.Describe(inputs)), {}, steps};
-  const Floats32& sequence = *recurring.sequence;
+  const auto described = std::make_shared<Floats32>(layer.Describe(inputs));
+  Recurring recurring{{described}, {}, steps};
+  Floats32& sequence = *described;
   if (sequence.steps == 0) recurring.steps = steps = 0;
   if (sequence.rows == 0) rows = 0;
 
@@ -117,7 +118,7 @@ void Lower(Lowering& l) {
     own[kRows] = rows;
     if (which == 0) own[kSteps] = steps;
     operands.push_back(DefineOutput(l, layout, own));
-    recurring.roles.push_back(kOutputRoles[which]);
+    recurring.roles.push_back({kOutputRoles[which]});
   }
   for (const Input input : kDataInputs) {
     if (!inputs[input]) continue;
@@ -127,13 +128,14 @@ void Lower(Lowering& l) {
     const bool projects =
         input == kX && l.builder.batches_steps && sequence.steps == 1 && spec.directions == 1;
     if (projects) {
+      sequence.is_projected = true;
       operand = MultiplyByMatrix(l.builder, operand, sequence.matrices.directions[0].input,
                                  sequence.vectors.directions[0].input_bias);
     }
     Sizes shape = operand.dims;
     shape[0] = rows;
     operands.push_back(operand.Broadcast(shape));
-    recurring.roles.push_back(projects ? nullptr : kInputRoles[input]);
+    recurring.roles.push_back({projects ? nullptr : kInputRoles[input]});
   }
   l.builder.Emit({std::move(recurring), std::move(operands), 1, spec.op.output_count()});
 }

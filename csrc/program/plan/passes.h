@@ -21,6 +21,7 @@ void BatchSteps(Work& work, const Size& steps);
 int64_t BestChunkSteps(const Work& work);
 void LinkProducts(Work& work);
 void RemoveCopies(Work& work);
+void PairTinyLayers(Work& work);
 // Makes each guard a shared loop.
 void NestGuards(Work& work);
 void SplitIntoBlocks(Work& work, size_t threads);

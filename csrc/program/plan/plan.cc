@@ -96,6 +96,8 @@ void MakePlan(const Program& program, const PlanSizes& request, Plan& plan) {
   if (work.has_far_weights) LinkProducts(work);
   RemoveCopies(work);
   recorder.After("copies");
+  PairTinyLayers(work);
+  recorder.After("pairs");
   if (has_guards) NestGuards(work);
   recorder.After("branches");
   SplitIntoBlocks(work, request.threads);

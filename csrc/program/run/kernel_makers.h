@@ -86,7 +86,7 @@ Kernel MakeKernel(const WindowReducing& reducing, KernelRequest& request);
 
 Kernel MakeKernel(const Convolving& convolving, KernelRequest& request);
 
-Kernel MakeKernel(const Contracting&, KernelRequest& request);
+Kernel MakeKernel(const Contracting& contracting, KernelRequest& request);
 Kernel MakeKernel(const Dotting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
 

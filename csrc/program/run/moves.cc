@@ -107,9 +107,30 @@ std::optional<Kernel> InterleavingCopy(Nest& nest) {
                            joins ? ArrayKernels().interleave : ArrayKernels().deinterleave);
 }
 
+// The kernel copies the innermost loop as the columns of some rows.
+Kernel RowsKernel(Nest& nest, void (*run)(const kernels::Transposition&, kernels::Operands)) {
+  const Loop columns = nest.TakeInnermost(), rows = nest.TakeRows();
+  const kernels::Transposition t{size_t(rows.count), size_t(columns.count), rows.strides[0],
+                                 rows.strides[1]};
+  return [t, run](kernels::Operands operands, RunContext&) { run(t, operands); };
+}
+
+// For one part of complex numbers, or one half of a shuffle of channels.
+std::optional<Kernel> CopyOfEveryOther(Nest& nest) {
+  if (nest.loops.empty()) return std::nullopt;
+  const auto& [count, strides] = nest.loops.back();
+  if (strides[0] == 1 && strides[1] == 2 && count >= Lanes())
+    return RowsKernel(nest, ArrayKernels().read_every_other);
+  if (strides[0] == 2 && strides[1] == 1 && 2 * count >= Lanes() &&
+      ArrayKernels().write_every_other)
+    return RowsKernel(nest, ArrayKernels().write_every_other);
+  return std::nullopt;
+}
+
 std::optional<Kernel> VectorCopy(KernelRequest& request) {
   Nest& nest = request.nest;
   if (std::optional<Kernel> kernel = InterleavingCopy(nest)) return kernel;
+  if (std::optional<Kernel> kernel = CopyOfEveryOther(nest)) return kernel;
   if (nest.loops.empty() || nest.loops.back().strides[0] != 1 || nest.loops.back().count < 4)
     return std::nullopt;
   const Loop columns = nest.loops.back();
@@ -122,15 +143,8 @@ std::optional<Kernel> VectorCopy(KernelRequest& request) {
   }
   if (columns.strides[1] == 1 || columns.strides[1] == 0)
     return MakeKernel(Elementwise{&ArrayKernels().identity}, request);
-  if (columns.strides[1] == -1 && columns.count >= Lanes()) {
-    nest.TakeInnermost();
-    const Loop rows = nest.TakeRows();
-    const kernels::Transposition t{size_t(rows.count), size_t(columns.count), rows.strides[0],
-                                   rows.strides[1]};
-    return [t, run = ArrayKernels().reverse](kernels::Operands operands, RunContext&) {
-      run(t, operands);
-    };
-  }
+  if (columns.strides[1] == -1 && columns.count >= Lanes())
+    return RowsKernel(nest, ArrayKernels().reverse);
   const Loop rows =
       nest.Take([](const Loop& loop) { return loop.strides[1] == 1 && loop.count >= 4; });
   if (rows.count == 1) return std::nullopt;

@@ -42,7 +42,7 @@ std::vector<Contraction::Term> TermsOf(const Task& task, const RealSizes& real) 
 
 }  // namespace
 
-Kernel MakeKernel(const Contracting&, KernelRequest& request) {
+Kernel MakeKernel(const Contracting& contracting, KernelRequest& request) {
   const Task& task = request.task;
   const View& b = task.operands[2];
   const bool is_in_panels = b.rank() == task.operands[1].rank() + 2;
@@ -67,10 +67,11 @@ Kernel MakeKernel(const Contracting&, KernelRequest& request) {
   auto terms = TermsOf(task, real);
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]) + terms.size() * sizeof(terms[0]);
 
-  const Contraction contraction{
-      rows.data(),  rows.size(),     terms.data(),
-      terms.size(), size_t(columns), is_in_panels ? real(b.strides[b.rank() - 2]) : Lanes(),
-      addend,       task.epilogue};
+  Contraction contraction{rows.data(),     rows.size(),
+                          terms.data(),    terms.size(),
+                          size_t(columns), is_in_panels ? real(b.strides[b.rank() - 2]) : Lanes(),
+                          addend,          task.epilogue};
+  if (real(task.operands[1].strides.back()) == 1) contraction.bands = contracting.bands;
   const PanelSplitter splitter(request, rows.size(), CeilDiv(size_t(columns), size_t(Lanes())),
                                terms.size());
   // The lists keep their addresses when they move.

@@ -1,34 +1,81 @@
-// The kernel of a recurrent layer inside a program.
+// The kernel of a recurrent layer inside a program, or of two that step together.
+#include "kernels/flush_subnormals.h"
 #include "program/run/kernel_makers.h"
 #include "rnn/driver.h"
+#include "rnn/packed_cells.h"
 
 namespace ort_recurrent::program {
+namespace {
 
-Kernel MakeKernel(const Recurring& layer, KernelRequest& request) {
+using Roles = std::vector<Recurring::Role>;
+
+// Returns a layer with its real sizes and strides, but no data.
+Sequence<float> Planned(const Recurring& recurring, size_t layer, const Nest::Loop& rows,
+                        const KernelRequest& request) {
   const Task& task = request.task;
-  const Nest::Loop rows = request.nest.TakeRows();
-  Sequence<float> planned = *layer.sequence;
+  Sequence<float> planned = *recurring.layers[layer];
   planned.rows = size_t(rows.count);
-  planned.steps = size_t(request.real(layer.steps));
+  planned.steps = size_t(request.real(recurring.steps));
   for (size_t i = 0; i < task.operands.size(); ++i) {
+    const auto [tensor, of_layer] = recurring.roles[i];
+    if (of_layer != layer) continue;
     const Ints own = request.real(SizeSpan(task.operands[i].strides).subspan(task.loop_axes));
     // Lowering has made the inputs' features contiguous, but a result lies as its layout says.
     const int64_t by_feature = task.operands[i].dims.back().sample() > 1 ? own[2] : 1;
-    if (layer.roles[i]) {
-      (planned.*layer.roles[i]).strides = {own[0], own[1], rows.strides[i], by_feature};
-    }
-    if (!layer.roles[i]) planned.projected_stride = size_t(rows.strides[i]);
+    if (tensor) (planned.*tensor).strides = {own[0], own[1], rows.strides[i], by_feature};
+    if (!tensor) planned.projected_stride = size_t(rows.strides[i]);
   }
-  const Schedule schedule = MakeSchedule(planned, request.threads);
-  request.NeedWorkspace(ScratchBytes(planned, schedule));
-  return [planned, schedule, roles = layer.roles](kernels::Operands operands, RunContext& context) {
-    Sequence<float> s = planned;
-    for (size_t i = 0; i < roles.size(); ++i) {
-      if (roles[i]) (s.*roles[i]).data = static_cast<std::byte*>(operands[i]);
-      if (!roles[i]) s.projected = static_cast<const float*>(operands[i]);
-    }
+  return planned;
+}
+
+void Bind(std::span<Sequence<float>> layers, const Roles& roles, kernels::Operands operands,
+          const RunContext& context) {
+  for (size_t i = 0; i < roles.size(); ++i) {
+    Sequence<float>& s = layers[roles[i].layer];
+    if (roles[i].tensor) (s.*roles[i].tensor).data = static_cast<std::byte*>(operands[i]);
+    if (!roles[i].tensor) s.projected = static_cast<const float*>(operands[i]);
     s.start_backwards = context.backwards;
-    RunSequence(s, schedule, context.workspace, context.pool, context.pool_size);
+  }
+}
+
+template <size_t kLayers>
+Kernel InTurn(const std::array<Sequence<float>, kLayers>& planned, const Roles& roles,
+              KernelRequest& request) {
+  std::array<Schedule, kLayers> schedules;
+  for (size_t i = 0; i < kLayers; ++i) {
+    schedules[i] = MakeSchedule(planned[i], request.threads);
+    request.NeedWorkspace(ScratchBytes(planned[i], schedules[i]));
+  }
+  return [planned, schedules, roles](kernels::Operands operands, RunContext& context) {
+    std::array layers = planned;
+    Bind(layers, roles, operands, context);
+    for (size_t i = 0; i < kLayers; ++i)
+      RunSequence(layers[i], schedules[i], context.workspace, context.pool, context.pool_size);
+  };
+}
+
+bool ShareVectors(const std::array<Sequence<float>, 2>& pair, size_t threads) {
+  return IsWorthPacking(pair[0], pair.size()) &&
+         std::ranges::all_of(pair, [&](const Sequence<float>& layer) {
+           const Schedule alone = MakeSchedule(layer, threads);
+           return alone.has_small_cells && alone.workers == 1;
+         });
+}
+
+}  // namespace
+
+Kernel MakeKernel(const Recurring& recurring, KernelRequest& request) {
+  const Nest::Loop rows = request.nest.TakeRows();
+  const Sequence<float> first = Planned(recurring, 0, rows, request);
+  if (recurring.layers.size() == 1) return InTurn(std::array{first}, recurring.roles, request);
+  const std::array pair = {first, Planned(recurring, 1, rows, request)};
+  if (!ShareVectors(pair, request.threads)) return InTurn(pair, recurring.roles, request);
+  request.NeedWorkspace(PackedCellsScratchBytes(first, pair.size()));
+  return [pair, roles = recurring.roles](kernels::Operands operands, RunContext& context) {
+    const kernels::FlushSubnormals flush;
+    std::array layers = pair;
+    Bind(layers, roles, operands, context);
+    RunPackedCells(layers, 0, layers[0].rows, context.workspace);
   };
 }
 

@@ -1,0 +1,90 @@
+"""Plans leave out work whose result is known or unread, and still give stock's answers."""
+
+import re
+
+import numpy as np
+import pytest
+
+from graphs import Graph
+from helpers import assert_close, assert_identical, enabled, stock
+from internals import as_one_program
+from ort_recurrent import cpu_target, rewrite
+from ort_recurrent.cli.measuring.plans import trace_plans
+
+END = 2**62
+
+
+def checked_plan(g, *results, compiled=as_one_program):
+    model = g.model(*results)
+    program = compiled(model)
+    assert_close(enabled(program).run(None, g.feeds), stock(model).run(None, g.feeds))
+    return "".join(plan.text for plan in trace_plans(program, g.feeds))
+
+
+@pytest.mark.skipif(not cpu_target().startswith("avx"), reason="its vectors hold one cell")
+@pytest.mark.parametrize(("second_reads_first", "tasks"), [(False, 1), (True, 2)])
+def test_tiny_layers_are_paired_unless_one_reads_the_other(second_reads_first, tasks):
+    g, states = Graph(), []
+
+    def layer(x):
+        h = g.input(f"h{len(states)}", g.random(1, 1, 4), [1, 1, 4])
+        y, last = g.RNN(
+            x, g.weights(1, 4, 4), g.weights(1, 4, 4), "", "", h, hidden_size=4, outputs=2
+        )
+        states.append(last)
+        return g.Squeeze(y, [1])
+
+    x = g.input("x", g.random(9, 1, 4), [9, 1, 4])
+    first = layer(x)
+    second = layer(first if second_reads_first else x)
+    assert (
+        checked_plan(g, g.Add(first, second), *states, compiled=rewrite).count("= recurrent(")
+        == tasks
+    )
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 9])
+@pytest.mark.parametrize("bounds", [[(0, -4), (4, END)], [(6, -1)], [(1, 3), (1, -1)], [(9, -9)]])
+@pytest.mark.parametrize("groups", [1, 16])
+def test_a_convolution_whose_ends_are_cut_off(groups, bounds, length):
+    g = Graph()
+    x = g.input("x", g.random(1, 16, length + 4), [1, 16, "T"])
+    y = g.Conv(x, g.weights(16, 16 // groups, 5), pads=[4, 4], group=groups)
+    for start, end in bounds:
+        y = g.Slice(y, [start], [end], [2])
+    checked_plan(g, y)
+
+
+@pytest.mark.parametrize(("has_other_reader", "results"), [(False, 16 * 3), (True, 16 * 11)])
+def test_only_the_results_that_are_read_are_computed(has_other_reader, results):
+    g = Graph()
+    y = g.Conv(g.input("x", g.random(1, 16, 7), [1, 16, "T"]), g.weights(16, 16, 5), pads=[4, 4])
+    text = checked_plan(g, g.Slice(y, [4], [-4], [2]), *[g.Neg(y)] * has_other_reader)
+    written = re.search(r"\[([^]]*)\] = (?:product|convolution)", text)[1]
+    assert np.prod([int(size) for size in re.findall(r"(\d+)\*?:", written)]) == results
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(192, 64), (64, 200), (700, 80)])
+def test_a_bank_of_filters_skips_its_zeros_but_not_a_nan(inputs, outputs):
+    g = Graph()
+    distances = np.linspace(0, 1, inputs)[:, None] - np.linspace(0, 0.7, outputs)
+    bank = np.where(np.abs(distances) < 0.03, g.random(inputs, outputs), 0)
+    x = g.input("x", g.random(5, inputs))
+    model = g.model(g.Relu(g.Add(g.MatMul(x, bank), g.weights(outputs))))
+    session = enabled(as_one_program(model))
+    (clean,) = session.run(None, g.feeds)
+    assert_close([clean], stock(model).run(None, g.feeds))
+    g.feeds["x"][2, -1] = np.inf
+    (spoiled,) = session.run(None, g.feeds)
+    assert np.isnan(spoiled[2]).all()
+    assert_identical([spoiled[[0, 1, 3, 4]]], [clean[[0, 1, 3, 4]]])
+
+
+@pytest.mark.parametrize("count", [3, 8, 12, 16, 17, 45])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_copies_to_and_from_every_other_place(rows, count):
+    g = Graph()
+    a, b = (g.input(name, g.random(rows, count, 1)) for name in "ab")
+    pairs = g.input("pairs", g.random(rows, count, 2))
+    shuffled = g.Reshape(g.Concat(a, b, axis=2), [rows, -1])
+    checked_plan(g, shuffled, g.Gather(pairs, 0, axis=2), g.Gather(pairs, 1, axis=2))
