@@ -24,6 +24,10 @@ if(WIN32)
 endif()
 include_directories(csrc)
 include(cmake/headers.cmake)
+if(is_x86)
+  # gcc would copy a few hundred bytes with `rep movs`, which takes as long as a small kernel.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-mstringop-strategy=libcall>)
+endif()
 include(cmake/kernels.cmake)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
