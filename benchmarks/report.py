@@ -60,8 +60,11 @@ def on_threads(threads: int) -> str:
 
 
 def processor() -> str:
-    names = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    return names[0] if names else platform.machine()
+    """Return the CPU's name, with its family and model: a virtual machine's name covers several."""
+    fields = dict(re.findall(r"^(\w[\w ]*\w)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
+    if "cpu family" not in fields:
+        return fields.get("model name", platform.machine())
+    return f"{fields['model name']}, family {fields['cpu family']} model {fields['model']}"
 
 
 def section(benchmark: str, tables: Iterable[object], peers: Iterable[str] = ()) -> str:
