@@ -72,34 +72,102 @@ HWY_INLINE Floats ReduceWholeVectors(const float* in, size_t count) {
   return total;
 }
 
-template <class Reduction>
-HWY_INLINE float JoinLanes(Floats total) {
+// Reverses each group of kWidth lanes.
+template <size_t kWidth>
+HWY_INLINE Floats Mirrored(Floats v) {
   const Tag<float> d;
-  if constexpr (kLanes<float> >= 16) total = Reduction::Join(total, hn::Reverse(d, total));
-  if constexpr (kLanes<float> >= 8) total = Reduction::Join(total, hn::Reverse8(d, total));
-  total = Reduction::Join(total, hn::Reverse4(d, total));
-  return hn::GetLane(Reduction::Join(total, hn::Reverse2(d, total)));
+  if constexpr (kWidth == 2)
+    return hn::Reverse2(d, v);
+  else if constexpr (kWidth == 4)
+    return hn::Reverse4(d, v);
+  else if constexpr (kWidth == 8)
+    return hn::Reverse8(d, v);
+  else
+    return hn::Reverse(d, v);
+}
+
+template <class Reduction, size_t kWidth = kLanes<float>>
+HWY_INLINE float JoinLanes(Floats total) {
+  if constexpr (kWidth == 1)
+    return hn::GetLane(total);
+  else
+    return JoinLanes<Reduction, kWidth / 2>(Reduction::Join(total, Mirrored<kWidth>(total)));
+}
+
+// Gives lane i what JoinLanes gives for totals[i], in half of the time. At each level two vectors
+// become one, in which each total has kWidth lanes.
+template <class Reduction, size_t kWidth = 1>
+HWY_INLINE Floats JoinLanesOfEach(const Floats* totals) {
+  if constexpr (kWidth == kLanes<float>) {
+    return *totals;
+  } else {
+    const hn::RebindToSigned<Tag<float>> numbers;
+    const auto is_second = hn::RebindMask(
+        Tag<float>(), hn::TestBit(hn::Iota(numbers, 0), hn::Set(numbers, int32_t{kWidth})));
+    const Floats first = JoinLanesOfEach<Reduction, 2 * kWidth>(totals);
+    const Floats second = JoinLanesOfEach<Reduction, 2 * kWidth>(totals + kWidth);
+    return Reduction::Join(hn::IfThenElse(is_second, second, first),
+                           Mirrored<2 * kWidth>(hn::IfThenElse(is_second, first, second)));
+  }
+}
+
+// Sets results[row] to the joined lanes of total_of(row), for a vector of rows at most. There must
+// be room for a vector.
+template <class Reduction, class TotalOf>
+HWY_INLINE void JoinRows(size_t rows, float* results, const TotalOf& total_of) {
+  Floats totals[kLanes<float>];
+  for (size_t row = 0; row < rows; ++row) totals[row] = total_of(row);
+  if (rows == kLanes<float>)
+    return hn::StoreU(JoinLanesOfEach<Reduction>(totals), Tag<float>(), results);
+  for (size_t row = 0; row < rows; ++row) results[row] = JoinLanes<Reduction>(totals[row]);
+}
+
+// Returns the total of each lane.
+template <class Reduction>
+HWY_INLINE Floats ReduceRow(const float* in, size_t columns) {
+  const Floats nothing = Splat<Floats>(Reduction::kNeutral);
+  const Floats total = ReduceWholeVectors<Reduction>(in, columns / kLanes<float>);
+  const size_t rest = columns % kLanes<float>;
+  if (!rest) return total;
+  return Reduction::Take(total, hn::LoadNOr(nothing, Tag<float>(), in + columns - rest, rest),
+                         nothing);
 }
 
 template <class Reduction>
-HWY_INLINE float ReduceRow(const float* in, size_t columns) {
+HWY_INLINE Floats ReducePairs(const float* in) {
   const Floats nothing = Splat<Floats>(Reduction::kNeutral);
-  Floats total = ReduceWholeVectors<Reduction>(in, columns / kLanes<float>);
-  if (const size_t rest = columns % kLanes<float>) {
-    const Floats last = hn::LoadNOr(nothing, Tag<float>(), in + columns - rest, rest);
-    total = Reduction::Take(total, last, nothing);
-  }
-  return JoinLanes<Reduction>(total);
+  Floats first, second;
+  hn::LoadInterleaved2(Tag<float>(), in, first, second);
+  return Reduction::Join(Reduction::Take(nothing, first, nothing),
+                         Reduction::Take(nothing, second, nothing));
 }
 
 template <class Reduction>
 void ReduceRows(const RowReduction& given, Operands operands) {
-  const RowReduction reduction = given;  // a copy, which the stores cannot alias
-  for (ptrdiff_t row = 0; row < ptrdiff_t(reduction.rows); ++row) {
-    const float* in = static_cast<const float*>(operands[1]) + row * reduction.in_stride;
-    const float result = ReduceRow<Reduction>(in, reduction.columns);
-    static_cast<float*>(operands[0])[row * reduction.out_stride] =
-        reduction.divisor == 1 ? result : result / reduction.divisor;
+  const RowReduction r = given;  // a copy, which the stores cannot alias
+  const bool has_pairs = r.columns == 2 && r.in_stride == 2;  // as the parts of a spectrum are
+  const auto divided = [&](Floats sums) {
+    return r.divisor == 1 ? sums : hn::Div(sums, Splat<Floats>(r.divisor));
+  };
+  for (size_t first = 0; first < r.rows; first += kLanes<float>) {
+    const size_t rows = Least(kLanes<float>, r.rows - first);
+    const float* const in = static_cast<const float*>(operands[1]) + ptrdiff_t(first) * r.in_stride;
+    float* const out = static_cast<float*>(operands[0]) + ptrdiff_t(first) * r.out_stride;
+    const bool fills_vector = rows == kLanes<float> && r.out_stride == 1;
+    if (fills_vector && has_pairs) {
+      WholeVectors().Store(divided(ReducePairs<Reduction>(in)), out);
+      continue;
+    }
+    float results[kLanes<float>];
+    JoinRows<Reduction>(rows, results, [&](size_t row) __attribute__((always_inline)) {
+      return ReduceRow<Reduction>(in + ptrdiff_t(row) * r.in_stride, r.columns);
+    });
+    if (fills_vector) {
+      WholeVectors().Store(divided(WholeVectors()(results)), out);
+      continue;
+    }
+    for (size_t row = 0; row < rows; ++row)
+      out[ptrdiff_t(row) * r.out_stride] = r.divisor == 1 ? results[row] : results[row] / r.divisor;
   }
 }
 

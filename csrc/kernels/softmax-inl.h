@@ -14,8 +14,8 @@ struct Peaking {
   static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
 };
 
-// Returns the sum of e^(x - peak) over a row, and stores the terms unless `out` is null.
-HWY_INLINE float SumOfPowers(const float* in, size_t columns, float peak, float* out) {
+// Returns each lane's sum of e^(x - peak) over a row, and stores the terms unless `out` is null.
+HWY_INLINE Floats SumOfPowers(const float* in, size_t columns, float peak, float* out) {
   const Tag<float> d;
   const Floats top = hn::Set(d, peak);
   const size_t whole = columns / kLanes<float> * kLanes<float>;
@@ -36,7 +36,7 @@ HWY_INLINE float SumOfPowers(const float* in, size_t columns, float peak, float*
     if (out) rest.Store(power, out + whole);
     total = hn::Add(total, hn::IfThenElseZero(hn::FirstN(d, rest.count), power));
   }
-  return JoinLanes<Summing>(total);
+  return total;
 }
 
 template <class Function>
@@ -65,9 +65,12 @@ void SoftmaxRows(const RowReduction& given, Operands operands) {
     const auto out = [&](size_t row) {
       return static_cast<float*>(operands[0]) + ptrdiff_t(first + row) * s.out_stride;
     };
-    for (size_t row = 0; row < rows; ++row) peaks[row] = ReduceRow<Peaking>(in(row), s.columns);
-    for (size_t row = 0; row < rows; ++row)
-      totals[row] = SumOfPowers(in(row), s.columns, peaks[row], kLogarithm ? nullptr : out(row));
+    JoinRows<Peaking>(rows, peaks, [&](size_t row) __attribute__((always_inline)) {
+      return ReduceRow<Peaking>(in(row), s.columns);
+    });
+    JoinRows<Summing>(rows, totals, [&](size_t row) __attribute__((always_inline)) {
+      return SumOfPowers(in(row), s.columns, peaks[row], kLogarithm ? nullptr : out(row));
+    });
     if constexpr (kLogarithm) hn::Store(Log(hn::Load(d, totals)), d, totals);
     for (size_t row = 0; row < rows; ++row) {
       if constexpr (kLogarithm) {

@@ -103,58 +103,48 @@ void Deinterleave(const Transposition& given, Operands operands) {
   }
 }
 
-template <class D>
-void ReadEveryOther(const Transposition& given, Operands operands) {
+// Calls copy(in, out, column) for kWidth columns at a time of each row. At its end a row steps
+// back, and writes some values twice.
+template <size_t kWidth, class Copy>
+HWY_INLINE void CopyRows(const Transposition& given, Operands operands, const Copy& copy) {
   const Transposition t = given;  // a copy, which the stores cannot alias
-  const D d;
-  constexpr size_t kWidth = hn::MaxLanes(D());
+  float* const out = static_cast<float*>(operands[0]);
+  const float* const in = static_cast<const float*>(operands[1]);
   for (ptrdiff_t row = 0; row < ptrdiff_t(t.rows); ++row) {
-    float* const out = static_cast<float*>(operands[0]) + row * t.out_stride;
-    const float* const in = static_cast<const float*>(operands[1]) + row * t.in_stride;
-    for (size_t next = 0; next < t.columns; next += kWidth) {
-      // The second load ends at the last value that is wanted, and so has those in its odd lanes.
-      const size_t column = Least(next, t.columns - kWidth);
-      const hn::Vec<D> first = hn::LoadU(d, in + 2 * column),
-                       second = hn::LoadU(d, in + 2 * column + kWidth - 1);
-      hn::StoreU(hn::ConcatEven(d, hn::DupOdd(second), first), d, out + column);
-    }
+    for (size_t next = 0; next < t.columns; next += kWidth)
+      copy(in + row * t.in_stride, out + row * t.out_stride, Least(next, t.columns - kWidth));
   }
 }
 
 template <class D>
-void WriteEveryOther(const Transposition& given, Operands operands) {
-  const Transposition t = given;  // a copy, which the stores cannot alias
-  const D d;
-  const hn::Half<D> half;
-  const hn::RebindToSigned<D> numbers;
-  constexpr size_t kWidth = hn::MaxLanes(half);
-  const auto halved = hn::IndicesFromVec(d, hn::ShiftRight<1>(hn::Iota(numbers, 0)));
-  const auto is_even =
-      hn::RebindMask(d, hn::Not(hn::TestBit(hn::Iota(numbers, 0), hn::Set(numbers, 1))));
-  for (ptrdiff_t row = 0; row < ptrdiff_t(t.rows); ++row) {
-    float* const out = static_cast<float*>(operands[0]) + row * t.out_stride;
-    const float* const in = static_cast<const float*>(operands[1]) + row * t.in_stride;
-    for (size_t next = 0; next < t.columns; next += kWidth) {
-      const size_t column = Least(next, t.columns - kWidth);
-      const hn::Vec<D> values = hn::ZeroExtendVector(d, hn::LoadU(half, in + column));
-      hn::BlendedStore(hn::TableLookupLanes(values, halved), is_even, d, out + 2 * column);
-    }
-  }
+void ReadEveryOther(const Transposition& t, Operands operands) {
+  constexpr size_t kWidth = hn::MaxLanes(D());
+  CopyRows<kWidth>(t, operands, [](const float* in, float* out, size_t column) {
+    // The second load ends at the last value that is wanted, and so has those in its odd lanes.
+    const hn::Vec<D> first = hn::LoadU(D(), in + 2 * column);
+    const hn::Vec<D> second = hn::LoadU(D(), in + 2 * column + kWidth - 1);
+    hn::StoreU(hn::ConcatEven(D(), hn::DupOdd(second), first), D(), out + column);
+  });
 }
 
 template <class D>
-void ReverseRows(const Transposition& given, Operands operands) {
-  const Transposition t = given;  // a copy, which the stores cannot alias
-  const D d;
+void WriteEveryOther(const Transposition& t, Operands operands) {
+  CopyRows<hn::MaxLanes(D()) / 2>(t, operands, [](const float* in, float* out, size_t column) {
+    const hn::RebindToSigned<D> numbers;
+    const auto halved = hn::IndicesFromVec(D(), hn::ShiftRight<1>(hn::Iota(numbers, 0)));
+    const auto is_odd = hn::TestBit(hn::Iota(numbers, 0), hn::Set(numbers, 1));
+    const hn::Vec<D> values = hn::ZeroExtendVector(D(), hn::LoadU(hn::Half<D>(), in + column));
+    hn::BlendedStore(hn::TableLookupLanes(values, halved), hn::RebindMask(D(), hn::Not(is_odd)),
+                     D(), out + 2 * column);
+  });
+}
+
+template <class D>
+void ReverseRows(const Transposition& t, Operands operands) {
   constexpr size_t kWidth = hn::MaxLanes(D());
-  for (ptrdiff_t row = 0; row < ptrdiff_t(t.rows); ++row) {
-    float* const out = static_cast<float*>(operands[0]) + row * t.out_stride;
-    const float* const in = static_cast<const float*>(operands[1]) + row * t.in_stride;
-    for (size_t next = 0; next < t.columns; next += kWidth) {
-      const size_t column = Least(next, t.columns - kWidth);
-      hn::StoreU(hn::Reverse(d, hn::LoadU(d, in - (column + kWidth - 1))), d, out + column);
-    }
-  }
+  CopyRows<kWidth>(t, operands, [](const float* in, float* out, size_t column) {
+    hn::StoreU(hn::Reverse(D(), hn::LoadU(D(), in - (column + kWidth - 1))), D(), out + column);
+  });
 }
 
 }  // namespace

@@ -88,3 +88,18 @@ def test_copies_to_and_from_every_other_place(rows, count):
     pairs = g.input("pairs", g.random(rows, count, 2))
     shuffled = g.Reshape(g.Concat(a, b, axis=2), [rows, -1])
     checked_plan(g, shuffled, g.Gather(pairs, 0, axis=2), g.Gather(pairs, 1, axis=2))
+
+
+@pytest.mark.parametrize("columns", [2, 3, 24, 70])
+@pytest.mark.parametrize(
+    "op", ["ReduceMean", "ReduceSumSquare", "ReduceMax", "ReduceProd", "Softmax"]
+)
+def test_rows_that_are_reduced_together_give_the_bits_of_each_alone(op, columns):
+    g = Graph()
+    x = g.input("x", 1 + g.random(37, columns))
+    model = g.model(g.Softmax(x) if op == "Softmax" else getattr(g, op)(x, axes=[1]))
+    session = enabled(as_one_program(model))
+    (together,) = session.run(None, g.feeds)
+    assert_close([together], stock(model).run(None, g.feeds))
+    alone = [session.run(None, {"x": row[None]})[0][0] for row in g.feeds["x"]]
+    assert_identical([together], [np.array(alone)])
