@@ -168,6 +168,9 @@ struct SmallCells {
 // Cells that fill half a vector at most, and so can share one.
 struct PackedCells {
   static constexpr size_t kMostTracks = 4;
+  static constexpr size_t kFewestInAVector = 2;
+  // The weights of the cells in one vector are [the two biases, R's rows, W's rows][gates][lanes].
+  enum : size_t { kInputBias, kRecurrentBias, kFirstRow };
 
   struct Rows {
     float* first;  // null if there are none

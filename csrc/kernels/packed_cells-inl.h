@@ -79,9 +79,6 @@ class PackedCellSteps {
   // A step is one long chain of latencies, so several vectors take theirs side by side.
   static constexpr size_t kAtOnce = 6;
 
-  // The weights of one vector, as [the two biases, R's rows, W's rows][gates][lanes].
-  enum : size_t { kInputBias, kRecurrentBias, kFirstRow };
-
   struct Vector {
     HWY_ALIGN float h[kL], c[kL], projected[kGates * kL], recurrent[kGates * kL];
     const float* weights;
@@ -96,7 +93,7 @@ class PackedCellSteps {
   PackedCellSteps(const PackedCells& cells, float* workspace)
       : all_(cells),
         weights_(workspace),
-        pattern_size_((kFirstRow + all_.hidden + all_.inputs) * kGates * kL) {
+        pattern_size_((PackedCells::kFirstRow + all_.hidden + all_.inputs) * kGates * kL) {
     for (size_t pattern = 0; pattern < patterns_; ++pattern) {
       float* next = workspace + pattern * pattern_size_;
       const auto add = [&](const float* Track::* source, size_t depth, size_t gate_stride) {
@@ -183,9 +180,9 @@ class PackedCellSteps {
     for (size_t k = 0; k < all_.inputs; k += kWidth) {
       const size_t count = Least(kWidth, all_.inputs - k);
       Groups::Multiply(x_at(k, count), count,
-                       v.weights + (kFirstRow + all_.hidden + k) * kGates * kL, sums);
+                       v.weights + (PackedCells::kFirstRow + all_.hidden + k) * kGates * kL, sums);
     }
-    StoreSums(sums, v.weights + kInputBias * kGates * kL, v.projected);
+    StoreSums(sums, v.weights + PackedCells::kInputBias * kGates * kL, v.projected);
   }
 
   // A vector that is alone stays in registers.
@@ -205,8 +202,9 @@ class PackedCellSteps {
         Floats sums[kGates];
         ORT_RECURRENT_UNROLL
         for (size_t g = 0; g < kGates; ++g) sums[g] = hn::Zero(d);
-        Groups::Multiply(hn::Load(d, v.h), all_.hidden, v.weights + kFirstRow * kGates * kL, sums);
-        StoreSums(sums, v.weights + kRecurrentBias * kGates * kL, v.recurrent);
+        Groups::Multiply(hn::Load(d, v.h), all_.hidden,
+                         v.weights + PackedCells::kFirstRow * kGates * kL, sums);
+        StoreSums(sums, v.weights + PackedCells::kRecurrentBias * kGates * kL, v.recurrent);
         PrepareState<kStage>(unit(v), activations);
       }
       for (size_t i = 0; i < count; ++i) {

@@ -11,6 +11,7 @@ namespace {
 // A reduction starts from kNeutral, takes in a value with Take, and joins two partial results with
 // Join.
 struct Summing {
+  static constexpr bool kCommutes = true;
   static constexpr float kNeutral = 0;
   static HWY_INLINE Floats Join(Floats a, Floats b) { return hn::Add(a, b); }
   static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
@@ -27,18 +28,21 @@ struct SummingProducts : Summing {
 };
 
 struct Multiplying {
+  static constexpr bool kCommutes = true;
   static constexpr float kNeutral = 1;
   static HWY_INLINE Floats Join(Floats a, Floats b) { return hn::Mul(a, b); }
   static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
 };
 
 struct Maximising {
+  static constexpr bool kCommutes = false;  // of 0 and -0, it takes the first
   static constexpr float kNeutral = -INFINITY;
   static HWY_INLINE Floats Join(Floats a, Floats b) { return Larger(a, b); }
   static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
 };
 
 struct Minimising {
+  static constexpr bool kCommutes = false;
   static constexpr float kNeutral = INFINITY;
   static HWY_INLINE Floats Join(Floats a, Floats b) { return Smaller(a, b); }
   static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
@@ -94,8 +98,8 @@ HWY_INLINE float JoinLanes(Floats total) {
     return JoinLanes<Reduction, kWidth / 2>(Reduction::Join(total, Mirrored<kWidth>(total)));
 }
 
-// Gives lane i what JoinLanes gives for totals[i], in half of the time. At each level two vectors
-// become one, in which each total has kWidth lanes.
+// Gives lane i what JoinLanes gives for totals[i], in half of the time, if joining commutes. At
+// each level two vectors become one, in which each total has kWidth lanes.
 template <class Reduction, size_t kWidth = 1>
 HWY_INLINE Floats JoinLanesOfEach(const Floats* totals) {
   if constexpr (kWidth == kLanes<float>) {
@@ -117,14 +121,13 @@ template <class Reduction, class TotalOf>
 HWY_INLINE void JoinRows(size_t rows, float* results, const TotalOf& total_of) {
   Floats totals[kLanes<float>];
   for (size_t row = 0; row < rows; ++row) totals[row] = total_of(row);
-  if (rows == kLanes<float>)
+  if (Reduction::kCommutes && rows == kLanes<float>)
     return hn::StoreU(JoinLanesOfEach<Reduction>(totals), Tag<float>(), results);
   for (size_t row = 0; row < rows; ++row) results[row] = JoinLanes<Reduction>(totals[row]);
 }
 
-// Returns the total of each lane.
 template <class Reduction>
-HWY_INLINE Floats ReduceRow(const float* in, size_t columns) {
+HWY_INLINE Floats LaneTotalsOf(const float* in, size_t columns) {
   const Floats nothing = Splat<Floats>(Reduction::kNeutral);
   const Floats total = ReduceWholeVectors<Reduction>(in, columns / kLanes<float>);
   const size_t rest = columns % kLanes<float>;
@@ -160,7 +163,7 @@ void ReduceRows(const RowReduction& given, Operands operands) {
     }
     float results[kLanes<float>];
     JoinRows<Reduction>(rows, results, [&](size_t row) __attribute__((always_inline)) {
-      return ReduceRow<Reduction>(in + ptrdiff_t(row) * r.in_stride, r.columns);
+      return LaneTotalsOf<Reduction>(in + ptrdiff_t(row) * r.in_stride, r.columns);
     });
     if (fills_vector) {
       WholeVectors().Store(divided(WholeVectors()(results)), out);

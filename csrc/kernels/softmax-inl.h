@@ -9,6 +9,7 @@ namespace {
 
 // A NaN need not win, since it reaches every result through the sum.
 struct Peaking {
+  static constexpr bool kCommutes = true;  // but for the sign of a zero, which no result keeps
   static constexpr float kNeutral = -INFINITY;
   static HWY_INLINE Floats Join(Floats a, Floats b) { return hn::Max(a, b); }
   static HWY_INLINE Floats Take(Floats total, Floats x, Floats) { return Join(total, x); }
@@ -66,7 +67,7 @@ void SoftmaxRows(const RowReduction& given, Operands operands) {
       return static_cast<float*>(operands[0]) + ptrdiff_t(first + row) * s.out_stride;
     };
     JoinRows<Peaking>(rows, peaks, [&](size_t row) __attribute__((always_inline)) {
-      return ReduceRow<Peaking>(in(row), s.columns);
+      return LaneTotalsOf<Peaking>(in(row), s.columns);
     });
     JoinRows<Summing>(rows, totals, [&](size_t row) __attribute__((always_inline)) {
       return SumOfPowers(in(row), s.columns, peaks[row], kLogarithm ? nullptr : out(row));

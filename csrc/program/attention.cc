@@ -47,10 +47,7 @@ void MarkProjections(Program& program) {
       if (operand >= 0 && instruction.name != "Shape") ++readers[size_t(operand)];
     }
   }
-  for (const BackEdge& edge : program.back_edges) ++readers[edge.source];
-  for (const OutputPort& port : program.outputs) {
-    if (port.kind != OutputPort::kState) ++readers[port.source];
-  }
+  for (const size_t result : program.Results()) ++readers[result];
   std::vector<const Instruction*> linears(program.register_count);
   const auto linear_behind = [&](int64_t operand) {
     return readers[size_t(operand)] == 1 ? linears[size_t(operand)] : nullptr;

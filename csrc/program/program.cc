@@ -201,14 +201,10 @@ std::vector<bool> ReadRegisters(const Program& program) {
       if (operand >= 0) is_read[size_t(operand)] = true;
     }
   }
-  for (const std::optional<size_t>& read : {program.step_count, program.continue_while}) {
-    if (read) is_read[*read] = true;
-  }
+  if (program.step_count) is_read[*program.step_count] = true;
   for (const SlicedInput& port : program.sliced) is_read[port.input] = true;
-  for (const BackEdge& edge : program.back_edges) is_read[edge.input] = is_read[edge.source] = true;
-  for (const OutputPort& port : program.outputs) {
-    if (port.kind != OutputPort::kState) is_read[port.source] = true;
-  }
+  for (const BackEdge& edge : program.back_edges) is_read[edge.input] = true;
+  for (const size_t result : program.Results()) is_read[result] = true;
   return is_read;
 }
 
@@ -284,6 +280,16 @@ Program::Program(const Attributes& attributes, std::span<const Tensor> constants
   layouts = ChooseLayouts(*this);
   MarkAttention(*this);
   MarkUnreadEdges(*this);
+}
+
+std::vector<size_t> Program::Results() const {
+  std::vector<size_t> registers;
+  for (const BackEdge& edge : back_edges) registers.push_back(edge.source);
+  for (const OutputPort& port : outputs) {
+    if (port.kind != OutputPort::kState) registers.push_back(port.source);
+  }
+  if (continue_while) registers.push_back(*continue_while);
+  return registers;
 }
 
 }  // namespace ort_recurrent::program

@@ -101,6 +101,9 @@ struct Program {
   // `constants` has an entry for each input: its value if that never changes, or else absent.
   Program(const Attributes& attributes, std::span<const Tensor> constants, size_t output_count);
 
+  // The registers that its ports and its exit read.
+  std::vector<size_t> Results() const;
+
   std::vector<InputPort> inputs;
   std::vector<size_t> run_time_inputs;  // those that each call must bring
   int64_t max_steps = INT32_MAX;

@@ -26,11 +26,7 @@ UnreadEdges LeftUnread(const Instruction& instruction, UnreadEdges of_result) {
 
 void MarkUnreadEdges(Program& program) {
   std::vector<std::optional<UnreadEdges>> unread(program.register_count);
-  for (const BackEdge& edge : program.back_edges) unread[edge.source] = UnreadEdges{};
-  for (const OutputPort& port : program.outputs) {
-    if (port.kind != OutputPort::kState) unread[port.source] = UnreadEdges{};
-  }
-  if (program.continue_while) unread[*program.continue_while] = UnreadEdges{};
+  for (const size_t result : program.Results()) unread[result] = UnreadEdges{};
   for (auto each = program.instructions.rbegin(); each != program.instructions.rend(); ++each) {
     each->unread = unread[each->first_result].value_or(UnreadEdges{});
     for (size_t i = 0; i < each->operands.size(); ++i) {

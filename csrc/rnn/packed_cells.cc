@@ -1,6 +1,7 @@
 #include "rnn/packed_cells.h"
 
 #include "base/cost.h"
+#include "rnn/small_cells.h"
 
 namespace ort_recurrent {
 namespace {
@@ -45,7 +46,8 @@ PackedCells::Track TrackOf(const Sequence<float>& s, size_t direction, size_t fi
 
 bool CanPackCells(const Sequence<float>& s) {
   const size_t lanes = Widest().lanes, inputs = s.matrices.sizes.inputs;
-  return lanes > 4 && 2 * s.matrices.sizes.hidden <= lanes && inputs > 0 &&
+  return HasSmallCells(s) && lanes > 4 &&
+         PackedCells::kFewestInAVector * s.matrices.sizes.hidden <= lanes && inputs > 0 &&
          InputsOf(s) <= kMostInputs;
 }
 
@@ -63,8 +65,9 @@ bool AreAlike(const Sequence<float>& first, const Sequence<float>& second) {
 }
 
 size_t PackedCellsScratchBytes(const Sequence<float>& s, size_t layers) {
-  const size_t rows = 2 + s.matrices.sizes.hidden + InputsOf(s);
-  return CeilDiv(layers * s.spec.directions, 2) * rows * s.spec.gates() * kernels::kMaxVectorBytes;
+  const size_t rows = PackedCells::kFirstRow + s.matrices.sizes.hidden + InputsOf(s);
+  return CeilDiv(layers * s.spec.directions, PackedCells::kFewestInAVector) * rows *
+         s.spec.gates() * kernels::kMaxVectorBytes;
 }
 
 void RunPackedCells(std::span<const Sequence<float>> layers, size_t begin, size_t end,

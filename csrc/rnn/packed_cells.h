@@ -8,7 +8,7 @@
 
 namespace ort_recurrent {
 
-// Returns whether a layer's cells could share vectors. It must have small cells.
+// Returns whether a layer's cells could share vectors.
 bool CanPackCells(const Sequence<float>& sequence);
 // Returns whether that is faster, for so many layers like this one.
 bool IsWorthPacking(const Sequence<float>& sequence, size_t layers = 1);

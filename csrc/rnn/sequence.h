@@ -38,9 +38,9 @@ struct Sequence {
   const Row* ragged = nullptr;  // longest first; null if every row has every step
 
   // W x + b for a single step, [rows][projected_stride], if the caller has it already.
-  bool is_projected = false;
   const T* projected = nullptr;
   size_t projected_stride = 0;
+  bool is_projected = false;  // a plan knows this before it has the address
 
   // Each step reads the weights in the opposite order to the last, starting with what the cache
   // still holds. This carries that on from the call before.

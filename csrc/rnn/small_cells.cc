@@ -36,7 +36,7 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
 
     const size_t width = matrices.input.panel_count() * matrices.input.lanes();
     float* const projected = room.projected + count * steps * width;
-    if (!s.projected) {
+    if (!s.is_projected) {
       const void* x[kChunkRows];
       for (size_t r = 0; r < rows; ++r) {
         for (size_t k = 0; k < steps; ++k)
@@ -50,7 +50,7 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
       cells[count] = {
           matrices.recurrent.float_panels(),
           DataOrNull(vectors.recurrent_bias),
-          s.projected ? s.projected + row * s.projected_stride : projected + r * steps * width,
+          s.is_projected ? s.projected + row * s.projected_stride : projected + r * steps * width,
           ptrdiff_t(width),
           s.y.FloatsAt(time, d, row),
           way * s.y.strides[kSteps],

@@ -33,7 +33,7 @@ class Worker {
     TeamMember team(job_.parts, plan_.parts, member, !plan_.project_ahead);
     if (!plan_.project_ahead) {
       for (Chunk chunk = ChunkAfter({}); chunk.rows; chunk = ChunkAfter(chunk)) {
-        TakeSteps(chunk, team, plan_.parts, !s_.projected);
+        TakeSteps(chunk, team, plan_.parts, !s_.is_projected);
       }
       return;
     }
@@ -95,7 +95,7 @@ class Worker {
     gathered_chunk_ = 0;
     args_ = {};
     args_.options = &s_.spec.options[d];
-    args_.projected_stride = s_.projected ? s_.projected_stride : job_.projected_stride;
+    args_.projected_stride = s_.is_projected ? s_.projected_stride : job_.projected_stride;
     args_.recurrent = recurrent_;
     args_.recurrent_stride = recurrent_stride_;
     args_.cell = job_.cell;
@@ -149,7 +149,7 @@ class Worker {
   void TakeSteps(const Chunk& chunk, TeamMember& team, size_t parts, bool project) {
     const bool two_products = matrices_->second.panel_count() > 0;
     const T* projected =
-        s_.projected ? s_.projected + job_.first_row * s_.projected_stride : ProjectionOf(chunk);
+        s_.is_projected ? s_.projected + job_.first_row * s_.projected_stride : ProjectionOf(chunk);
     Step step{chunk.begin, job_.row_count, projected, false};
     for (; step.index < chunk.end; ++step.index) {
       step.rows = job_.RowsAt(step.index, step.rows);

@@ -103,3 +103,12 @@ def test_rows_that_are_reduced_together_give_the_bits_of_each_alone(op, columns)
     assert_close([together], stock(model).run(None, g.feeds))
     alone = [session.run(None, {"x": row[None]})[0][0] for row in g.feeds["x"]]
     assert_identical([together], [np.array(alone)])
+
+
+@pytest.mark.parametrize("op", ["ReduceMax", "ReduceMin", "ReduceSum"])
+def test_the_sign_of_a_zero_does_not_depend_on_the_place_of_its_row(op):
+    g = Graph()
+    x = g.input("x", np.tile(np.array([0.0, -0.0, -0.0], "f"), (32, 1)))
+    reduced = g.ReduceSum(x, [1]) if op == "ReduceSum" else getattr(g, op)(x, axes=[1])
+    (signs,) = enabled(as_one_program(g.model(g.Reciprocal(reduced)))).run(None, g.feeds)
+    assert len(np.unique(signs)) == 1

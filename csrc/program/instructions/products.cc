@@ -144,6 +144,8 @@ Dense::Dense(const Tensor& weights, const Tensor& given_bias, const Tensor& scal
       {weights.type, weights.data, static_cast<const float*>(scales.data), size_t(weights.dims[1])},
       size_t(columns));
   if (matrix.float_panels()) bands = NarrowBandsOf(matrix);
+  // Adding zero gives a sum of -0 one sign, whether or not the zeros after its band are skipped.
+  if (!bands.empty()) bias.resize(matrix.panel_count() * matrix.lanes());
 }
 
 const Matrix<float>& Dense::Transposed() const {

@@ -3,7 +3,6 @@
 #include "program/plan/accesses.h"
 #include "program/plan/passes.h"
 #include "rnn/packed_cells.h"
-#include "rnn/small_cells.h"
 
 namespace ort_recurrent::program {
 namespace {
@@ -18,8 +17,7 @@ bool Reads(const Task& reader, const Task& writer) {
 const Recurring* TinyLayerIn(const Task& task) {
   const Recurring* const layer = task.As<Recurring>();
   if (!layer || layer->layers.size() > 1) return nullptr;
-  const Sequence<float>& sequence = *layer->layers[0];
-  return HasSmallCells(sequence) && CanPackCells(sequence) ? layer : nullptr;
+  return CanPackCells(*layer->layers[0]) ? layer : nullptr;
 }
 
 bool CanPair(const Task& first, const Task& second) {

@@ -34,8 +34,8 @@ void Bind(std::span<Sequence<float>> layers, const Roles& roles, kernels::Operan
     Sequence<float>& s = layers[roles[i].layer];
     if (roles[i].tensor) (s.*roles[i].tensor).data = static_cast<std::byte*>(operands[i]);
     if (!roles[i].tensor) s.projected = static_cast<const float*>(operands[i]);
-    s.start_backwards = context.backwards;
   }
+  for (Sequence<float>& s : layers) s.start_backwards = context.backwards;
 }
 
 template <size_t kLayers>
