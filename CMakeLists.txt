@@ -64,7 +64,7 @@ if(ORT_RECURRENT_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS pyext/bindings.cc pyext/bound_run.cc pyext/lender.cc
-    pyext/stepper.cc)
+    pyext/pool_rows.cc pyext/stepper.cc)
   target_link_libraries(_core PRIVATE core ort_recurrent)
   install(TARGETS _core LIBRARY DESTINATION .)
 endif()

@@ -3,6 +3,9 @@
 
 #include <pybind11/numpy.h>
 
+#include <algorithm>
+#include <cstring>
+
 #include "base/tensor.h"
 
 namespace ort_recurrent {
@@ -28,6 +31,20 @@ inline Tensor TensorOf(const pybind11::array& array) {
   return {TypeOf(array.dtype()),
           array.data(),
           {reinterpret_cast<const int64_t*>(array.shape()), size_t(array.ndim())}};
+}
+
+// Whether `inner` is like `outer` without its first `skipped` axes.
+inline bool IsLike(const pybind11::array& inner, const pybind11::array& outer,
+                   pybind11::ssize_t skipped = 0) {
+  return outer.ndim() >= skipped &&
+         std::equal(inner.shape(), inner.shape() + inner.ndim(), outer.shape() + skipped,
+                    outer.shape() + outer.ndim()) &&
+         (inner.dtype().is(outer.dtype()) || inner.dtype().equal(outer.dtype()));
+}
+
+// Both must be contiguous, and alike.
+inline void CopyArray(pybind11::array& to, const pybind11::array& from) {
+  std::memmove(to.mutable_data(), from.data(), size_t(to.nbytes()));
 }
 
 }  // namespace ort_recurrent

@@ -7,10 +7,9 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
-#include <cstring>
-
+#include "arrays.h"
 #include "bound_run.h"
+#include "pool_rows.h"
 
 namespace py = pybind11;
 
@@ -21,18 +20,6 @@ namespace {
 using Copies = std::vector<std::pair<py::array, py::array>>;
 
 using Run = std::shared_ptr<BoundRun>;
-
-// Whether `inner` is like `outer` without its first `skipped` axes.
-bool IsLike(const py::array& inner, const py::array& outer, py::ssize_t skipped = 0) {
-  return outer.ndim() >= skipped &&
-         std::equal(inner.shape(), inner.shape() + inner.ndim(), outer.shape() + skipped,
-                    outer.shape() + outer.ndim()) &&
-         (inner.dtype().is(outer.dtype()) || inner.dtype().equal(outer.dtype()));
-}
-
-void Copy(py::array& to, const py::array& from) {
-  std::memmove(to.mutable_data(), from.data(), size_t(to.nbytes()));
-}
 
 // Returns a null object if the mapping lacks the key.
 py::object Find(py::handle mapping, const py::str& key) {
@@ -67,7 +54,7 @@ class BoundPorts {
       const bool is_clip = clip && IsLike(buffer, value, 1) && value.shape(0) == 1;
       if (!is_clip && !IsLike(buffer, value)) return false;
       has_frame_axis |= is_clip;
-      Copy(buffer, value);
+      CopyArray(buffer, value);
     }
     return has_frame_axis == clip;
   }
@@ -87,96 +74,66 @@ class BoundPorts {
   Buffers inputs_, outputs_;
 };
 
-// A stream's step from one set of state to another. It leaves the first set as it is.
+// A run from one set of states to another. It leaves the first set as it is.
+struct Transition {
+  bool TryRun() {
+    if (!run->TryRun()) return false;
+    for (auto& [to, from] : afterwards) CopyArray(to, from);
+    return true;
+  }
+
+  Run run;
+  Copies afterwards;
+};
+
+// A stream's step.
 class Stepper {
  public:
-  Stepper(Buffers inputs, Buffers outputs, Run run, Copies afterwards)
-      : ports_(std::move(inputs), std::move(outputs)),
-        run_(std::move(run)),
-        afterwards_(std::move(afterwards)) {}
+  Stepper(Buffers inputs, Buffers outputs, Transition transition)
+      : ports_(std::move(inputs), std::move(outputs)), transition_(std::move(transition)) {}
 
   // None if the inputs do not fit the buffers, or a direct run fails.
   template <bool kClip>
   py::object TryStep(py::handle given) {
-    if (!ports_.TakeInputs(given, kClip) || !run_->TryRun()) return py::none();
-    for (auto& [to, from] : afterwards_) Copy(to, from);
+    if (!ports_.TakeInputs(given, kClip) || !transition_.TryRun()) return py::none();
     return ports_.Outputs(kClip);
   }
 
  private:
   BoundPorts ports_;
-  Run run_;
-  Copies afterwards_;
+  Transition transition_;
 };
 
 // Steps of a fixed number of callers. Each has a row in the buffers of the states.
 class RowStepper {
  public:
-  // Each of `states` is the buffer that the run reads, then the one that it writes.
-  RowStepper(Buffers inputs, Buffers outputs, Run run, Copies states)
+  // The transitions are by the side that they read.
+  RowStepper(Buffers inputs, Buffers outputs, std::shared_ptr<PoolRows> rows,
+             std::array<Transition, 2> transitions)
       : ports_(std::move(inputs), std::move(outputs)),
-        run_(std::move(run)),
-        states_(std::move(states)) {}
+        rows_(std::move(rows)),
+        transitions_(std::move(transitions)) {}
 
-  // `callers` has, for each caller, a list of contiguous arrays, which become the next state. None,
-  // with those unchanged, if anything does not fit the buffers or a direct run fails. Otherwise
-  // `written` gets an entry, which outlasts an exception that Python raises as this returns.
+  // `callers` has, for each caller, a list of contiguous arrays, which gets the next state. None,
+  // with their values unchanged, if anything does not fit the buffers or a direct run fails.
+  // Otherwise `written` gets an entry, which outlasts an exception that Python raises as this
+  // returns.
   py::object TryStep(const py::list& callers, py::handle given, py::list written) {
-    Addresses own;
-    if (!TakeStates(callers, own) || !ports_.TakeInputs(given)) return py::none();
-    CopyRows(own, Rows::kToOld);
-    if (!run_->TryRun()) return py::none();
+    if (!ports_.TakeInputs(given) || !rows_->TryToSeat(callers)) return py::none();
+    if (!transitions_[rows_->side()].TryRun()) return py::none();
     py::dict outputs = ports_.Outputs();
     written.append(true);
-    CopyRows(own, Rows::kFromNew);
+    rows_->Turn();
     return outputs;
   }
 
   // Gives the callers of the last `TryStep` their old state back.
-  void Undo(const py::list& callers) {
-    Addresses own;
-    if (TakeStates(callers, own)) CopyRows(own, Rows::kFromOld);
-  }
+  void Undo() { rows_->Turn(); }
 
  private:
-  using Addresses = std::vector<std::byte*>;  // by caller, then by state
-  enum class Rows { kToOld, kFromOld, kFromNew };
-
-  bool TakeStates(const py::list& callers, Addresses& own) const {
-    own.reserve(callers.size() * states_.size());
-    for (const py::handle caller : callers) {
-      if (!TakeState(caller, callers.size(), own)) return false;
-    }
-    return true;
-  }
-
-  bool TakeState(py::handle caller, size_t rows, Addresses& own) const {
-    if (!py::isinstance<py::list>(caller) || py::len(caller) != states_.size()) return false;
-    auto state = states_.begin();
-    for (const py::handle each : caller) {
-      const py::array& buffer = (state++)->first;
-      py::array array = each.cast<py::array>();
-      const bool fits = IsLike(array, buffer, 1) && size_t(buffer.shape(0)) == rows;
-      if (!fits || !(array.flags() & py::array::c_style)) return false;
-      own.push_back(static_cast<std::byte*>(array.mutable_data()));
-    }
-    return true;
-  }
-
-  void CopyRows(const Addresses& own, Rows way) {
-    for (size_t s = 0; s < states_.size(); ++s) {
-      py::array& buffer = way == Rows::kFromNew ? states_[s].second : states_[s].first;
-      const size_t bytes = size_t(buffer.nbytes() / buffer.shape(0));
-      std::byte* row = static_cast<std::byte*>(buffer.mutable_data());
-      for (size_t i = s; i < own.size(); i += states_.size(), row += bytes) {
-        way == Rows::kToOld ? std::memcpy(row, own[i], bytes) : std::memcpy(own[i], row, bytes);
-      }
-    }
-  }
-
   BoundPorts ports_;
-  Run run_;
-  Copies states_;
+  std::shared_ptr<PoolRows> rows_;
+  std::array<Transition, 2> transitions_;
 };
 
 }  // namespace
@@ -185,12 +142,15 @@ void BindStepper(py::module_& module) {
   py::class_<BoundRun, Run>(module, "BoundRun")
       .def(py::init<py::object, Buffers, Buffers, bool>())
       .def_property_readonly("is_direct", &BoundRun::is_direct);
+  py::class_<Transition>(module, "Transition").def(py::init<Run, Copies>());
+  py::class_<PoolRows, std::shared_ptr<PoolRows>>(module, "PoolRows")
+      .def(py::init<std::array<std::vector<PoolRows::Row>, 2>>());
   py::class_<Stepper>(module, "Stepper")
-      .def(py::init<Buffers, Buffers, Run, Copies>())
+      .def(py::init<Buffers, Buffers, Transition>())
       .def("try_step", &Stepper::TryStep<false>)
       .def("try_clip_of_one", &Stepper::TryStep<true>);
   py::class_<RowStepper>(module, "RowStepper")
-      .def(py::init<Buffers, Buffers, Run, Copies>())
+      .def(py::init<Buffers, Buffers, std::shared_ptr<PoolRows>, std::array<Transition, 2>>())
       .def("try_step", &RowStepper::TryStep)
       .def("undo", &RowStepper::Undo);
 }

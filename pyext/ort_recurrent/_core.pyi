@@ -49,13 +49,18 @@ class CacheLender:
 
 def take_back(arrays: Iterable[Any]) -> None: ...
 
+class Transition:
+    def __init__(self, run: BoundRun, afterwards: Sequence[tuple[Any, Any]]) -> None: ...
+
+class PoolRows:
+    def __init__(self, sides: Sequence[Sequence[Sequence[Any]]]) -> None: ...
+
 class Stepper:
     def __init__(
         self,
         inputs: Sequence[tuple[str, Any]],
         outputs: Sequence[tuple[str, Any]],
-        run: BoundRun,
-        afterwards: Sequence[tuple[Any, Any]],
+        transition: Transition,
     ) -> None: ...
     def try_step(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None: ...
     def try_clip_of_one(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None: ...
@@ -65,10 +70,10 @@ class RowStepper:
         self,
         inputs: Sequence[tuple[str, Any]],
         outputs: Sequence[tuple[str, Any]],
-        run: BoundRun,
-        states: Sequence[tuple[Any, Any]],
+        rows: PoolRows,
+        transitions: Sequence[Transition],
     ) -> None: ...
     def try_step(
         self, callers: list[Any], inputs: Mapping[str, Any], written: list[bool]
     ) -> dict[str, Any] | None: ...
-    def undo(self, callers: list[Any]) -> None: ...
+    def undo(self) -> None: ...

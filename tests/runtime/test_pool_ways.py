@@ -352,7 +352,7 @@ def test_a_pool_stops_binding_while_shapes_change_and_binds_when_they_settle(cou
             calls.clear()
         assert length == 30 or length < 8 or "io_binding" not in calls
         outputs.append(pool.step(callers, {"x": np.stack([draw(length, 1, 4)] * count)})["y"][-1])
-    assert calls.count("io_binding") == 1
+    assert calls.count("io_binding") == 2  # one for each side of the buffers
     for length, y in zip(lengths, outputs, strict=True):
         np.testing.assert_allclose(y, stream.step({"x": draw(length, 1, 4)})["y"], atol=1e-4)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from ort_recurrent._core import BoundRun, RowStepper, Stepper
+from ort_recurrent._core import BoundRun, PoolRows, RowStepper, Stepper, Transition
 from ort_recurrent.runtime.session_options import runs_on_cpu
 from ort_recurrent.runtime.sessions.internals import direct_run, kept_on
 from ort_recurrent.runtime.streams.model import (
@@ -121,6 +121,17 @@ def _shapes_follow_inputs(model: StreamModel, outputs: Mapping[str, Any]) -> boo
     return all(isinstance(dim, int) or dim in named for port in ports for dim in port.shape)
 
 
+def _receivers(after: Arrays, pairs: Mapping[str, str]) -> tuple[Arrays, list[tuple[Any, Any]]]:
+    """Return the buffers of the next state that a run writes, by output, and copies for the rest.
+
+    An output may feed several inputs. Each copy is the buffer to write, then the one to read.
+    """
+    receivers = {output: name for name, output in pairs.items()}
+    written = {output: after[name] for output, name in receivers.items()}
+    followers = [name for name, output in pairs.items() if name != receivers[output]]
+    return written, [(after[name], written[pairs[name]]) for name in followers]
+
+
 class BoundStep:
     """Buffers for a stream's inputs, its outputs, and two sets of its state.
 
@@ -158,16 +169,12 @@ class BoundStep:
         is_flushed = model.timing is not None and model.timing.flush is not None
         self._inputs = [first, _aligned_copies(inputs) if is_flushed else first]
 
-        # An output may feed several inputs. ORT writes one, and the others get copies.
-        receivers = {output: name for name, output in pairs.items()}
-        followers = [name for name, output in pairs.items() if name != receivers[output]]
         steppers = []
         for turn, given in enumerate(self._inputs):
-            before, after = self._states[turn], self._states[turn ^ 1]
-            written = {output: after[name] for output, name in receivers.items()}
-            run = bind(model.session, given | before, output_buffers | written)
-            copies = [(after[name], written[pairs[name]]) for name in followers]
-            steppers.append(Stepper([*given.items()], [*output_buffers.items()], run, copies))
+            written, copies = _receivers(self._states[turn ^ 1], pairs)
+            run = bind(model.session, given | self._states[turn], output_buffers | written)
+            transition = Transition(run, copies)
+            steppers.append(Stepper([*given.items()], [*output_buffers.items()], transition))
         steppers.append(steppers[0])  # for AT_START
         # By turn. They return None if the step does not fit the buffers.
         self.steps = [stepper.try_step for stepper in steppers]
@@ -224,12 +231,18 @@ class BoundRows:
             for name, array in rows.arrays.items()
             if name not in rows.varying
         }
-        self._states = {name: self._rows_like(results[output]) for name, output in pairs.items()}
-        self._results = {name: self._rows_like(array) for name, array in results.items()}
+        self._outputs = {
+            name: self._rows_like(array) for name, array in without_state(results, pairs).items()
+        }
+        self._sides = [
+            {name: self._rows_like(results[output]) for name, output in pairs.items()}
+            for _ in range(2)
+        ]
+        self._rows = PoolRows([self._views_of(side) for side in self._sides])
         self._steppers: dict[int, RowStepper] = {}
         # What the buffers are for, apart from the number of callers.
         self.form = [
-            {name: buffer.shape[1:] for name, buffer in (self._varying | self._results).items()},
+            {name: array.shape[1:] for name, array in {**self._varying, **results}.items()},
             {name: buffer.shape for name, buffer in self._shared.items()},
         ]
 
@@ -245,15 +258,18 @@ class BoundRows:
     def _rows_like(self, array: Any) -> Any:
         return aligned_buffer((self._capacity, *array.shape[1:]), array.dtype)
 
+    def _views_of(self, states: Arrays) -> list[list[Any]]:
+        return [[buffer[row, ...] for buffer in states.values()] for row in range(self._capacity)]
+
     def _stepper(self, count: int) -> RowStepper:
         def first_rows(buffers: Arrays) -> Arrays:
             return {name: buffer[:count] for name, buffer in buffers.items()}
 
-        varying = first_rows(self._varying)
-        states, results = first_rows(self._states), first_rows(self._results)
-        return RowStepper(
-            list((varying | self._shared).items()),
-            list(without_state(results, self._pairs).items()),
-            self._bind_rows(varying | states, self._shared, results),
-            [(states[name], results[output]) for name, output in self._pairs.items()],
-        )
+        varying, outputs = first_rows(self._varying), first_rows(self._outputs)
+        transitions = []
+        for before, after in self._sides, self._sides[::-1]:
+            written, copies = _receivers(first_rows(after), self._pairs)
+            run = self._bind_rows(varying | first_rows(before), self._shared, outputs | written)
+            transitions.append(Transition(run, copies))
+        inputs = varying | self._shared
+        return RowStepper([*inputs.items()], [*outputs.items()], self._rows, transitions)

@@ -15,19 +15,20 @@ from ort_recurrent.runtime.streams.repeated import Rows, stack_of
 
 
 class EachRowBound:
-    """Binds the session to each row of one set of buffers, once for all counts of callers."""
+    """Binds the session to each row of a set of buffers, once for all counts of callers."""
 
     def __init__(self, session: ort.InferenceSession) -> None:
         self._session = session
-        self._calls: list[Callable[[], None]] = []
+        self._calls: dict[tuple[int, ...], list[Callable[[], None]]] = {}  # by the addresses
 
     def bind_rows(self, varying: Arrays, shared: Arrays, outputs: Arrays) -> BoundRun:
         """Return a run of each row in turn."""
         count = len(next(iter(outputs.values())))
-        for index in range(len(self._calls), count):
+        calls = self._calls.setdefault(tuple(rows.ctypes.data for rows in outputs.values()), [])
+        for index in range(len(calls), count):
             given, results = ({n: a[index, ...] for n, a in e.items()} for e in (varying, outputs))
-            self._calls.append(bound_call(self._session, given | shared, results))
-        return run_of(self._calls[0] if count == 1 else partial(_call_each, self._calls[:count]))
+            calls.append(bound_call(self._session, given | shared, results))
+        return run_of(calls[0] if count == 1 else partial(_call_each, calls[:count]))
 
 
 def _call_each(calls: list[Callable[[], None]]) -> None:

@@ -47,11 +47,11 @@ class _Rollback:
     """Undoes a plain step, as a `RowStepper` does its own."""
 
     def __init__(self, states: list[_State]) -> None:
-        self._before = [(list(state), state.last_inputs) for state in states]
+        self._before = [(state, list(state), state.last_inputs) for state in states]
 
-    def undo(self, states: list[_State]) -> None:
+    def undo(self) -> None:
         """Give the states back the arrays that they had before the step."""
-        for state, (arrays, last_inputs) in zip(states, self._before, strict=True):
+        for state, arrays, last_inputs in self._before:
             state[:], state.last_inputs = arrays, last_inputs
             take_back(arrays)
 
@@ -182,7 +182,7 @@ class StreamPool(StreamCore):
             with self._lock:
                 can_undo = self._newest_step is states or self._stepping is not None
                 if written and stepper and can_undo:
-                    stepper.undo(states)
+                    stepper.undo()
             raise
 
     def __len__(self) -> int:
