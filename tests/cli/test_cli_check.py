@@ -1,5 +1,6 @@
 """What `optimize` and `bench` compare with, and on which inputs."""
 
+import itertools
 import json
 
 import numpy as np
@@ -9,17 +10,29 @@ import pytest
 from graphs import Graph, gru_step
 from helpers import SHARED, enabled, needs_shared, stock
 from ort_recurrent import Stream
-from ort_recurrent.cli import main
+from ort_recurrent.cli import auto_weights, main
 from ort_recurrent.cli.checking.branches import Branch, unreached_branches
 from ort_recurrent.cli.checking.frames import largest_error, make_frames
 from ort_recurrent.cli.checking.given_inputs import GivenInputs
 from ort_recurrent.cli.checking.trial_inputs import compared_constants, working_inputs
+from ort_recurrent.cli.measuring.timing import Timing
+
+
+def time_types_as(monkeypatch, ratios):
+    """Each type that `--weights auto` tries multiplies the model's time by the next ratio."""
+
+    def time_in_turns(calls):
+        assert all(call() for call in calls.values())
+        return {"before": Timing(1, 1), "after": Timing(next(ratios), 1)}
+
+    monkeypatch.setattr(auto_weights, "time_in_turns", time_in_turns)
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """Run a command on a model, with the keywords as its --inputs; return its status and text."""
     monkeypatch.chdir(tmp_path)
+    time_types_as(monkeypatch, itertools.repeat(0.9))
 
     def run(model, line, **inputs):
         onnx.save(model, "model.onnx")
@@ -105,6 +118,20 @@ def test_auto_gives_each_layer_the_fastest_type_within_the_tolerance(command, op
     assert stored & {"int16", "int8"} == set(types) - {"float32"}
     actual, expected = enabled(written).run(None, g.feeds), stock(model).run(None, g.feeds)
     assert largest_error(actual, expected) <= report["tolerance"]
+
+
+@pytest.mark.parametrize(
+    ("ratios", "chosen"),
+    [([0.8, 1.2], "int16"), ([1.2, 1.2, 1.2], "float32"), ([0.8, 1.02], "int8")],
+)
+def test_auto_takes_back_a_type_that_is_slower(command, monkeypatch, ratios, chosen):
+    time_types_as(monkeypatch, iter(ratios))
+    g = Graph()
+    model = loud_and_quiet_cells(g)
+    line = "optimize -o out.onnx --json --weights auto --tolerance 0.5"
+    layers = json.loads(command(model, line, **g.feeds)[1])["layers"]
+    reason = None if chosen == "int8" else "a smaller type is slower here"
+    assert [(each["type"], each["reason"]) for each in layers[:2]] == [(chosen, reason)] * 2
 
 
 def test_auto_carries_the_state_and_prints_its_choice(command):

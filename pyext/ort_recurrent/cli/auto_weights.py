@@ -1,7 +1,7 @@
 """Chooses, for `--weights auto`, the fastest type for each layer that keeps the error in bounds.
 
-Fewer bytes count as faster, so nothing is timed and the choice does not depend on the load. Layers
-move to a type in groups, the largest first, and a group that errs too much is tried in halves.
+Layers move to a type in groups, the largest first, and a group that errs too much is tried in
+halves. The model is then timed, and a type that has made it clearly slower is taken back.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import onnx
 
 from ort_recurrent.base.precision import PrecisionError, WeightType
+from ort_recurrent.cli.measuring.timing import time_in_turns
 from ort_recurrent.cli.terminal import print_table
 from ort_recurrent.compiler.layer_types import (
     LayerSummary,
@@ -19,6 +20,11 @@ from ort_recurrent.compiler.layer_types import (
 )
 
 AUTO = "auto"
+# Between times that are as near as this, the smaller model wins, so that noise seldom decides.
+_CLEARLY_SLOWER = 1.05
+
+# Returns a call of a model on the user's inputs.
+CallOf = Callable[[onnx.ModelProto], Callable[[], object]]
 
 
 @dataclass(frozen=True)
@@ -33,17 +39,30 @@ class Choice:
 
 
 class _Search:
-    def __init__(self, model: onnx.ModelProto, is_close: Callable[[onnx.ModelProto], bool]) -> None:
-        self._original, self._is_close = model, is_close
+    def __init__(
+        self, model: onnx.ModelProto, is_close: Callable[[onnx.ModelProto], bool], call_of: CallOf
+    ) -> None:
+        self._original, self._is_close, self._call_of = model, is_close, call_of
         self.model = model
         self.types: dict[LayerSummary, WeightType] = {}
+        self.slowed: set[LayerSummary] = set()  # by a type that was close enough
 
-    def move(self, layers: Sequence[LayerSummary], weights: WeightType) -> None:
-        """Give the type to as many of the layers as the error allows."""
+    def offer(self, layers: Sequence[LayerSummary], weights: WeightType) -> None:
+        """Give the type to as many of the layers as the error allows, unless that is slower."""
+        model, types = self.model, self.types
+        self._move(layers, weights)
+        if self.types == types:
+            return
+        times = time_in_turns({"before": self._call_of(model), "after": self._call_of(self.model)})
+        if times["after"].median > _CLEARLY_SLOWER * times["before"].median:
+            self.slowed |= {layer for layer, own in self.types.items() if own == weights}
+            self.model, self.types = model, types
+
+    def _move(self, layers: Sequence[LayerSummary], weights: WeightType) -> None:
         group = [layer for layer in layers if weights in layer.faster_types]
         if group and not self._try(dict.fromkeys(group, weights)) and len(group) > 1:
-            self.move(group[: len(group) // 2], weights)
-            self.move(group[len(group) // 2 :], weights)
+            self._move(group[: len(group) // 2], weights)
+            self._move(group[len(group) // 2 :], weights)
 
     def _try(self, changes: dict[LayerSummary, WeightType]) -> bool:
         try:
@@ -56,10 +75,11 @@ class _Search:
         return True
 
 
-def _choice(layer: LayerSummary, weights: WeightType) -> Choice:
-    reason = layer.reason
+def _choice(layer: LayerSummary, search: _Search) -> Choice:
+    weights, reason = search.types.get(layer, "float32"), layer.reason
     if layer.faster_types and weights != layer.faster_types[0]:
-        reason = "a faster type errs too much"
+        is_slowed = layer in search.slowed
+        reason = "a smaller type is slower here" if is_slowed else "a faster type errs too much"
     return Choice(layer.name, layer.op, layer.weight_count, weights, reason)
 
 
@@ -67,6 +87,7 @@ def choose_weights(
     model: onnx.ModelProto,
     keep_float: Collection[str],
     error_of: Callable[[onnx.ModelProto], float],
+    call_of: CallOf,
     tolerance: float,
     has_idle_branches: bool,
 ) -> tuple[onnx.ModelProto, list[Choice]]:
@@ -79,12 +100,12 @@ def choose_weights(
                 reason = "the inputs do not reach it"
                 layers[index] = replace(layer, faster_types=(), reason=reason)
     by_size = sorted(layers, key=lambda layer: -layer.weight_count)
-    search = _Search(model, lambda candidate: error_of(candidate) <= tolerance)
+    search = _Search(model, lambda candidate: error_of(candidate) <= tolerance, call_of)
     # int16 first: it gains much for little error, which int8 elsewhere must not have used up.
-    search.move(by_size, "int16")
-    search.move([layer for layer in by_size if layer not in search.types], "float16")
-    search.move(by_size, "int8")
-    return search.model, [_choice(layer, search.types.get(layer, "float32")) for layer in layers]
+    search.offer(by_size, "int16")
+    search.offer([layer for layer in by_size if layer not in search.types], "float16")
+    search.offer(by_size, "int8")
+    return search.model, [_choice(layer, search) for layer in layers]
 
 
 def print_choices(choices: Sequence[Choice]) -> None:

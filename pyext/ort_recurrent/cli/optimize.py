@@ -12,7 +12,7 @@ import onnx
 
 from ort_recurrent.base.precision import WeightType
 from ort_recurrent.cli.auto_weights import AUTO, Choice, choose_weights, print_choices
-from ort_recurrent.cli.checking.check import Check, check, print_check, reference_run
+from ort_recurrent.cli.checking.check import Check, call_to_time, check, print_check, reference_run
 from ort_recurrent.cli.checking.over import check_repeated, repeated_model
 from ort_recurrent.cli.terminal import print_decisions, print_json, say, working
 from ort_recurrent.compiler.editing.editor import Settings
@@ -132,6 +132,7 @@ def _optimize(arguments: argparse.Namespace, sources: Sequence[Path]) -> None:
                     result,
                     arguments.keep_float,
                     lambda model: check(arguments, trial, model).error,
+                    lambda model: call_to_time(arguments, trial, model),
                     tolerance,
                     has_idle_branches=trial.unreached_branches != [],
                 )

@@ -1,9 +1,11 @@
 """Checks a rewritten model against the original, and reports what the check covered."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx
+import onnxruntime as ort
 
 from ort_recurrent.base.state_metadata import for_user
 from ort_recurrent.cli.checking.branches import Branch
@@ -15,10 +17,13 @@ from ort_recurrent.cli.checking.exposed_state import (
     timing_in,
     zero_state,
 )
-from ort_recurrent.cli.checking.frames import has_values, largest_error, run_frames, seeded
+from ort_recurrent.cli.checking.frames import Outputs, has_values, largest_error, run_frames, seeded
 from ort_recurrent.cli.checking.trial import Trial, run_original
 from ort_recurrent.cli.terminal import say, shapes_text
 from ort_recurrent.runtime.sessions.session import UnchangedSession
+from ort_recurrent.runtime.streams.model import Arrays
+
+_FRAMES_TO_TIME = 8
 
 
 @dataclass(frozen=True)
@@ -56,23 +61,40 @@ def reference_run(
     return trial
 
 
-def check(arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto) -> Check:
-    session, frames = UnchangedSession(seeded(result)), trial.frames
+def _outputs_of(
+    arguments: argparse.Namespace,
+    trial: Trial,
+    result: onnx.ModelProto,
+    session: ort.InferenceSession,
+    frames: list[Arrays],
+) -> list[Outputs]:
     if arguments.streamable and (timing := timing_in(result)):
         is_one_block = len(frames) == 1
         padded = run_padded(session, timing, frames[0], trial.outputs[0]) if is_one_block else None
-        outputs = [padded] if padded else run_and_flush(session, timing, frames, trial.pairs)
-    else:
-        if arguments.streamable and (exposed := exposed_pairs(session, frames[0])):
-            state = zero_state(session, exposed, frames[0])
-            frames = [frame | state for frame in frames]
-        outputs = run_frames(session, frames, trial.pairs, list(trial.outputs[0]))
+        return [padded] if padded else run_and_flush(session, timing, frames, trial.pairs)
+    if arguments.streamable and (exposed := exposed_pairs(session, frames[0])):
+        state = zero_state(session, exposed, frames[0])
+        frames = [frame | state for frame in frames]
+    return run_frames(session, frames, trial.pairs, list(trial.outputs[0]))
+
+
+def call_to_time(
+    arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto
+) -> Callable[[], object]:
+    """Return a call that runs the model as the check does, on its first few frames."""
+    session, frames = UnchangedSession(result), trial.frames[:_FRAMES_TO_TIME]
+    return lambda: _outputs_of(arguments, trial, result, session, frames)
+
+
+def check(arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto) -> Check:
+    session = UnchangedSession(seeded(result))
+    outputs = _outputs_of(arguments, trial, result, session, trial.frames)
     return Check(
         inputs=trial.shapes,
         error=largest_error(outputs, trial.outputs),
         reference="enable" if trial.stock_failure else "stock",
         stock_failure=trial.stock_failure,
-        frames=len(frames),
+        frames=len(trial.frames),
         state=for_user(trial.pairs),
         unreached_branches=trial.unreached_branches,
     )
