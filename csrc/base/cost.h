@@ -14,6 +14,7 @@ namespace ort_recurrent::cost {
 
 // Of whole vectors.
 inline constexpr double kMultiplyAddsPerCycle = 2;
+inline constexpr double kCyclesForGates = 20;  // of a vector of a cell's units
 inline constexpr double kBytesPerCycleFromL2 = 32;
 inline constexpr double kBytesPerCycleFromL3 = 24;
 
@@ -27,8 +28,9 @@ inline constexpr double kCyclesPerChunkWorker = 30000;
 inline constexpr double kMultiplyAddsPerProductWorker = 40000;
 // Weights from memory count as this many rows: each thread brings a bandwidth of its own.
 inline constexpr size_t kRowsAsSlowAsFarWeights = 64;
-// A worker's part of one recurrent step must be worth a few cache misses between cores.
-inline constexpr double kCyclesPerStepPart = 1500;
+// A worker's part of one recurrent step must be worth a few cache misses between cores, which may
+// not even share an L3.
+inline constexpr double kCyclesPerStepPart = 2500;
 // A worker that takes whole chunks reads all of the weights, which needs this many steps to repay.
 inline constexpr int64_t kStepsPerChunkWorker = 16;
 // A step as long as this has work for many threads within it.
@@ -91,6 +93,8 @@ inline constexpr int64_t kLongRow = 8;
 inline constexpr int64_t kLongLoop = 8;
 // From here on, memcpy beats our own copy.
 inline constexpr int64_t kFloatsForMemcpy = 512;
+// Shorter runs are copied in one piece, gaps and all, if they are this share of it.
+inline constexpr double kShareWithoutGaps = 0.66;
 
 // ---- Convolutions
 
@@ -110,6 +114,20 @@ inline constexpr int64_t kTapWithChannelLanes = 5;
 // With no more input channels than this, a padded copy costs less than looking out for the edges.
 inline constexpr int64_t kFewChannels = 8;
 
+// ---- Steps in the lanes
+
+// To transpose an element on its way in or out, and the extra for a pass over a vector in L2.
+inline constexpr double kCyclesToChangeLanes = 0.4;
+inline constexpr double kCyclesThroughL2 = 0.5;
+// To join the lanes of a row's total, which steps in the lanes need not do.
+inline constexpr double kCyclesToJoinLanes = 4;
+// How much longer a multiply-add takes with one vector of columns, where it waits for its load.
+inline constexpr double kProductOfOneVector = 1.4;
+// How much longer tiny cells take for the shuffles that let them share a vector.
+inline constexpr double kPackedCells = 2.2;
+// The least share of a step's time that the lanes must be estimated to save.
+inline constexpr double kLeastGainFromLanes = 0.03;
+
 // ---- Shares of the caches, in bytes
 
 // For what one task touches in a block.
@@ -127,6 +145,10 @@ inline size_t StepWeightsInL2() { return ThisMachine().l2_bytes / 2; }
 // For the values of a chunk of steps, without and with weights to read.
 inline size_t ChunkInL1() { return ThisMachine().l1_bytes / 2; }
 inline size_t ChunkInL2() { return ThisMachine().l2_bytes / 4; }
+// For those of a chunk with its steps in the lanes. Few of them are in use at any time.
+inline size_t ChunkInLanes() { return ThisMachine().l2_bytes / 2 * 3; }
+// A copy with gaps is never divided among threads, so it must be short.
+inline size_t CopyWithGaps() { return ThisMachine().l2_bytes / 4; }
 // A step's value this large is better used while it is in the cache than kept for a chunk.
 inline size_t BulkyValue() { return ThisMachine().l1_bytes / 4; }
 inline size_t BulkyBesideFarWeights() { return ThisMachine().l2_bytes / 12; }

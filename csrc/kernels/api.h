@@ -12,6 +12,9 @@ inline constexpr size_t kMaxVectorBytes = 64;
 
 // ---- Products -----------------------------------------------------------------------------------
 
+// Sums of floats restart this often, which keeps their rounding error near that of a short product.
+inline constexpr size_t kFloatDepthBlock = 256;
+
 // A packed matrix is a run of panels. A panel holds one vector of output columns for each input in
 // turn, so any number of neighbouring panels make a register tile.
 enum class PanelFormat : uint8_t {
@@ -191,6 +194,34 @@ struct PackedCells {
   size_t inputs;  // 0 if x is W x + b already, in panels
   size_t hidden;
   size_t panel_lanes, input_panel_stride, recurrent_panel_stride;
+  bool has_weights;  // in the workspace, from an earlier call; then that is only read
+};
+
+// A layer for a vector of callers or frames at once, with one of them in each lane. So each value
+// is a whole vector, and no lane is idle however few the units are.
+struct CellsInLanes {
+  // The workspace holds so many vectors for each unit of each direction: two sums for each of four
+  // gates, h and c. The units are rounded up to whole blocks.
+  static constexpr size_t kVectorsPerUnit = 10, kUnitsPerBlock = 4;
+
+  struct Weights {
+    const float* panels;  // kNative, and no deeper than kFloatDepthBlock
+    const float* bias;    // or null
+    size_t panel_stride, depth;
+  };
+  struct Vectors {
+    float* first;  // null if there are none
+    ptrdiff_t row, step, feature;
+  };
+  struct Direction {
+    Weights input, recurrent;
+    Vectors x, y, first_h, first_c, last_h, last_c;
+  };
+
+  const Direction* directions;
+  size_t direction_count;
+  size_t rows, steps;
+  size_t panel_lanes;
 };
 
 template <class T>
@@ -204,6 +235,7 @@ struct CellKernels {
   void (*small_cells[2][kGateStageCount])(const SmallCells<T>&);  // null for a step of two stages
   // Likewise. The workspace takes their weights, as its vectors need them.
   void (*packed_cells[2][kGateStageCount])(const PackedCells&, float* workspace);
+  void (*cells_in_lanes[2][kGateStageCount])(const CellsInLanes&, float* workspace);  // likewise
   // Fills one kNative panel from `depth` values of each of [columns][stride].
   void (*pack)(const T* weights, size_t columns, size_t stride, size_t depth, T* panel);
 };

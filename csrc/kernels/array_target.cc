@@ -14,6 +14,7 @@ namespace ort_recurrent::kernels {
 extern const ArrayKernels ORT_RECURRENT_ARRAY_TABLE;
 constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     kElementwise,
+    kChained,
     kReductions,
     kIdentity,
     kInverseDeviation,
@@ -22,7 +23,7 @@ constinit const ArrayKernels ORT_RECURRENT_ARRAY_TABLE = {
     Deinterleave<Tag<float>>,
     ReverseRows<Tag<float>>,
     ReadEveryOther<Tag<float>>,
-    kMasksLastPanel ? WriteEveryOther<Tag<float>> : nullptr,
+    ZipRows<Tag<float>>,
     WeightedSum,
     Depthwise,
     Contract,

@@ -30,10 +30,18 @@ struct ElementwiseKernel {
   void (*run)(const Map&, Operands);
 };
 
-// out[row][column] = in[column][row], for at least four of each.
+// out[row][column] = in[column][row], for at least kFewest of each.
 struct Transposition {
+  static constexpr int64_t kFewest = 4;
+
   size_t rows, columns;
   ptrdiff_t out_stride, in_stride;
+};
+
+// out[row][2 * column] = first[row][column], and the place after it gets that of `second`.
+struct Zip {
+  size_t rows, columns;
+  ptrdiff_t out_stride, first_stride, second_stride;
 };
 
 // Reduces each contiguous row to one value, or for a softmax to as many.
@@ -41,6 +49,7 @@ struct RowReduction {
   size_t rows, columns;
   ptrdiff_t out_stride, in_stride;
   float divisor;
+  ptrdiff_t column_stride = 1;  // only if each value is a vector of steps
 };
 
 // Reduces shifted copies of x, the taps, element by element. The operands are out and x, and for a
@@ -62,6 +71,8 @@ struct Stencil {
 struct ReductionKernel {
   const char* name;
   void (*along_rows)(const RowReduction&, Operands);
+  // The same bits, for rows whose values are vectors with a step in each lane.
+  void (*along_rows_in_lanes)(const RowReduction&, Operands);
   void (*across_taps)(const Stencil&, Operands);
 };
 
@@ -95,7 +106,7 @@ struct Contraction {
   const Term* terms;
   size_t depth;
   size_t columns;
-  ptrdiff_t panel_stride;  // in b, from one vector of columns to the next
+  ptrdiff_t panel_stride, out_panel_stride;  // in b and out, from one vector of columns to the next
   Addend addend;
   Epilogue epilogue;
   Taps taps{};
@@ -135,7 +146,8 @@ struct Panels {
 };
 
 struct ArrayKernels {
-  const ElementwiseKernel* elementwise;  // both lists end with a null name
+  const ElementwiseKernel* elementwise;  // these lists end with a null name
+  const ElementwiseKernel* chains;       // "F+G" is G(F(its first operands), its last one)
   const ReductionKernel* reductions;
   ElementwiseKernel identity;
   ElementwiseKernel inverse_deviation;  // 1 / sqrt(x + alpha)
@@ -145,10 +157,9 @@ struct ArrayKernels {
   void (*deinterleave)(const Transposition&, Operands);
   // Each row of the input, `in_stride` apart, is read backwards. It has a vector at least.
   void (*reverse)(const Transposition&, Operands);
-  // These copy rows between contiguous values and every other one. The first needs rows of a
-  // vector, and the second of half. That is null unless a store can leave lanes out at no cost.
+  // It takes every other value of each row. The result's rows have a vector at least.
   void (*read_every_other)(const Transposition&, Operands);
-  void (*write_every_other)(const Transposition&, Operands);
+  void (*zip)(const Zip&, Operands);
   void (*weighted_sum)(const Stencil&, Operands);
   // The same, if every row has the same weights, which differ by column.
   void (*depthwise)(const Stencil&, Operands);

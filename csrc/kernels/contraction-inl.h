@@ -24,7 +24,7 @@ struct TileColumn {
   float* out;
   const float *a, *b, *addend;
   const Contraction::Term *begin, *end;
-  ptrdiff_t panel_stride;
+  ptrdiff_t panel_stride, out_panel_stride;
   size_t last_lanes;  // of the last panel
   Contraction::Addend addend_kind;
   Epilogue epilogue;
@@ -35,7 +35,6 @@ struct TileColumn {
 template <size_t kRows, size_t kPanels>
 void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t tiles) {
   const Tag<float> d;
-  constexpr size_t kL = kLanes<float>;
   const FirstLanes last{t.last_lanes};
   for (; tiles; --tiles, rows += kRows) {
     Vec<float> sums[kRows][kPanels];
@@ -108,8 +107,9 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
       const bool resumes = t.addend_kind == Contraction::kSumsSoFar;
       const float* const first = resumes ? t.out : t.addend;
       const auto offset = resumes ? &Contraction::Row::out : &Contraction::Row::addend;
+      const ptrdiff_t apart = resumes ? t.out_panel_stride : ptrdiff_t{kLanes<float>};
       for_each_sum([&](Vec<float>& sum, size_t r, size_t s) __attribute__((always_inline)) {
-        const float* addend = first + rows[r].*offset + s * kL;
+        const float* addend = first + rows[r].*offset + ptrdiff_t(s) * apart;
         sum = hn::Add(sum, s + 1 < kPanels ? hn::LoadU(d, addend) : last(addend));
       });
     }
@@ -120,8 +120,10 @@ void ContractTiles(const TileColumn& t, const Contraction::Row* rows, size_t til
     float* out[kRows];
     ORT_RECURRENT_UNROLL
     for (size_t r = 0; r < kRows; ++r) out[r] = t.out + rows[r].out;
+    const ptrdiff_t out_panel_stride = t.out_panel_stride;
     for_each_sum([&](Vec<float>& sum, size_t r, size_t s) __attribute__((always_inline)) {
-      s + 1 < kPanels ? hn::StoreU(sum, d, out[r] + s * kL) : last.Store(sum, out[r] + s * kL);
+      float* const to = out[r] + ptrdiff_t(s) * out_panel_stride;
+      s + 1 < kPanels ? hn::StoreU(sum, d, to) : last.Store(sum, to);
     });
   }
 }
@@ -171,10 +173,10 @@ HWY_INLINE bool AreFinite(const Contraction& c, const float* a, size_t first_row
 void Contract(const Contraction& c, Operands operands, Panels panels) {
   // Enough rows to hide the fetching of b, and few enough to stay in the cache beside it.
   constexpr size_t kRowsAtOnce = 96;
-  constexpr size_t kDepthBlock = FloatTiles<float, float>::kDepthBlock;
   TileColumn column;
   column.a = static_cast<const float*>(operands[1]);
   column.panel_stride = c.panel_stride;
+  column.out_panel_stride = c.out_panel_stride;
   column.taps = c.taps;
   column.first_tap = column.first_tap_terms = 0;
   const float* addend = c.addend ? static_cast<const float*>(operands[3]) : nullptr;
@@ -186,14 +188,14 @@ void Contract(const Contraction& c, Operands operands, Panels panels) {
       width = NextPiece(panels.count - done, widest);
       const size_t panel = panels.first + (panels.backwards ? panels.count - done - width : done);
       const size_t first_column = panel * kLanes<float>;
-      column.out = static_cast<float*>(operands[0]) + first_column;
+      column.out = static_cast<float*>(operands[0]) + ptrdiff_t(panel) * c.out_panel_stride;
       column.b = static_cast<const float*>(operands[2]) + ptrdiff_t(panel) * c.panel_stride;
       column.addend = addend + (c.addend == Contraction::kByColumn ? first_column : 0);
       column.last_lanes = Least(kLanes<float>, c.columns - (panel + width - 1) * kLanes<float>);
       const Contraction::Band band = skips_zeros ? c.bands[panel] : Contraction::Band{0, c.depth};
       size_t begin = band.begin;
       do {
-        const size_t end = Least(band.end, (begin / kDepthBlock + 1) * kDepthBlock);
+        const size_t end = Least(band.end, (begin / kFloatDepthBlock + 1) * kFloatDepthBlock);
         column.begin = c.terms + begin;
         column.end = c.terms + end;
         if (const size_t each = c.taps.terms) {

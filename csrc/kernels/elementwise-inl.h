@@ -69,8 +69,23 @@ constexpr ElementwiseKernel MapOf(const char* name, Function) {
 }
 
 template <ActivationKind kKind>
+struct Activating {
+  HWY_INLINE Floats operator()(const Elements& e) const {
+    return Activate(kKind, e.a, e.alpha, e.beta);
+  }
+};
+
+template <ActivationKind kKind>
 constexpr ElementwiseKernel ActivationMap(const char* name) {
-  return MapOf<1>(name, [](const Elements& e) { return Activate(kKind, e.a, e.alpha, e.beta); });
+  return MapOf<1>(name, Activating<kKind>());
+}
+
+// `Second` takes the result of `First`, which has kArity operands, and one more operand.
+template <size_t kArity, class First, class Second>
+constexpr ElementwiseKernel ChainOf(const char* name, First, Second) {
+  return MapOf<kArity + 1>(name, [](const Elements& e) {
+    return Second()(Elements{First()(e), kArity == 1 ? e.b : e.c, e.c, e.alpha, e.beta});
+  });
 }
 
 HWY_INLINE Floats Truth(hn::Mask<Tag<float>> mask) {
@@ -135,10 +150,15 @@ HWY_INLINE Floats QuantizationScale(const Elements& e) {
 
 using E = const Elements&;
 
+constexpr auto kAdd = [](E e) { return hn::Add(e.a, e.b); };
+constexpr auto kSub = [](E e) { return hn::Sub(e.a, e.b); };
+constexpr auto kMul = [](E e) { return hn::Mul(e.a, e.b); };
+constexpr auto kPRelu = [](E e) { return Activate(ActivationKind::kLeakyRelu, e.a, e.b, e.b); };
+
 constexpr ElementwiseKernel kElementwise[] = {
-    MapOf<2>("Add", [](E e) { return hn::Add(e.a, e.b); }),
-    MapOf<2>("Sub", [](E e) { return hn::Sub(e.a, e.b); }),
-    MapOf<2>("Mul", [](E e) { return hn::Mul(e.a, e.b); }),
+    MapOf<2>("Add", kAdd),
+    MapOf<2>("Sub", kSub),
+    MapOf<2>("Mul", kMul),
     MapOf<2>("Div", [](E e) { return hn::Div(e.a, e.b); }),
     MapOf<2>("Min", [](E e) { return Smaller(e.a, e.b); }),
     MapOf<2>("Max", [](E e) { return Larger(e.a, e.b); }),
@@ -146,7 +166,7 @@ constexpr ElementwiseKernel kElementwise[] = {
     MapOf<2>("FMod",
              [](E e) { return EachLane(e.a, e.b, [](double a, double b) { return fmod(a, b); }); }),
     MapOf<2>("LogAddExp", [](E e) { return LogAddExp(e.a, e.b); }),
-    MapOf<2>("PRelu", [](E e) { return Activate(ActivationKind::kLeakyRelu, e.a, e.b, e.b); }),
+    MapOf<2>("PRelu", kPRelu),
     // It rounds twice, as the Mul and the Add that it stands for do: a * a - a * a must be 0.
     MapOf<3>("MulAdd", [](E e) { return hn::Add(hn::Mul(e.a, e.b), e.c); }),
     MapOf<3>("Clip", [](E e) { return AtMost(AtLeast(e.a, e.b), e.c); }),
@@ -188,6 +208,18 @@ constexpr ElementwiseKernel kElementwise[] = {
     ActivationMap<ActivationKind::kElu>("Elu"),
     ActivationMap<ActivationKind::kHardSigmoid>("HardSigmoid"),
     ActivationMap<ActivationKind::kAffine>("Affine"),
+    {nullptr, 0, nullptr},
+};
+
+// Sums of three, gates, norms and residuals. The second function of each commutes.
+constexpr ElementwiseKernel kChained[] = {
+    ChainOf<2>("Add+Add", kAdd, kAdd),
+    ChainOf<2>("Add+Mul", kAdd, kMul),
+    ChainOf<2>("Sub+Mul", kSub, kMul),
+    ChainOf<2>("Mul+Mul", kMul, kMul),
+    ChainOf<2>("PRelu+Add", kPRelu, kAdd),
+    ChainOf<1>("Sigmoid+Mul", Activating<ActivationKind::kSigmoid>(), kMul),
+    ChainOf<1>("Tanh+Mul", Activating<ActivationKind::kTanh>(), kMul),
     {nullptr, 0, nullptr},
 };
 

@@ -66,6 +66,7 @@ class PackedCellSteps {
   static void Run(const PackedCells& cells, float* workspace) {
     const size_t vectors = CeilDiv(cells.rows * cells.track_count, Groups::kCount);
     PackedCellSteps steps(cells, workspace);
+    if (!cells.has_weights) steps.FillPatterns(workspace);
     for (size_t first = 0, count; first < vectors; first += count) {
       count = NextPiece(vectors - first, kAtOnce);
       count == 1 ? steps.RunVectors<1>(first, 1) : steps.RunVectors<kAtOnce>(first, count);
@@ -90,10 +91,9 @@ class PackedCellSteps {
     size_t live;
   };
 
-  PackedCellSteps(const PackedCells& cells, float* workspace)
-      : all_(cells),
-        weights_(workspace),
-        pattern_size_((PackedCells::kFirstRow + all_.hidden + all_.inputs) * kGates * kL) {
+  PackedCellSteps(const PackedCells& cells, const float* weights) : all_(cells), weights_(weights) {}
+
+  void FillPatterns(float* workspace) const {
     for (size_t pattern = 0; pattern < patterns_; ++pattern) {
       float* next = workspace + pattern * pattern_size_;
       const auto add = [&](const float* Track::* source, size_t depth, size_t gate_stride) {
@@ -222,7 +222,7 @@ class PackedCellSteps {
   static constexpr Tag<float> d{};
   const PackedCells all_;  // a copy, which the stores cannot alias
   const float* const weights_;
-  const size_t pattern_size_;
+  const size_t pattern_size_ = (PackedCells::kFirstRow + all_.hidden + all_.inputs) * kGates * kL;
   // With more tracks than groups, the vectors take turns at them.
   const size_t patterns_ = CeilDiv(all_.track_count, Groups::kCount);
 };

@@ -62,8 +62,7 @@ template <class T, class Stored>
 struct FloatTiles {
   using Sum = T;
   static constexpr size_t kMaxRows = kManyRegisters ? 6 : HWY_NATIVE_FMA ? 4 : 3;
-  // Sums restart this often, which keeps their rounding error near that of a short product.
-  static constexpr size_t kDepthBlock = 256;
+  static constexpr size_t kDepthBlock = kFloatDepthBlock;
   static constexpr size_t kDepthPerLoad = 1;
   static constexpr size_t kBytesPerLoad = kLanes<T> * sizeof(Stored);
 

@@ -54,7 +54,8 @@ constexpr size_t kChains = 4;
 constexpr size_t kChainLength = 128;
 
 template <class Reduction>
-HWY_INLINE Floats ReduceWholeVectors(const float* in, size_t count) {
+HWY_INLINE Floats ReduceWholeVectors(const float* in, size_t count,
+                                     ptrdiff_t stride = kLanes<float>) {
   const Floats nothing = Splat<Floats>(Reduction::kNeutral);
   const WholeVectors load;
   Floats total = nothing;
@@ -65,14 +66,14 @@ HWY_INLINE Floats ReduceWholeVectors(const float* in, size_t count) {
     for (; done + kChains <= end; done += kChains) {
       ORT_RECURRENT_UNROLL
       for (size_t i = 0; i < kChains; ++i) {
-        chains[i] = Reduction::Take(chains[i], load(in + (done + i) * kLanes<float>), nothing);
+        chains[i] = Reduction::Take(chains[i], load(in + ptrdiff_t(done + i) * stride), nothing);
       }
     }
     total = Reduction::Join(total, Reduction::Join(Reduction::Join(chains[0], chains[1]),
                                                    Reduction::Join(chains[2], chains[3])));
   }
   for (; done < count; ++done)
-    total = Reduction::Take(total, load(in + done * kLanes<float>), nothing);
+    total = Reduction::Take(total, load(in + ptrdiff_t(done) * stride), nothing);
   return total;
 }
 
@@ -171,6 +172,46 @@ void ReduceRows(const RowReduction& given, Operands operands) {
     }
     for (size_t row = 0; row < rows; ++row)
       out[ptrdiff_t(row) * r.out_stride] = r.divisor == 1 ? results[row] : results[row] / r.divisor;
+  }
+}
+
+// What is a lane of a total in ReduceRows is a vector here, and they are joined in the same order.
+template <class Reduction>
+void ReduceRowsInLanes(const RowReduction& given, Operands operands) {
+  const RowReduction r = given;  // a copy, which the stores cannot alias
+  constexpr size_t kL = kLanes<float>;
+  const Floats nothing = Splat<Floats>(Reduction::kNeutral);
+  const size_t chained = r.columns / kL / kChains * kChains;  // the rest are taken one by one
+  for (ptrdiff_t row = 0; row < ptrdiff_t(r.rows); ++row) {
+    const auto column = [&](size_t index) {
+      return static_cast<const float*>(operands[1]) + row * r.in_stride +
+             ptrdiff_t(index) * r.column_stride;
+    };
+    Floats totals[kL];
+    ORT_RECURRENT_UNROLL
+    for (size_t i = 0; i < kL; ++i) totals[i] = nothing;
+    if (chained) {
+      Floats chains[kL];
+      for (size_t i = 0; i < kL; ++i)
+        chains[i] = ReduceWholeVectors<Reduction>(column(i), chained, ptrdiff_t{kL} * r.column_stride);
+      ORT_RECURRENT_UNROLL
+      for (size_t i = 0; i < kL; ++i) totals[i] = chains[i];
+    }
+    for (size_t first = chained * kL; first < r.columns; first += kL) {
+      ORT_RECURRENT_UNROLL
+      for (size_t i = 0; i < kL; ++i) {
+        if (first + i == r.columns) break;
+        totals[i] = Reduction::Take(totals[i], WholeVectors()(column(first + i)), nothing);
+      }
+    }
+    ORT_RECURRENT_UNROLL
+    for (size_t width = kL; width > 1; width /= 2) {
+      ORT_RECURRENT_UNROLL
+      for (size_t i = 0; i < width / 2; ++i)
+        totals[i] = Reduction::Join(totals[i], totals[width - 1 - i]);
+    }
+    if (r.divisor != 1) totals[0] = hn::Div(totals[0], Splat<Floats>(r.divisor));
+    WholeVectors().Store(totals[0], static_cast<float*>(operands[0]) + row * r.out_stride);
   }
 }
 
@@ -277,13 +318,13 @@ void WeightedSum(const Stencil& stencil, Operands operands) {
 
 template <class Reduction>
 constexpr ReductionKernel ReductionOf(const char* name) {
-  return {name, ReduceRows<Reduction>, ReduceTaps<Reduction>};
+  return {name, ReduceRows<Reduction>, ReduceRowsInLanes<Reduction>, ReduceTaps<Reduction>};
 }
 
 constexpr ReductionKernel kReductions[] = {
     ReductionOf<Summing>("ReduceSum"),      ReductionOf<SummingSquares>("ReduceSumSquare"),
     ReductionOf<Multiplying>("ReduceProd"), ReductionOf<Maximising>("ReduceMax"),
-    ReductionOf<Minimising>("ReduceMin"),   {nullptr, nullptr, nullptr},
+    ReductionOf<Minimising>("ReduceMin"),   {},
 };
 
 }  // namespace

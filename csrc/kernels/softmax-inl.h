@@ -49,14 +49,16 @@ HWY_INLINE void MapRow(const float* in, size_t columns, float* out, Function fun
     rest.Store(function(rest(in + column)), out + column);
 }
 
-template <bool kLogarithm>
-void SoftmaxRows(const RowReduction& given, Operands operands) {
-  const RowReduction s = given;  // a copy, which the stores cannot alias
+// If kMostColumns is not 0, the powers wait on the stack. Short rows would overlap in the result's
+// vectors, and each load would wait for the store before it.
+template <bool kLogarithm, size_t kMostColumns = 0>
+HWY_INLINE void SoftmaxOfEach(const RowReduction s, Operands operands) {
   const Tag<float> d;
   // Short rows take each pass together, since one alone would mostly wait.
   constexpr size_t kFloatsAtOnce = 2048;
   const size_t at_once = Least(kLanes<float>, CeilDiv(kFloatsAtOnce, s.columns));
   HWY_ALIGN float peaks[kLanes<float>], totals[kLanes<float>];
+  HWY_ALIGN float short_rows[kLanes<float> * kMostColumns + 1];
   hn::Store(Splat<Floats>(1), d, totals);
   for (size_t first = 0; first < s.rows; first += at_once) {
     const size_t rows = Least(at_once, s.rows - first);
@@ -66,24 +68,40 @@ void SoftmaxRows(const RowReduction& given, Operands operands) {
     const auto out = [&](size_t row) {
       return static_cast<float*>(operands[0]) + ptrdiff_t(first + row) * s.out_stride;
     };
+    const auto powers = [&](size_t row) {
+      return kMostColumns ? short_rows + row * kMostColumns : out(row);
+    };
     JoinRows<Peaking>(rows, peaks, [&](size_t row) __attribute__((always_inline)) {
       return LaneTotalsOf<Peaking>(in(row), s.columns);
     });
     JoinRows<Summing>(rows, totals, [&](size_t row) __attribute__((always_inline)) {
-      return SumOfPowers(in(row), s.columns, peaks[row], kLogarithm ? nullptr : out(row));
+      return SumOfPowers(in(row), s.columns, peaks[row], kLogarithm ? nullptr : powers(row));
     });
-    if constexpr (kLogarithm) hn::Store(Log(hn::Load(d, totals)), d, totals);
+    const Floats sums = hn::Load(d, totals);
+    hn::Store(kLogarithm ? Log(sums) : hn::Div(Splat<Floats>(1), sums), d, totals);
     for (size_t row = 0; row < rows; ++row) {
       if constexpr (kLogarithm) {
         const Floats peak = hn::Set(d, peaks[row]), total = hn::Set(d, totals[row]);
         MapRow(in(row), s.columns, out(row),
                [&](Floats x) { return hn::Sub(hn::Sub(x, peak), total); });
       } else {
-        const Floats share = hn::Set(d, 1 / totals[row]);
-        MapRow(out(row), s.columns, out(row), [&](Floats x) { return hn::Mul(x, share); });
+        const Floats share = hn::Set(d, totals[row]);
+        MapRow(powers(row), s.columns, out(row), [&](Floats x) { return hn::Mul(x, share); });
       }
     }
   }
+}
+
+template <bool kLogarithm>
+void SoftmaxRows(const RowReduction& given, Operands operands) {
+  const RowReduction s = given;  // a copy, which the stores cannot alias
+  // The compiler drops the loops of a row whose count of whole vectors it knows.
+  if constexpr (!kLogarithm) {
+    constexpr size_t kL = kLanes<float>;
+    if (s.columns < kL) return SoftmaxOfEach<false, kL>(s, operands);
+    if (s.columns < 2 * kL) return SoftmaxOfEach<false, 2 * kL>(s, operands);
+  }
+  SoftmaxOfEach<kLogarithm>(s, operands);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The table of kernels for one instruction set. CMake compiles this file once for each, with that
 // set's flags and with ORT_RECURRENT_TABLE naming the table.
+#include "kernels/cells_in_lanes-inl.h"
 #include "kernels/convert-inl.h"
 #include "kernels/gates-inl.h"
 #include "kernels/integers-inl.h"
@@ -17,6 +18,8 @@ constexpr void AddSmallCells(CellKernels<float>& table) {
   table.small_cells[true][size_t(kStage)] = StepSmallCells<kStage, true>;
   table.packed_cells[false][size_t(kStage)] = StepPackedCells<kStage, false>;
   table.packed_cells[true][size_t(kStage)] = StepPackedCells<kStage, true>;
+  table.cells_in_lanes[false][size_t(kStage)] = StepCellsInLanes<kStage, false>;
+  table.cells_in_lanes[true][size_t(kStage)] = StepCellsInLanes<kStage, true>;
 }
 
 template <class T, size_t... kStage>
@@ -26,6 +29,7 @@ constexpr CellKernels<T> MakeCellKernels(std::index_sequence<kStage...>) {
                        {{FinishGates<GateStage{kStage}, T, UsualActivations<T, false>>...},
                         {FinishGates<GateStage{kStage}, T, UsualActivations<T, true>>...}},
                        {FinishGates<GateStage{kStage}, T, GeneralActivations<T>>...},
+                       {},
                        {},
                        {},
                        PackPanel<T>};

@@ -128,15 +128,26 @@ void ReadEveryOther(const Transposition& t, Operands operands) {
 }
 
 template <class D>
-void WriteEveryOther(const Transposition& t, Operands operands) {
-  CopyRows<hn::MaxLanes(D()) / 2>(t, operands, [](const float* in, float* out, size_t column) {
-    const hn::RebindToSigned<D> numbers;
-    const auto halved = hn::IndicesFromVec(D(), hn::ShiftRight<1>(hn::Iota(numbers, 0)));
-    const auto is_odd = hn::TestBit(hn::Iota(numbers, 0), hn::Set(numbers, 1));
-    const hn::Vec<D> values = hn::ZeroExtendVector(D(), hn::LoadU(hn::Half<D>(), in + column));
-    hn::BlendedStore(hn::TableLookupLanes(values, halved), hn::RebindMask(D(), hn::Not(is_odd)),
-                     D(), out + 2 * column);
-  });
+void ZipRows(const Zip& given, Operands operands) {
+  const Zip z = given;  // a copy, which the stores cannot alias
+  const D d;
+  constexpr size_t kL = kLanes<float>;
+  const FirstLanes rest{z.columns % kL};
+  const size_t whole = z.columns - rest.count;
+  for (ptrdiff_t row = 0; row < ptrdiff_t(z.rows); ++row) {
+    float* const out = static_cast<float*>(operands[0]) + row * z.out_stride;
+    const float* const first = static_cast<const float*>(operands[1]) + row * z.first_stride;
+    const float* const second = static_cast<const float*>(operands[2]) + row * z.second_stride;
+    for (size_t column = 0; column < whole; column += kL) {
+      hn::StoreInterleaved2(hn::LoadU(d, first + column), hn::LoadU(d, second + column), d,
+                            out + 2 * column);
+    }
+    if (!rest.count) continue;
+    const Vec<float> a = rest(first + whole), b = rest(second + whole);
+    StoreFirst(hn::InterleaveWholeLower(d, a, b), out + 2 * whole, Least(kL, 2 * rest.count));
+    if (2 * rest.count > kL)
+      StoreFirst(hn::InterleaveWholeUpper(d, a, b), out + 2 * whole + kL, 2 * rest.count - kL);
+  }
 }
 
 template <class D>

@@ -24,6 +24,14 @@ const Kernel* FindKernel(const Kernel* list, const std::string& name) {
   return list->name ? list : nullptr;
 }
 
+// Whether the operand has one value for each of many pairs or triples along `inner`, as a gain has
+// for complex numbers. Such rows would use two lanes, so it is better written out for each.
+bool IsForEachPair(const View& operand, size_t inner) {
+  const Size& count = operand.dims[inner];
+  return (count.IsAlways(2) || count.IsAlways(3)) && operand.strides[inner].IsAlways(0) &&
+         operand.SampleReach() >= Lanes();
+}
+
 void MakeConstant(Array& array) {
   array.home = Array::kConstant;
   array.owner = std::make_shared<const Buffer>(array.sample_bytes() + kernels::kMaxVectorBytes);
@@ -35,6 +43,10 @@ void MakeConstant(Array& array) {
 
 const kernels::ElementwiseKernel* FindElementwise(const std::string& name) {
   return FindKernel(ArrayKernels().elementwise, name);
+}
+
+const kernels::ElementwiseKernel* FindChain(const char* first, const char* second) {
+  return FindKernel(ArrayKernels().chains, Join(first, "+", second));
 }
 
 const kernels::ReductionKernel* FindReduction(const std::string& name) {
@@ -176,8 +188,11 @@ View Builder::EmitElementwise(Operation operation, std::vector<View> operands, D
   const bool uses_vectors = std::holds_alternative<Elementwise>(operation) && inner != order.rend();
   for (size_t i = 0; uses_vectors && i < operands.size(); ++i) {
     const View operand = operands[i];
-    if (operand.strides[*inner] == 0 || operand.strides[*inner] == 1) continue;
-    const View copy = Rearranged(operand.WithoutRepeats(), order).Broadcast(shape);
+    const bool is_repeated = IsForEachPair(operand, *inner);
+    if (!is_repeated && (operand.strides[*inner] == 0 || operand.strides[*inner] == 1)) continue;
+    View distinct = operand.WithoutRepeats();
+    if (is_repeated) distinct.dims[*inner] = shape[*inner];
+    const View copy = Rearranged(distinct, order).Broadcast(shape);
     std::ranges::replace(operands, operand, copy);
   }
   operands.insert(operands.begin(), out);

@@ -65,6 +65,8 @@ class Builder {
 
   // Whether the plan will run tasks for several steps at once.
   bool batches_steps;
+  // Whether some state is carried from step to step.
+  bool has_cycles = false;
   // Whether the plan starts at a call's first step, and whether an instruction relies on that.
   bool is_first_step = false;
   bool holds_for_one_step = false;
@@ -100,6 +102,7 @@ class Builder {
 
 // These return the kernel of that name, or null.
 const kernels::ElementwiseKernel* FindElementwise(const std::string& name);
+const kernels::ElementwiseKernel* FindChain(const char* first, const char* second);
 const kernels::ReductionKernel* FindReduction(const std::string& name);
 
 }  // namespace ort_recurrent::program

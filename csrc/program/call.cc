@@ -15,6 +15,10 @@ size_t BytesOf(const Tensor& tensor) { return size_t(CountOf(tensor.dims)) * Siz
 
 uintptr_t AddressOf(const void* data) { return reinterpret_cast<uintptr_t>(data); }
 
+bool FillsLanes(const Summary& summary, size_t steps) {
+  return summary.gains_from_lanes && int64_t(steps) >= Lanes();
+}
+
 CallShape WholeShape(const OutputPort& port, const Ints& part, int64_t steps) {
   return ConcatenatedShape(port, CallShape(part.begin(), part.end()), steps);
 }
@@ -47,7 +51,7 @@ void Call::Run() {
       ShareRound(summary, left, chunks, wanted);
       continue;
     }
-    const size_t chunk_steps = CeilDiv(left, chunks);
+    const size_t chunk_steps = FillsLanes(summary, left) ? size_t(Lanes()) : CeilDiv(left, chunks);
     RunRound(PlanFor(int64_t(chunk_steps), summary.fits_any_length), int64_t(chunk_steps),
              int64_t(left / chunk_steps));
   }
@@ -87,8 +91,9 @@ size_t Call::WorkersForChunks(const Summary& summary, size_t steps) const {
 void Call::ShareRound(const Summary& summary, size_t steps, size_t chunks, size_t wanted) {
   const size_t workers = std::min(wanted, threads_);
   // Rounding down keeps what is left over small, since the workers may not share that.
-  const size_t chunk_steps =
+  size_t chunk_steps =
       workers == 1 ? CeilDiv(steps, chunks) : std::max<size_t>(1, steps / RoundUp(chunks, workers));
+  if (FillsLanes(summary, steps / workers)) chunk_steps = size_t(Lanes());
   std::shared_ptr<const BoundPlan> plan =
       Find({inputs_, steps_, int64_t(chunk_steps), 1, done_}, summary.fits_any_length);
   const Routine& routine = plan->routine;

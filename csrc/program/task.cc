@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/cost.h"
+#include "rnn/cells_in_lanes.h"
 
 namespace ort_recurrent::program {
 namespace {
@@ -30,6 +31,20 @@ Traits Describe(const Copying&, const Task& task) {
   return {.name = "copy", .cycles_per_iteration = PassCycles(task), .can_fail = false};
 }
 
+Traits Describe(const CopyingWithGaps&, const Task& task) {
+  return {.name = "copy_with_gaps",
+          .cycles_per_iteration = PassCycles(task),
+          .can_fail = false,
+          .is_overwritten = true};
+}
+
+Traits Describe(const Zipping&, const Task& task) {
+  return {.name = "zip",
+          .cycles_per_iteration = 2 * PassCycles(task),
+          .can_fail = false,
+          .vectorizes_loops = true};
+}
+
 Traits Describe(const Elementwise& elementwise, const Task& task) {
   return {.name = elementwise.kernel->name,
           .cycles_per_iteration = PassCycles(task),
@@ -50,6 +65,10 @@ Traits Describe(const RowReducing& reducing, const Task& task) {
           .cycles_per_iteration = PassCycles(task),
           .can_fail = false,
           .has_fixed_sizes = reducing.divisor.is_fixed()};
+}
+
+Traits Describe(const ReducingInLanes&, const Task& task) {
+  return {.name = "reduce_in_lanes", .cycles_per_iteration = PassCycles(task), .can_fail = false};
 }
 
 Traits Describe(const TapReducing& reducing, const Task& task) {
@@ -155,6 +174,13 @@ Traits Describe(const Recurring& layer, const Task&) {
           .makes_own_blocks = true,
           .packed_bytes = bytes,
           .has_fixed_sizes = layer.steps.is_fixed()};
+}
+
+Traits Describe(const RecurringInLanes& in_lanes, const Task& task) {
+  return {.name = "recurrent_in_lanes",
+          .cycles_per_iteration = RowCyclesInLanes(*in_lanes.recurring.layers[0]),
+          .can_fail = false,
+          .packed_bytes = Describe(in_lanes.recurring, task).packed_bytes};
 }
 
 Traits Describe(const Attending&, const Task& task) {

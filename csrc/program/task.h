@@ -68,6 +68,13 @@ struct Array {
 // out, in. It converts between their types.
 struct Copying {};
 
+// out, in. A copy in one piece, with the gaps between the places that are wanted. Later tasks write
+// those again, so it must stay before them.
+struct CopyingWithGaps {};
+
+// out [2], first, second.
+struct Zipping {};
+
 // out, then one to three operands.
 struct Elementwise {
   const kernels::ElementwiseKernel* kernel;
@@ -90,6 +97,12 @@ struct ScalarWork {
 struct RowReducing {
   void (*run)(const kernels::RowReduction&, kernels::Operands);
   Size divisor = 1;
+  void (*run_in_lanes)(const kernels::RowReduction&, kernels::Operands) = nullptr;
+};
+
+// out [lanes], in [columns, lanes].
+struct ReducingInLanes {
+  RowReducing reducing;
 };
 
 // out, x [taps, taps], and for a weighted sum also weights [taps, taps] and a bias.
@@ -183,6 +196,11 @@ struct Recurring {
   Size steps;
 };
 
+// The same for one layer, with each tensor [steps, directions, features, lanes].
+struct RecurringInLanes {
+  Recurring recurring;
+};
+
 // The operands of kernels::LinearAttention: output [tokens, queries, width], the states [depth,
 // width], query [tokens, queries, depth], and the others [tokens, entries].
 struct Attending {
@@ -204,9 +222,9 @@ struct Calling {
 };
 
 using Operation =
-    std::variant<Copying, Elementwise, ScalarWork, RowReducing, TapReducing, Contracting, Dotting,
+    std::variant<Copying, CopyingWithGaps, Zipping, Elementwise, ScalarWork, RowReducing, ReducingInLanes, TapReducing, Contracting, Dotting,
                  Convolving, WindowReducing, Multiplying, Gathering, Scattering, Sampling, Resizing,
-                 Repairing, Recurring, Attending, Calling>;
+                 Repairing, Recurring, RecurringInLanes, Attending, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {
@@ -276,6 +294,8 @@ struct Traits {
   bool vectorizes_loops = false;
   // It divides its work by the caches itself.
   bool makes_own_blocks = false;
+  // Later tasks overwrite some of its results, so it must not move or share a loop with them.
+  bool is_overwritten = false;
   // A bit for each operand that it may read up to a vector past the end of.
   unsigned overread_operands = 0;
   // A product has weights that its rows share: as an operand, or in matrices that it holds.

@@ -76,6 +76,18 @@ int64_t View::SampleReach(size_t first) const {
   return int64_t(std::min(count, span));
 }
 
+View View::Hull(size_t first) const {
+  View hull = *this;
+  Size span = 1;
+  for (size_t axis = rank(); axis-- > first;) {
+    const Size reach = (dims[axis] - 1) * strides[axis];
+    hull.offset += Lesser(reach, 0);
+    span += Abs(reach);
+    hull = hull.WithoutAxis(axis);
+  }
+  return hull.WithAxis(first, span, 1);
+}
+
 View View::Narrowed(size_t axis, const Size& start, const Size& count, const Size& step) const {
   View view = *this;
   view.dims[axis] = count;

@@ -47,6 +47,9 @@ struct View {
   bool is_fixed() const { return offset.is_fixed() && AreFixed(dims) && AreFixed(strides); }
   void Pin() const { offset.Pinned(), Pinned(dims), Pinned(strides); }
 
+  // Returns one contiguous run from its lowest element to its highest, for each entry of the axes
+  // before `first`.
+  View Hull(size_t first) const;
   View Narrowed(size_t axis, const Size& start, const Size& count, const Size& step = 1) const;
   View Permuted(const Order& order) const;
   View WithAxis(size_t axis, const Size& size = 1, const Size& stride = 0) const;

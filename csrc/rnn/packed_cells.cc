@@ -70,8 +70,14 @@ size_t PackedCellsScratchBytes(const Sequence<float>& s, size_t layers) {
          s.spec.gates() * kernels::kMaxVectorBytes;
 }
 
+Buffer PackCellWeights(std::span<const Sequence<float>> layers) {
+  Buffer weights(PackedCellsScratchBytes(layers[0], layers.size()));
+  RunPackedCells(layers, 0, 0, weights.data());
+  return weights;
+}
+
 void RunPackedCells(std::span<const Sequence<float>> layers, size_t begin, size_t end,
-                    std::byte* scratch) {
+                    std::byte* scratch, bool has_weights) {
   const Sequence<float>& s = layers[0];
   PackedCells::Track tracks[PackedCells::kMostTracks];
   size_t count = 0;
@@ -82,7 +88,7 @@ void RunPackedCells(std::span<const Sequence<float>> layers, size_t begin, size_
   Widest().packed_cells[s.spec.options[0].clips_nan][size_t(s.spec.first_stage())](
       {tracks, count, end - begin, s.steps, InputsOf(s), s.matrices.sizes.hidden,
        matrices.input.lanes(), matrices.input.panel_bytes() / sizeof(float),
-       matrices.recurrent.panel_bytes() / sizeof(float)},
+       matrices.recurrent.panel_bytes() / sizeof(float), has_weights},
       reinterpret_cast<float*>(scratch));
 }
 

@@ -16,9 +16,11 @@ bool IsWorthPacking(const Sequence<float>& sequence, size_t layers = 1);
 bool AreAlike(const Sequence<float>& first, const Sequence<float>& second);
 
 size_t PackedCellsScratchBytes(const Sequence<float>& sequence, size_t layers = 1);
+// Returns scratch that has the layers' weights laid out in it, which any number of calls may share.
+Buffer PackCellWeights(std::span<const Sequence<float>> layers);
 // Runs the rows from `begin` to `end` of one layer or two. A call reads the states of a row before
 // it writes them.
 void RunPackedCells(std::span<const Sequence<float>> layers, size_t begin, size_t end,
-                    std::byte* scratch);
+                    std::byte* scratch, bool has_weights = false);
 
 }  // namespace ort_recurrent

@@ -66,8 +66,8 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
 
 }  // namespace
 
-bool HasSmallCells(const Sequence<float>& s) {
-  if (s.matrices.directions[0].input.panel_count() != s.spec.gates() || !KernelOf(s)) return false;
+bool HasPlainCells(const Sequence<float>& s) {
+  if (!KernelOf(s)) return false;
   if (s.type != DataType::kFloat32 || s.steps == 0 || s.ragged || s.mask.data) return false;
   for (const Strided* tensor : {&s.x, &s.h0, &s.c0, &s.y, &s.h, &s.c}) {
     if (tensor->strides[kFeatures] > 1) return false;
@@ -81,6 +81,10 @@ bool HasSmallCells(const Sequence<float>& s) {
     }
   }
   return true;
+}
+
+bool HasSmallCells(const Sequence<float>& s) {
+  return s.matrices.directions[0].input.panel_count() == s.spec.gates() && HasPlainCells(s);
 }
 
 void RunSmallCells(const Sequence<float>& s, size_t begin, size_t end, std::byte* scratch) {

@@ -9,7 +9,9 @@ namespace ort_recurrent {
 
 inline constexpr size_t kSmallCellsScratchBytes = 28 << 10;
 
-// The sequence's strides must be final, but it needs no data yet.
+// Whether it has float32, the usual activations, one product in a step, and no lengths or mask. The
+// sequence's strides must be final, but it needs no data yet.
+bool HasPlainCells(const Sequence<float>& sequence);
 bool HasSmallCells(const Sequence<float>& sequence);
 
 // The rows from `begin` to `end`.

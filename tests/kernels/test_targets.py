@@ -21,6 +21,7 @@ KERNEL_TESTS = [
     "compiler/test_smaller_layers.py::test_convolutions",
     "kernels/test_packed_cells.py",
     "planner/test_less_work.py",
+    "planner/test_lanes.py",
     "compiler/test_smaller_models.py::test_sums_with_a_larger_matrix_are_exact",
     "compiler/test_smaller_models.py::test_every_level_and_tie",
     "compiler/test_smaller_models.py::test_a_float16_state_is_rounded_in_each_step_and_nowhere_else",

@@ -379,6 +379,7 @@ int main() {
   CheckProgram(2, 7, 19, {6, 7, 19, 2});
   CheckProgram(41, 9, 70, {33, 5, 20});
   CheckProgram(41, 9, 70, {33, 5, 20}, true);
+  CheckProgram(300, 9, 5, {20}, true);  // with its steps in the lanes
   std::printf("%s: %d of %d checks passed\n", kernels::ThisCpu().target_name, checks - failures,
               checks);
   return failures != 0;

@@ -4,11 +4,12 @@ import re
 
 import numpy as np
 import pytest
+from onnx.shape_inference import infer_shapes
 
 from graphs import Graph
 from helpers import assert_close, assert_identical, enabled, stock
 from internals import as_one_program
-from ort_recurrent import cpu_target, rewrite
+from ort_recurrent import cpu_target, over_streams, rewrite
 from ort_recurrent.cli.measuring.plans import trace_plans
 
 END = 2**62
@@ -87,7 +88,43 @@ def test_copies_to_and_from_every_other_place(rows, count):
     a, b = (g.input(name, g.random(rows, count, 1)) for name in "ab")
     pairs = g.input("pairs", g.random(rows, count, 2))
     shuffled = g.Reshape(g.Concat(a, b, axis=2), [rows, -1])
-    checked_plan(g, shuffled, g.Gather(pairs, 0, axis=2), g.Gather(pairs, 1, axis=2))
+    scaled = g.Mul(pairs, a)
+    text = checked_plan(g, shuffled, scaled, g.Gather(pairs, 0, axis=2), g.Gather(pairs, 1, axis=2))
+    assert "= zip(" in text
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("shape", [(5, 19), (5, 1), (19,), ()])
+@pytest.mark.parametrize(
+    "chain", ["Add+Add", "Add+Mul", "Sub+Mul", "Mul+Mul", "PRelu+Add", "Sigmoid+Mul", "Tanh+Mul"]
+)
+def test_a_function_and_the_sum_or_product_after_it_are_one_pass(chain, shape, side):
+    g, (first, second) = Graph(), chain.split("+")
+    x, y, z = (
+        g.input(name, g.random(*s), list(s))
+        for name, s in zip("xyz", [(5, 19), shape, shape], strict=True)
+    )
+    between = getattr(g, first)(*[x] if first in ("Sigmoid", "Tanh") else [x, y])
+    result = getattr(g, second)(*[between, z][:: 1 - 2 * side])
+    assert f"= {chain}(" in checked_plan(g, result)
+    assert f"= {chain}(" not in checked_plan(g, result, g.Neg(between))
+
+
+@pytest.mark.parametrize(("kept", "has_gaps"), [([9], True), ([3, 7], True), ([2], False)])
+@pytest.mark.parametrize("new_first", [False, True])
+def test_a_cache_that_slides_along_an_inner_axis_is_copied_in_one_piece(kept, has_gaps, new_first):
+    g, parts, start = Graph(), [], 0
+    cache, x = g.input("cache", g.random(24, sum(kept), 13)), g.input("x", g.random(24, 1, 13))
+    for count in kept:
+        old = g.Slice(cache, [start + 1 - new_first], [start + count - new_first], [1])
+        parts += [g.Tanh(x), old] if new_first else [old, g.Tanh(x)]
+        start += count
+    following = g.Concat(*parts, axis=1)
+    assert ("= copy_with_gaps(" in checked_plan(g, following)) == has_gaps
+    rows = {name: g.random(5, *value.shape) for name, value in g.feeds.items()}
+    step = as_one_program(infer_shapes(g.model(following)))
+    each = [enabled(step).run(None, {k: v[i] for k, v in rows.items()})[0] for i in range(5)]
+    assert_identical(enabled(over_streams(step), 2).run(None, rows), [np.array(each)])
 
 
 @pytest.mark.parametrize("columns", [2, 3, 24, 70])

@@ -125,8 +125,9 @@ View Reduce(Builder& builder, const std::string& first_reduction, View x, const 
     if (type == DataType::kInt64) {
       builder.Emit({IntegerReduction(reduction), {out, in}, out.rank()});
     } else if (run.stride == 1 && run.count > 1) {
-      builder.Emit(
-          {RowReducing{FindReduction(reduction)->along_rows, divisor}, {out, in}, out.rank()});
+      const kernels::ReductionKernel& kernel = *FindReduction(reduction);
+      const RowReducing along{kernel.along_rows, divisor, kernel.along_rows_in_lanes};
+      builder.Emit({along, {out, in}, out.rank()});
     } else {
       const TapReducing across{FindReduction(reduction)->across_taps, divisor};
       builder.Emit({across, {out, in.WithAxis(rest.rank())}, out.rank()});

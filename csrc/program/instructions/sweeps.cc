@@ -118,7 +118,13 @@ Task SlidingTask(Builder& builder, Operation operation, const View& results, con
 bool PrefersChannelLanes(const Value& image, const Sweep& across) {
   const Size &channels = image.shape[kChannels], &width = across.slide.count;
   if (across.slide.step != 1 || across.out_step != 1) return channels > 1;
-  if (image.Largest().strides[kChannels] == 1) return 2 * channels > Lesser(width, Lanes());
+  // A wide window repays transposing a cache, to join a new frame that has its channels last.
+  const auto is_such_a_frame = [&](const Value::Piece& piece) {
+    return piece.view.strides[kChannels] == 1 && piece.view.dims[kWidth] == image.shape[kWidth];
+  };
+  const bool joins_frame = image.pieces.size() > 1 && across.slide.taps > 2 &&
+                           std::ranges::any_of(image.pieces, is_such_a_frame) && channels >= Lanes();
+  if (joins_frame || image.Largest().strides[kChannels] == 1) return 2 * channels > Lesser(width, Lanes());
   return 2 * width <= Lesser(channels, Lanes());
 }
 

@@ -1,6 +1,8 @@
 // Lists the tasks that read or write each array.
 #pragma once
 
+#include <algorithm>
+
 #include "program/task.h"
 
 namespace ort_recurrent::program {
@@ -20,6 +22,19 @@ inline std::vector<std::vector<Access>> AccessesOf(const Work& work) {
     }
   }
   return accesses;
+}
+
+// Whether the one reads an array that the other writes.
+inline bool Reads(const Task& reader, const Task& writer) {
+  return std::ranges::any_of(writer.written(), [&](const View& view) {
+    return std::ranges::count(reader.read(), view.array, &View::array) > 0;
+  });
+}
+
+// Whether each runs once whenever the other does.
+inline bool RunTogether(const Task& first, const Task& second) {
+  return first.stage == second.stage && first.within == second.within &&
+         first.guards == second.guards;
 }
 
 inline void RemoveTasks(Work& work, const std::vector<bool>& is_removed) {

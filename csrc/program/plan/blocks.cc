@@ -119,6 +119,7 @@ class Blocker {
   }
 
   bool MayJoin(const Task& task, size_t axis, Setting setting) const {
+    if (TraitsOf(task).is_overwritten) return false;
     if (setting.cache == Cache::kL2) return true;
     if (TraitsOf(task).makes_own_blocks) return false;
     if (!IsProduct(task)) return true;
@@ -205,9 +206,13 @@ class Blocker {
       needs.bytes = std::max(needs.bytes, bytes);
       needs.cycles += EstimatedCycles(task);
       needs.least = std::max(needs.least, (LeastIterations(task, member.axis) + share - 1) / share);
-      const bool has_short_contiguous_units =
-          task.operands[0].strides[member.axis].IsAlways(1) && share < cost::kLongRow * Lanes();
-      if (!has_short_contiguous_units) continue;
+      // A copy that transposes has vectors on both sides.
+      const auto is_contiguous = [&](size_t i) {
+        return task.operands[i].strides[member.axis].IsAlways(1);
+      };
+      if (share >= cost::kLongRow * Lanes() ||
+          !(is_contiguous(0) || (task.As<Copying>() && is_contiguous(1))))
+        continue;
       needs.multiple = std::lcm(needs.multiple, Lanes() / std::gcd(Lanes(), share));
       is_vectorized_along_units |= TraitsOf(task).vectorizes_loops && bytes > setting.room();
     }

@@ -27,6 +27,7 @@ class ProgramLowering {
         step_(program, builder, [this](size_t input) { return InRegister(input, Input(input)); }) {}
 
   Outline Lower(const PartsOfStates& parts) {
+    builder_.has_cycles = !program_.back_edges.empty();
     builder_.is_first_step = request_.is_first_step;
     builder_.work.has_far_weights = program_.packed_bytes > cost::WeightsFarBeyondL2();
     builder_.caches.Expect(request_.lent);

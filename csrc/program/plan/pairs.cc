@@ -7,12 +7,6 @@
 namespace ort_recurrent::program {
 namespace {
 
-bool Reads(const Task& reader, const Task& writer) {
-  return std::ranges::any_of(writer.written(), [&](const View& view) {
-    return std::ranges::count(reader.read(), view.array, &View::array) > 0;
-  });
-}
-
 // Returns null unless it is one layer whose cells may be packed.
 const Recurring* TinyLayerIn(const Task& task) {
   const Recurring* const layer = task.As<Recurring>();
@@ -23,8 +17,7 @@ const Recurring* TinyLayerIn(const Task& task) {
 bool CanPair(const Task& first, const Task& second) {
   const Recurring *const a = TinyLayerIn(first), *const b = TinyLayerIn(second);
   if (!a || !b || !AreAlike(*a->layers[0], *b->layers[0]) || a->steps != b->steps) return false;
-  if (first.stage != second.stage || first.within != second.within || first.guards != second.guards)
-    return false;
+  if (!RunTogether(first, second)) return false;
   if (first.operands.size() + second.operands.size() > kMaxOperands) return false;
   const auto loops = [](const Task& task) {
     return SizeSpan(task.operands[0].dims).first(task.loop_axes);

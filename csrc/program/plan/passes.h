@@ -17,10 +17,15 @@ void FuseEpilogues(Work& work);
 void HoistInvariants(Work& work);
 // Makes Stage::kChunk run `steps` steps.
 void BatchSteps(Work& work, const Size& steps);
-// Returns the best number of steps in a chunk, for work that has been through BatchSteps.
+// These are for work that has been through BatchSteps. The first returns the most that a chunk holds
+// at any time for each of its steps. The pass that may come next is in lanes.h.
+int64_t LiveBytesOfAStep(const Work& work);
 int64_t BestChunkSteps(const Work& work);
 void LinkProducts(Work& work);
 void RemoveCopies(Work& work);
+// `step_axes` is 1 if the tasks of Stage::kChunk have an axis for the steps, or else 0.
+void CopyWithGaps(Work& work, size_t step_axes);
+void JoinNeighbours(Work& work);
 void PairTinyLayers(Work& work);
 // Makes each guard a shared loop.
 void NestGuards(Work& work);

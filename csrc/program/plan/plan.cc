@@ -1,5 +1,6 @@
 #include "base/cost.h"
 #include "program/plan/accesses.h"
+#include "program/plan/lanes.h"
 #include "program/plan/passes.h"
 #include "program/plan/print.h"
 
@@ -71,6 +72,7 @@ void EstimatePlan(const Program& program, const PlanSizes& request, Plan& plan) 
   if (has_guards || program.continue_while) return;
   BatchSteps(work, 2);
   plan.outline.best_chunk_steps = BestChunkSteps(work);
+  plan.outline.gains_from_lanes = ChooseLanes(work).has_value();
 }
 
 void MakePlan(const Program& program, const PlanSizes& request, Plan& plan) {
@@ -91,23 +93,34 @@ void MakePlan(const Program& program, const PlanSizes& request, Plan& plan) {
   if (request.steps != 1) HoistInvariants(work);
   recorder.After("invariants");
   EstimateCosts(work, plan);
-  if (request.chunk_steps > 1) BatchSteps(work, request.chunk_steps);
+  const bool has_step_axis = request.chunk_steps > 1;
+  if (has_step_axis) BatchSteps(work, request.chunk_steps);
   recorder.After("segments");
+  const std::optional<LaneChoice> lanes = has_step_axis ? ChooseLanes(work) : std::nullopt;
+  const bool is_in_lanes = lanes && request.chunk_steps == Lanes();
+  if (is_in_lanes) PutStepsInLanes(work, *lanes);
+  // Such a chunk lives in one core's L2, and moving it to another costs more than that saves.
+  const size_t threads = is_in_lanes ? 1 : request.threads;
+  recorder.After("lanes");
   if (work.has_far_weights) LinkProducts(work);
   RemoveCopies(work);
   recorder.After("copies");
+  CopyWithGaps(work, has_step_axis);
+  recorder.After("gaps");
+  JoinNeighbours(work);
+  recorder.After("neighbours");
   PairTinyLayers(work);
   recorder.After("pairs");
   if (has_guards) NestGuards(work);
   recorder.After("branches");
-  SplitIntoBlocks(work, request.threads);
+  SplitIntoBlocks(work, threads);
   recorder.After("blocks");
   plan.blueprint.arenas = PlaceArrays(work);
   recorder.Finish("memory", plan.blueprint.arenas);
 
   plan.blueprint.ports =
       request.inputs.size() + program.outputs.size() + program.back_edges.size() + 1;
-  plan.blueprint.threads = request.threads;
+  plan.blueprint.threads = threads;
   KeepWork(std::move(work), plan);
 }
 
@@ -132,7 +145,7 @@ BoundPlan Bind(std::shared_ptr<const Plan> plan, const RealSizes& real, double g
   return {plan,
           {bound(outline.output_shapes), bound(outline.state_shapes), bound(outline.cache_changes),
            outline.is_steady, outline.fits_any_length, outline.best_chunk_steps,
-           outline.step_cycles * growth, outline.weight_bytes},
+           outline.gains_from_lanes, outline.step_cycles * growth, outline.weight_bytes},
           Compile(plan->blueprint, real)};
 }
 

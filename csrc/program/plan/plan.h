@@ -45,6 +45,8 @@ struct SummaryOf {
   // False if some port's strides depend on the number of steps.
   bool fits_any_length = true;
   int64_t best_chunk_steps = 1;
+  // Then chunks with a step for each lane are better still; see lanes.h.
+  bool gains_from_lanes = false;
   // Rough counts.
   double step_cycles = 0;
   double weight_bytes = 0;

@@ -130,9 +130,7 @@ void BatchSteps(Work& work, const Size& steps) {
   }
 }
 
-// A chunk's values should stay in L1, unless it has weights to read: then in L2, and in proportion
-// to them.
-int64_t BestChunkSteps(const Work& work) {
+int64_t LiveBytesOfAStep(const Work& work) {
   const auto accesses = AccessesOf(work);
   std::vector<int64_t> growth(work.tasks.size() + 1);
   for (size_t a = 0; a < work.arrays.size(); ++a) {
@@ -143,17 +141,21 @@ int64_t BestChunkSteps(const Work& work) {
     growth[accesses[a].front().task] += bytes;
     growth[accesses[a].back().task + 1] -= bytes;
   }
-  size_t weights = 0;
   int64_t live = 0, peak = 1;
-  for (size_t t = 0; t < work.tasks.size(); ++t) {
-    const Task& task = work.tasks[t];
-    live += growth[t];
+  for (const int64_t bytes : growth) peak = std::max(peak, live += bytes);
+  return peak;
+}
+
+// A chunk's values should stay in L1, unless it has weights to read: then in L2, and in proportion
+// to them.
+int64_t BestChunkSteps(const Work& work) {
+  size_t weights = 0;
+  for (const Task& task : work.tasks) {
     const bool is_batched = task.stage == Stage::kChunk && task.within.empty();
     if (is_batched && IsProduct(task)) weights += BytesRead(work, task, false);
-    peak = std::max(peak, live);
   }
   const size_t room = weights ? std::max(cost::ChunkInL2(), weights / 2) : cost::ChunkInL1();
-  return std::clamp<int64_t>(int64_t(room) / peak, 1, cost::kMaxChunkSteps);
+  return std::clamp<int64_t>(int64_t(room) / LiveBytesOfAStep(work), 1, cost::kMaxChunkSteps);
 }
 
 }  // namespace ort_recurrent::program

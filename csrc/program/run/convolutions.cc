@@ -44,6 +44,7 @@ class Convolver {
                         terms_.size(),
                         columns_,
                         panel_stride_,
+                        Lanes(),
                         Contraction::kByColumn,
                         epilogue_,
                         {zeros_.data(), zeros_.size()}};

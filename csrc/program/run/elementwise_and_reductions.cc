@@ -14,6 +14,17 @@ kernels::Spread SpreadOf(const Loop& rows, const Loop& columns, size_t operand) 
   return {rows.strides[operand], columns.strides[operand] == 0};
 }
 
+Kernel RowsReducer(void (*run)(const kernels::RowReduction&, kernels::Operands),
+                   const Size& divisor, KernelRequest& request) {
+  const Loop rows = request.nest.TakeRows();
+  const View& in = request.task.operands[1];
+  const size_t axis = request.task.loop_axes;
+  const kernels::RowReduction reduction{
+      size_t(rows.count), size_t(request.real(in.dims[axis])), rows.strides[0], rows.strides[1],
+      float(request.real(divisor)), request.real(in.strides[axis])};
+  return [reduction, run](kernels::Operands operands, RunContext&) { run(reduction, operands); };
+}
+
 }  // namespace
 
 Kernel MakeKernel(const Elementwise& elementwise, KernelRequest& request) {
@@ -60,13 +71,11 @@ Kernel MakeKernel(const Repairing& repairing, KernelRequest& request) {
 }
 
 Kernel MakeKernel(const RowReducing& reducing, KernelRequest& request) {
-  const Loop rows = request.nest.TakeRows();
-  const kernels::RowReduction reduction{
-      size_t(rows.count), size_t(request.real(request.task.operands[1].dims.back())),
-      rows.strides[0], rows.strides[1], float(request.real(reducing.divisor))};
-  return [reduction, run = reducing.run](kernels::Operands operands, RunContext&) {
-    run(reduction, operands);
-  };
+  return RowsReducer(reducing.run, reducing.divisor, request);
+}
+
+Kernel MakeKernel(const ReducingInLanes& in_lanes, KernelRequest& request) {
+  return RowsReducer(in_lanes.reducing.run_in_lanes, in_lanes.reducing.divisor, request);
 }
 
 Kernel MakeKernel(const TapReducing& reducing, KernelRequest& request) {

@@ -33,14 +33,21 @@ struct Nest {
     loops.erase(std::next(found).base());
     return loop;
   }
+  template <class Suits>
+  Loop TakeLongest(Suits suits, int64_t enough = INT64_MAX) {
+    int64_t wanted = 1;
+    for (const Loop& loop : loops) {
+      if (suits(loop)) wanted = std::max(wanted, std::min(loop.count, enough));
+    }
+    return Take([&](const Loop& loop) { return suits(loop) && loop.count >= wanted; });
+  }
+  static bool Any(const Loop&) { return true; }
   Loop TakeInnermost() {
-    return Take([](const Loop&) { return true; });
+    return Take(Any);
   }
   // Calls cost more than strides do, unless the innermost loop is long enough.
   Loop TakeRows() {
-    int64_t wanted = 1;
-    for (const Loop& loop : loops) wanted = std::max(wanted, std::min(loop.count, cost::kLongLoop));
-    return Take([&](const Loop& loop) { return loop.count >= wanted; });
+    return TakeLongest(Any, cost::kLongLoop);
   }
 
   ShortList<Loop, 6> loops;  // the outermost first
@@ -73,6 +80,8 @@ struct KernelRequest {
 };
 
 Kernel MakeKernel(const Copying&, KernelRequest& request);
+Kernel MakeKernel(const CopyingWithGaps&, KernelRequest& request);
+Kernel MakeKernel(const Zipping&, KernelRequest& request);
 Kernel MakeKernel(const Gathering&, KernelRequest& request);
 Kernel MakeKernel(const Scattering& scattering, KernelRequest& request);
 
@@ -80,6 +89,7 @@ Kernel MakeKernel(const Elementwise& elementwise, KernelRequest& request);
 Kernel MakeKernel(const ScalarWork& work, KernelRequest& request);
 Kernel MakeKernel(const Repairing& repairing, KernelRequest& request);
 Kernel MakeKernel(const RowReducing& reducing, KernelRequest& request);
+Kernel MakeKernel(const ReducingInLanes& in_lanes, KernelRequest& request);
 Kernel MakeKernel(const TapReducing& reducing, KernelRequest& request);
 
 Kernel MakeKernel(const WindowReducing& reducing, KernelRequest& request);
@@ -91,6 +101,7 @@ Kernel MakeKernel(const Dotting&, KernelRequest& request);
 Kernel MakeKernel(const Multiplying& product, KernelRequest& request);
 
 Kernel MakeKernel(const Recurring& layer, KernelRequest& request);
+Kernel MakeKernel(const RecurringInLanes& in_lanes, KernelRequest& request);
 Kernel MakeKernel(const Attending& attending, KernelRequest& request);
 
 Kernel MakeKernel(const Sampling& sampling, KernelRequest& request);

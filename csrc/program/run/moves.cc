@@ -115,23 +115,11 @@ Kernel RowsKernel(Nest& nest, void (*run)(const kernels::Transposition&, kernels
   return [t, run](kernels::Operands operands, RunContext&) { run(t, operands); };
 }
 
-// For one part of complex numbers, or one half of a shuffle of channels.
-std::optional<Kernel> CopyOfEveryOther(Nest& nest) {
-  if (nest.loops.empty()) return std::nullopt;
-  const auto& [count, strides] = nest.loops.back();
-  if (strides[0] == 1 && strides[1] == 2 && count >= Lanes())
-    return RowsKernel(nest, ArrayKernels().read_every_other);
-  if (strides[0] == 2 && strides[1] == 1 && 2 * count >= Lanes() &&
-      ArrayKernels().write_every_other)
-    return RowsKernel(nest, ArrayKernels().write_every_other);
-  return std::nullopt;
-}
-
 std::optional<Kernel> VectorCopy(KernelRequest& request) {
+  constexpr int64_t kFewest = kernels::Transposition::kFewest;
   Nest& nest = request.nest;
   if (std::optional<Kernel> kernel = InterleavingCopy(nest)) return kernel;
-  if (std::optional<Kernel> kernel = CopyOfEveryOther(nest)) return kernel;
-  if (nest.loops.empty() || nest.loops.back().strides[0] != 1 || nest.loops.back().count < 4)
+  if (nest.loops.empty() || nest.loops.back().strides[0] != 1 || nest.loops.back().count < kFewest)
     return std::nullopt;
   const Loop columns = nest.loops.back();
   if (columns.strides[1] == 1 && columns.count >= cost::kFloatsForMemcpy) {
@@ -143,10 +131,12 @@ std::optional<Kernel> VectorCopy(KernelRequest& request) {
   }
   if (columns.strides[1] == 1 || columns.strides[1] == 0)
     return MakeKernel(Elementwise{&ArrayKernels().identity}, request);
+  if (columns.strides[1] == 2 && columns.count >= Lanes())
+    return RowsKernel(nest, ArrayKernels().read_every_other);
   if (columns.strides[1] == -1 && columns.count >= Lanes())
     return RowsKernel(nest, ArrayKernels().reverse);
   const Loop rows =
-      nest.Take([](const Loop& loop) { return loop.strides[1] == 1 && loop.count >= 4; });
+      nest.Take([](const Loop& loop) { return loop.strides[1] == 1 && loop.count >= kFewest; });
   if (rows.count == 1) return std::nullopt;
   nest.TakeInnermost();
   return TransposingKernel(rows, columns, ArrayKernels().transpose);
@@ -192,6 +182,22 @@ Kernel MakeKernel(const Copying&, KernelRequest& request) {
   const Loop columns = request.nest.TakeRows(), rows = request.nest.TakeInnermost();
   return [rows, columns, run = ElementCopier(to, from)](kernels::Operands operands, RunContext&) {
     run(rows, columns, operands);
+  };
+}
+
+Kernel MakeKernel(const CopyingWithGaps&, KernelRequest& request) {
+  return MakeKernel(Copying{}, request);
+}
+
+Kernel MakeKernel(const Zipping&, KernelRequest& request) {
+  const Loop columns = request.nest.Take([](const Loop& loop) {
+    return loop.strides[0] == 2 && loop.strides[1] == 1 && loop.strides[2] == 1;
+  });
+  const Loop rows = request.nest.TakeRows();
+  const kernels::Zip zip{size_t(rows.count), size_t(columns.count), rows.strides[0],
+                         rows.strides[1], rows.strides[2]};
+  return [zip, run = ArrayKernels().zip](kernels::Operands operands, RunContext&) {
+    run(zip, operands);
   };
 }
 

@@ -53,7 +53,16 @@ Kernel MakeKernel(const Contracting& contracting, KernelRequest& request) {
     const bool moves = columns > 1 && real(task.operands[3].strides.back()) != 0;
     addend = moves ? Contraction::kByColumn : Contraction::kByRow;
   }
-  if (!is_in_panels && addend != Contraction::kByColumn) {
+  int64_t panel_stride = is_in_panels ? real(b.strides[b.rank() - 2]) : Lanes();
+  int64_t out_panel_stride = Lanes();
+  if (!is_in_panels && addend != Contraction::kByColumn && columns == Lanes()) {
+    // Where only b changes, each iteration is a panel of it.
+    const Loop panels = request.nest.TakeLongest(
+        [](const Loop& loop) { return loop.strides[1] == 0 && loop.strides[3] == 0; });
+    columns *= panels.count;
+    out_panel_stride = panels.strides[0];
+    panel_stride = panels.strides[2];
+  } else if (!is_in_panels && addend != Contraction::kByColumn) {
     // An image's next line may go on where this one ends.
     columns *= request.nest
                    .Take([&](const Loop& loop) {
@@ -69,7 +78,7 @@ Kernel MakeKernel(const Contracting& contracting, KernelRequest& request) {
 
   Contraction contraction{rows.data(),     rows.size(),
                           terms.data(),    terms.size(),
-                          size_t(columns), is_in_panels ? real(b.strides[b.rank() - 2]) : Lanes(),
+                          size_t(columns), panel_stride, out_panel_stride,
                           addend,          task.epilogue};
   if (real(task.operands[1].strides.back()) == 1) contraction.bands = contracting.bands;
   const PanelSplitter splitter(request, rows.size(), CeilDiv(size_t(columns), size_t(Lanes())),
@@ -84,10 +93,7 @@ Kernel MakeKernel(const Contracting& contracting, KernelRequest& request) {
 }
 
 Kernel MakeKernel(const Dotting&, KernelRequest& request) {
-  int64_t longest = 1;
-  for (const Loop& loop : request.nest.loops) longest = std::max(longest, loop.count);
-  const Loop each =
-      request.nest.Take([&](const Loop& loop) { return loop.count >= std::min(longest, Lanes()); });
+  const Loop each = request.nest.TakeLongest(Nest::Any, Lanes());
   // The kernel is quicker if its first factor is the one that repeats.
   const size_t a = each.strides[2] == 0 ? 2 : 1, b = 3 - a;
   const size_t depth = size_t(request.real(request.task.operands[1].dims.back()));

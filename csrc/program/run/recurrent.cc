@@ -1,6 +1,7 @@
 // The kernel of a recurrent layer inside a program, or of two that step together.
 #include "kernels/flush_subnormals.h"
 #include "program/run/kernel_makers.h"
+#include "rnn/cells_in_lanes.h"
 #include "rnn/driver.h"
 #include "rnn/packed_cells.h"
 
@@ -21,7 +22,7 @@ Sequence<float> Planned(const Recurring& recurring, size_t layer, const Nest::Lo
     if (of_layer != layer) continue;
     const Ints own = request.real(SizeSpan(task.operands[i].strides).subspan(task.loop_axes));
     // Lowering has made the inputs' features contiguous, but a result lies as its layout says.
-    const int64_t by_feature = task.operands[i].dims.back().sample() > 1 ? own[2] : 1;
+    const int64_t by_feature = task.operands[i].dims[task.loop_axes + 2].sample() > 1 ? own[2] : 1;
     if (tensor) (planned.*tensor).strides = {own[0], own[1], rows.strides[i], by_feature};
     if (!tensor) planned.projected_stride = size_t(rows.strides[i]);
   }
@@ -54,28 +55,47 @@ Kernel InTurn(const std::array<Sequence<float>, kLayers>& planned, const Roles& 
   };
 }
 
-bool ShareVectors(const std::array<Sequence<float>, 2>& pair, size_t threads) {
-  return IsWorthPacking(pair[0], pair.size()) &&
-         std::ranges::all_of(pair, [&](const Sequence<float>& layer) {
+bool ShareVectors(std::span<const Sequence<float>> layers, size_t threads) {
+  return IsWorthPacking(layers[0], layers.size()) &&
+         std::ranges::all_of(layers, [&](const Sequence<float>& layer) {
            const Schedule alone = MakeSchedule(layer, threads);
-           return alone.has_small_cells && alone.workers == 1;
+           const size_t workers = layers.size() > 1 ? alone.workers : alone.wanted;
+           return CanPackCells(layer) && workers == 1;
          });
+}
+
+template <size_t kLayers>
+Kernel LayersKernel(const std::array<Sequence<float>, kLayers>& planned, const Roles& roles,
+                    KernelRequest& request) {
+  if (!ShareVectors(planned, request.threads)) return InTurn(planned, roles, request);
+  const auto weights = std::make_shared<const Buffer>(PackCellWeights(planned));
+  request.routine.kept_bytes += weights->size();
+  return [planned, roles, weights](kernels::Operands operands, RunContext& context) {
+    const kernels::FlushSubnormals flush;
+    std::array layers = planned;
+    Bind(layers, roles, operands, context);
+    RunPackedCells(layers, 0, layers[0].rows, weights->data(), true);
+  };
 }
 
 }  // namespace
 
 Kernel MakeKernel(const Recurring& recurring, KernelRequest& request) {
   const Nest::Loop rows = request.nest.TakeRows();
-  const Sequence<float> first = Planned(recurring, 0, rows, request);
-  if (recurring.layers.size() == 1) return InTurn(std::array{first}, recurring.roles, request);
-  const std::array pair = {first, Planned(recurring, 1, rows, request)};
-  if (!ShareVectors(pair, request.threads)) return InTurn(pair, recurring.roles, request);
-  request.NeedWorkspace(PackedCellsScratchBytes(first, pair.size()));
-  return [pair, roles = recurring.roles](kernels::Operands operands, RunContext& context) {
-    const kernels::FlushSubnormals flush;
-    std::array layers = pair;
-    Bind(layers, roles, operands, context);
-    RunPackedCells(layers, 0, layers[0].rows, context.workspace);
+  const auto layer = [&](size_t index) { return Planned(recurring, index, rows, request); };
+  if (recurring.layers.size() == 1)
+    return LayersKernel(std::array{layer(0)}, recurring.roles, request);
+  return LayersKernel(std::array{layer(0), layer(1)}, recurring.roles, request);
+}
+
+Kernel MakeKernel(const RecurringInLanes& in_lanes, KernelRequest& request) {
+  const Recurring& recurring = in_lanes.recurring;
+  const Sequence<float> planned = Planned(recurring, 0, request.nest.TakeRows(), request);
+  request.NeedWorkspace(CellsInLanesScratchBytes(planned));
+  return [planned, roles = recurring.roles](kernels::Operands operands, RunContext& context) {
+    std::array layer = {planned};
+    Bind(layer, roles, operands, context);
+    RunCellsInLanes(layer[0], context.workspace);
   };
 }
 
