@@ -108,7 +108,8 @@ void PoolRows::Evict(size_t row) {
     if (!Sits(row, state)) continue;
     const py::array& view = sides_[side_][row][state];
     Row& spare = spare_[state];
-    if (spare.empty()) spare.emplace_back(view.dtype(), std::vector(view.shape(), view.shape() + view.ndim()));
+    if (spare.empty())
+      spare.emplace_back(view.dtype(), std::vector(view.shape(), view.shape() + view.ndim()));
     CopyArray(spare.back(), view);
     SetState(residents_[row], state, spare.back());
     spare.pop_back();

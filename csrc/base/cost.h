@@ -148,7 +148,7 @@ inline size_t ChunkInL2() { return ThisMachine().l2_bytes / 4; }
 // For those of a chunk with its steps in the lanes. Few of them are in use at any time.
 inline size_t ChunkInLanes() { return ThisMachine().l2_bytes / 2 * 3; }
 // A copy with gaps is never divided among threads, so it must be short.
-inline size_t CopyWithGaps() { return ThisMachine().l2_bytes / 4; }
+inline size_t MostBytesWithGaps() { return ThisMachine().l2_bytes / 4; }
 // A step's value this large is better used while it is in the cache than kept for a chunk.
 inline size_t BulkyValue() { return ThisMachine().l1_bytes / 4; }
 inline size_t BulkyBesideFarWeights() { return ThisMachine().l2_bytes / 12; }

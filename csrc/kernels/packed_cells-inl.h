@@ -91,7 +91,8 @@ class PackedCellSteps {
     size_t live;
   };
 
-  PackedCellSteps(const PackedCells& cells, const float* weights) : all_(cells), weights_(weights) {}
+  PackedCellSteps(const PackedCells& cells, const float* weights)
+      : all_(cells), weights_(weights) {}
 
   void FillPatterns(float* workspace) const {
     for (size_t pattern = 0; pattern < patterns_; ++pattern) {

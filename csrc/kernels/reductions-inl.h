@@ -193,7 +193,8 @@ void ReduceRowsInLanes(const RowReduction& given, Operands operands) {
     if (chained) {
       Floats chains[kL];
       for (size_t i = 0; i < kL; ++i)
-        chains[i] = ReduceWholeVectors<Reduction>(column(i), chained, ptrdiff_t{kL} * r.column_stride);
+        chains[i] =
+            ReduceWholeVectors<Reduction>(column(i), chained, ptrdiff_t{kL} * r.column_stride);
       ORT_RECURRENT_UNROLL
       for (size_t i = 0; i < kL; ++i) totals[i] = chains[i];
     }

@@ -222,9 +222,10 @@ struct Calling {
 };
 
 using Operation =
-    std::variant<Copying, CopyingWithGaps, Zipping, Elementwise, ScalarWork, RowReducing, ReducingInLanes, TapReducing, Contracting, Dotting,
-                 Convolving, WindowReducing, Multiplying, Gathering, Scattering, Sampling, Resizing,
-                 Repairing, Recurring, RecurringInLanes, Attending, Calling>;
+    std::variant<Copying, CopyingWithGaps, Zipping, Elementwise, ScalarWork, RowReducing,
+                 ReducingInLanes, TapReducing, Contracting, Dotting, Convolving, WindowReducing,
+                 Multiplying, Gathering, Scattering, Sampling, Resizing, Repairing, Recurring,
+                 RecurringInLanes, Attending, Calling>;
 
 // Holds where a flag, which is an array of one float, is true; or where it is false.
 struct Guard {
@@ -294,7 +295,7 @@ struct Traits {
   bool vectorizes_loops = false;
   // It divides its work by the caches itself.
   bool makes_own_blocks = false;
-  // Later tasks overwrite some of its results, so it must not move or share a loop with them.
+  // Later tasks overwrite some of its results, so it must stay out of their blocks.
   bool is_overwritten = false;
   // A bit for each operand that it may read up to a vector past the end of.
   unsigned overread_operands = 0;

@@ -19,11 +19,11 @@ from ort_recurrent.cli.measuring.timing import Timing
 
 
 def time_types_as(monkeypatch, ratios):
-    """Each type that `--weights auto` tries multiplies the model's time by the next ratio."""
+    """Each type that `--weights auto` tries takes the next ratio of the best time so far."""
 
     def time_in_turns(calls):
         assert all(call() for call in calls.values())
-        return {"before": Timing(1, 1), "after": Timing(next(ratios), 1)}
+        return {"best": Timing(1, 1), "new": Timing(next(ratios), 1)}
 
     monkeypatch.setattr(auto_weights, "time_in_turns", time_in_turns)
 
@@ -130,7 +130,7 @@ def test_auto_takes_back_a_type_that_is_slower(command, monkeypatch, ratios, cho
     model = loud_and_quiet_cells(g)
     line = "optimize -o out.onnx --json --weights auto --tolerance 0.5"
     layers = json.loads(command(model, line, **g.feeds)[1])["layers"]
-    reason = None if chosen == "int8" else "a smaller type is slower here"
+    reason = None if chosen == "int8" else "the model was slower with a smaller type"
     assert [(each["type"], each["reason"]) for each in layers[:2]] == [(chosen, reason)] * 2
 
 

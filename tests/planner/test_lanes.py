@@ -55,4 +55,5 @@ def test_those_models_take_every_kind_of_task_into_the_lanes():
             before, after = (plan.passes[name] for name in ("segments", "lanes"))
             kinds = ["recurrent", "reduce", "convolution", "windows"]
             moved |= {k for k in kinds if after.count(f"= {k}(") < before.count(f"= {k}(")}
-    assert len(moved) == 4 or ort_recurrent.cpu_target() in ("sse2", "neon", "neondot") and moved
+    # Vectors of four leave too few lanes idle for every kind to gain.
+    assert len(moved) >= (4 if ort_recurrent.cpu_target().startswith("avx") else 1)

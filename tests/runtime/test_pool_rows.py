@@ -9,6 +9,7 @@ import pytest
 
 import ort_recurrent
 from helpers import assert_identical, serialized, stock
+from ort_recurrent.runtime.streams.model import copies_of
 
 MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -68,3 +69,19 @@ def test_an_idle_caller_does_not_keep_old_buffers_alive():
     gc.collect()
     assert buffer() is None
     assert_identical(list(pool.state(idle).values()), list(before.values()))
+
+
+def test_a_step_in_the_middle_of_reading_a_state_leaves_that_whole(monkeypatch):
+    pool = ort_recurrent.StreamPool(SESSIONS[0](onnx.parser.parse_model(MODEL)), STATE)
+    reader, other, x = pool.open(), pool.open(), np.ones((1, 1, 1), np.float32)
+    for caller, steps in (other, 9), (reader, 3):
+        for _ in range(steps):
+            pool.step([caller], {"x": x})
+
+    def interrupted(arrays):  # as by a signal handler
+        for _ in range(2):
+            pool.step([other], {"x": x})
+        return copies_of(arrays)
+
+    monkeypatch.setattr("ort_recurrent.runtime.streams.pool.copies_of", interrupted)
+    assert pool.state(reader)["n"] == 3

@@ -7,7 +7,7 @@ from graphs import Graph
 
 
 class NarrowModel:
-    """Layers on an image [1, channels, 1, width]. ``pairs`` maps each state's output to its input."""
+    """Layers on an image [1, channels, 1, width]. ``pairs`` is as a `Stream` takes it."""
 
     def __init__(self, seed):
         self.g = g = Graph(seed)

@@ -125,8 +125,8 @@ void Lower(Lowering& l) {
     View operand = InputOperand(l.Whole(input), input == kX ? spec.x_layout : spec.state_layout);
     operand = l.builder.WithContiguous(operand, operand.rank() - 1);
     // With the product of x as a task of its own, the planner may take it out of the cycle.
-    const bool projects =
-        input == kX && l.builder.batches_steps && l.builder.has_cycles && sequence.steps == 1 && spec.directions == 1;
+    const bool projects = input == kX && l.builder.batches_steps && l.builder.has_cycles &&
+                          sequence.steps == 1 && spec.directions == 1;
     if (projects) {
       sequence.is_projected = true;
       operand = MultiplyByMatrix(l.builder, operand, sequence.matrices.directions[0].input,

@@ -123,8 +123,10 @@ bool PrefersChannelLanes(const Value& image, const Sweep& across) {
     return piece.view.strides[kChannels] == 1 && piece.view.dims[kWidth] == image.shape[kWidth];
   };
   const bool joins_frame = image.pieces.size() > 1 && across.slide.taps > 2 &&
-                           std::ranges::any_of(image.pieces, is_such_a_frame) && channels >= Lanes();
-  if (joins_frame || image.Largest().strides[kChannels] == 1) return 2 * channels > Lesser(width, Lanes());
+                           std::ranges::any_of(image.pieces, is_such_a_frame) &&
+                           channels >= Lanes();
+  if (joins_frame || image.Largest().strides[kChannels] == 1)
+    return 2 * channels > Lesser(width, Lanes());
   return 2 * width <= Lesser(channels, Lanes());
 }
 

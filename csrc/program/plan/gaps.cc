@@ -80,7 +80,7 @@ class GapCopier {
     const int64_t span = shift.end - shift.low;
     const bool is_worth_it = span > shift.elements && span >= cost::kFloatsForMemcpy &&
                              double(shift.elements) >= cost::kShareWithoutGaps * double(span) &&
-                             size_t(span) * sizeof(float) <= cost::CopyWithGaps();
+                             size_t(span) * sizeof(float) <= cost::MostBytesWithGaps();
     // If the parts of a port lie among each other, a gap may be another step's.
     return is_worth_it && (port.changes != Changes::kByStep || span <= Abs(port.step_stride));
   }

@@ -19,18 +19,22 @@ double Elements(const View& view) { return double(view.SampleReach(1)); }
 
 double TransposingCycles(const View& view) {
   for (size_t axis = 1; axis < view.rank(); ++axis) {
-    if (view.strides[axis].sample() == 1 && view.dims[axis].sample() >= kernels::Transposition::kFewest)
+    if (view.strides[axis].sample() == 1 &&
+        view.dims[axis].sample() >= kernels::Transposition::kFewest)
       return Elements(view) * cost::kCyclesToChangeLanes;
   }
   return Elements(view);  // one at a time
 }
 
 double StepCycles(const Task& task) {
-  return EstimatedCycles(task) / double(task.within.empty() ? task.operands[0].dims[0].sample() : 1);
+  return EstimatedCycles(task) /
+         double(task.within.empty() ? task.operands[0].dims[0].sample() : 1);
 }
 
 // How many lanes a row of so many values takes up, for each that it uses.
-double Waste(int64_t values) { return double(RoundedUp(values, Lanes()).sample()) / double(values); }
+double Waste(int64_t values) {
+  return double(RoundedUp(values, Lanes()).sample()) / double(values);
+}
 
 double ProductGain(const Task& task) {
   const View &out = task.operands[0], &b = task.operands[2];

@@ -1,5 +1,5 @@
-// What each kind of task becomes once its steps are in the lanes. An element-wise task, a copy and a
-// stencil stay as they are, since they fill their vectors from whichever loop is contiguous.
+// What each kind of task becomes once its steps are in the lanes. An element-wise task, a copy and
+// a stencil stay as they are, since they fill their vectors from whichever loop is contiguous.
 #include <algorithm>
 
 #include "program/plan/lanes.h"
@@ -29,8 +29,8 @@ View LastAsLoop(const View& view, size_t loop_axes) {
   return view.WithAxis(loop_axes, view.dims.back(), view.strides.back()).WithoutAxis(view.rank());
 }
 
-// The columns of a product become rows, which take their weights one at a time, and the steps become
-// its columns. This is for `panels` of `width` columns, from panel `first` on.
+// The columns of a product become rows, which take their weights one at a time, and the steps
+// become its columns. This is for `panels` of `width` columns, from panel `first` on.
 Task ProductOfColumns(const Work& work, Task task, int64_t first, const Size& panels,
                       const Size& width) {
   const size_t loops = task.loop_axes;
@@ -92,7 +92,8 @@ Task AsStencil(Task task, const WindowReducing& reducing, int64_t counted_taps) 
   return task;
 }
 
-// Windows that hang over the edges become a task for each rectangle of positions with the same taps.
+// Windows that hang over the edges become a task for each rectangle of positions with the same
+// taps.
 void AddRectangles(const Work& work, const Task& task, std::vector<Task>& tasks) {
   const auto [down, across] = SlidesOf(task);
   for (const Stretch& lines : down.stretches) {

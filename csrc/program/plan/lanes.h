@@ -1,6 +1,6 @@
 // Steps in the lanes. With few channels, one step leaves most lanes of its vectors idle, and spends
-// its time on shuffles and on the ends of short rows. So a chunk takes one step for each lane, which
-// is a caller of a pool or a frame of a clip, and each of its values becomes a whole vector:
+// its time on shuffles and on the ends of short rows. So a chunk takes one step for each lane,
+// which is a caller of a pool or a frame of a clip, and each of its values becomes a whole vector:
 //
 //   tmp[16:528 33:16 16:1]  becomes  tmp[16:1 33:256 16:16]
 //
@@ -12,7 +12,8 @@
 
 namespace ort_recurrent::program {
 
-// All of these take work that has been through BatchSteps, so the first axis of a view is the steps.
+// All of these take work that has been through BatchSteps, so the first axis of a view is the
+// steps.
 
 // Which tasks and which arrays have their steps in the lanes.
 struct LaneChoice {

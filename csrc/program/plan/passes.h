@@ -17,8 +17,8 @@ void FuseEpilogues(Work& work);
 void HoistInvariants(Work& work);
 // Makes Stage::kChunk run `steps` steps.
 void BatchSteps(Work& work, const Size& steps);
-// These are for work that has been through BatchSteps. The first returns the most that a chunk holds
-// at any time for each of its steps. The pass that may come next is in lanes.h.
+// These are for work that has been through BatchSteps. The first returns the most that a chunk
+// holds at any time for each of its steps. The pass that may come next is in lanes.h.
 int64_t LiveBytesOfAStep(const Work& work);
 int64_t BestChunkSteps(const Work& work);
 void LinkProducts(Work& work);

@@ -38,16 +38,11 @@ class Convolver {
 
   void operator()(kernels::Operands operands, RunContext& context) const {
     Contraction::Row rows[kRowsAtOnce];
-    Contraction product{rows,
-                        0,
-                        terms_.data(),
-                        terms_.size(),
-                        columns_,
-                        panel_stride_,
-                        Lanes(),
-                        Contraction::kByColumn,
-                        epilogue_,
-                        {zeros_.data(), zeros_.size()}};
+    Contraction product{rows,          0,
+                        terms_.data(), terms_.size(),
+                        columns_,      panel_stride_,
+                        Lanes(),       Contraction::kByColumn,
+                        epilogue_,     {zeros_.data(), zeros_.size()}};
     size_t count = 0;
     const auto multiply = [&] {
       product.row_count = std::exchange(count, 0);

@@ -20,8 +20,8 @@ Kernel RowsReducer(void (*run)(const kernels::RowReduction&, kernels::Operands),
   const View& in = request.task.operands[1];
   const size_t axis = request.task.loop_axes;
   const kernels::RowReduction reduction{
-      size_t(rows.count), size_t(request.real(in.dims[axis])), rows.strides[0], rows.strides[1],
-      float(request.real(divisor)), request.real(in.strides[axis])};
+      size_t(rows.count), size_t(request.real(in.dims[axis])), rows.strides[0],
+      rows.strides[1],    float(request.real(divisor)),        request.real(in.strides[axis])};
   return [reduction, run](kernels::Operands operands, RunContext&) { run(reduction, operands); };
 }
 

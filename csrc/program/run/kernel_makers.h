@@ -42,13 +42,9 @@ struct Nest {
     return Take([&](const Loop& loop) { return suits(loop) && loop.count >= wanted; });
   }
   static bool Any(const Loop&) { return true; }
-  Loop TakeInnermost() {
-    return Take(Any);
-  }
+  Loop TakeInnermost() { return Take(Any); }
   // Calls cost more than strides do, unless the innermost loop is long enough.
-  Loop TakeRows() {
-    return TakeLongest(Any, cost::kLongLoop);
-  }
+  Loop TakeRows() { return TakeLongest(Any, cost::kLongLoop); }
 
   ShortList<Loop, 6> loops;  // the outermost first
 };

@@ -76,10 +76,9 @@ Kernel MakeKernel(const Contracting& contracting, KernelRequest& request) {
   auto terms = TermsOf(task, real);
   request.routine.kept_bytes += rows.size() * sizeof(rows[0]) + terms.size() * sizeof(terms[0]);
 
-  Contraction contraction{rows.data(),     rows.size(),
-                          terms.data(),    terms.size(),
-                          size_t(columns), panel_stride, out_panel_stride,
-                          addend,          task.epilogue};
+  Contraction contraction{rows.data(),      rows.size(),     terms.data(),
+                          terms.size(),     size_t(columns), panel_stride,
+                          out_panel_stride, addend,          task.epilogue};
   if (real(task.operands[1].strides.back()) == 1) contraction.bands = contracting.bands;
   const PanelSplitter splitter(request, rows.size(), CeilDiv(size_t(columns), size_t(Lanes())),
                                terms.size());

@@ -43,7 +43,7 @@ class _Search:
         self, model: onnx.ModelProto, is_close: Callable[[onnx.ModelProto], bool], call_of: CallOf
     ) -> None:
         self._original, self._is_close, self._call_of = model, is_close, call_of
-        self.model = model
+        self.model = self._fastest = model
         self.types: dict[LayerSummary, WeightType] = {}
         self.slowed: set[LayerSummary] = set()  # by a type that was close enough
 
@@ -53,8 +53,12 @@ class _Search:
         self._move(layers, weights)
         if self.types == types:
             return
-        times = time_in_turns({"before": self._call_of(model), "after": self._call_of(self.model)})
-        if times["after"].median > _CLEARLY_SLOWER * times["before"].median:
+        times = time_in_turns(
+            {"best": self._call_of(self._fastest), "new": self._call_of(self.model)}
+        )
+        if times["new"].median < times["best"].median:
+            self._fastest = self.model
+        elif times["new"].median > _CLEARLY_SLOWER * times["best"].median:
             self.slowed |= {layer for layer, own in self.types.items() if own == weights}
             self.model, self.types = model, types
 
@@ -79,7 +83,11 @@ def _choice(layer: LayerSummary, search: _Search) -> Choice:
     weights, reason = search.types.get(layer, "float32"), layer.reason
     if layer.faster_types and weights != layer.faster_types[0]:
         is_slowed = layer in search.slowed
-        reason = "a smaller type is slower here" if is_slowed else "a faster type errs too much"
+        reason = (
+            "the model was slower with a smaller type"
+            if is_slowed
+            else "a faster type errs too much"
+        )
     return Choice(layer.name, layer.op, layer.weight_count, weights, reason)
 
 

@@ -81,8 +81,10 @@ def _outputs_of(
 def call_to_time(
     arguments: argparse.Namespace, trial: Trial, result: onnx.ModelProto
 ) -> Callable[[], object]:
-    """Return a call that runs the model as the check does, on its first few frames."""
-    session, frames = UnchangedSession(result), trial.frames[:_FRAMES_TO_TIME]
+    """Return a call that runs the model as the check does, on one thread and a few frames."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    session, frames = UnchangedSession(result, options), trial.frames[:_FRAMES_TO_TIME]
     return lambda: _outputs_of(arguments, trial, result, session, frames)
 
 

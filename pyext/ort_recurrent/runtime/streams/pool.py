@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -22,6 +22,8 @@ from ort_recurrent.runtime.streams.model import Arrays, copies_of, without_state
 from ort_recurrent.runtime.streams.one_by_one import DirectRows, EachRowBound
 from ort_recurrent.runtime.streams.repeated import Rows, emptied, stacked
 from ort_recurrent.runtime.streams.together import Together, Ways
+
+Result = TypeVar("Result")
 
 # A server may have callers of a few kinds, such as at two sample rates.
 _MAX_BOUND_FORMS = 4
@@ -117,7 +119,7 @@ class StreamPool(StreamCore):
         chosen = list(callers) if isinstance(callers, Iterable) else [callers]
         with self._lock:
             self._check_callers(chosen)
-            rows = [self._held_back(self._states[caller]) for caller in chosen]
+            rows = self._with_rows_held(lambda: [self._held_back(self._states[c]) for c in chosen])
             blank = next((timed_steps.without_frames(self._model, r) for r in rows if r), None)
             self.reset(chosen)
         return {} if blank is None else stacked([row or blank for row in rows], may_differ=True)
@@ -132,7 +134,16 @@ class StreamPool(StreamCore):
         """Return a copy of a caller's state, by input name, which `open` or a `Stream` takes."""
         with self._lock:
             self._check_callers([caller])
-            return copies_of(self._by_name(self._states[caller]))
+            return self._with_rows_held(lambda: copies_of(self._by_name(self._states[caller])))
+
+    def _with_rows_held(self, action: Callable[[], Result]) -> Result:
+        """Act on states that may lie in the buffers. A signal handler's step then avoids those."""
+        outer = self._stepping
+        try:
+            self._stepping = outer or []
+            return action()
+        finally:
+            self._stepping = outer
 
     def step(self, callers: Sequence[int], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run one frame for each of the callers, and return the outputs that are not state.
@@ -180,10 +191,14 @@ class StreamPool(StreamCore):
         except BaseException:
             # A signal handler may raise after the states are written, even as the lock is released.
             with self._lock:
-                can_undo = self._newest_step is states or self._stepping is not None
-                if written and stepper and can_undo:
-                    stepper.undo()
+                if written and stepper:
+                    is_nested = self._stepping is not None
+                    self._with_rows_held(functools.partial(self._undo, stepper, states, is_nested))
             raise
+
+    def _undo(self, stepper: RowStepper | _Rollback, states: list[_State], is_nested: bool) -> None:
+        if is_nested or self._newest_step is states:
+            stepper.undo()
 
     def __len__(self) -> int:
         return len(self._states)
