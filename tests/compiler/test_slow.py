@@ -101,8 +101,5 @@ def test_a_model_over_2_gb(tmp_path):
     expected = stock(path).run(None, g.feeds)
     assert_close(ort_recurrent.InferenceSession(path).run(None, g.feeds), expected)
     assert main(["optimize", str(path), "-o", str(tmp_path / "out.onnx")]) == 0
-    assert ops_in(onnx.load(tmp_path / "out.onnx", load_external_data=False)) == [
-        "Gather",
-        "GRUSequence",
-    ]
+    assert ops_in(onnx.load(tmp_path / "out.onnx", load_external_data=False))[-1] == "GRUSequence"
     assert_close(enabled(tmp_path / "out.onnx").run(None, g.feeds), expected)

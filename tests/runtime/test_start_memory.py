@@ -14,7 +14,8 @@ QUICK = ("gtcrn", "silero-vad-sequence")
 
 def check_second_start(way, path, cache):
     theirs, ours = (measure_start(each, path, cache, sessions=10) for each in ("stock", way))
-    assert ours["one"] <= theirs["one"] + (8 << 20)
+    # Large matrices end in padding, and in part of a huge page.
+    assert ours["one"] <= 1.01 * theirs["one"] + (8 << 20)
     if ours["is_rewritten"]:
         assert ours["all"] <= 0.6 * theirs["all"]
 
