@@ -8,6 +8,7 @@ import onnx
 
 import generated
 import runtimes
+from ort_recurrent.base.draws import model_draws
 from ort_recurrent.base.interrupts import reraise_interrupt
 from report import Figures, Table, WrongAnswers, on_threads, section, summary
 from runtimes import Feeds
@@ -75,12 +76,16 @@ def speedups(
     if recorded and not runtimes.agree(results, list(recorded.values()), tolerance):
         return {}
     ours, found = runtimes.our_session(model, threads), {}
+    draws = model_draws(memoryview(model.SerializeToString()))
     for size, inputs in sizes(model, feeds):
-        calls = runtimes.calling(stock, inputs), runtimes.calling(ours, inputs)
         try:
-            calls[0]()
+            stock.run(None, inputs)
         except runtimes.ORT_ERRORS:
             continue
+        if draws:  # two sessions agree only after as many calls
+            stock = runtimes.stock_session(model, threads)
+            ours = runtimes.our_session(model, threads)
+        calls = runtimes.calling(stock, inputs), runtimes.calling(ours, inputs)
         try:
             found[size] = runtimes.quick_speedup(*calls, threads, effort, tolerance)
         except (AssertionError, *runtimes.ORT_ERRORS) as error:

@@ -189,8 +189,7 @@ Traits Describe(const Attending&, const Task& task) {
   const double depth = double(task.operands[A::kKey].dims.back().sample());
   return {.name = "linear_attention",
           .cycles_per_iteration = 4 * vectors * depth / cost::kMultiplyAddsPerCycle,
-          .can_fail = false,
-          .makes_own_blocks = true};
+          .can_fail = false};
 }
 
 Traits Describe(const Calling& call, const Task&) {

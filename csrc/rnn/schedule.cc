@@ -38,11 +38,15 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
   const double worth = double(directions) * (projection + recurrence) / cost::kCyclesPerLayerWorker;
   plan.wanted = size_t(std::clamp(worth, 1.0, double(MostWorkers())));
   const size_t workers = std::min(threads, plan.wanted);
+  const bool mostly_projects = projection > recurrence;
   if constexpr (std::is_same_v<T, float>) {
-    plan.has_small_cells = HasSmallCells(s);
+    // Small cells take whole rows to a worker, and only a team shares the projection of one row.
+    plan.has_small_cells = HasSmallCells(s) && !(mostly_projects && workers > s.rows);
     if (plan.has_small_cells) {
       plan.packs_cells = CanPackCells(s) && IsWorthPacking(s);
-      plan.wanted = std::min(plan.wanted, CeilDiv(s.rows, cost::kSmallCellsPerWorker));
+      // Cells share the time of their steps, but not that of their projections.
+      if (!mostly_projects)
+        plan.wanted = std::min(plan.wanted, CeilDiv(s.rows, cost::kSmallCellsPerWorker));
       plan.workers = std::min(workers, plan.wanted);
       return plan;
     }
@@ -75,9 +79,9 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
       plan.project_ahead = true;
       plan.team = std::min(spare, 2 + size_t(projection / recurrence));
       // Several parts for each member, so that the one who takes the steps can help out after.
-      const size_t pieces = projection > recurrence ? 2 * plan.team : 1;
-      plan.parts = 1 + std::min({pieces, units, kMaxWorkers - 1});
-      plan.team = std::min(plan.team, plan.parts);
+      const size_t pieces = std::min(mostly_projects ? 2 * plan.team : 1, kMaxWorkers - 1);
+      plan.parts = 1 + pieces;
+      plan.projects_by_rows = units < pieces;
     }
   }
   plan.workers = std::min(workers, directions * plan.groups * plan.team);
@@ -89,8 +93,11 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
   size_t rows =
       std::clamp(cost::L2Block() / row_bytes * plan.team, kMinChunkRows, cost::kMaxChunkRows);
   // Nothing overlaps the first chunk's projection, so short chunks end sooner.
-  if (plan.project_ahead)
-    rows = std::clamp(s.steps * plan.group_rows / 8, cost::kAheadRows, kMinChunkRows);
+  if (plan.project_ahead) {
+    const size_t slices = plan.projects_by_rows ? plan.parts - 1 : 1;
+    rows = std::clamp(s.steps * plan.group_rows / 8, cost::kAheadRows * slices,
+                      kMinChunkRows * slices);
+  }
   const size_t chunks = CeilDiv(s.steps, std::max<size_t>(1, rows / plan.group_rows));
   plan.chunk_rows = plan.group_rows * (chunks ? CeilDiv(s.steps, chunks) : 1);
 

@@ -16,6 +16,7 @@ struct Schedule {
   // A team splits each step by hidden units, or else one member takes the steps while the others
   // project the next chunk's inputs.
   bool project_ahead = false;
+  bool projects_by_rows = false;  // if there are too few units to share that by
   size_t parts = 1;              // of each phase
   size_t chunk_rows = 1;         // rows of x that are projected at once
   bool has_small_cells = false;  // see small_cells.h

@@ -43,7 +43,9 @@ class Worker {
       const Chunk next = ChunkAfter(ready);
       team.RunPhase(false, [&](size_t part) {
         if (part == 0) return TakeSteps(ready, alone, 1, false);
-        Project(next, Share(units_, part - 1, plan_.parts - 1), false);
+        const auto share = [&](size_t count) { return Share(count, part - 1, plan_.parts - 1); };
+        if (plan_.projects_by_rows) return Project(next, share(next.rows), {0, units_}, false);
+        Project(next, share(units_), false);
       });
       ready = next;
     } while (ready.rows);
@@ -137,12 +139,18 @@ class Worker {
   }
 
   void Project(const Chunk& chunk, Range units, bool backwards) {
-    if (!chunk.rows) return;
+    Project(chunk, {0, chunk.rows}, units, backwards);
+  }
+
+  void Project(const Chunk& chunk, Range rows, Range units, bool backwards) {
+    if (rows.begin == rows.end) return;
     if (gathered_chunk_ != chunk.number) GatherInputs(chunk);
     const size_t first = units.begin * gates_, column = first * job_.lanes;
-    matrices_->input.Multiply(x_rows_, chunk.rows, first, (units.end - units.begin) * gates_,
-                              From(vectors_->input_bias, column), ProjectionOf(chunk) + column,
-                              job_.projected_stride, backwards);
+    T* const products = ProjectionOf(chunk) + rows.begin * job_.projected_stride + column;
+    matrices_->input.Multiply(x_rows_ + rows.begin, rows.end - rows.begin, first,
+                              (units.end - units.begin) * gates_,
+                              From(vectors_->input_bias, column), products, job_.projected_stride,
+                              backwards);
   }
 
   // Each part projects its own units, so their products never leave its core.
