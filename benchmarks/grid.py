@@ -50,6 +50,9 @@ def special_cases() -> Iterator[tuple[str, partial[float]]]:
     for shape in (
         Shape("LSTM", 200, 1, 1024, 64),
         Shape("GRU", 200, 2, 2048, 16),
+        Shape("GRU", 200, 1, 2048, 16),
+        Shape("LSTM", 300, 1, 1024, 4),
+        Shape("LSTM", 20, 16, 1024, 20),
         Shape("LSTM", 200, 1, 8, 256),
     ):
         yield str(shape), partial(speedup, shape, {})

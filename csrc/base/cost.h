@@ -45,6 +45,8 @@ inline constexpr size_t kSmallCellsPerWorker = 4;
 // That pays if the bands, with the terms that starting one is worth, are at most this share of it.
 inline constexpr double kShareOfNarrowBands = 0.4;
 inline constexpr size_t kTermsForABand = 8;
+// Spreading a row's products over a vector for each gate must save this many vector multiply-adds.
+inline constexpr size_t kMultiplyAddsWorthSpreading = 256;
 // Laying out the weights for cells that share a vector takes as long as these many single steps.
 inline constexpr size_t kCellStepsWorthPacking = 6;
 

@@ -42,8 +42,8 @@ void RunChunk(const Sequence<float>& s, size_t first_row, size_t rows, size_t fi
         for (size_t k = 0; k < steps; ++k)
           x[r * steps + k] = s.x.FloatsAt(time + k * size_t(way), 0, first_row + r);
       }
-      matrices.input.Multiply(x, rows * steps, 0, matrices.input.panel_count(),
-                              DataOrNull(vectors.input_bias), projected, width, false);
+      matrices.Project(x, rows * steps, 0, matrices.input.panel_count(),
+                       DataOrNull(vectors.input_bias), projected, width, false);
     }
     for (size_t r = 0; r < rows; ++r, ++count) {
       const size_t row = first_row + r;

@@ -130,7 +130,10 @@ Matrices<T>::Matrices(const Spec& spec, const Inputs& inputs, MatrixUse use)
   const std::vector<ColumnRun> all_gates = InterleavedRuns(sizes.hidden, blocks, lanes);
   for (size_t d = 0; d < spec.directions; ++d) {
     Direction& packed = directions[d];
-    packed.input = {target, SourceOf(inputs[kW], inputs[kWScale], d), all_gates, use};
+    const MatrixSource w = SourceOf(inputs[kW], inputs[kWScale], d);
+    packed.input = {target, w, all_gates, use};
+    if (use == MatrixUse::kConstant)
+      packed.partial_unit = PartialUnit<T>::Pack(w, std::span(all_gates).last(spec.gates()), lanes);
     const MatrixSource r = SourceOf(inputs[kR], inputs[kRScale], d);
     if (spec.op.kind == CellKind::kGru && !spec.linear_before_reset) {
       packed.recurrent = {target, r, InterleavedRuns(sizes.hidden, blocks.first(2), lanes), use};
@@ -143,6 +146,20 @@ Matrices<T>::Matrices(const Spec& spec, const Inputs& inputs, MatrixUse use)
                        InterleavedRuns(sizes.state, kOneBlock, lanes), use};
     }
   }
+}
+
+template <class T>
+void Matrices<T>::Direction::Project(const void* const* rows, size_t row_count, size_t first_panel,
+                                     size_t panels, const T* bias, T* out, size_t out_stride,
+                                     bool backwards) const {
+  if (partial_unit && panels && first_panel + panels == input.panel_count()) {
+    panels -= partial_unit->gates();
+    const size_t column = panels * input.lanes();
+    partial_unit->Multiply(rows, row_count, bias ? bias + column : nullptr, out + column,
+                           out_stride);
+  }
+  if (panels)
+    input.Multiply(rows, row_count, first_panel, panels, bias, out, out_stride, backwards);
 }
 
 template <class T>

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "linear/matrix.h"
+#include "rnn/partial_unit.h"
 #include "rnn/spec.h"
 
 namespace ort_recurrent {
@@ -29,7 +30,12 @@ struct Matrices {
   Matrices(const Spec& spec, const Inputs& inputs, MatrixUse use);
 
   struct Direction {
+    // As input.Multiply, for the panels of whole units.
+    void Project(const void* const* rows, size_t row_count, size_t first_panel, size_t panels,
+                 const T* bias, T* out, size_t out_stride, bool backwards) const;
+
     Matrix<T> input;
+    std::optional<PartialUnit<T>> partial_unit;  // stands in for the last of `input`
     Matrix<T> recurrent;
     // A step's second product, if it has one: the candidate of a GRU that resets first, or an
     // LSTM's projection.

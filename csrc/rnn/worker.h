@@ -147,10 +147,9 @@ class Worker {
     if (gathered_chunk_ != chunk.number) GatherInputs(chunk);
     const size_t first = units.begin * gates_, column = first * job_.lanes;
     T* const products = ProjectionOf(chunk) + rows.begin * job_.projected_stride + column;
-    matrices_->input.Multiply(x_rows_ + rows.begin, rows.end - rows.begin, first,
-                              (units.end - units.begin) * gates_,
-                              From(vectors_->input_bias, column), products, job_.projected_stride,
-                              backwards);
+    matrices_->Project(x_rows_ + rows.begin, rows.end - rows.begin, first,
+                       (units.end - units.begin) * gates_, From(vectors_->input_bias, column),
+                       products, job_.projected_stride, backwards);
   }
 
   // Each part projects its own units, so their products never leave its core.

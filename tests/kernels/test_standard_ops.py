@@ -166,6 +166,8 @@ SCHEDULES = [
     (30, 1, 20, 300, 1),
     (300, 1, 300, 20, 1),
     (600, 1, 20, 40, 1),
+    (150, 1, 700, 4, 1),
+    (90, 2, 700, 16, 1),
     (30, 3, 40, 130, 2),
     (20, 16, 30, 40, 1),
     (3, 230, 10, 33, 2),
@@ -186,6 +188,18 @@ def test_threads_change_no_bit(op, attributes, sizes):
         session = enabled(model, threads)
         for _ in range(3):
             assert_identical(run(session, feeds), alone)
+
+
+@pytest.mark.parametrize(("op", "attributes"), CELLS)
+@pytest.mark.parametrize("hidden", [1, 3, 8, 12, 17, 34])
+@pytest.mark.parametrize("optional", [(), ("B",)])
+def test_many_inputs_for_a_partly_filled_vector(op, attributes, hidden, optional):
+    tensors = random_tensors(np.random.default_rng(6), op, 20, 3, 300, hidden, optional=optional)
+    results = run(enabled(standard_model(op, tensors, **attributes)[0]), {"X": tensors["X"]})
+    assert_close(results, oracle.run(op, tensors, attributes))
+    # Weights that are given at run time keep a panel for each gate.
+    model, feeds = standard_model(op, tensors, fed=tuple(tensors), **attributes)
+    assert_identical(run(enabled(model), feeds), results)
 
 
 def test_a_row_does_not_depend_on_its_batch():
