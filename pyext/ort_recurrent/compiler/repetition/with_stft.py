@@ -238,10 +238,20 @@ class _Transforms:
         """Return the spectrum as [2, bins]. Products work at any opset, as a DFT node does not."""
         first, second = self.basis.stages()
         n2, n1, _ = first.shape
-        samples = self._add("Transpose", self._reshaped(frame, n1, 1, n2), perm=[2, 1, 0])
-        inner = self._reshaped(self._add("MatMul", samples, first), 2 * n2, n1)
+        samples = self._add("Transpose", self._reshaped(frame, n1, n2), perm=[1, 0])
+        # One frame cannot repay a matrix for each j2. They differ by their first row, as a factor.
+        sums = self._reshaped(self._add("MatMul", samples, first[0]), n2, 2, n1)
+        inner = self._reshaped(self._rotated(sums, first[:, 0].reshape(n2, 2, n1)), 2 * n2, n1)
         padded = self._reshaped(self._add("MatMul", second, inner), 2, self.basis.padded_bins)
         return self._add("Slice", padded, starts=[0], ends=[self.bins], axes=[1])
+
+    def _rotated(self, values: ir.Value, factors: Array) -> ir.Value:
+        """Return the product of complex numbers, whose two parts lie along axis 1."""
+        real, imaginary = np.split(factors, 2, axis=1)
+        swapped = self._add("Gather", values, np.array([1, 0], np.int64), axis=1)
+        straight = self._add("Mul", values, np.concatenate([real, real], axis=1))
+        crossed = self._add("Mul", swapped, np.concatenate([-imaginary, imaginary], axis=1))
+        return self._add("Add", straight, crossed)
 
     def _inverse(self, spectrum: ir.Value) -> ir.Value:
         """Return the windowed frame, by the Hartley transform, which is its own inverse."""
