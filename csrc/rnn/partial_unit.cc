@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "base/cost.h"
+#include "rnn/spec.h"
 
 namespace ort_recurrent {
 namespace {
 
-// One fewer than an LSTM has gates, or nothing would be saved.
-constexpr size_t kMostPanels = 3;
+// It has fewer panels than gates, or nothing would be saved.
+constexpr size_t kMostPanels = std::tuple_size_v<decltype(Spec::gate_blocks)> - 1;
 constexpr size_t kRowsAtOnce = 48;
 
 }  // namespace

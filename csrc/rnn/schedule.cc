@@ -77,7 +77,7 @@ Schedule MakeSchedule(const Sequence<T>& s, size_t threads) {
     plan.team = plan.parts = std::max<size_t>(1, std::min({spare, units, size_t(parts)}));
     if (plan.team == 1 && may_regroup && s.steps > 1 && projection > cost::kCyclesPerLayerWorker) {
       plan.project_ahead = true;
-      plan.team = std::min(spare, 2 + size_t(projection / recurrence));
+      plan.team = mostly_projects ? std::min(spare, 2 + size_t(projection / recurrence)) : 2;
       // Several parts for each member, so that the one who takes the steps can help out after.
       const size_t pieces = std::min(mostly_projects ? 2 * plan.team : 1, kMaxWorkers - 1);
       plan.parts = 1 + pieces;

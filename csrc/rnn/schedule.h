@@ -17,11 +17,11 @@ struct Schedule {
   // project the next chunk's inputs.
   bool project_ahead = false;
   bool projects_by_rows = false;  // if there are too few units to share that by
-  size_t parts = 1;              // of each phase
-  size_t chunk_rows = 1;         // rows of x that are projected at once
-  bool has_small_cells = false;  // see small_cells.h
-  bool packs_cells = false;      // several of those in a vector
-  size_t block_units = 1;        // units between a product and its activations
+  size_t parts = 1;               // of each phase
+  size_t chunk_rows = 1;          // rows of x that are projected at once
+  bool has_small_cells = false;   // see small_cells.h
+  bool packs_cells = false;       // several of those in a vector
+  size_t block_units = 1;         // units between a product and its activations
 };
 
 template <class T>

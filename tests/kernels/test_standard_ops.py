@@ -1,5 +1,8 @@
 """The replaced LSTM, GRU and RNN against the float64 oracle."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -168,6 +171,7 @@ SCHEDULES = [
     (600, 1, 20, 40, 1),
     (150, 1, 700, 4, 1),
     (90, 2, 700, 16, 1),
+    (400, 1, 306, 32, 1),
     (30, 3, 40, 130, 2),
     (20, 16, 30, 40, 1),
     (3, 230, 10, 33, 2),
@@ -188,6 +192,17 @@ def test_threads_change_no_bit(op, attributes, sizes):
         session = enabled(model, threads)
         for _ in range(3):
             assert_identical(run(session, feeds), alone)
+
+
+def test_larger_teams_than_this_machine_has_cores_for():
+    test = f"{__file__}::test_threads_change_no_bit"
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", test],
+        env=os.environ | {"ORT_RECURRENT_MACHINE": "32768,1048576,8"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-4000:]
 
 
 @pytest.mark.parametrize(("op", "attributes"), CELLS)
