@@ -149,7 +149,9 @@ Size CommonFactor(const Size& a, const Size& b) {
   if (a.is_fixed() && b.is_fixed()) return std::gcd(a.sample_, b.sample_);
   Size::Factors left(a);
   const Size::Factors right(b);
-  return Size::Factors::Multiplied(left.TakeShared(right)) * std::gcd(left.number, right.number);
+  const Size shared = Size::Factors::Multiplied(left.TakeShared(right));
+  // The term of a size from Greater is negative.
+  return (shared.sample_ < 0 ? -shared : shared) * std::gcd(left.number, right.number);
 }
 
 Size CheckedCount(const Size& a, const Size& b) {

@@ -98,7 +98,7 @@ def test_a_size_that_keeps_coming_gets_one_plan_of_its_own():
     feeds = feeds_of(300)
     (free,) = plans_made(model, [feeds] * 2)
     first, exact = plans_made(model, [feeds] * 500 + [feeds_of(299), feeds])
-    assert first == free != exact and "[300]" in exact
+    assert first.request == free.request != exact.request and "[300]" in exact.request
 
 
 def test_a_size_that_a_keyed_input_makes_vast_is_planned_again():

@@ -12,6 +12,7 @@ from graphs import Graph, branch
 from helpers import assert_identical, declare, enabled, make_model
 from internals import as_one_program
 from ort_recurrent.cli.measuring.plans import task_times, trace_plans
+from many_sizes import plans_made
 from programs import program
 
 
@@ -289,3 +290,18 @@ def test_an_inner_loop_has_plans_of_its_own():
     assert "inner_loop" in kinds(outside.text) and not outside.inner_loop
     assert "Tanh" in kinds(inside.text)
     assert f"for Loop {inside.inner_loop}" in outside.text
+
+
+def all_scratch_bytes(plan):
+    return sum(map(int, re.findall(r"\d+", line_with(plan.text, "scratch:"))))
+
+
+def test_a_block_of_any_length_is_divided_as_one_of_a_fixed_length_is():
+    g = Graph()
+    x = g.Cos(g.Exp(g.Sin(g.input("x", g.random(150, 8, 4096), [None, 8, 4096]))))
+    # Large weights stretch the outer block to many rows, and the inner one must shrink again.
+    y = g.MatMul(g.ReduceMax(x, axes=[1], keepdims=0), g.weights(4096, 512))
+    model = as_one_program(g.model(y))
+    (exact,), (free,) = trace_plans(model, g.feeds), plans_made(model, [g.feeds])
+    assert "*" in free.request
+    assert all_scratch_bytes(free) < 2 * all_scratch_bytes(exact)

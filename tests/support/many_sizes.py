@@ -1,6 +1,5 @@
 """Runs one session on many sizes, against sessions that each plan for one size alone."""
 
-import json
 import tempfile
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import onnxruntime as ort
 import ort_recurrent
 from helpers import options, serialized
 from node_cases import ORT_ERRORS
+from ort_recurrent.cli.measuring.plans import read_trace
 
 
 def session_with(model, threads=1, **entries):
@@ -59,14 +59,14 @@ def described(feeds):
 
 
 def plans_made(model, feed_sets):
-    """Return the request of each plan that one session of a rewritten model makes, in order."""
+    """Return each plan that one session of a rewritten model makes, in order."""
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace")
         session = session_with(model, trace_file=trace)
         for feeds in feed_sets:
             session.run(None, feeds)
         del session  # a node writes its trace when it is destroyed
-        return [json.loads(line)["request"] for line in trace.read_bytes().splitlines()]
+        return read_trace(trace)
 
 
 def resized(array, shape):

@@ -72,7 +72,7 @@ def trace_plans(
                 session.run(None, feeds)
         finally:
             del session  # a node writes its trace when it is destroyed
-        plans = [_plan_from(json.loads(line)) for line in trace.read_bytes().splitlines()]
+        plans = read_trace(trace)
     variants = defaultdict(list)
     for plan in sorted(plans, key=lambda plan: (plan.node, plan.inner_loop)):
         variants[plan.node, plan.inner_loop, plan.request].append(plan)
@@ -95,6 +95,11 @@ def _settled(variants: Sequence[Plan], threads: int, calls: int) -> list[Plan]:
 
 def _cycles_run(plans: Sequence[Plan]) -> int:
     return max(sum(task.estimated_cycles * task.runs for plan in plans for task in plan.tasks), 1)
+
+
+def read_trace(path: Path) -> list[Plan]:
+    """Return the plans in a trace file."""
+    return [_plan_from(json.loads(line)) for line in path.read_bytes().splitlines()]
 
 
 def _plan_from(record: Mapping[str, Any]) -> Plan:
