@@ -67,6 +67,8 @@ inline constexpr double kRunsPerExactPlan = 50;
 inline constexpr int64_t kRowsForTiles = 12;
 inline constexpr int64_t kRowsForL2 = 24;
 inline constexpr int64_t kRowsForMemory = 96;
+// The share of a group's time that products may take, at worst, in blocks with fewer rows.
+inline constexpr double kStarvedShare = 0.25;
 // In a recurrent step, more than this gain nothing, and push the state out of L2.
 inline constexpr size_t kMaxGroupRows = 96;
 // The most that a recurrent layer projects at once.

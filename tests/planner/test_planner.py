@@ -305,3 +305,12 @@ def test_a_block_of_any_length_is_divided_as_one_of_a_fixed_length_is():
     (exact,), (free,) = trace_plans(model, g.feeds), plans_made(model, [g.feeds])
     assert "*" in free.request
     assert all_scratch_bytes(free) < 2 * all_scratch_bytes(exact)
+
+
+@pytest.mark.skipif(os.cpu_count() == 1, reason="no plan wants more threads than there are cores")
+def test_a_tiny_product_does_not_keep_a_small_batch_from_being_shared():
+    g = Graph()
+    x = g.MatMul(g.input("x", g.random(5, 2048, 64)), g.weights(64, 64))
+    gate = g.Sigmoid(g.MatMul(g.ReduceMean(x, axes=[1]), g.weights(64, 64)))
+    text = planned(g, g.MatMul(g.Mul(x, gate), g.weights(64, 64))).text
+    assert re.search(r"5 times, on \d+ of \d+ useful threads", text)

@@ -7,6 +7,7 @@
 // large weights stretches a block to have rows for them. So again for L2, without such products.
 // Then for L1, where a chain of element-wise tasks and the product before them become one loop.
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <unordered_set>
 #include <utility>
@@ -39,6 +40,24 @@ struct Setting {
 bool SharesWeights(const Task& task, size_t axis) {
   const std::optional<size_t> weights = TraitsOf(task).weights_operand;
   return weights ? !task.operands[*weights].MovesInSample(axis) : IsProduct(task);
+}
+
+// What a member of a group costs, and the fewest units of a block that it does well with.
+struct Demand {
+  int64_t least_units;
+  double cycles;
+};
+
+// Returns the fewest units that a block should have. Members that would cost little even in blocks
+// of one unit, such as the dense layers of a squeeze-and-excite block, do not get their way.
+int64_t LeastUnits(std::vector<Demand> demands, double all_cycles) {
+  std::ranges::sort(demands, std::greater(), &Demand::least_units);
+  double starved_cycles = 0;
+  for (const Demand& demand : demands) {
+    starved_cycles += demand.cycles * double(demand.least_units);
+    if (starved_cycles >= cost::kStarvedShare * all_cycles) return demand.least_units;
+  }
+  return 1;
 }
 
 class Blocker {
@@ -198,14 +217,16 @@ class Blocker {
 
   Needs NeedsOf(std::span<const Task> tasks, const Group& group, Setting setting) const {
     Needs needs;
+    std::vector<Demand> demands;
     bool is_vectorized_along_units = false;
     for (const Group::Member& member : group.members()) {
       const Task& task = tasks[member.task];
       const int64_t share = group.ShareOf(member).sample();
       const size_t bytes = Bytes(task, member.axis, true);
       needs.bytes = std::max(needs.bytes, bytes);
-      needs.cycles += EstimatedCycles(task);
-      needs.least = std::max(needs.least, (LeastIterations(task, member.axis) + share - 1) / share);
+      const double cycles = EstimatedCycles(task);
+      needs.cycles += cycles;
+      demands.push_back({(LeastIterations(task, member.axis) + share - 1) / share, cycles});
       // A copy that transposes has vectors on both sides.
       const auto is_contiguous = [&](size_t i) {
         return task.operands[i].strides[member.axis].IsAlways(1);
@@ -220,7 +241,7 @@ class Blocker {
       const int64_t vectors = setting.cache == Cache::kL2 ? 1 : cost::kLongRow;
       needs.narrowest = std::min(vectors * needs.multiple, group.units().sample());
     }
-    needs.least = std::max(needs.least, needs.narrowest);
+    needs.least = std::max(LeastUnits(std::move(demands), needs.cycles), needs.narrowest);
     return needs;
   }
 
