@@ -11,9 +11,13 @@ import ort_recurrent
 from graphs import Graph, branch
 from helpers import assert_identical, declare, enabled, make_model
 from internals import as_one_program
-from ort_recurrent.cli.measuring.plans import task_times, trace_plans
 from many_sizes import plans_made
+from ort_recurrent.cli.measuring.plans import task_times, trace_plans
 from programs import program
+
+needs_two_cores = pytest.mark.skipif(
+    os.cpu_count() == 1, reason="no plan wants more threads than there are cores"
+)
 
 
 def planned(g, *results, threads=1):
@@ -225,7 +229,7 @@ def test_neighbours_share_a_loop_over_blocks():
     assert re.search(r"tmp0\[\d+:0 ", after)
 
 
-@pytest.mark.skipif(os.cpu_count() == 1, reason="no plan wants more threads than there are cores")
+@needs_two_cores
 def test_work_that_its_outer_group_cannot_share_is_shared_within_it():
     g = Graph()
     x = g.Cos(g.Exp(g.Sin(g.input("x", g.random(20, 16384)))))
@@ -236,7 +240,8 @@ def test_work_that_its_outer_group_cannot_share_is_shared_within_it():
 
 
 def scratch_bytes(plan):
-    return int(re.search(r"^scratch: (\d+) bytes", plan.text, re.MULTILINE)[1])
+    """Return the bytes that are shared, plus those of one worker."""
+    return sum(map(int, re.findall(r"\d+", line_with(plan.text, "scratch:"))))
 
 
 def test_arrays_that_are_never_live_together_share_memory():
@@ -292,10 +297,6 @@ def test_an_inner_loop_has_plans_of_its_own():
     assert f"for Loop {inside.inner_loop}" in outside.text
 
 
-def all_scratch_bytes(plan):
-    return sum(map(int, re.findall(r"\d+", line_with(plan.text, "scratch:"))))
-
-
 def test_a_block_of_any_length_is_divided_as_one_of_a_fixed_length_is():
     g = Graph()
     x = g.Cos(g.Exp(g.Sin(g.input("x", g.random(150, 8, 4096), [None, 8, 4096]))))
@@ -304,13 +305,13 @@ def test_a_block_of_any_length_is_divided_as_one_of_a_fixed_length_is():
     model = as_one_program(g.model(y))
     (exact,), (free,) = trace_plans(model, g.feeds), plans_made(model, [g.feeds])
     assert "*" in free.request
-    assert all_scratch_bytes(free) < 2 * all_scratch_bytes(exact)
+    assert scratch_bytes(free) < 2 * scratch_bytes(exact)
 
 
-@pytest.mark.skipif(os.cpu_count() == 1, reason="no plan wants more threads than there are cores")
+@needs_two_cores
 def test_a_tiny_product_does_not_keep_a_small_batch_from_being_shared():
     g = Graph()
     x = g.MatMul(g.input("x", g.random(5, 2048, 64)), g.weights(64, 64))
     gate = g.Sigmoid(g.MatMul(g.ReduceMean(x, axes=[1]), g.weights(64, 64)))
     text = planned(g, g.MatMul(g.Mul(x, gate), g.weights(64, 64))).text
-    assert re.search(r"5 times, on \d+ of \d+ useful threads", text)
+    assert re.match(r"for each chunk:\n.* useful threads:", text)
