@@ -43,9 +43,10 @@ Buffer::Buffer(size_t bytes, std::pmr::memory_resource* source) : size_(bytes) {
   }
 #if defined(ORT_RECURRENT_MAPS_HUGE_PAGES)
   if (bytes >= kHugePage) {
-    // The last part gets a huge page too, if that wastes little.
+    // The last part gets a huge page too, if that wastes little of the buffer and of the page.
     const size_t whole = RoundUp(bytes, kHugePage);
-    const size_t huge = whole - bytes <= bytes / 8 ? whole : whole - kHugePage;
+    const size_t allowed_waste = std::min(bytes / 8, kHugePage / 4);
+    const size_t huge = whole - bytes <= allowed_waste ? whole : whole - kHugePage;
     void* mapping = mmap(nullptr, whole + kHugePage, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
@@ -53,6 +54,7 @@ Buffer::Buffer(size_t bytes, std::pmr::memory_resource* source) : size_(bytes) {
     data_ = {reinterpret_cast<std::byte*>(RoundUp(reinterpret_cast<uintptr_t>(mapping), kHugePage)),
              {mapping, whole + kHugePage, nullptr}};
     madvise(data(), huge, MADV_HUGEPAGE);
+    madvise(data() + huge, whole - huge, MADV_NOHUGEPAGE);  // some systems give them unasked
     return;
   }
 #endif

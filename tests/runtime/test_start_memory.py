@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from helpers import SHARED, measures_memory, needs_shared
-from large_models import LARGE_MODELS
+from large_models import LARGE_MODELS, stacked_lstms
 from start_probe import measure_start
 
 pytestmark = measures_memory
@@ -20,6 +20,11 @@ def check_second_start(way, path, cache):
         assert ours["all"] <= 0.6 * theirs["all"]
 
 
+def check_rewritten_model(way, path, cache):
+    assert measure_start(way, path, cache)["is_rewritten"]
+    check_second_start(way, path, cache)
+
+
 @needs_shared
 @pytest.mark.parametrize("way", ["class", "patch"])
 @pytest.mark.parametrize(
@@ -30,9 +35,12 @@ def check_second_start(way, path, cache):
     ],
 )
 def test_pretrained_models(name, way, tmp_path):
-    path = SHARED / "models" / name / "model.onnx"
-    assert measure_start(way, path, tmp_path)["is_rewritten"]
-    check_second_start(way, path, tmp_path)
+    check_rewritten_model(way, SHARED / "models" / name / "model.onnx", tmp_path)
+
+
+def test_the_end_of_a_matrix_takes_no_huge_page_of_its_own(tmp_path):
+    onnx.save(stacked_lstms(), path := tmp_path / "model.onnx")
+    check_rewritten_model("class", path, tmp_path / "cache")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Models with about 300 MB of weights."""
+"""Models with hundreds of megabytes of weights."""
 
 import numpy as np
 from onnx import helper
@@ -14,6 +14,20 @@ def one_large_lstm(width=3072):
     weights = {name: _weights(1, 4 * width, width, seed=ord(name)) for name in "WR"}
     node = helper.make_node("LSTM", ["x", "W", "R"], ["y"], hidden_size=width)
     return make_model([node], [declare("x", shape=["T", 1, width])], [declare("y")], weights)
+
+
+def stacked_lstms(width=1024, layers=4):
+    """Each matrix takes a little more than eight huge pages, once it is padded."""
+    weights, nodes = {"directions": np.array([1])}, []
+    for i in range(layers):
+        for name in "WR":
+            weights[f"{name}{i}"] = _weights(1, 4 * width, width, seed=[ord(name), i])
+        nodes += [
+            helper.make_node("LSTM", [f"x{i}", f"W{i}", f"R{i}"], [f"y{i}"], hidden_size=width),
+            helper.make_node("Squeeze", [f"y{i}", "directions"], [f"x{i + 1}"]),
+        ]
+    x = declare("x0", shape=["T", 1, width])
+    return make_model(nodes, [x], [declare(f"x{layers}")], weights)
 
 
 def large_cell_with_state(width=2900):
